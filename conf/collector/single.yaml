@@ -1,0 +1,2 @@
+_target_: trl_trading.training.Single
+frames_per_batch: null  # null takes what suits the loss

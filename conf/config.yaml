@@ -1,0 +1,16 @@
+defaults:
+  - launch
+  - _self_
+  - data: file
+  - env: weights
+  - transforms: default
+  - policy: mlp
+  - loss: ppo
+  - collector: single
+
+seed: 0
+device: cpu
+threads: 1            # torch's CPU threads; the same seed gives the same weights at the same count
+frames: null          # env steps over all accounts; null takes the loss's usual budget
+validate_every: null  # frames between validations; null is a twentieth of the budget
+out: null             # the folder to write; null makes a new one under runs/

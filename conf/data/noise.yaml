@@ -1,0 +1,2 @@
+defaults: [planted, _self_]
+strength: 0.0

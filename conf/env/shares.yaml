@@ -1,0 +1,3 @@
+defaults: [account, _self_]
+_target_: trl_trading.envs.Shares
+max_shares: 100

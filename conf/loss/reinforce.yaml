@@ -1,0 +1,9 @@
+_target_: trl_trading.losses.Reinforce
+lr: 0.001
+schedule: linear
+max_grad_norm: 1.0
+sparsity: 0.1
+gamma: 0.9
+lmbda: 1.0
+batch_size: 1024
+epochs: 1

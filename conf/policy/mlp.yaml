@@ -1,0 +1,3 @@
+_target_: trl_trading.policies.MLP
+hidden: [64, 64]
+activation: relu

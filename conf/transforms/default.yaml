@@ -1,0 +1,18 @@
+window:
+  _target_: trl_trading.transforms.ReturnWindow
+  size: 8
+indicators:
+  _target_: trl_trading.transforms.Indicators
+  names: [macd, rsi_14, close_60_sma, volatility_20]
+  scale_free: true
+columns:  # left out while there are no names
+  _target_: trl_trading.transforms.Columns
+  names: ${data.features}
+account:
+  _target_: trl_trading.transforms.AccountState
+normalize:
+  _target_: trl_trading.transforms.Normalize
+  clip: 5.0
+reward:
+  _target_: trl_trading.transforms.LogReturn
+  scale: 100.0

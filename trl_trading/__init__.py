@@ -1,0 +1,48 @@
+"""Reinforcement learning on markets, with numbers that can be believed."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from trl_trading.errors import UserError
+
+if TYPE_CHECKING:
+    from trl_trading.app.backtesting import backtest
+    from trl_trading.app.config import compose
+    from trl_trading.app.parts import make_env
+    from trl_trading.app.runs import Run, load_policy
+    from trl_trading.app.train import train
+    from trl_trading.data import Bars, load_bars
+
+__all__ = [
+    "Bars",
+    "Run",
+    "UserError",
+    "backtest",
+    "compose",
+    "load_bars",
+    "load_policy",
+    "make_env",
+    "train",
+]
+
+# Importing torch takes seconds, so each name is loaded when it is first used.
+_HOMES = {
+    "Bars": "data",
+    "Run": "app.runs",
+    "backtest": "app.backtesting",
+    "compose": "app.config",
+    "load_bars": "data",
+    "load_policy": "app.runs",
+    "make_env": "app.parts",
+    "train": "app.train",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

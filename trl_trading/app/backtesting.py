@@ -1,0 +1,94 @@
+"""`backtest`: a saved policy, or given actions."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+from torchrl.envs import Transform, TransformedEnv
+
+from trl_trading.app import console, folders, parts, runs, scope
+from trl_trading.app.config import Config, compose_from, register
+from trl_trading.app.overrides import key_of
+from trl_trading.app.policy_folder import SavedPolicy
+from trl_trading.app.process import isolated
+from trl_trading.app.restore import on_test_period
+from trl_trading.data import Bars, Period
+from trl_trading.envs import Pieces
+from trl_trading.envs.wrapping import trading_env
+from trl_trading.errors import UserError
+from trl_trading.evaluation import Result, evaluate, replay, result
+from trl_trading.evaluation.report import write_report
+from trl_trading.transforms import Overlay
+
+log = logging.getLogger(__name__)
+
+
+def backtest(
+    run: str | os.PathLike[str],
+    *overrides: str,
+    bars: Bars | pd.DataFrame | None = None,
+    transforms: Sequence[Transform] | None = None,
+) -> Result:
+    """Back-test a saved policy from the start of its test period, beside the baselines.
+
+    Args:
+        overrides: as on the command line, such as "env.fee=0.002". With "out=..." it writes.
+        bars: data to use instead of the run's.
+        transforms: those that were passed to `train`; a `Run` from `train` has them already.
+    """
+    scope.check("backtest run=", [key_of(each) for each in overrides])
+    name = register("saved_run", vars(runs.saved_config(run)), ["launch"])
+    config = Config.of(compose_from(name, overrides))
+    if transforms is None:
+        transforms = run.transforms if isinstance(run, runs.Run) else ()
+    folder = None if config.out is None else folders.choose(config.out, "", result.FILES)
+    outcome = _of_policy(Path(run), config, bars, transforms)
+    if folder is not None:
+        _write(outcome, folder, config)
+    return outcome
+
+
+def command(config: Config, run: str | None, actions: str | None) -> None:
+    if (run is None) == (actions is None):
+        raise UserError("Give either run=DIR, for a saved policy, or actions=FILE, to replay.")
+    folder = folders.choose(config.out, "backtest", result.FILES)
+    if run is not None:
+        outcome = _of_policy(Path(run), config, None, ())
+    else:
+        with isolated(config.seed, config.threads):
+            outcome = replay(str(actions), replay_env(config))
+    _write(outcome, folder, config)
+    console.result("Back-test", outcome)
+    console.say(f"\nWrote {folder}. Open {folder / 'report.html'}.")
+
+
+def replay_env(config: Config) -> TransformedEnv:
+    """The env for given actions, which look at nothing: only overlays have an effect."""
+    bars = parts.make_bars(config)
+    added = {name: n for name, n in (config.transforms or {}).items() if name not in scope.SHIPPED}
+    overlays = parts.make_transforms(replace(config, transforms=added, data={}))
+    if idle := [each for each in overlays if not isinstance(each, Overlay)]:
+        raise UserError(f"{type(idle[0]).__name__} has no effect on given actions. Drop it.")
+    return parts.market_env(config, bars, Period.whole(bars), overlays, Pieces())
+
+
+def _of_policy(
+    run: Path, config: Config, bars: Bars | pd.DataFrame | None, transforms: Sequence[Transform]
+) -> Result:
+    saved = SavedPolicy.open(run)
+    with isolated(config.seed, config.threads):
+        policy, env = on_test_period(saved, config, bars, transforms)
+        if bars is None and config.data == saved.config.data and (run / "run.json").is_file():
+            changed = trading_env(env).bars.fingerprint() != runs.Run(run).info["data_hash"]
+            if changed:
+                log.warning("The data has changed since this run was trained.")
+        return evaluate(policy, env)
+
+
+def _write(outcome: Result, folder: Path, config: Config) -> None:
+    outcome.save(folder)
+    title = f"Back-test in {folder.name}"
+    write_report(folder / "report.html", title, {"Result": outcome}, config=config.to_yaml())

@@ -1,0 +1,50 @@
+"""The `trl-trading` command. It imports little, so that `--help` answers at once."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import NoReturn
+
+from trl_trading.app.commands import COMMANDS, usage
+from trl_trading.errors import UserError
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message[0].upper()}{message[1:]}. See trl-trading --help.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument("command", nargs="?", choices=COMMANDS)
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("-h", "--help", action="store_true")
+    parser.add_argument("--version", action="store_true")
+    parser.add_argument("-m", "--multirun", action="store_true")
+    parser.add_argument("--config-dir", "-cd")
+    parser.add_argument("--cfg", choices=("job", "hydra", "all"))
+    try:
+        args = parser.parse_intermixed_args(argv)
+        if args.version:
+            print(f"trl-trading {version('trl-trading')}")
+            return 0
+        if args.help or args.command is None:
+            print(usage(args.command), file=sys.stdout if args.help else sys.stderr)
+            return 0 if args.help else 2
+        from trl_trading.app.launch import launch
+
+        logging.basicConfig(format="Note: %(message)s")
+        return launch(args.command, args.overrides, args.multirun, args.config_dir, args.cfg)
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except BrokenPipeError:
+        return 141
+    except OSError as error:
+        print(f"error: {error}. Check the path, its permissions and free space.", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

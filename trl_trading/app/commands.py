@@ -1,0 +1,60 @@
+"""The commands: what each takes, and its help."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Command:
+    """
+    Attributes:
+        module: in `trl_trading.app`; its `command(config, **arguments)` does the work.
+        arguments: the keys that it takes beside the config's, with their defaults.
+    """
+
+    module: str
+    does: str
+    examples: tuple[str, ...]
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+
+COMMANDS = {
+    "train": Command(
+        "train",
+        "train, back-test on unseen periods beside the baselines, write a run folder",
+        (
+            "train",
+            "train data.path=prices.csv env.fee=0.0005 out=runs/first",
+            "train data=planted env.short=true",
+            "train -m seed=0,1,2 out=runs/seeds",
+        ),
+    ),
+    "backtest": Command(
+        "backtesting",
+        "back-test a saved policy on its test period, or replay given actions",
+        ("backtest run=runs/first env.fee=0.002", "backtest actions=mine.csv data.path=prices.csv"),
+        {"run": None, "actions": None},
+    ),
+    "inspect": Command(
+        "inspecting",
+        "run an episode without learning; show observations, actions, fills and rewards",
+        ("inspect data.path=prices.csv", "inspect run=runs/first steps=10"),
+        {"run": None, "steps": 5},
+    ),
+}
+
+
+def usage(name: str | None = None) -> str:
+    chosen = COMMANDS if name is None else {name: COMMANDS[name]}
+    lines = [f"usage: trl-trading {name or 'COMMAND'} [-m] [--config-dir DIR] [key=value ...]", ""]
+    lines += [f"  {each:<9} {command.does}" for each, command in chosen.items()]
+    lines += ["", "examples:"]
+    lines += [f"  trl-trading {line}" for command in chosen.values() for line in command.examples]
+    lines += [
+        "",
+        "options:",
+        "  -m                sweep over comma-separated values",
+        "  --config-dir DIR  look for options of your own in DIR too",
+        "  --cfg job         print the config with all its keys, and do nothing else",
+    ]
+    return "\n".join(lines)

@@ -1,0 +1,80 @@
+"""Handing a command line to Hydra, and each job that it makes to its command."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import hydra
+from omegaconf import DictConfig
+
+from trl_trading.app import folders, scope
+from trl_trading.app.commands import COMMANDS
+from trl_trading.app.config import CONF, Config, check_config_dir, explained, register, resolved
+from trl_trading.app.overrides import key_of, protect, value_of
+from trl_trading.app.sweep import Sweep
+
+
+def launch(
+    name: str, overrides: list[str], sweeping: bool, config_dir: str | None, show: str | None
+) -> int:
+    """Run the command `name` once, or once for each combination of a sweep."""
+    typed = [protect(each, sweeping) for each in overrides]
+    primary = _primary(name, overrides)
+    flags = ["--cfg", show] if show else []
+    if config_dir is not None:
+        flags += ["--config-dir", str(check_config_dir(config_dir))]
+    if not sweeping or show:
+        # The work is done outside Hydra, which would add a line of its own to any error.
+        composed: list[DictConfig] = []
+        _hydra(primary, lambda cfg: composed.append(cfg), [*flags, *typed])
+        return (_run(name, resolved(composed[0])) or 0) if composed else 0
+
+    out = value_of(overrides, "out") or str(folders.choose(None, "sweep"))
+    sweep = Sweep(name, Path(out).expanduser(), typed)
+
+    def job(cfg: DictConfig) -> float:
+        return sweep.job(lambda folder: _run(name, resolved(cfg), folder))
+
+    with sweep.recording():
+        _hydra(primary, job, [*flags, "--multirun", *typed, protect(f"out={sweep.folder}")])
+    return sweep.report()
+
+
+def _primary(name: str, overrides: list[str]) -> str:
+    """The config that the overrides apply to: a saved run's, or the defaults."""
+    arguments = COMMANDS[name].arguments
+    given = [key for key in ("run", "actions") if key in arguments and value_of(overrides, key)]
+    scope.check(" ".join([name, *(f"{key}=" for key in given[:1])]), map(key_of, overrides))
+    if "run" in given:
+        from trl_trading.app.runs import saved_config
+
+        saved = saved_config(str(value_of(overrides, "run")))
+        return register("saved_run", vars(saved) | arguments, ["launch"])
+    return register(f"{name}_command", arguments, ["config"]) if arguments else "config"
+
+
+def _run(name: str, node: dict[str, Any], out: Path | None = None) -> int | None:
+    command = COMMANDS[name]
+    arguments = {key: node.pop(key) for key in command.arguments}
+    config = Config(**node)
+    if out is not None:
+        config = replace(config, out=str(out))
+    # `python -m` puts the working folder on the path, for `_target_`; a console script does not.
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)
+    return import_module(f"trl_trading.app.{command.module}").command(config, **arguments)
+
+
+def _hydra(primary: str, task: Callable[[DictConfig], Any], arguments: list[str]) -> None:
+    # Hydra reads sys.argv, and unless told otherwise it prints errors and exits by itself.
+    with (
+        patch.object(sys, "argv", ["trl-trading", *arguments]),
+        patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
+        explained(primary),
+    ):
+        hydra.main(str(CONF), primary, version_base="1.3")(task)()

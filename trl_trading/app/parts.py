@@ -1,0 +1,170 @@
+"""Building the data, the env and the learner that a config describes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from inspect import signature
+from typing import Any
+
+import pandas as pd
+import torch
+from torchrl.envs import Compose, Transform, TransformedEnv
+
+from trl_trading import envs
+from trl_trading.app import targets
+from trl_trading.app.config import Config, Node
+from trl_trading.data import Bars, Period, Periods, load_bars, split
+from trl_trading.data.source import Source
+from trl_trading.envs.episodes import Episodes
+from trl_trading.envs.rules import Rule
+from trl_trading.envs.wrapping import frozen
+from trl_trading.errors import OptionError, UserError
+from trl_trading.losses import Recipe
+from trl_trading.options import checked, suggest
+from trl_trading.policies import Encoder, Specs
+from trl_trading.policies.networks import EncoderFactory
+from trl_trading.transforms import Columns, Feedback
+
+_RULES: tuple[Any, ...] = (envs.FlattenAt, envs.MaxDrawdown, envs.ProfitTarget, envs.MaxTurbulence)
+
+
+@checked
+@dataclass(frozen=True)
+class DataUse:
+    """The keys that every `data` option has."""
+
+    valid_start: str | None = None
+    test_start: str | None = None
+    features: tuple[str, ...] = ()
+
+
+def make_env(
+    cfg: Mapping[Any, Any],
+    split: str = "train",
+    *,
+    bars: Bars | pd.DataFrame | None = None,
+    transforms: Sequence[Transform] = (),
+) -> TransformedEnv:
+    """The env of a config, with `env.num_envs` accounts.
+
+    On "train" they start at random; on "valid" and "test" each runs through the whole period.
+    Statistics are fitted on the training period in every case.
+
+    Args:
+        bars: data to use instead of the config's.
+        transforms: appended to the config's.
+    """
+    if split not in Periods._fields:
+        raise UserError(f"split={split!r} is not a period. {suggest(split, Periods._fields)}")
+    config = Config.of(cfg)
+    panel = make_bars(config, bars)
+    period = getattr(make_periods(config, panel), split)
+    pipeline = make_transforms(config, transforms)
+    return market_env(config, panel, period, pipeline, None if split == "train" else envs.Pieces())
+
+
+def make_bars(config: Config, given: Bars | pd.DataFrame | None = None) -> Bars:
+    node = dict(config.data)
+    with targets.under("data"):
+        _take(node, DataUse)
+    source = targets.build(node, "data", Source)  # type: ignore[type-abstract]
+    if isinstance(given, pd.DataFrame):
+        return load_bars(given, adjust=node.get("adjust", True), stamp=node.get("stamp", "start"))
+    return source.load() if given is None else given
+
+
+def data_use(config: Config) -> DataUse:
+    with targets.under("data"):
+        return DataUse(**_take(dict(config.data), DataUse))
+
+
+def make_periods(config: Config, bars: Bars) -> Periods:
+    use = data_use(config)
+    with targets.under("data"):
+        return split(bars, use.valid_start, use.test_start)
+
+
+def make_transforms(config: Config, extra: Sequence[Transform] = ()) -> list[Transform]:
+    made = [
+        targets.build(node, f"transforms.{name}", Transform)
+        for name, node in (config.transforms or {}).items()
+        if node is not None and not _is_unused(node)
+    ]
+    for transform in extra:
+        if not isinstance(transform, Transform):
+            raise UserError(f"{transform!r} is not a TorchRL Transform. Pass an instance of one.")
+        made.append(frozen(transform))
+    shown = {name for each in made if isinstance(each, Columns) for name in each.names}
+    if hidden := [name for name in data_use(config).features if name not in shown]:
+        raise UserError(
+            f"data.features has {hidden[0]!r}, but no transform shows it. Leave transforms.columns "
+            "as it is, or drop data.features."
+        )
+    return [*made, Feedback()] if config.policy.get("feedback") else made
+
+
+def market_env(
+    config: Config,
+    bars: Bars,
+    period: Period,
+    transforms: Sequence[Transform],
+    episodes: Episodes | None = None,
+) -> TransformedEnv:
+    """Share the flat keys of `env` out among the parts that take them."""
+    node = dict(config.env)
+    with targets.under("env"):
+        scheme = targets.find(node, "env", envs.ActionScheme)  # type: ignore[type-abstract]
+        takers = (envs.Broker, envs.RandomEpisodes, *_RULES, scheme)
+        names = ["num_envs", "decide_every", *(n for t in takers for n in signature(t).parameters)]
+        for name in targets.options(node).keys() - set(names):
+            raise OptionError(name, f" is not an option. {suggest(name, names)}")
+        own = {name: node.pop(name) for name in ("num_envs", "decide_every") if name in node}
+        broker = envs.Broker(**_take(node, envs.Broker))
+        random_episodes = envs.RandomEpisodes(**_take(node, envs.RandomEpisodes))
+        rules: list[Rule] = []
+        for rule in _RULES:
+            if given := {k: v for k, v in _take(node, rule).items() if v is not None}:
+                rules.append(rule(**given))
+        base = envs.TradingEnv(
+            bars,
+            period,
+            scheme=targets.build(node, "env", envs.ActionScheme),  # type: ignore[type-abstract]
+            broker=broker,
+            rules=rules,
+            episodes=episodes or random_episodes,
+            device=make_device(config.device),
+            seed=config.seed,
+            **own,
+        )
+        env = TransformedEnv(base, Compose(*transforms).to(base.device))
+        # Build the tables and plan the episodes now, so that bad input is refused at once.
+        _ = env.observation_spec, env.state_spec, base.plan
+    return env
+
+
+def make_recipe(config: Config) -> Recipe:
+    return targets.build(config.loss, "loss", Recipe)  # type: ignore[type-abstract]
+
+
+def make_encoder(config: Config) -> EncoderFactory:
+    def encoder(specs: Specs) -> Encoder:
+        return targets.build(config.policy, "policy", Encoder, specs)
+
+    return encoder
+
+
+def make_device(name: str) -> torch.device:
+    kind, _, index = name.partition(":")
+    if name != "cpu" and not (kind == "cuda" and (index or "0").isdigit()):
+        raise UserError(f"device={name} is not supported. Use cpu, cuda or cuda:N.")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise UserError(f"device={name} was asked for, but torch sees no such GPU. Use device=cpu.")
+    return torch.device(name)
+
+
+def _take(node: Node, part: Any) -> Node:
+    """Remove and return the keys that are `part`'s."""
+    return {f.name: node.pop(f.name) for f in fields(part) if f.name in node}
+
+
+def _is_unused(node: Node) -> bool:
+    return node == {"_target_": "trl_trading.transforms.Columns", "names": []}

@@ -1,0 +1,112 @@
+"""A policy on disk: JSON and safetensors, with all that it needs to act."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from tensordict import TensorDict
+from torch import Tensor
+from torchrl.envs import EnvBase, Transform
+
+from trl_trading.app import folders, parts
+from trl_trading.app.config import Config
+from trl_trading.app.process import isolated
+from trl_trading.envs.wrapping import pipeline
+from trl_trading.errors import UserError
+from trl_trading.policies import Networks, Policy, Specs
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class SavedPolicy:
+    """A policy folder.
+
+    Attributes:
+        config: of the run that trained it.
+        market: the `assets`, `bar_seconds`, `valid_start` and `test_start` that it was trained on.
+        passed: the classes of the transforms that were passed in Python, after the config's.
+    """
+
+    folder: Path
+    config: Config
+    specs: Specs
+    market: dict[str, Any]
+    passed: list[str]
+
+    @classmethod
+    def open(cls, path: str | Path) -> "SavedPolicy":
+        """Read a policy folder, or the one in a run folder."""
+        folder = Path(path).expanduser()
+        if (folder / "policy").is_dir():
+            folder = folder / "policy"
+        if not (folder / "policy.json").is_file():
+            raise UserError(f"There is no trained policy at {path}. Give the folder of a run.")
+        saved = folders.read_json(folder / "policy.json", FORMAT)
+        specs = Specs.from_json(saved["specs"])
+        return cls(folder, Config(**saved["config"]), specs, saved["market"], saved["passed"])
+
+    def write(self, policy: Policy, env: EnvBase) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        _save(policy.state_dict(), self.folder / "weights.safetensors")
+        names = _names(transforms := pipeline(env))
+        states = {name: each.state_dict() for name, each in zip(names, transforms, strict=True)}
+        _save(
+            TensorDict(states).flatten_keys("/").to_dict(), self.folder / "transforms.safetensors"
+        )
+        described = {"specs": self.specs.to_json(), "market": self.market, "passed": self.passed}
+        content = {"format": FORMAT, "config": vars(self.config), **described}
+        folders.write_json(self.folder / "policy.json", content)
+
+    def policy(self, specs: Specs | None = None) -> Policy:
+        """The network on the CPU, for the specs it was trained on or for others that fit."""
+        with isolated():
+            networks = Networks(specs or self.specs, parts.make_encoder(self.config))
+            policy = parts.make_recipe(self.config).build(networks).policy
+            try:
+                policy.load_state_dict(_load(self.folder / "weights.safetensors"))
+            except RuntimeError as error:
+                raise UserError(
+                    f"The weights in {self.folder} do not fit the network that its config builds: "
+                    f"{str(error).splitlines()[-1].strip()} Restore the class as it was."
+                ) from error
+        return policy.eval()
+
+    def restore(self, transforms: Sequence[Transform]) -> None:
+        """Give new transforms the statistics that were fitted in training."""
+        states: dict[str, Any] = {}
+        for key, value in _load(self.folder / "transforms.safetensors").items():
+            name, entry, *inner = key.split("/", 2)
+            state = states.setdefault(name, {})
+            (state.setdefault(entry, {}) if inner else state)[(inner or [entry])[0]] = value
+        for name, transform in zip(_names(transforms), transforms, strict=True):
+            if name in states:
+                transform.load_state_dict(states.pop(name))
+        for name in states:
+            raise UserError(
+                f"The policy was trained with the statistics of {name.partition('#')[0]}, so that "
+                "transform cannot be dropped. Leave it in."
+            )
+
+
+def _names(transforms: Sequence[Transform]) -> list[str]:
+    """Names that stay the same when other kinds of transform are added or dropped."""
+    kinds = [type(each).__name__ for each in transforms]
+    return [f"{kind}#{kinds[:index].count(kind)}" for index, kind in enumerate(kinds)]
+
+
+def _save(state: dict[str, Any], path: Path) -> None:
+    tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
+    layout = torch.contiguous_format
+    save_file({k: v.detach().cpu().clone(memory_format=layout) for k, v in tensors.items()}, path)
+
+
+def _load(path: Path) -> dict[str, Tensor]:
+    try:
+        return load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"{path} is damaged ({error}). Restore it from a copy.") from error

@@ -1,0 +1,111 @@
+"""Putting a saved policy back on a market, its own or another."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+import pandas as pd
+from torchrl.envs import Transform, TransformedEnv
+
+from trl_trading.app import parts, targets
+from trl_trading.app.config import Config
+from trl_trading.app.policy_folder import SavedPolicy
+from trl_trading.data import Bars, Period
+from trl_trading.data.periods import row_at
+from trl_trading.envs import Pieces
+from trl_trading.errors import UserError
+from trl_trading.policies import Policy, Specs
+
+log = logging.getLogger(__name__)
+
+
+def on_test_period(
+    saved: SavedPolicy,
+    config: Config,
+    bars: Bars | pd.DataFrame | None = None,
+    transforms: Sequence[Transform] = (),
+) -> tuple[Policy, TransformedEnv]:
+    """The policy, and an env from the time its test period began, with its fitted statistics."""
+    if not saved.market:
+        raise UserError("This policy was trained on a gymnasium env, which has no back-test.")
+    policy = saved.policy()
+    panel = _matched(parts.make_bars(config, bars), saved, policy.any_universe)
+    start = parts.data_use(config).test_start or saved.market["test_start"]
+    with targets.under("data"):
+        row = row_at(panel, start, "test_start")
+    if row > len(panel) - 2:
+        raise UserError(
+            f"The data ends at {panel.label(-1)}, too soon for a test period that starts at "
+            f"{start}. Use later data, or set data.test_start."
+        )
+    if panel.times[row] < pd.Timestamp(saved.market["test_start"]):
+        log.warning(
+            f"The policy was trained and chosen on bars before {saved.market['test_start']}. "
+            "Results before then are not out of sample."
+        )
+    period = Period("test", row, len(panel), range(row))
+    pipeline = restored_transforms(saved, config, transforms)
+    env = parts.market_env(config, panel, period, pipeline, Pieces())
+    return fitted(saved, policy, Specs.of(env)).to(env.device), env
+
+
+def restored_transforms(
+    saved: SavedPolicy, config: Config, passed: Sequence[Transform] = ()
+) -> list[Transform]:
+    if [type(each).__name__ for each in passed[: len(saved.passed)]] != saved.passed:
+        raise UserError(
+            f"This run was trained with {', '.join(saved.passed)} passed in Python. Pass the same "
+            "again as transforms=[...], or train with +transforms.NAME._target_=... instead."
+        )
+    pipeline = parts.make_transforms(config, passed)
+    saved.restore(pipeline)
+    return pipeline
+
+
+def fitted(saved: SavedPolicy, policy: Policy, specs: Specs) -> Policy:
+    """The policy for an env with `specs`, which must show it what it was trained to see."""
+    trained = saved.specs
+
+    def shapes(of: Specs) -> dict[object, tuple[int, ...]]:
+        free = policy.any_universe
+        return {key: shape[free and of.per_asset(key) :] for key, shape in of.observations.items()}
+
+    before, now = shapes(trained), shapes(specs)
+    for key in {**before, **now}:
+        if before.get(key) != now.get(key):
+            raise UserError(
+                f"The policy was trained with the observation {key!r} as "
+                f"{before.get(key, 'absent')}, but here it is {now.get(key, 'absent')}. Leave "
+                "what it sees as it was, or train a new one."
+            )
+    if specs.choices != trained.choices:
+        raise UserError(
+            f"The policy picks among {trained.choices or 'continuous'} actions, but this env has "
+            f"{specs.choices or 'continuous ones'}. Leave the action scheme as it was."
+        )
+    if specs.assets == trained.assets:
+        return policy  # with its own bounds, so that it asks for what it always has
+    return saved.policy(replace(specs, observations={k: specs.observations[k] for k in before}))  # type: ignore[index]
+
+
+def _matched(bars: Bars, saved: SavedPolicy, any_universe: bool) -> Bars:
+    """The bars with the policy's assets in the policy's order."""
+    size = pd.Timedelta(seconds=saved.market["bar_seconds"])
+    if bars.bar_size != size:
+        raise UserError(
+            f"The policy was trained on bars of {size}, but these are of {bars.bar_size}. "
+            "Use data with the same bar size."
+        )
+    known = saved.market["assets"]
+    if any_universe or len(known) == len(bars.assets) == 1:
+        return bars
+    if not set(known) & set(bars.assets):
+        raise UserError(
+            f"The data has none of the policy's assets ({', '.join(known[:8])}). Use data with "
+            "those, or train policy=eiie or policy=attention, which trade any."
+        )
+    if lacking := [asset for asset in known if asset not in bars.assets]:
+        log.warning(f"The data lacks {', '.join(lacking)}, which cannot be traded.")
+    if extra := [asset for asset in bars.assets if asset not in known]:
+        log.warning(f"The policy does not know {', '.join(extra)}, which are left out.")
+    return bars.with_assets(known)

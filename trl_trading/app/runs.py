@@ -1,0 +1,70 @@
+"""A run folder."""
+
+import os
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+from torchrl.envs import Transform
+
+from trl_trading.app import folders
+from trl_trading.app.config import Config
+from trl_trading.app.policy_folder import SavedPolicy
+from trl_trading.errors import UserError
+from trl_trading.policies import Policy
+
+FORMAT = 1
+OWN_BARS = "bars.parquet"
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run folder. It can be used wherever a path can.
+
+    Attributes:
+        transforms: those that were passed to `train` in Python, which no folder can hold.
+    """
+
+    path: Path
+    transforms: tuple[Transform, ...] = field(default=(), repr=False, compare=False)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """The content of `run.json`."""
+        return folders.read_json(Path(self.path) / "run.json", FORMAT)
+
+    @property
+    def policy(self) -> Policy:
+        return load_policy(self)
+
+
+def load_policy(path: str | os.PathLike[str]) -> Policy:
+    """The policy of a run folder or a policy folder, as a `TensorDictModule` on the CPU.
+
+    No pickle is read. The modules of any classes of your own that its config names are imported.
+    """
+    if (Path(path).expanduser() / "run.json").exists():
+        _ = Run(Path(path).expanduser()).info
+    return SavedPolicy.open(Path(path)).policy()
+
+
+def saved_config(path: str | os.PathLike[str]) -> Config:
+    """The config of a run folder or a policy folder, with no `out`."""
+    folder = Path(path).expanduser()
+    if (folder / "run.json").is_file():
+        _ = Run(folder).info
+        try:
+            config = Config.of(OmegaConf.load(folder / "config.yaml"))  # type: ignore[arg-type]
+        except UserError:
+            raise
+        except Exception as error:
+            raise UserError(f"Cannot read {folder / 'config.yaml'}: {error}") from error
+    else:
+        config = SavedPolicy.open(folder).config
+    if (folder / OWN_BARS).is_file():
+        config = replace(config, data=config.data | {"path": str(folder / OWN_BARS)})
+    return replace(config, out=None)

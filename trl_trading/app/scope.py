@@ -1,0 +1,28 @@
+"""Refusing a typed key that a command would not use."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from trl_trading.errors import UserError
+
+SHIPPED = ("window", "indicators", "columns", "account", "normalize", "reward")
+
+_BUDGET = ("frames", "validate_every", "checkpoint_every", "collector*", "logger*", "env.num_envs")
+_LEARNING = (*_BUDGET, "audit", "loss*", "policy*")
+_EPISODES = ("env.episode_bars", "env.start_days", "env.start_at", "env.max_gap")
+_SAVED = (*_LEARNING, *_EPISODES, "seed", "data.valid_start", "data.features")
+_GIVEN = (*_SAVED, "data.test_start", "env.decide_every", *(f"transforms.{n}*" for n in SHIPPED))
+
+_UNUSED = {
+    "backtest run=": (*_SAVED, "transforms.reward*"),
+    "backtest actions=": _GIVEN,
+    "inspect": _LEARNING,
+    "inspect run=": _SAVED,
+    "audit": (*_LEARNING, *_EPISODES, "out"),
+}
+
+
+def check(command: str, keys: Iterable[str]) -> None:
+    for key in keys:
+        if any(fnmatchcase(key, pattern) for pattern in _UNUSED.get(command, ())):
+            raise UserError(f"{key} has no effect on `{command}`. Leave it out.")

@@ -1,0 +1,8 @@
+"""Files to `Bars`, and `Bars` to periods."""
+
+from trl_trading.data.bars import Bars
+from trl_trading.data.load import Files, load_bars
+from trl_trading.data.periods import Period, Periods, split
+from trl_trading.data.synthetic import Planted
+
+__all__ = ["Bars", "Files", "Period", "Periods", "Planted", "load_bars", "split"]

@@ -1,0 +1,48 @@
+"""What a series of times says about its bars."""
+
+import numpy as np
+import pandas as pd
+
+DAY = pd.Timedelta(days=1)
+YEAR = pd.Timedelta(days=365)
+_EXCHANGE_DAYS = 252
+
+
+def are_dates(times: pd.DatetimeIndex) -> bool:
+    return bool(times.is_normalized)
+
+
+def bar_size(times: pd.DatetimeIndex) -> pd.Timedelta:
+    """The commonest step between bars, and the shortest of those that tie."""
+    if len(times) < 2:
+        return DAY
+    steps, counts = np.unique(np.diff(times.to_numpy()), return_counts=True)
+    return pd.Timedelta(steps[counts.argmax()])
+
+
+def years_between(times: pd.DatetimeIndex) -> np.ndarray:
+    """Calendar years from each time to the next; one shorter than `times`."""
+    return np.diff(times.to_numpy()) / YEAR.to_timedelta64()
+
+
+def bars_per_year(times: pd.DatetimeIndex) -> float:
+    """Bars in a typical day, times 365 days for a market that trades at weekends, else 252."""
+    size = bar_size(times)
+    if size > DAY:
+        return float(max(round(YEAR / size), 1)) if size >= 7 * DAY else float(YEAR / size)
+    weekdays = np.bincount(times.dayofweek, minlength=7) / len(times)
+    # One weekend day is not enough: FX opens on Sunday, and some exchanges close on Friday.
+    all_week = bool(weekdays[5:].min() > 0.05)
+    if size == DAY:
+        return 365.0 if all_week else float(_EXCHANGE_DAYS)
+    span = times[-1] - times[0]
+    if span >= DAY and span / size < 1.05 * len(times):
+        return float(YEAR / size)
+    per_day = times.normalize().value_counts(sort=False).to_numpy()
+    typical = np.quantile(per_day, 0.5, method="higher")
+    return float(typical * (365 if all_week else _EXCHANGE_DAYS))
+
+
+def duration(text: str) -> pd.Timedelta:
+    """An `options.Duration`, such as "4h" or "1d"."""
+    return pd.Timedelta(text.replace("d", "D").replace("w", "W"))

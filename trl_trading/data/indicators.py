@@ -1,0 +1,144 @@
+"""Technical indicators, as the `stockstats` package defines them. Each looks only backwards."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from trl_trading.data.bars import Bars
+from trl_trading.errors import OptionError
+
+
+class _Prices(NamedTuple):
+    close: pd.DataFrame
+    high: pd.DataFrame
+    low: pd.DataFrame
+
+
+def log_returns(bars: Bars) -> pd.DataFrame:
+    """The log return since each asset's previous price; NaN where it has none, or no price."""
+    close = bars["close"]
+    return (close / close.ffill().shift()).apply(np.log)
+
+
+def indicator(bars: Bars, name: str, scale_free: bool = False) -> np.ndarray:
+    """`[time, asset]`, computed on each asset's own bars, as if its gaps were not there.
+
+    With `scale_free`, an indicator in units of price becomes a fraction of the close.
+    """
+    compute, length, unit = _parse(name)
+    order = np.argsort(~bars.priced, axis=0, kind="stable")
+    close = bars.array("close")
+    high = np.fmax(bars.array("high"), close) if "high" in bars else close
+    low = np.fmin(bars.array("low"), close) if "low" in bars else close
+    prices = _Prices(*(pd.DataFrame(np.take_along_axis(p, order, 0)) for p in (close, high, low)))
+    values = compute(prices, length)
+    if scale_free and unit != "none":
+        values = values / prices.close - (unit == "level")
+    result = np.empty_like(close)
+    np.put_along_axis(result, order, values.to_numpy(), 0)
+    return np.where(bars.priced, result, np.nan)
+
+
+def check_name(name: str) -> None:
+    _parse(name)
+
+
+def turbulence(bars: Bars, length: int = 252) -> np.ndarray:
+    """`[time]`: the squared Mahalanobis distance of a bar's returns from the `length` before.
+
+    It is NaN until there are that many. An asset counts once it has returns on half of them.
+    """
+    returns = np.expm1(log_returns(bars).to_numpy())
+    result = np.full(len(bars), np.nan)
+    if len(bars) <= length + 1:
+        return result
+    windows = np.lib.stride_tricks.sliding_window_view(returns[1:], length + 1, axis=0)
+    chunk = max(2**22 // windows[0].size, 1)
+    for start in range(0, len(windows), chunk):
+        window = windows[start : start + chunk]  # [chunk, asset, length + 1]
+        known = ~np.isnan(window[..., :-1])
+        count = known.sum(-1, keepdims=True).clip(min=1)
+        mean = np.nansum(window[..., :-1], -1, keepdims=True) / count
+        counts = (2 * count >= length) & ~np.isnan(window[..., -1:])
+        deviation = np.nan_to_num(window - mean) * counts
+        past = deviation[..., :-1] / np.sqrt((count - 1).clip(min=1))
+        today = deviation[..., -1:]
+        inverse = np.linalg.pinv(past @ past.mT, rcond=1e-12, hermitian=True)
+        result[length + 1 + start :][:chunk] = (today.mT @ inverse @ today)[:, 0, 0]
+    return result
+
+
+def _sma(p: _Prices, length: int) -> pd.DataFrame:
+    return p.close.rolling(length, min_periods=1).mean()
+
+
+def _smoothed(values: pd.DataFrame, length: int) -> pd.DataFrame:
+    return values.fillna(0.0).ewm(alpha=1 / length).mean()
+
+
+def _macd(p: _Prices, _: int) -> pd.DataFrame:
+    return p.close.ewm(span=12).mean() - p.close.ewm(span=26).mean()
+
+
+def _band(p: _Prices, deviations: int) -> pd.DataFrame:
+    return _sma(p, 20) + deviations * p.close.rolling(20, min_periods=1).std()
+
+
+def _rsi(p: _Prices, length: int) -> pd.DataFrame:
+    change = p.close.diff()
+    return (100 * _smoothed(change.clip(lower=0), length) / _smoothed(change.abs(), length)).fillna(
+        50.0
+    )
+
+
+def _cci(p: _Prices, length: int) -> pd.DataFrame:
+    typical = (p.close + p.high + p.low) / 3
+    mean = typical.rolling(length).mean()
+    spread = sum(((typical.shift(lag) - mean).abs() for lag in range(length)), mean * 0) / length
+    return ((typical - mean) / (0.015 * spread)).mask(spread < 1e-12 * mean, 0.0)
+
+
+def _dx(p: _Prices, length: int) -> pd.DataFrame:
+    rise, fall = p.high.diff(), -p.low.diff()
+    up = _smoothed(rise.where((rise > fall) & (rise > 0), 0.0), length)
+    down = _smoothed(fall.where((fall > rise) & (fall > 0), 0.0), length)
+    return (100 * (up - down).abs() / (up + down)).fillna(0.0)
+
+
+def _atr(p: _Prices, length: int) -> pd.DataFrame:
+    before = p.close.shift().fillna(p.close)
+    return _smoothed(p.high.clip(lower=before) - p.low.clip(upper=before), length)
+
+
+def _volatility(p: _Prices, length: int) -> pd.DataFrame:
+    return p.close.apply(np.log).diff().rolling(length, min_periods=2).std()
+
+
+_Compute = Callable[[_Prices, int], pd.DataFrame]
+
+# By name: the function, and whether its unit is a price "level", a price "distance" or "none".
+_INDICATORS: dict[str, tuple[_Compute, str]] = {
+    "macd": (_macd, "distance"),
+    "boll_ub": (lambda p, _: _band(p, 2), "level"),
+    "boll_lb": (lambda p, _: _band(p, -2), "level"),
+    "rsi_N": (_rsi, "none"),
+    "cci_N": (_cci, "none"),
+    "dx_N": (_dx, "none"),
+    "close_N_sma": (_sma, "level"),
+    "atr_N": (_atr, "distance"),
+    "volatility_N": (_volatility, "none"),
+}
+
+
+def _parse(name: str) -> tuple[_Compute, int, str]:
+    for pattern, (compute, unit) in _INDICATORS.items():
+        if match := re.fullmatch(pattern.replace("N", r"([2-9]|[1-9]\d+)"), name):
+            return compute, int(match[1]) if match.groups() else 0, unit
+    raise OptionError(
+        "names",
+        f" has the unknown indicator {name!r}. Choose from {', '.join(_INDICATORS)}, "
+        "where N is a number of bars from 2 up.",
+    )

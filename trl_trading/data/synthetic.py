@@ -1,0 +1,49 @@
+"""Seeded markets whose best policy is known."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+import pandas as pd
+
+from trl_trading.data.bars import Bars
+from trl_trading.data.source import Source
+from trl_trading.options import Count, Fraction, Natural, Positive, checked
+
+_PERSISTENCE = 0.9
+
+
+@checked
+@dataclass(frozen=True)
+class Planted(Source):
+    """Hourly bars whose next return is `strength * signal + volatility * noise`.
+
+    The `signal` column is an AR(1) series with unit variance and persistence 0.9, known at each
+    bar's close. With `strength=0` nothing can be predicted. Each bar opens at the last close.
+    """
+
+    bars: Count = 160_000
+    assets: Count = 1
+    strength: Fraction = 0.001
+    volatility: Positive = 0.01
+    seed: Natural = 0
+
+    def load(self) -> Bars:
+        shocks, noise = np.random.default_rng(self.seed).normal(size=(2, self.bars, self.assets))
+        shocks[1:] *= np.sqrt(1 - _PERSISTENCE**2)
+        signal = np.array(list(accumulate(shocks, lambda last, new: _PERSISTENCE * last + new)))
+        returns = self.volatility * noise
+        returns[1:] += self.strength * signal[:-1]
+        return hourly_bars(returns, signal)
+
+
+def hourly_bars(returns: np.ndarray, signal: np.ndarray) -> Bars:
+    """Bars with these `[time, asset]` simple returns, from a price of 100."""
+    close = 100 * np.cumprod(np.maximum(1 + returns, 0.01), axis=0)
+    opening = np.vstack([np.full_like(close[:1], 100), close[:-1]])
+    high, low = np.maximum(opening, close), np.minimum(opening, close)
+    times = pd.date_range("2000-01-01", periods=len(close), freq="h")
+    digits = len(str(close.shape[1] - 1))
+    assets = [f"S{index:0{digits}}" for index in range(close.shape[1])]
+    fields = {"open": opening, "high": high, "low": low, "close": close, "signal": signal}
+    return Bars(times, assets, fields)

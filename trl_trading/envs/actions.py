@@ -1,0 +1,85 @@
+"""Given actions, from a file."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from tensordict import TensorDictBase
+
+from trl_trading import keys
+from trl_trading.data.tables import find_files, read_table
+from trl_trading.data.values import read_numbers, read_times
+from trl_trading.envs.schemes import Weights
+from trl_trading.envs.trading import TradingEnv
+from trl_trading.errors import UserError
+from trl_trading.options import suggest
+
+log = logging.getLogger(__name__)
+
+
+class ActionsFile:
+    """A policy that replays a table: a `time` column, then a column per asset.
+
+    A bar without a row trades nothing. Nor does an empty cell, or an asset without a column.
+
+    Attributes:
+        first: the bar of the earliest row.
+    """
+
+    def __init__(self, path: str | Path, env: TradingEnv) -> None:
+        files = find_files(path)
+        if len(files) > 1:
+            raise UserError(f"{path} names {len(files)} files. Give the one with the actions.")
+        table = read_table(files[0])
+        table.frame.dropna(how="all", inplace=True)
+        bars, (time, *labels) = env.bars, table.frame.columns
+        if table.frame.empty or not labels or str(time).strip().lower() not in ("time", "date"):
+            raise UserError(f"{path} should have a 'time' column, a column per asset, and rows.")
+        times = read_times(table, time)
+        rows = bars.times.get_indexer(pd.DatetimeIndex(times))
+        for bad, problem in (rows < 0, "has no bar"), (times.duplicated(), "has an earlier row"):
+            if bad.any():
+                line = times.index[np.argmax(bad)]
+                raise UserError(f"In {table.place(line)}, {times[line]} {problem}. Correct it.")
+        values = np.full(bars.priced.shape, np.nan)
+        for label in labels:
+            if (asset := str(label).strip().removeprefix("'")) not in bars.assets:
+                hint = suggest(asset, bars.assets)
+                raise UserError(f"{path} has a column {asset!r}, which is not an asset. {hint}")
+            values[rows, bars.assets.index(asset)] = read_numbers(table, label)
+        self.first = int(rows.min())
+        self.given = env.market.tensor(~np.isnan(values))
+        self.actions = _checked(env.market.tensor(np.nan_to_num(values)), env, str(path))
+
+    def act(self, tensordict: TensorDictBase, env: TradingEnv) -> TensorDictBase:
+        """Write the action for each account's bar, and the orders that it stands for."""
+        bar = tensordict.get(keys.BAR)
+        given, action = self.given[bar], self.actions[bar]
+        if isinstance(env.scheme, Weights):
+            action = torch.where(given, action, env.state.weights)
+        orders = env.orders(tensordict.set(keys.ACTION, action).exclude(keys.ORDER))
+        return orders._replace(quantity=orders.quantity * given).write(tensordict)
+
+
+def _checked(actions: torch.Tensor, env: TradingEnv, path: str) -> torch.Tensor:
+    spec = env.action_spec
+    if spec.dtype.is_floating_point:
+        low, high = spec.low[0], spec.high[0]
+        bad = (actions < low - 1e-6) | (actions > high + 1e-6)
+    else:
+        low, high = torch.zeros_like(actions[0]), torch.full_like(actions[0], spec.n - 1)
+        bad = (actions < low) | (actions > high) | (actions != actions.round())
+    if bad.any():
+        bar, asset = bad.nonzero()[0].tolist()
+        kind = "a number" if spec.dtype.is_floating_point else "a whole number"
+        problem = (
+            f"In {path}, the action for {env.bars.assets[asset]} at {env.bars.label(bar)} is "
+            f"{actions[bar, asset]:g}, but this env takes {kind} from {low[asset]:g} to "
+            f"{high[asset]:g}."
+        )
+        if not isinstance(env.scheme, Weights):
+            raise UserError(f"{problem} Correct it, or choose the env= that the file is for.")
+        log.warning(f"{problem} Such weights are cut; see env.short and env.leverage.")
+    return actions if spec.dtype.is_floating_point else actions.long()

@@ -1,0 +1,103 @@
+"""Which bars each account trades."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Annotated, Literal, NamedTuple, get_args
+
+import numpy as np
+from pydantic import Field
+
+from trl_trading.data import Bars, clock
+from trl_trading.envs.rules import offset
+from trl_trading.errors import OptionError, UserError
+from trl_trading.options import ClockTime, Count, Duration, checked
+
+Weekday = Literal["mon", "tue", "wed", "thu", "fri", "sat", "sun"]
+_USUAL_DECISIONS = 252
+
+
+class Plan(NamedTuple):
+    starts: np.ndarray  # the rows that an episode may start on
+    length: int  # bars from an episode's first close to its last
+    random: bool  # draw a start at each reset, or else deal them out to the accounts in turn
+
+
+class Episodes(ABC):
+    @abstractmethod
+    def plan(self, bars: Bars, first: int, last: int, decide_every: int) -> Plan:
+        """Episodes that lie within rows `first` to `last`, both included."""
+
+
+@checked
+@dataclass(frozen=True)
+class Pieces(Episodes):
+    """The period cut into equal consecutive pieces, one per account; by default, all of it."""
+
+    count: Count = 1
+
+    def plan(self, bars: Bars, first: int, last: int, decide_every: int) -> Plan:
+        length = max((last - first) // self.count, 1)
+        starts = np.minimum(first + length * np.arange(self.count), last - length)
+        return Plan(starts, length, random=False)
+
+
+@checked
+@dataclass(frozen=True)
+class RandomEpisodes(Episodes):
+    """Episodes with random starts.
+
+    Attributes:
+        episode_bars: their length; by default 252 decisions, or half of a shorter period.
+        start_days: the weekdays to start on.
+        start_at: "open" to start on a day's first bar, or a clock time for the first from then.
+        max_gap: leave out episodes with a longer wait between two bars, such as "12h".
+    """
+
+    episode_bars: Count | None = None
+    start_days: Annotated[tuple[Weekday, ...], Field(min_length=1)] | None = None
+    start_at: ClockTime | Literal["open"] | None = None
+    max_gap: Duration | None = None
+
+    def plan(self, bars: Bars, first: int, last: int, decide_every: int) -> Plan:
+        length = self._length(last - first, decide_every)
+        starts = np.arange(first, last - length + 1)
+        times = bars.times
+        if self.start_days:
+            days = [get_args(Weekday).index(day) for day in self.start_days]
+            starts = starts[np.isin(times.dayofweek[starts], days)]
+        if self.start_at:
+            if bars.bar_size >= clock.DAY:
+                raise OptionError("start_at", " needs bars shorter than a day. Drop it.")
+            since = offset("00:00" if self.start_at == "open" else self.start_at)
+            starts = starts[~(times - since).normalize().duplicated()[starts]]
+        if self.max_gap:
+            longest = clock.duration(self.max_gap).to_timedelta64()
+            gaps = np.append(0, np.cumsum(np.diff(times.to_numpy()) > longest))
+            starts = starts[gaps[starts + length] == gaps[starts]]
+        if not len(starts):
+            chosen = [name for name in ("start_days", "start_at", "max_gap") if getattr(self, name)]
+            raise UserError(
+                f"No episode of {length} bars meets {' and '.join(f'env.{n}' for n in chosen)}. "
+                "Loosen that, or lower env.episode_bars."
+            )
+        return Plan(starts, length, random=True)
+
+    def _length(self, available: int, decide_every: int) -> int:
+        if decide_every > available:
+            raise UserError(
+                f"env.decide_every={decide_every} is more than the {available} bars there are to "
+                "train on. Lower it, or use more data."
+            )
+        if self.episode_bars is None:
+            return decide_every * max(min(_USUAL_DECISIONS, available // 2 // decide_every), 1)
+        if self.episode_bars > available:
+            raise UserError(
+                f"env.episode_bars={self.episode_bars} is more than the {available} bars there "
+                "are to train on. Lower it, or use more data."
+            )
+        if self.episode_bars % decide_every:
+            raise UserError(
+                f"env.episode_bars={self.episode_bars} is not a whole number of decisions at "
+                f"env.decide_every={decide_every}. Make it a multiple of {decide_every}."
+            )
+        return self.episode_bars

@@ -1,0 +1,103 @@
+"""The bars as tensors that the ledger can trade on."""
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from trl_trading.data import Bars, clock
+from trl_trading.envs.broker import Broker, per_asset
+from trl_trading.errors import OptionError
+from trl_trading.ledger import Quote, Range
+from trl_trading.options import suggest
+
+
+class Market:
+    """`[time, asset]` float64 tables on one device. Prices and volume are per contract.
+
+    Where an asset has no price, every table of prices holds its last close, or 1 before it lists;
+    `live` is False there, so nothing trades at those. A bar without an open is treated as if all
+    of it happened at its close.
+    """
+
+    def __init__(self, bars: Bars, broker: Broker, device: torch.device) -> None:
+        self.bars, self.device = bars, device
+        self.multiplier = np.array(per_asset("multiplier", broker.multiplier, bars.assets, 1.0))
+        close = bars["close"].ffill().fillna(1.0).to_numpy()
+        has_open = ~np.isnan(bars.array("open")) if "open" in bars else np.zeros_like(bars.priced)
+        opening, high, low = (
+            np.where(has_open, bars.array(name), np.nan) if name in bars else close
+            for name in ("open", "high", "low")
+        )
+        ends = np.stack([close, opening])
+        self.live = self.tensor(bars.priced)
+        self.close = self._prices(close)
+        self.open = self._prices(np.where(has_open, opening, close))
+        self.high = self._prices(np.fmax(high, np.fmax.reduce(ends)))
+        self.low = self._prices(np.fmin(low, np.fmin.reduce(ends)))
+        self.volume = self._volume(broker)
+        self.spread = self._series("spread", broker.spread, low=0.0, high=1.0)
+        funding = self._series("funding_rate", broker.funding_rate, low=-1.0, high=1.0)
+        per_year = clock.YEAR / pd.Timedelta(hours=broker.funding_hours)
+        self.funding = None if funding is None else funding * per_year
+
+        # Years from the previous close to each bar's open, and from its open to its close.
+        elapsed = np.append(0.0, clock.years_between(bars.times))[:, None]
+        during = np.minimum(elapsed, bars.bar_size / clock.YEAR) * ("open" in bars)
+        self.years_before, self.years_during = self.tensor(elapsed - during), self.tensor(during)
+
+        rows = np.arange(len(bars))[:, None]
+        last_priced = np.maximum.accumulate(np.where(bars.priced, rows, -1))
+        self.listed = last_priced >= 0
+        delisted = self.listed & (rows - last_priced >= broker.delist_after)
+        self.delisted = self.tensor(delisted) if delisted.any() else None
+
+    def tensor(self, values: object) -> Tensor:
+        return torch.tensor(np.ascontiguousarray(values), device=self.device)
+
+    def quote(self, bar: Tensor, price: Tensor) -> Quote:
+        """The market on each account's `bar` (`[B]`), at `price` (`[B, A]`)."""
+        volume = None if self.volume is None else self.volume.index_select(0, bar)
+        spread = None if self.spread is None else self.spread.index_select(0, bar)
+        return Quote(price, self.live.index_select(0, bar), volume, spread)
+
+    def range(self, bar: Tensor, opening: Tensor) -> Range:
+        return Range(opening, self.high.index_select(0, bar), self.low.index_select(0, bar))
+
+    def _prices(self, values: np.ndarray) -> Tensor:
+        return self.tensor(values * self.multiplier)
+
+    def _volume(self, broker: Broker) -> Tensor | None:
+        if not (broker.impact or broker.max_volume_share):
+            return None
+        bars = self.bars
+        volume = bars.array("volume") if "volume" in bars else np.zeros(bars.priced.shape)
+        if (lacking := ~(volume > 0).any(0) & bars.priced.any(0)).any():
+            raise OptionError(
+                "impact" if broker.impact else "max_volume_share",
+                f" needs volume, and the data has none for {bars.assets[lacking.argmax()]}. "
+                "Add a volume column, or drop this cost and use env.spread.",
+            )
+        return self.tensor(np.nan_to_num(volume).clip(min=0) / self.multiplier)
+
+    def _series(
+        self, option: str, value: float | dict[str, float] | str, *, low: float, high: float
+    ) -> Tensor | None:
+        """An option given as a number, per asset, or as a column. None when it is off."""
+        bars = self.bars
+        if not isinstance(value, str):
+            row = self.tensor(np.array(per_asset(option, value, bars.assets), dtype=float))
+            return row.expand(len(bars), -1) if value else None
+        if value not in bars:
+            hint = suggest(value, bars.fields)
+            raise OptionError(option, f"={value} is not a number or a column of the data. {hint}")
+        values = bars[value].ffill().to_numpy()
+        if (bad := bars.priced & ~((values >= low) & (values < high))).any():
+            time, asset = np.argwhere(bad)[0]
+            raise OptionError(
+                option,
+                f"={value} should be a fraction from {low:g} to {high:g}, but is "
+                f"{values[time, asset]:g} for {bars.assets[asset]} at {bars.label(time)}. "
+                "Correct that column.",
+            )
+        return self.tensor(np.nan_to_num(values))

@@ -1,0 +1,221 @@
+"""Moving accounts from one close to the next."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trl_trading import ledger
+from trl_trading.envs.broker import Broker, per_asset
+from trl_trading.envs.journal import Journal
+from trl_trading.envs.market import Market
+from trl_trading.envs.rules import Rule
+from trl_trading.envs.state import Orders, State
+from trl_trading.errors import OptionError
+from trl_trading.ledger import Fill, Quote, Reason, Terms
+
+
+class Simulator:
+    """The order of events within a bar. It holds no account: states go in and come out.
+
+    Args:
+        whole_shares: trade whole units, and ration cash from the largest order down.
+    """
+
+    def __init__(
+        self, market: Market, broker: Broker, rules: Sequence[Rule], whole_shares: bool
+    ) -> None:
+        self.market, self.broker, self.rules = market, broker, rules
+        lot = broker.lot_size or (1.0 if whole_shares else None)
+        self.terms = Terms(
+            buy_fee=self._per_asset("fee", broker.fee),
+            sell_fee=None
+            if broker.sell_fee is None
+            else self._per_asset("sell_fee", broker.sell_fee),
+            min_fee=broker.min_fee,
+            impact=broker.impact,
+            max_volume_share=broker.max_volume_share,
+            short=broker.short,
+            leverage=broker.leverage,
+            lot=None if lot is None else self._per_asset("lot_size", lot),
+            min_trade=broker.min_trade,
+            no_trade_band=broker.no_trade_band,
+            largest_first=whole_shares,
+        )
+        self.holdings = self._per_asset("holdings", broker.holdings or {}, 0.0)
+        borrow_rate = self._per_asset("borrow_rate", broker.borrow_rate)
+        self._borrow_rate = borrow_rate if broker.borrow_rate else None
+        self._accrues = bool(
+            broker.cash_rate or broker.loan_rate or broker.borrow_rate or broker.funding_rate
+        )
+        schedules = [(rule.reason, rule.schedule(market.bars, broker)) for rule in rules]
+        self._after_decision, self._at_open, self._at_close = (
+            [(why, market.tensor(when[i])) for why, when in schedules if when[i] is not None]
+            for i in range(3)
+        )
+
+    def open(self, bar: Tensor, end: Tensor, brackets: bool) -> State:
+        """New accounts at the close of `bar` (`[B]`), able to hold stops if `brackets`."""
+        price = self.market.close.index_select(0, bar)
+        cash = torch.full_like(price[:, :1], self.broker.cash)
+        position = self.holdings.repeat(len(bar), 1)
+        equity = ledger.equity(ledger.Account(cash, position), price)
+        if self.broker.holdings and (equity <= 0).any():
+            raise OptionError("holdings", " and env.cash add up to nothing or less. Add cash.")
+        tradable = self.market.live.index_select(0, bar)
+        halted = torch.zeros_like(cash, dtype=torch.int64)
+        state = State(bar, end, cash, position, price, tradable, equity, equity, equity, halted)
+        if not brackets:
+            return state
+        none, never = torch.zeros_like(price), torch.full_like(price, -1, dtype=torch.int64)
+        return state._replace(entry=price, stop=none, take=none, stopped_at=never)
+
+    def advance(self, state: State, orders: Orders | None, journal: Journal | None) -> State:
+        """Fill the orders decided at `state`'s close, and go on to the next close."""
+        market, bar, coming = self.market, state.bar, state.bar + 1
+        orders = self._overrule(state, orders, explain=journal is not None)
+        if orders is not None and self.broker.fill == "close":
+            state = self._trade(state, orders, bar, market.quote(bar, state.price), journal)
+            orders = None
+        if self._accrues:
+            state = self._accrue(state, state.price, market.years_before.index_select(0, coming))
+
+        opening = market.quote(coming, market.open.index_select(0, coming))
+        for why, due in self._at_open:
+            fill = ledger.close_out(state.account, due[coming], opening, self.terms, why)
+            state = self._book(state, coming, fill, journal)
+            if orders is not None:  # they were sized for the position that has just gone
+                orders = orders._replace(quantity=orders.quantity * (fill.quantity == 0))
+        if orders is not None:
+            state = self._trade(state, orders, coming, opening, journal)
+        if self._accrues:
+            state = self._accrue(state, opening.price, market.years_during.index_select(0, coming))
+        if state.entry is not None or self.broker.on_margin:
+            state = self._protect(state, coming, opening, journal)
+
+        closing = opening._replace(price=market.close.index_select(0, coming))
+        for why, due in self._at_close:
+            fill = ledger.close_out(state.account, due[coming], closing, self.terms, why)
+            state = self._book(state, coming, fill, journal)
+        if market.delisted is not None:
+            gone = -state.position * market.delisted.index_select(0, coming)
+            haircut = gone.abs() * closing.price * self.broker.delist_haircut
+            fill = Fill(gone, closing.price, haircut, Reason.DELISTED)
+            state = self._book(state, coming, fill, journal)
+        state = self._mark(state, coming, closing)
+        if journal is not None:
+            journal.mark(state)
+        return state
+
+    def _overrule(self, state: State, orders: Orders | None, explain: bool) -> Orders | None:
+        """Replace the orders of accounts that must hold nothing by exits."""
+        forced = state.halted
+        for why, due in self._after_decision:
+            forced = torch.where(due[state.bar] & (forced == 0), why, forced)
+        if orders is None:
+            if not forced.any():
+                return None
+            orders = Orders(torch.zeros_like(state.position))
+        exits = forced > 0
+        quantity = torch.where(exits, -state.position, orders.quantity) * state.tradable
+        if not explain:
+            return orders._replace(quantity=quantity, reason=None)
+        reason = torch.where(exits, forced, 0 if orders.reason is None else orders.reason)
+        return orders._replace(quantity=quantity, reason=reason.expand_as(quantity))
+
+    def _trade(
+        self, state: State, orders: Orders, bar: Tensor, quote: Quote, journal: Journal | None
+    ) -> State:
+        fill = ledger.execute(state.account, orders.quantity, quote, self.terms, orders.reason)
+        if journal is not None:
+            journal.trade(bar, orders.quantity, fill)
+            journal.last_reasons = torch.as_tensor(fill.reason)
+        before, (cash, position) = state.position, ledger.settle(state.account, fill)
+        state = state._replace(cash=cash, position=position)
+        if state.entry is None or state.stop is None or state.take is None:
+            return state
+        grows = fill.quantity * position > 0
+        none = torch.zeros_like(position)
+        return state._replace(
+            entry=ledger.average_entry(state.entry, before, fill.quantity, fill.price),
+            stop=torch.where(grows, none if orders.stop is None else orders.stop, state.stop),
+            take=torch.where(grows, none if orders.take is None else orders.take, state.take),
+        )
+
+    def _protect(self, state: State, bar: Tensor, opening: Quote, journal: Journal | None) -> State:
+        """Margin calls, stop-losses and take-profits, from the open through the bar's range."""
+        prices = self.market.range(bar, opening.price)
+        worst = prices.against(state.position)
+        if state.entry is None or state.stop is None or state.take is None:
+            return self._liquidate(state, bar, opening, worst, journal)
+        hit = ledger.bracket_triggers(state.position, state.entry, state.stop, state.take, prices)
+        if self.broker.on_margin:
+            # A position that leaves at its stop, or at the open, falls no further than that.
+            left = hit.stopped | (hit.taken & (hit.price == opening.price))
+            bounded = torch.where(left, hit.price, worst)
+            state = self._liquidate(state, bar, opening, bounded, journal)
+        quote = opening._replace(price=hit.price)
+        wanted = -state.position * ((hit.stopped | hit.taken) & quote.live)
+        quantity = ledger.within_volume(wanted, quote, self.terms)
+        why = torch.where(hit.stopped, Reason.STOP_LOSS, Reason.TAKE_PROFIT)
+        fill = Fill(quantity, hit.price, ledger.trading_cost(quantity, quote, self.terms), why)
+        state = self._book(state, bar, fill, journal)
+        if state.stopped_at is not None:
+            stopped = hit.stopped & (quantity != 0)
+            state = state._replace(stopped_at=torch.where(stopped, bar[:, None], state.stopped_at))
+        if self.broker.on_margin and quote.volume is not None:  # a stop may have filled in part
+            state = self._liquidate(state, bar, opening, worst, journal)
+        return state
+
+    def _liquidate(
+        self, state: State, bar: Tensor, opening: Quote, worst: Tensor, journal: Journal | None
+    ) -> State:
+        margin = self.broker.maintenance_margin
+        called, price = ledger.margin_call(state.account, opening.price, worst, margin)
+        quote = opening._replace(price=price)
+        fill = ledger.close_out(state.account, called, quote, self.terms, Reason.LIQUIDATION)
+        return self._book(state, bar, fill, journal)
+
+    def _book(self, state: State, bar: Tensor, fill: Fill, journal: Journal | None) -> State:
+        if journal is not None and fill.quantity.any():
+            journal.trade(bar, fill.quantity, fill)
+        cash, position = ledger.settle(state.account, fill)
+        return state._replace(cash=cash, position=position)
+
+    def _accrue(self, state: State, price: Tensor, years: Tensor) -> State:
+        funding = self.market.funding
+        account = ledger.accrue(
+            state.account,
+            price,
+            years,
+            cash_rate=self.broker.cash_rate,
+            loan_rate=self.broker.loan_rate,
+            borrow_rate=self._borrow_rate,
+            funding_rate=None if funding is None else funding.index_select(0, state.bar),
+        )
+        return state._replace(cash=account.cash)
+
+    def _mark(self, state: State, bar: Tensor, closing: Quote) -> State:
+        equity = ledger.equity(state.account, closing.price)
+        # A liquidation at exactly zero leaves rounding noise of either sign.
+        ruined = equity <= 1e-12 * state.equity
+        state = state._replace(
+            bar=bar,
+            price=closing.price,
+            tradable=closing.live,
+            equity=equity,
+            peak=torch.maximum(state.peak, equity),
+            halted=state.halted.masked_fill(ruined, Reason.RUIN),
+        )
+        for rule in self.rules:
+            if (ends := rule.ends(state)) is not None:
+                halted = state.halted.masked_fill(ends & (state.halted == 0), rule.reason)
+                state = state._replace(halted=halted)
+        return state
+
+    def _per_asset(
+        self, option: str, value: float | dict[str, float], rest: float | None = None
+    ) -> Tensor:
+        values = per_asset(option, value, self.market.bars.assets, rest)
+        return self.market.tensor(np.array(values, dtype=float))

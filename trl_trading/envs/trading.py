@@ -1,0 +1,239 @@
+"""The one trading env."""
+
+import copy
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+from torchrl.data import Categorical, Composite, Unbounded
+from torchrl.envs import EnvBase
+
+from trl_trading import keys
+from trl_trading.data import Bars, Period
+from trl_trading.envs.broker import Broker
+from trl_trading.envs.episodes import Episodes, Plan, RandomEpisodes
+from trl_trading.envs.journal import Journal
+from trl_trading.envs.market import Market
+from trl_trading.envs.rules import Rule
+from trl_trading.envs.schemes import ActionScheme, Weights
+from trl_trading.envs.simulator import Simulator
+from trl_trading.envs.state import ORDER_KEYS, Orders, State
+from trl_trading.errors import OptionError, UserError
+from trl_trading.options import Count, checked
+
+_PERIOD_NAMES = {"train": "training", "valid": "validation"}
+
+
+@checked
+class TradingEnv(EnvBase):
+    """`num_envs` accounts that trade `bars`, stepped together.
+
+    A step takes an action at a bar's close and moves on `decide_every` bars. Its reward is the
+    simple return on equity. Running out of bars is `truncated`; ruin, or a rule that ends the
+    account, is `terminated`. `trl_trading.keys` lists the entries.
+
+    Args:
+        period: the bars to trade; all of them by default.
+        scheme: how an action becomes orders; `Weights()` by default.
+        broker: cash, costs and limits; `Broker()` by default.
+        episodes: where accounts start; `RandomEpisodes()` by default.
+        record: keep a `journal` of every close and order since the last reset.
+    """
+
+    batch_locked = True
+
+    def __init__(
+        self,
+        bars: Bars,
+        period: Period | None = None,
+        *,
+        scheme: ActionScheme | None = None,
+        broker: Broker | None = None,
+        rules: Sequence[Rule] = (),
+        episodes: Episodes | None = None,
+        num_envs: Count = 1,
+        decide_every: Count = 1,
+        device: torch.device | str = "cpu",
+        seed: int = 0,
+        record: bool = False,
+    ) -> None:
+        super().__init__(device=device, batch_size=[num_envs])
+        self.bars = bars
+        self.period = period or Period.whole(bars)
+        self.scheme = copy.copy(scheme or Weights())
+        self.broker = broker or Broker()
+        self.rules = tuple(rules)
+        self.episodes = episodes or RandomEpisodes()
+        self.num_envs, self.decide_every, self.record = num_envs, decide_every, record
+        self.market = Market(bars, self.broker, self.device)
+        self.journal: Journal | None = None
+        self.path: list[State] = []  # each close of the latest step
+        self.brackets = self.scheme.brackets  # a transform that places stops switches this on
+        self._simulator = Simulator(self.market, self.broker, self.rules, self.scheme.whole_shares)
+        self._history = (0, "")
+        self._generator = torch.Generator().manual_seed(seed)
+        self._state: State | None = None
+        self._bars_left = 0
+        self._make_specs()
+
+    def replace(self, **changes: Any) -> "TradingEnv":
+        """A new env like this one, but for the constructor arguments given."""
+        names = "bars period scheme broker rules episodes num_envs decide_every device record"
+        return TradingEnv(**{name: getattr(self, name) for name in names.split()} | changes)
+
+    def require_history(self, bars: int, cause: str) -> None:
+        """Decide only on rows with `bars` earlier ones; `cause` is the option that needs them."""
+        if bars > self._history[0]:
+            self._history = (bars, cause)
+            self.__dict__.pop("plan", None)
+
+    @property
+    def state(self) -> State:
+        """The accounts as they are now."""
+        if self._state is None:
+            raise UserError("The env has no accounts yet. Call reset() first.")
+        return self._state
+
+    def get_state(self) -> TensorDict:
+        """Everything that `set_state` needs to go on from here, cut off from any gradient."""
+        accounts = {name: v.detach() for name, v in self.state._asdict().items() if v is not None}
+        return TensorDict(accounts=accounts, generator=self._generator.get_state())
+
+    def set_state(self, saved: TensorDictBase) -> None:
+        self._generator.set_state(saved["generator"].cpu())
+        self._adopt(State(**saved["accounts"].to(self.device)))
+
+    def orders(self, tensordict: TensorDictBase) -> Orders:
+        """The orders that a step with `tensordict` would place."""
+        if tensordict.get(keys.ORDER, None) is not None:
+            return Orders(*(tensordict.get(key, None) for key in ORDER_KEYS))
+        action = tensordict.get(keys.ACTION)
+        orders = self.scheme.orders(action, self.state)
+        if self.record:
+            orders = orders._replace(reason=self.scheme.explain(action, self.state))
+        return orders
+
+    def trade(self, orders: Orders | None) -> State:
+        """Place orders, or none, and move on to the next decision. This is all that a step does."""
+        state = self.state
+        if not self._bars_left:
+            raise UserError("An account has run out of bars. Reset the accounts that are done.")
+        self.path.clear()
+        for _ in range(min(self.decide_every, self._bars_left)):
+            state = self._simulator.advance(state, orders, self.journal)
+            self.path.append(state)
+            orders = None
+            self._bars_left -= 1
+        self._state = state
+        return state
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        before = self.state.equity
+        state = self.trade(self.orders(tensordict))
+        terminated = state.halted > 0
+        truncated = (state.bar >= state.end).unsqueeze(-1)
+        reward = (state.equity - before) / torch.where(before > 0, before, torch.inf)
+        entries = {
+            keys.REWARD: reward.clamp_min(-1).float(),
+            keys.IS_INIT: torch.zeros_like(terminated),
+            keys.DONE: terminated | truncated,
+            keys.TERMINATED: terminated,
+            keys.TRUNCATED: truncated,
+        }
+        return self._observe(entries)
+
+    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
+        plan = self.plan
+        if plan.random:
+            picks = torch.randint(len(plan.starts), self.batch_size, generator=self._generator)
+        else:
+            picks = torch.arange(self.num_envs) % len(plan.starts)
+        start = torch.from_numpy(plan.starts)[picks].to(self.device)
+        state = self._simulator.open(start, start + plan.length, self.brackets)
+        chosen = None if tensordict is None else tensordict.get(keys.RESET, None)
+        if chosen is None or self._state is None:
+            chosen = torch.ones_like(state.halted, dtype=torch.bool)
+        else:
+            chosen = chosen.reshape(-1, 1)
+            state = State(*(_pick(chosen, *pair) for pair in zip(state, self._state, strict=True)))  # type: ignore[arg-type]
+        self._adopt(state)
+        flags = (keys.DONE, keys.TERMINATED, keys.TRUNCATED)
+        entries = {flag: torch.zeros_like(chosen) for flag in flags}
+        return self._observe(entries | {keys.IS_INIT: chosen.clone()})
+
+    def _set_seed(self, seed: int | None) -> None:
+        if seed is not None:
+            self._generator.manual_seed(seed)
+
+    def _adopt(self, state: State) -> None:
+        self._state = state
+        self._bars_left = int((state.end - state.bar).min())
+        self.journal = Journal(self.market, state) if self.record else None
+
+    def _observe(self, entries: dict[str, Tensor]) -> TensorDict:
+        state = self.state
+        entries[keys.BAR], entries[keys.TRADABLE] = state.bar, state.tradable
+        entries[keys.CASH], entries[keys.EQUITY] = state.cash, state.equity
+        entries[keys.POSITION] = state.position
+        return TensorDict._new_unsafe(entries, self.batch_size, self.device)
+
+    @cached_property
+    def plan(self) -> Plan:
+        """The episodes, once the transforms have said how much history they need."""
+        history, cause = self._history
+        period, bars = self.period, self.bars
+        first, last = max(period.start, history), period.stop - 1
+        name = _PERIOD_NAMES.get(period.name, period.name)
+        if last <= first:
+            needs = f"{cause} needs {history} earlier bars and" if history else "trading needs"
+            raise UserError(
+                f"Too few bars: the {name} period ends on bar {period.stop} of {len(bars)}, but "
+                f"{needs} two to trade on. Use more data{f', or lower {cause}' * bool(history)}."
+            )
+        if self.broker.holdings:
+            held = self._simulator.holdings.numpy(force=True) != 0
+            known = self.market.listed[:, held].all(-1)
+            if not known[first]:
+                raise OptionError(
+                    "holdings",
+                    f" has an asset with no price yet at {bars.label(first)}, where the {name} "
+                    "period starts. Take it out, or start later.",
+                )
+        return self.episodes.plan(bars, first, last, self.decide_every)
+
+    def _make_specs(self) -> None:
+        accounts, assets = self.num_envs, len(self.bars.assets)
+
+        def money(width: int) -> Unbounded:
+            return Unbounded((accounts, width), dtype=torch.float64)
+
+        def flags(width: int) -> Categorical:
+            return Categorical(2, (accounts, width), dtype=torch.bool)
+
+        def composite(specs: dict[str, Any]) -> Composite:
+            return Composite(specs, shape=self.batch_size).to(self.device)
+
+        self.observation_spec = composite(
+            {
+                keys.BAR: Categorical(len(self.bars), (accounts,)),
+                keys.CASH: money(1),
+                keys.EQUITY: money(1),
+                keys.POSITION: money(assets),
+                keys.TRADABLE: flags(assets),
+                keys.IS_INIT: flags(1),
+            }
+        )
+        action = self.scheme.prepare(self.market, self.broker).to("cpu").expand(accounts, assets)
+        self.action_spec = composite({keys.ACTION: action})
+        self.reward_spec = composite({keys.REWARD: Unbounded((accounts, 1), dtype=torch.float32)})
+        ends = (keys.DONE, keys.TERMINATED, keys.TRUNCATED)
+        self.done_spec = composite({key: flags(1) for key in ends})
+
+
+def _pick(chosen: Tensor, new: Tensor | None, old: Tensor | None) -> Tensor | None:
+    if new is None or old is None:
+        return new
+    return torch.where(chosen if new.ndim == 2 else chosen[:, 0], new, old)

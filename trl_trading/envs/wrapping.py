@@ -1,0 +1,55 @@
+"""Getting from one transformed env to another."""
+
+from typing import Any
+
+from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
+
+from trl_trading.envs.trading import TradingEnv
+from trl_trading.errors import UserError
+
+
+def unwrap(env: EnvBase) -> EnvBase:
+    """The env under any transforms."""
+    while isinstance(env, TransformedEnv):
+        env = env.base_env
+    return env
+
+
+def trading_env(env: EnvBase) -> TradingEnv:
+    """The `TradingEnv` under any transforms."""
+    if not isinstance(base := unwrap(env), TradingEnv):
+        raise UserError(f"This works on a market, not on {type(base).__name__}. Use a trading env.")
+    return base
+
+
+def pipeline(env: EnvBase) -> list[Transform]:
+    """The transforms of `env`, in order, out of any `Compose`."""
+
+    def flatten(transform: Transform) -> list[Transform]:
+        if isinstance(transform, Compose):
+            return [leaf for child in transform for leaf in flatten(child)]
+        return [transform]
+
+    if not isinstance(env, TransformedEnv):
+        return []
+    return pipeline(env.base_env) + flatten(env.transform)
+
+
+def derive(env: EnvBase, **changes: Any) -> TransformedEnv:
+    """`env` with other `TradingEnv` arguments, such as another period, and the same transforms.
+
+    Fitted statistics are shared with `env`, and transforms that learn as they go are frozen.
+    """
+    return rewrap(env, trading_env(env).replace(**changes))
+
+
+def rewrap(env: EnvBase, base: EnvBase) -> TransformedEnv:
+    """`base` under copies of `env`'s transforms as they are now."""
+    return TransformedEnv(base, Compose(*map(frozen, pipeline(env))))
+
+
+def frozen(transform: Transform) -> Transform:
+    """A copy for another env, which leaves the original's statistics alone."""
+    if hasattr(transform, "frozen_copy") and getattr(transform, "initialized", True):
+        return transform.frozen_copy().clone()
+    return transform.clone()

@@ -1,0 +1,30 @@
+"""Running a policy deterministically to the end of its episodes."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
+
+from trl_trading import keys
+from trl_trading.envs.finite import check_finite
+from trl_trading.envs.wrapping import trading_env
+
+Agent = Callable[[TensorDictBase], TensorDictBase]
+
+
+def play(env: EnvBase, agent: Agent) -> Iterator[TensorDictBase]:
+    """Each step of one episode on a market. An account that ends early stays in, holding cash."""
+    base = trading_env(env)
+    step = env.reset()
+    for _ in range(math.ceil(base.plan.length / base.decide_every)):
+        with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
+            step = env.step(agent(step))
+        following = step.get("next")
+        # A discrete action hides a NaN that it was chosen from, but its log-probability does not.
+        probes = [step.get(key, None) for key in (keys.LOG_PROB, keys.ACTION_VALUE)]
+        if not all(p is None or math.isfinite(p.sum()) for p in [following[keys.CASH], *probes]):
+            check_finite(step.unsqueeze(1), env)
+        yield step
+        step = env.step_mdp(step)

@@ -1,0 +1,55 @@
+"""Scoring a policy while it trains."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torchrl.envs import EnvBase
+
+from trl_trading import keys, stats
+from trl_trading.data import Period
+from trl_trading.envs import Pieces
+from trl_trading.envs.wrapping import rewrap, trading_env
+from trl_trading.evaluation.rollout import Agent, play
+from trl_trading.transforms.rewards import growth
+
+_DECISIONS_PER_PIECE = 126
+_MOST_PIECES = 512
+
+
+class Validation:
+    """Scores a policy on `period`, cut into pieces that run as parallel accounts.
+
+    Args:
+        env: the training env, whose account and transforms are used.
+        utility: from `[pieces, steps]` rewards and returns to the score; the mean reward by default.
+    """
+
+    def __init__(
+        self,
+        env: EnvBase,
+        period: Period,
+        utility: Callable[[Tensor, Tensor], Tensor] = lambda rewards, _: rewards.mean(),
+    ) -> None:
+        base = trading_env(env)
+        decisions = (period.stop - period.start) // base.decide_every
+        pieces = min(max(decisions // _DECISIONS_PER_PIECE, 1), _MOST_PIECES)
+        self._training, self._utility = env, utility
+        self._base = base.replace(period=period, episodes=Pieces(pieces), num_envs=pieces)
+        self._steps_per_year = base.bars.bars_per_year / base.decide_every
+        self._cash_return = (1 + base.broker.cash_rate) ** (1 / self._steps_per_year) - 1
+
+    def __call__(self, policy: Agent) -> dict[str, float]:
+        rewards, returns = [], []
+        for step in play(rewrap(self._training, self._base), policy):
+            after = step.get("next")
+            rewards.append(after.get(keys.REWARD) * ~step.get(keys.DONE))
+            returns.append(growth(step, after) - 1)
+        gains = torch.cat(returns, -1)
+        sharpe = stats.sharpe(gains.numpy(force=True) - self._cash_return, self._steps_per_year)
+        return {
+            "score": float(self._utility(torch.cat(rewards, -1), gains)),
+            "reward": float(torch.cat(rewards, -1).mean()),
+            "sharpe": math.nan if sharpe is None else sharpe,
+        }

@@ -1,0 +1,38 @@
+"""The names of TensorDict entries. B is the number of accounts and A the number of assets.
+
+What `TradingEnv` emits is known at the close of `BAR`. A policy does not see it: it sees the
+floating-point entries that transforms add.
+"""
+
+BAR = "bar"  # [B] int64, row of the bars whose close this is
+CASH = "cash"  # [B, 1] float64, account currency
+EQUITY = "equity"  # [B, 1] float64, cash plus positions at the close
+POSITION = "position"  # [B, A] float64, units; negative is short
+TRADABLE = "tradable"  # [B, A] bool, whether the asset has a price on this bar
+IS_INIT = "is_init"  # [B, 1] bool, whether this is an episode's first observation
+
+ACTION = "action"
+REWARD = "reward"
+DONE = "done"
+TERMINATED = "terminated"
+TRUNCATED = "truncated"
+RESET = "_reset"
+
+# Optional inputs of a step, all [B, A]. When ORDER is there, the action is not read.
+ORDER = "order"  # float64, units to trade
+ORDER_REASON = "order_reason"  # int64, a `ledger.Reason`
+ORDER_STOP = "order_stop"  # float64, stop-loss as a fraction of the entry price
+ORDER_TAKE = "order_take"  # float64, take-profit as a fraction of the entry price
+
+# Written by policies and losses.
+DRAW = "draw"  # the sample behind an action, before it is squashed into the action's bounds
+LOG_PROB = "log_prob"  # of DRAW
+VALUE = "state_value"
+ADVANTAGE = "advantage"
+VALUE_TARGET = "value_target"
+ACTION_VALUE = "action_value"  # per choice
+Q_VALUE = "state_action_value"
+FEATURES = "features"  # what a recurrent encoder makes of the episode so far
+MEMORY = "memory"  # a recurrent encoder's state after this observation
+MEMORY_BEFORE = "memory_before"  # and before it
+NOISE = "noise"  # the state of correlated exploration noise

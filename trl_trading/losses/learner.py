@@ -1,0 +1,148 @@
+"""A loss module with its optimiser, and the recipe that builds one."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torchrl.envs import EnvBase
+from torchrl.objectives import LossModule
+
+from trl_trading.errors import UserError
+from trl_trading.options import NonNegative, Positive, checked
+from trl_trading.policies import MLP, Encoder, Networks, Policy, Specs
+from trl_trading.policies.networks import EncoderFactory
+
+Metrics = dict[str, Tensor]
+
+
+@checked
+@dataclass(frozen=True, kw_only=True)
+class Recipe(ABC):
+    """An algorithm's settings. It asks for the heads that it needs, and gives a `Learner`.
+
+    Subclass the recipe for the source of batches that you want, and write `build`.
+
+    Attributes:
+        schedule: "linear" takes the learning rate down to zero over the run's frames.
+        sparsity: how steady an input's gradient must be for the networks to keep using it. Most
+            inputs of a market are noise, and fitting them costs both accuracy and fees.
+        usual_frames: the budget when none is given.
+        actions: the kinds of action that it works with.
+    """
+
+    usual_frames: ClassVar[int] = 1_000_000
+    actions: ClassVar[tuple[str, ...]] = ("continuous", "discrete")
+
+    lr: Positive = 1e-3
+    schedule: Literal["linear", "constant"] = "linear"
+    max_grad_norm: Positive = 1.0
+    sparsity: NonNegative = 0.1
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    @abstractmethod
+    def build(self, networks: Networks) -> "Learner":
+        """Make the heads and the loss module, on the CPU."""
+
+    def learner(self, env: EnvBase, encoder: EncoderFactory = MLP) -> "Learner":
+        """A new learner for `env`, on its device. Its first weights come from torch's seed."""
+        self.check(env)
+        return self.build(Networks(Specs.of(env), encoder)).place(env.device or "cpu")
+
+    def check(self, env: EnvBase) -> None:
+        """Raise a `UserError` if this algorithm cannot work on `env`."""
+        kind = "discrete" if Specs.of(env).discrete else "continuous"
+        if kind not in self.actions:
+            schemes = (
+                "weights or env=shares" if kind == "discrete" else "positions, signals or brackets"
+            )
+            raise UserError(
+                f"loss={self.name} needs {self.actions[0]} actions, but this env's are {kind}. "
+                f"Use env={schemes}, or a loss that takes both kinds, such as ppo or sac."
+            )
+
+    def utility(self, rewards: Tensor, returns: Tensor) -> Tensor:
+        """How good `[accounts, steps]` rewards and simple returns are, for choosing a policy."""
+        return rewards.mean()
+
+
+class Learner(nn.Module):
+    """Takes a step down the sum of the loss module's outputs whose names start with "loss"."""
+
+    def __init__(self, recipe: Recipe, policy: Policy, loss: LossModule) -> None:
+        super().__init__()
+        self.recipe, self.policy, self.loss = recipe, policy, loss
+
+    def place(self, device: torch.device | str) -> "Learner":
+        """Move to `device`, and make the optimiser."""
+        self.to(device)
+        self._weights = self.optimized()
+        encoders = [module for module in self.modules() if isinstance(module, Encoder)]
+        self._inputs = [weight for each in encoders for weight in each.input_weights()]
+        self.optimizer = torch.optim.Adam(self._weights, lr=self.recipe.lr, fused=True)
+        return self
+
+    def optimized(self) -> list[nn.Parameter]:
+        return [weight for weight in self.parameters() if weight.requires_grad]
+
+    def set_progress(self, done: float) -> None:
+        """Set the schedules for the fraction of the budget that is spent."""
+        if self.recipe.schedule == "linear":
+            for group in self.optimizer.param_groups:
+                group["lr"] = self.recipe.lr * (1 - done)
+
+    def update(self, batch: TensorDictBase) -> Metrics:
+        """One step on a batch: `[transitions]`, or `[sequences, time]` for a recurrent policy."""
+        metrics = self.losses(self.encode(batch))
+        self.descend(metrics)
+        return metrics
+
+    def encode(self, batch: TensorDictBase) -> TensorDictBase:
+        """Transitions that feed-forward heads can read."""
+        if self.policy.memory is None:
+            return batch
+        self.policy.memory.unroll(batch)
+        return batch.reshape(-1)
+
+    def losses(self, batch: TensorDictBase) -> Metrics:
+        return {name: value for name, value in self.loss(batch).items() if value.ndim == 0}
+
+    def descend(self, metrics: Metrics) -> None:
+        losses = {name: value for name, value in metrics.items() if name.startswith("loss")}
+        self.optimizer.zero_grad()
+        torch.stack(list(losses.values())).sum().backward()
+        norm = nn.utils.clip_grad_norm_(self._weights, self.recipe.max_grad_norm, foreach=True)
+        require_finite(losses | {"gradient": norm})
+        self.optimizer.step()
+        if self.recipe.sparsity:
+            self._shrink_inputs()
+
+    @torch.no_grad()
+    def _shrink_inputs(self) -> None:
+        """The group lasso's proximal step, with each input's outgoing weights as a group."""
+        step = self.recipe.sparsity * self.optimizer.param_groups[0]["lr"]
+        for weight in self._inputs:
+            size = weight.square().mean(0, keepdim=True).sqrt()
+            weight.mul_((1 - step / size.clamp_min(1e-12)).clamp_min(0))
+
+    def snapshot(self) -> dict[str, Any]:
+        """All that changes in training."""
+        return {"networks": self.state_dict(), "optimizer": self.optimizer.state_dict()}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self.load_state_dict(saved["networks"])
+        self.optimizer.load_state_dict(saved["optimizer"])
+
+
+def require_finite(values: Metrics) -> None:
+    if not torch.stack([value.detach().float() for value in values.values()]).isfinite().all():
+        name = next(name for name, value in values.items() if not value.float().isfinite())
+        raise UserError(
+            f"Training stopped because {name!r} is {values[name].item()}. No weight was changed by "
+            "it. Lower loss.lr or transforms.reward.scale."
+        )

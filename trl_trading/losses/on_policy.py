@@ -1,0 +1,146 @@
+"""Policy gradients on freshly collected rollouts."""
+
+from dataclasses import dataclass
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.objectives import A2CLoss, ClipPPOLoss, LossModule, ReinforceLoss
+from torchrl.objectives.value import GAE
+from torchrl.objectives.value.functional import vtrace_advantage_estimate
+
+from trl_trading import keys
+from trl_trading.losses.learner import Learner, Recipe
+from trl_trading.options import Count, NonNegative, Positive, Unit, checked
+from trl_trading.policies import Networks, Policy, StochasticActor, Value
+
+
+@checked
+@dataclass(frozen=True, kw_only=True)
+class OnPolicy(Recipe):
+    """An actor and a critic, trained for `epochs` on each rollout.
+
+    Attributes:
+        batch_size: the most transitions in one update.
+        lmbda: the decay of generalised advantage estimation.
+    """
+
+    usual_steps = 32  # of each account in one rollout
+
+    gamma: Unit = 0.9
+    lmbda: Unit = 0.8
+    batch_size: Count = 1024
+    epochs: Count = 4
+
+    def objective(self, actor: StochasticActor, critic: Value) -> LossModule:
+        """The loss module. It gets the advantage and the value target with each batch."""
+        raise NotImplementedError
+
+    def build(self, networks: Networks) -> Learner:
+        actor, critic = StochasticActor(networks.encoder()), Value(networks.encoder())
+        return ActorCritic(self, networks.policy(actor), self.objective(actor, critic), critic)
+
+
+class ActorCritic(Learner):
+    recipe: OnPolicy
+
+    def __init__(self, recipe: OnPolicy, policy: Policy, loss: LossModule, critic: Value) -> None:
+        super().__init__(recipe, policy, loss)
+        self.critic = critic
+        self.gae = GAE(gamma=recipe.gamma, lmbda=recipe.lmbda, value_network=None, vectorized=False)
+        wanted = {"action": keys.DRAW, "sample_log_prob": keys.LOG_PROB}
+        loss.set_keys(**{k: v for k, v in wanted.items() if hasattr(loss.tensor_keys, k)})
+
+    @torch.no_grad()
+    def prepare(self, rollout: TensorDictBase, lagging: bool) -> TensorDictBase:
+        """Add advantages to `[accounts, time]` steps, and keep only what an update reads.
+
+        `lagging` says that an older policy collected them, which V-trace corrects for.
+        """
+        if self.policy.memory is not None:
+            self.policy.memory.unroll(rollout)
+        self.critic(rollout)
+        self.critic(rollout.get("next"))
+        if lagging:
+            self._correct_lag(rollout)
+        else:
+            self.gae(rollout)
+        advantage = rollout.get(keys.ADVANTAGE)
+        deviation = advantage.std(correction=0).clamp_min(1e-8)
+        rollout.set(keys.ADVANTAGE, (advantage - advantage.mean()) / deviation)
+        learned = (keys.DRAW, keys.LOG_PROB, keys.ADVANTAGE, keys.VALUE_TARGET)
+        return rollout.select(*self.policy.in_keys, keys.MEMORY_BEFORE, *learned, strict=False)
+
+    def _correct_lag(self, rollout: TensorDictBase) -> None:
+        after = rollout.get("next")
+        log_prob = self.policy.actor.get_dist(rollout).log_prob(rollout.get(keys.DRAW))
+        advantage, target = vtrace_advantage_estimate(
+            self.recipe.gamma,
+            log_prob.unsqueeze(-1),
+            rollout.get(keys.LOG_PROB).unsqueeze(-1),
+            rollout.get(keys.VALUE),
+            after.get(keys.VALUE),
+            after.get(keys.REWARD),
+            after.get(keys.DONE),
+            after.get(keys.TERMINATED),
+            c_thresh=self.recipe.lmbda,
+        )
+        # The advantage now carries the ratio between the policies, so no loss should again.
+        rollout.set(keys.ADVANTAGE, advantage).set(keys.VALUE_TARGET, target)
+        rollout.set(keys.LOG_PROB, log_prob)
+
+
+@checked
+@dataclass(frozen=True, kw_only=True)
+class PPO(OnPolicy):
+    """Proximal policy optimisation, with a clipped objective."""
+
+    clip: Positive = 0.2
+    entropy: NonNegative = 0.0
+
+    def objective(self, actor: StochasticActor, critic: Value) -> LossModule:
+        return ClipPPOLoss(
+            actor,
+            critic,
+            clip_epsilon=self.clip,
+            entropy_bonus=self.entropy > 0,
+            entropy_coeff=self.entropy,
+            loss_critic_type="l2",
+            critic_coeff=0.5,
+            log_explained_variance=False,
+            functional=False,
+        )
+
+
+@checked
+@dataclass(frozen=True, kw_only=True)
+class A2C(OnPolicy):
+    """Advantage actor-critic. With `collector=async` it is A3C with V-trace."""
+
+    usual_steps = 8
+
+    batch_size: Count = 2048
+    epochs: Count = 1
+    entropy: NonNegative = 0.0
+
+    def objective(self, actor: StochasticActor, critic: Value) -> LossModule:
+        return A2CLoss(
+            actor,
+            critic,
+            entropy_bonus=self.entropy > 0,
+            entropy_coeff=self.entropy,
+            loss_critic_type="l2",
+            critic_coeff=0.5,
+            functional=False,
+        )
+
+
+@checked
+@dataclass(frozen=True, kw_only=True)
+class Reinforce(OnPolicy):
+    """The plain policy gradient on discounted returns, with a learned baseline."""
+
+    lmbda: Unit = 1.0
+    epochs: Count = 1
+
+    def objective(self, actor: StochasticActor, critic: Value) -> LossModule:
+        return ReinforceLoss(actor, critic, loss_critic_type="l2", functional=False)

@@ -1,0 +1,70 @@
+"""Checking a part's options against its annotations, at construction."""
+
+import difflib
+import functools
+import inspect
+from collections.abc import Iterable
+from typing import Annotated, Any, TypeVar
+
+from pydantic import ConfigDict, Field, ValidationError, validate_call
+
+from trl_trading.errors import OptionError
+
+Count = Annotated[int, Field(ge=1)]
+Natural = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Share = Annotated[float, Field(gt=0, le=1)]
+Unit = Annotated[float, Field(ge=0, le=1)]
+Duration = Annotated[str, Field(pattern=r"^[1-9]\d* ?(s|min|h|d|D|w|W)$")]
+ClockTime = Annotated[str, Field(pattern=r"^([01]\d|2[0-3]):[0-5]\d$")]
+
+_Class = TypeVar("_Class", bound=type)
+_CONFIG = ConfigDict(
+    arbitrary_types_allowed=True, allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True
+)
+
+
+def checked(cls: _Class) -> _Class:
+    """Make a class's constructor raise `OptionError` for arguments of a wrong type or range."""
+    plain = cls.__init__  # type: ignore[misc]
+    names = list(inspect.signature(plain).parameters)
+    validated = validate_call(plain, config=_CONFIG)
+
+    @functools.wraps(plain)
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        try:
+            validated(self, *args, **kwargs)
+        except ValidationError as error:
+            raise _explain(error, names) from None
+
+    cls.__init__ = init  # type: ignore[misc]
+    return cls
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest of `choices`, or lists them."""
+    choices = list(choices)
+    if near := difflib.get_close_matches(word, choices, n=1):
+        return f"Did you mean {near[0]!r}?"
+    if not choices:
+        return "There are none to choose from."
+    return f"Choose from: {', '.join(choices[:40])}{', ...' * (len(choices) > 40)}."
+
+
+def _explain(error: ValidationError, names: list[str]) -> OptionError:
+    problems = error.errors()
+    # A union reports once per member; the member of the right type has the useful complaint.
+    first = min(problems, key=lambda p: p["type"].endswith(("_type", "_parsing")))
+    where = first["loc"][0]
+    name = names[where] if isinstance(where, int) and where < len(names) else str(where)
+    if first["type"] == "unexpected_keyword_argument":
+        return OptionError(name, f" is not an option. {suggest(name, names[1:])}")
+    if first["type"].startswith("missing"):
+        return OptionError(name, " is required. Give it a value.")
+    complaint = first["msg"].replace("Input should", "it should").removeprefix("Value error, ")
+    if first["type"] == "string_pattern_mismatch":
+        is_clock = ":" in first["ctx"]["pattern"]
+        complaint = f"write it like {'16:00' if is_clock else '30s, 5min, 4h, 1d or 1w'}"
+    return OptionError(name, f"={first['input']!r} is not valid: {complaint}.")

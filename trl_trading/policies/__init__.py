@@ -1,0 +1,19 @@
+"""Encoders and heads, built from an env's specs."""
+
+from trl_trading.policies.encoder import MLP, Encoder
+from trl_trading.policies.heads import StochasticActor, Value
+from trl_trading.policies.networks import Networks, Policy
+from trl_trading.policies.recurrent import GRU, LSTM
+from trl_trading.policies.specs import Specs
+
+__all__ = [
+    "GRU",
+    "LSTM",
+    "MLP",
+    "Encoder",
+    "Networks",
+    "Policy",
+    "Specs",
+    "StochasticActor",
+    "Value",
+]

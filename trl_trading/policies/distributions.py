@@ -1,0 +1,156 @@
+"""Distributions over actions, in which untradable assets count for nothing."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from trl_trading.policies.specs import Specs
+
+_LOG_ROOT_TAU = 0.5 * math.log(math.tau)
+_Size = torch.Size | list[int] | tuple[int, ...]
+
+
+class Bounds(nn.Module):
+    """Maps an unbounded draw to an action: `middle + radius * tanh(offset + gain * draw)`.
+
+    A draw of 0 gives `center`, and a draw of 1 about `width` more. Those are the middle and half
+    of the range, unless the specs give a typical size: thirty weights start near a thirtieth each.
+    """
+
+    low: Tensor
+    high: Tensor
+    middle: Tensor
+    radius: Tensor
+    center: Tensor
+    width: Tensor
+    offset: Tensor
+    gain: Tensor
+
+    def __init__(self, specs: Specs) -> None:
+        super().__init__()
+        low, high = (torch.tensor(b, dtype=torch.float32) for b in (specs.low, specs.high))
+        middle, radius = (high + low) / 2, (high - low) / 2
+        center, width = middle, radius
+        if specs.typical is not None:
+            center = middle.clamp_max(specs.typical)
+            width = radius.clamp_max(2 * specs.typical)
+        offset = ((center - middle) / radius).atanh()
+        gain = width / (radius * (1 - offset.tanh() ** 2))
+        values = (low, high, middle, radius, center, width, offset, gain)
+        names = ("low", "high", "middle", "radius", "center", "width", "offset", "gain")
+        for name, value in zip(names, values, strict=True):
+            self.register_buffer(name, value, persistent=False)
+
+    def squash(self, draw: Tensor) -> Tensor:
+        return torch.addcmul(self.middle, self.radius, self._inner(draw).tanh())
+
+    def unsquash(self, action: Tensor) -> Tensor:
+        """The draw behind an action. One on a bound counts as just inside it."""
+        unit = ((action - self.middle) / self.radius).clamp(-0.999, 0.999)
+        return (unit.atanh() - self.offset) / self.gain
+
+    def log_slope(self, draw: Tensor) -> Tensor:
+        """The log of `squash`'s slope, in units of `width`."""
+        inner = self._inner(draw)
+        log_sech2 = 2 * (math.log(2) - inner - nn.functional.softplus(-2 * inner))
+        return log_sech2 + (self.radius * self.gain / self.width).log()
+
+    def _inner(self, draw: Tensor) -> Tensor:
+        return torch.addcmul(self.offset, self.gain, draw)
+
+
+def masked(values: Tensor, mask: Tensor | None) -> Tensor:
+    return values if mask is None else values * mask
+
+
+class Gaussian(Distribution):
+    """Independent normal draws along the last axis."""
+
+    has_rsample = True
+
+    def __init__(self, loc: Tensor, log_scale: Tensor, mask: Tensor | None) -> None:
+        self.loc, self.log_scale, self.mask = loc, log_scale, mask
+        super().__init__(loc.shape[:-1], loc.shape[-1:], validate_args=False)
+
+    @property
+    def mode(self) -> Tensor:
+        return self.loc
+
+    def rsample(self, sample_shape: _Size = ()) -> Tensor:
+        noise = torch.randn_like(self.loc.expand(*sample_shape, *self.loc.shape))
+        return torch.addcmul(self.loc, self.log_scale.exp(), noise)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        score = (value - self.loc) * (-self.log_scale).exp()
+        return masked(-0.5 * score**2 - (self.log_scale + _LOG_ROOT_TAU), self.mask).sum(-1)
+
+    def entropy(self) -> Tensor:
+        each = (self.log_scale + (0.5 + _LOG_ROOT_TAU)).expand_as(self.loc)
+        return masked(each, self.mask).sum(-1)
+
+    def divergence(self, other: "Gaussian") -> Tensor:
+        """The Kullback-Leibler divergence of `other` from this."""
+        log_ratio = self.log_scale - other.log_scale
+        shift = (self.loc - other.loc) * (-other.log_scale).exp()
+        return masked(((2 * log_ratio).exp() + shift**2 - 1) / 2 - log_ratio, self.mask).sum(-1)
+
+
+class Squashed(Distribution):
+    """The actions that `draws` stand for, with densities per `Bounds.width`."""
+
+    has_rsample = True
+
+    def __init__(self, draws: Gaussian, bounds: Bounds) -> None:
+        self.draws, self.bounds = draws, bounds
+        super().__init__(draws.batch_shape, draws.event_shape, validate_args=False)
+
+    def rsample(self, sample_shape: _Size = ()) -> Tensor:
+        return self.rsample_and_log_prob(sample_shape)[0]
+
+    def rsample_and_log_prob(self, sample_shape: _Size = ()) -> tuple[Tensor, Tensor]:
+        draw = self.draws.rsample(sample_shape)
+        return masked(self.bounds.squash(draw), self.draws.mask), self._log_prob(draw)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self._log_prob(self.bounds.unsquash(value))
+
+    def _log_prob(self, draw: Tensor) -> Tensor:
+        slope = masked(self.bounds.log_slope(draw), self.draws.mask).sum(-1)
+        return self.draws.log_prob(draw) - slope
+
+
+class Choices(Distribution):
+    """Independent choices, from `[*batch, entries, options]` logits. A masked entry picks 0."""
+
+    def __init__(self, logits: Tensor, mask: Tensor | None) -> None:
+        if mask is not None:
+            others = torch.arange(logits.shape[-1], device=logits.device) > 0
+            logits = logits.masked_fill(~mask.unsqueeze(-1) & others, -1e4)
+        self.logits, self.mask = logits.log_softmax(-1), mask
+        super().__init__(logits.shape[:-2], logits.shape[-2:-1], validate_args=False)
+
+    @property
+    def probs(self) -> Tensor:
+        return self.logits.exp()
+
+    @property
+    def mode(self) -> Tensor:
+        return self.logits.argmax(-1)
+
+    def sample(self, sample_shape: _Size = ()) -> Tensor:
+        # Gumbel's trick, since `multinomial` would raise on a NaN before its source is named.
+        logits = self.logits.expand(*sample_shape, *self.logits.shape)
+        return (logits - (-torch.rand_like(logits).clamp_min(1e-20).log()).log()).argmax(-1)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        chosen = self.logits.gather(-1, value.reshape(*self.logits.shape[:-1], 1))
+        return masked(chosen.squeeze(-1), self.mask).sum(-1)
+
+    def entropy(self) -> Tensor:
+        return -(self.probs * self.logits).sum((-1, -2))
+
+    def divergence(self, other: "Choices") -> Tensor:
+        """The Kullback-Leibler divergence of `other` from this."""
+        return (self.probs * (self.logits - other.logits)).sum((-1, -2))

@@ -1,0 +1,78 @@
+"""What every encoder is, and the pieces that several share."""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import Annotated, ClassVar, Literal
+
+import torch
+from pydantic import Field
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from trl_trading.options import Count, checked
+from trl_trading.policies.specs import Key, Specs
+
+Widths = Annotated[tuple[Count, ...], Field(min_length=1)]
+Activation = Literal["tanh", "relu", "silu"]
+_ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "silu": nn.SiLU}
+
+
+class Encoder(nn.Module):
+    """From observations to features. Subclass it, set `width` and write `forward`.
+
+    Attributes:
+        per_asset: `forward` returns `[*batch, assets, width]` instead of `[*batch, width]`, and no
+            weight belongs to one asset, so the policy can trade any universe.
+    """
+
+    per_asset: ClassVar[bool] = False
+    width: int
+
+    def __init__(self, specs: Specs) -> None:
+        super().__init__()
+        self.specs = specs
+
+    def forward(self, tensordict: TensorDictBase) -> Tensor:
+        raise NotImplementedError
+
+    def input_weights(self) -> list[Tensor]:
+        """The `[outputs, inputs, ...]` weights that read the observations, for `loss.sparsity`."""
+        first = next((m for m in self.modules() if isinstance(m, nn.Linear)), None)
+        return [] if first is None else [first.weight]
+
+    def size(self, names: Iterable[Key] | None = None) -> int:
+        """How many numbers `flat` gives."""
+        shapes = self.specs.observations
+        return sum(math.prod(shapes[name]) for name in (shapes if names is None else names))
+
+    def flat(self, tensordict: TensorDictBase, names: Iterable[Key] | None = None) -> Tensor:
+        """`[*batch, size]`: these observations, or all, side by side in float32."""
+        shapes, parts = self.specs.observations, []
+        for name in shapes if names is None else names:
+            value = tensordict.get(name)
+            batch = value.shape[: value.ndim - len(shapes[name])]
+            parts.append(value.reshape(*batch, -1).float())
+        return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
+
+
+def dense(inputs: int, widths: Sequence[int], activation: Activation) -> nn.Sequential:
+    """Linear layers, each followed by the activation."""
+    layers: list[nn.Module] = []
+    for before, after in pairwise([inputs, *widths]):
+        layers += [nn.Linear(before, after), _ACTIVATIONS[activation]()]
+    return nn.Sequential(*layers)
+
+
+@checked
+class MLP(Encoder):
+    """Dense layers over all observations."""
+
+    def __init__(
+        self, specs: Specs, hidden: Widths = (64, 64), activation: Activation = "relu"
+    ) -> None:
+        super().__init__(specs)
+        self.layers, self.width = dense(self.size(), hidden, activation), hidden[-1]
+
+    def forward(self, tensordict: TensorDictBase) -> Tensor:
+        return self.layers(self.flat(tensordict))

@@ -1,0 +1,113 @@
+"""What a network must know of an env."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+from torchrl.data import Bounded, Categorical, MultiCategorical
+from torchrl.envs import EnvBase
+
+from trl_trading import keys
+from trl_trading.envs import TradingEnv
+from trl_trading.envs.wrapping import pipeline, unwrap
+from trl_trading.errors import UserError
+
+Key = str | tuple[str, ...]
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Specs:
+    """Shapes are those of one account. Heads see an action as a vector of `actions` entries.
+
+    Attributes:
+        observations: the entries that the policy sees.
+        choices: the options of each entry of a discrete action; None if it is continuous.
+        low, high: the bounds of each entry of a continuous action.
+        typical: the usual size of such an entry, if that is well below its bound.
+        assets: their number, on a market; there, each has one entry of the action.
+        pairwise: the observations with more than one axis over the assets.
+    """
+
+    observations: dict[Key, Shape]
+    action_shape: Shape
+    choices: int | None = None
+    low: tuple[float, ...] = ()
+    high: tuple[float, ...] = ()
+    typical: float | None = None
+    assets: int | None = None
+    pairwise: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, env: EnvBase) -> "Specs":
+        """On a market, the policy sees the floating-point entries that transforms add."""
+        base, batch_dims = unwrap(env), len(env.batch_size)
+        hidden = set(env.state_spec.keys(True, True))
+        market: dict[str, Any] = {}
+        if isinstance(base, TradingEnv):
+            hidden |= set(base.observation_spec.keys(True, True))
+            market = {
+                "assets": len(base.bars.assets),
+                "typical": base.scheme.typical_size(),
+                "pairwise": tuple(t.name for t in pipeline(env) if getattr(t, "pairwise", False)),
+            }
+        observations = {
+            key: tuple(spec.shape[batch_dims:])
+            for key, spec in env.observation_spec.items(True, True)
+            if key not in hidden and spec.dtype.is_floating_point
+        }
+        if not observations:
+            raise UserError(
+                "The policy would see nothing: there is no floating-point observation. "
+                "Keep at least one transform that adds one, such as transforms.window."
+            )
+        return cls(observations, **_action(env.action_spec, batch_dims), **market)
+
+    @property
+    def actions(self) -> int:
+        return self.action_shape[0] if self.action_shape else 1
+
+    @property
+    def discrete(self) -> bool:
+        return self.choices is not None
+
+    def per_asset(self, key: Key) -> bool:
+        shape = self.observations[key]
+        return len(shape) > 1 and shape[0] == self.assets
+
+    def sequences(self) -> Iterator[Key]:
+        """The observations of shape `[assets, window, features]`."""
+        return (k for k, s in self.observations.items() if len(s) == 3 and self.per_asset(k))
+
+    def seeing(self, observations: dict[Key, Shape]) -> "Specs":
+        return replace(self, observations=observations)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"observations": list(self.observations.items())}
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Specs":
+        def tupled(value: Any) -> Any:
+            return tuple(map(tupled, value)) if isinstance(value, list | tuple) else value
+
+        fields = {name: tupled(value) for name, value in saved.items()}
+        return cls(**fields | {"observations": dict(fields["observations"])})
+
+
+def _action(spec: Any, batch_dims: int) -> dict[str, Any]:
+    shape = tuple(spec.shape[batch_dims:])
+    first = (0,) * batch_dims
+    if len(shape) <= 1 and isinstance(spec, MultiCategorical):
+        if len(counts := spec.nvec.unique()) == 1:
+            return {"action_shape": shape, "choices": int(counts)}
+    elif len(shape) <= 1 and isinstance(spec, Categorical):
+        return {"action_shape": shape, "choices": int(spec.n)}
+    elif len(shape) <= 1 and isinstance(spec, Bounded) and spec.dtype.is_floating_point:
+        low, high = (b.expand(spec.shape)[first].reshape(-1) for b in (spec.low, spec.high))
+        if torch.isfinite(high - low).all():
+            return {"action_shape": shape, "low": tuple(low.tolist()), "high": tuple(high.tolist())}
+    raise UserError(
+        f"No head fits an {keys.ACTION} of kind {type(spec).__name__} and shape {list(shape)}. It "
+        "should be a vector of bounded numbers, or of choices that each have as many options."
+    )

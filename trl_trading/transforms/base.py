@@ -1,0 +1,82 @@
+"""What the transforms of a `TradingEnv` have in common."""
+
+from abc import abstractmethod
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.data import Composite, Unbounded
+from torchrl.envs import Transform
+
+from trl_trading.envs import TradingEnv
+from trl_trading.envs.wrapping import trading_env
+from trl_trading.errors import UserError
+
+
+class TradingTransform(Transform):
+    """A transform that reads its `TradingEnv`, as `self.env`."""
+
+    env: TradingEnv
+
+    def prepare(self) -> None:
+        """Check the options against `self.env`, and compute what can be computed ahead."""
+
+    def attach(self) -> None:
+        env = trading_env(self.container)
+        if self.__dict__.get("env") is not env:
+            # Not setattr, which would make the env a submodule and part of the state dict.
+            self.__dict__["env"] = env
+            self.prepare()
+
+    def transform_output_spec(self, output_spec: Composite) -> Composite:
+        self.attach()
+        return super().transform_output_spec(output_spec)
+
+    def transform_input_spec(self, input_spec: Composite) -> Composite:
+        self.attach()
+        return super().transform_input_spec(input_spec)
+
+    def _reset_env_preprocess(self, tensordict: TensorDictBase | None) -> TensorDictBase | None:
+        self.attach()
+        return tensordict
+
+    def _declare(
+        self, spec: Composite, key: str, shape: tuple[int, ...], dtype: torch.dtype = torch.float32
+    ) -> Composite:
+        if key in spec.keys():  # noqa: SIM118
+            raise UserError(
+                f"{type(self).__name__} would overwrite the entry {key!r}. Give it another `name`, "
+                "or drop one of the two transforms."
+            )
+        spec[key] = Unbounded((*spec.shape, *shape), dtype=dtype, device=spec.device)
+        return spec
+
+
+class Observation(TradingTransform):
+    """Adds one float32 entry, `name`, that the policy sees.
+
+    One account's shape is `[features]` for the whole market, `[assets, features]` per asset, or
+    `[assets, window, features]` per asset over time, oldest first.
+    """
+
+    def __init__(self, name: str) -> None:
+        super().__init__(in_keys=[], out_keys=[name])
+        self.name = name
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, ...]:
+        """One account's shape."""
+
+    @abstractmethod
+    def observe(self, tensordict: TensorDictBase) -> Tensor:
+        """`[B, *shape]`, from what is known at the close that `tensordict` describes."""
+
+    def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
+        return next_tensordict.set(self.name, self.observe(next_tensordict))
+
+    def _reset(self, tensordict: TensorDictBase, fresh: TensorDictBase) -> TensorDictBase:
+        return self._call(fresh)
+
+    def transform_observation_spec(self, observation_spec: Composite) -> Composite:
+        return self._declare(observation_spec, self.name, self.shape)

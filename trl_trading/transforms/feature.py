@@ -1,0 +1,153 @@
+"""Features of the market alone: computed once for the whole panel, then gathered by bar."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from trl_trading import keys
+from trl_trading.data import Bars
+from trl_trading.envs.wrapping import pipeline
+from trl_trading.errors import OptionError, UserError
+from trl_trading.options import Count, checked, suggest
+from trl_trading.transforms.base import Observation
+from trl_trading.transforms.normalize import Normalize
+
+Values = pd.DataFrame | pd.Series | np.ndarray | Sequence[pd.DataFrame] | Sequence[pd.Series]
+
+
+@checked
+class MarketFeature(Observation):
+    """Subclass this and write `compute`, or put `@market_feature` on a function.
+
+    Args:
+        window: show this many bars of the feature, instead of the newest alone.
+
+    Attributes:
+        standardized: whether `Normalize` rescales it.
+        pairwise: whether its last axis runs over the assets too.
+    """
+
+    standardized: ClassVar[bool] = True
+    pairwise: ClassVar[bool] = False
+    _table: Tensor
+
+    def __init__(self, name: str, window: Count | None = None) -> None:
+        super().__init__(name)
+        self.window = window
+        self._source: tuple[object, object] = (None, None)
+
+    def compute(self, bars: Bars) -> Values:
+        """The feature on every bar, from that bar and earlier ones. NaN stands for unknown.
+
+        Return a DataFrame like `bars["close"]` for a number per asset, a Series for one number
+        for the whole market, a list of either for several, or an array `[time, asset, feature]`.
+        """
+        raise NotImplementedError
+
+    def prepare(self) -> None:
+        env = self.env
+        others = pipeline(self.container)
+        scaler = next((t for t in others if isinstance(t, Normalize) and self.standardized), None)
+        statistics = None if scaler is None else scaler.statistics
+        # A clone for another period of the same bars shares the table.
+        if self._source[0] is env.bars and self._source[1] is statistics:
+            self._table = self._table.to(env.device)
+            return
+        values = self._as_array(self.compute(env.bars), env.bars)
+        if scaler is not None:
+            values = scaler.standardize(self.name, values, env.period.fit, self.pairwise)
+        self._table = torch.from_numpy(self._lay_out(values)).to(env.device)
+        self._features, self._source = values.shape[1:], (env.bars, statistics)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if self.window is None:
+            return self._features
+        return (self._features[0], self.window, self._features[1])
+
+    def observe(self, tensordict: TensorDictBase) -> Tensor:
+        return self.gather(tensordict.get(keys.BAR))
+
+    def gather(self, bar: Tensor) -> Tensor:
+        """`[*bar.shape, *shape]`: the feature at each of these rows."""
+        table, rows = self._table, bar.reshape(-1)
+        if self.window is not None:
+            assets, length, features = table.shape
+            rows = rows[:, None] + torch.arange(0, assets * length, length, device=bar.device)
+            # Overlapping views, each one asset's window in one contiguous run.
+            table = table.view(-1).unfold(0, self.window * features, features)
+        return table.index_select(0, rows.view(-1)).view(*bar.shape, *self.shape)
+
+    def _lay_out(self, values: np.ndarray) -> np.ndarray:
+        table = np.nan_to_num(values).astype(np.float32, order="C")
+        if self.window is None:
+            return table
+        padding = [(0, 0), (self.window - 1, 0), (0, 0)]
+        return np.ascontiguousarray(np.pad(table.swapaxes(0, 1), padding))
+
+    def _as_array(self, values: Values, bars: Bars) -> np.ndarray:
+        """`[time, asset, feature]`, or `[time, feature]` for the whole market."""
+        assets = len(bars.assets)
+        parts = values if isinstance(values, list | tuple) else [values]
+        arrays = [self._aligned(part, bars) for part in parts]
+        if len({array.ndim for array in arrays}) > 1 or self.window is not None:
+            arrays = [a if a.ndim == 3 else np.repeat(a[:, None], assets, 1) for a in arrays]
+        array = np.concatenate(arrays, -1)
+        if (infinite := np.abs(array) > np.finfo(np.float32).max).any():
+            time, asset = np.argwhere(infinite)[0][:2]
+            whose = f" for {bars.assets[asset]}" if array.ndim == 3 else ""
+            raise UserError(
+                f"The feature {self.name!r} is infinite{whose} at {bars.label(time)}. "
+                "Make it finite there, or NaN if it is unknown."
+            )
+        return np.where(bars.priced[..., None], array, np.nan) if array.ndim == 3 else array
+
+    def _aligned(self, part: Any, bars: Bars) -> np.ndarray:
+        if isinstance(part, pd.DataFrame | pd.Series) and isinstance(part.index, pd.DatetimeIndex):
+            part = part.reindex(bars.times)
+        if isinstance(part, pd.DataFrame) and set(part.columns) == set(bars.assets):
+            part = part[list(bars.assets)]
+        array = np.asarray(part, dtype=np.float64)
+        if array.shape == (len(bars),):
+            return array[:, None]
+        if array.shape[:2] == bars.priced.shape and array.ndim <= 3:
+            return array.reshape(*bars.priced.shape, -1)
+        raise UserError(
+            f"The feature {self.name!r} has shape {array.shape}, but there are {len(bars)} bars "
+            f"of {len(bars.assets)} assets. Return a DataFrame like bars['close'], a Series with "
+            "its index, or a list of them."
+        )
+
+
+def market_feature(function: Callable[..., Values]) -> type[MarketFeature]:
+    """Turn `function(bars, **options)` into a transform class that takes those options.
+
+    The class also takes `name` and `window`, unless the function does. See `MarketFeature.compute`
+    for what to return.
+    """
+    parameters = list(inspect.signature(function).parameters.values())[1:]
+    names = [parameter.name for parameter in parameters]
+
+    class Feature(MarketFeature):
+        def __init__(self, **options: Any) -> None:
+            own = {key: options.pop(key) for key in {"name", "window"} & options.keys() - {*names}}
+            super().__init__(**{"name": function.__name__, **own})
+            for name in options.keys() - set(names):
+                raise OptionError(name, f" is not an option. {suggest(name, names)}")
+            for parameter in parameters:
+                if parameter.default is parameter.empty and parameter.name not in options:
+                    raise OptionError(parameter.name, " is required. Give it a value.")
+            self.options = options
+
+        def compute(self, bars: Bars) -> Values:
+            return function(bars, **self.options)
+
+    for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
+        setattr(Feature, attribute, getattr(function, attribute))
+    return Feature

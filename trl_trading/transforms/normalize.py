@@ -1,0 +1,52 @@
+"""Standardising the market features."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trl_trading.errors import UserError
+from trl_trading.options import Positive, checked
+from trl_trading.transforms.base import TradingTransform
+
+
+@checked
+class Normalize(TradingTransform):
+    """Gives each market feature mean 0 and deviation 1 over the training period.
+
+    Assets are pooled, so one that lists later has statistics too. It applies to every
+    `MarketFeature` of its pipeline, before it or after, when that feature's table is built, and so
+    costs nothing in a step. The statistics are in the state dict.
+
+    Args:
+        clip: the most deviations that a value may lie from the mean.
+    """
+
+    def __init__(self, clip: Positive = 5.0) -> None:
+        super().__init__()
+        self.clip = clip
+        self.statistics: dict[str, Tensor] = {}  # by feature: [2, features], mean and deviation
+
+    def standardize(self, name: str, values: np.ndarray, fit: range, pooled: bool) -> np.ndarray:
+        """Rescale `values`, fitting on the rows `fit` if `name` has no statistics yet."""
+        if name not in self.statistics:
+            sample = values[fit.start : fit.stop].reshape(-1, 1 if pooled else values.shape[-1])
+            self.statistics[name] = torch.from_numpy(_mean_and_deviation(name, sample))
+        mean, deviation = self.statistics[name].numpy(force=True)
+        return ((values - mean) / deviation).clip(-self.clip, self.clip)
+
+    def get_extra_state(self) -> dict[str, Tensor]:
+        return dict(self.statistics)
+
+    def set_extra_state(self, state: dict[str, Tensor]) -> None:
+        self.statistics = dict(state)
+
+
+def _mean_and_deviation(name: str, sample: np.ndarray) -> np.ndarray:
+    if np.isnan(sample).all(0).any():
+        raise UserError(
+            f"The feature {name!r} has no values in the training period, so it cannot be scaled. "
+            "Use more data, shorten what it looks back on, or drop it."
+        )
+    mean, deviation = np.nanmean(sample, 0), np.nanstd(sample, 0)
+    constant = deviation <= 1e-12 * np.maximum(np.abs(mean), 1e-2)
+    return np.stack([mean, np.where(constant, 1.0, deviation)])
