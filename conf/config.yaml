@@ -13,4 +13,5 @@ device: cpu
 threads: 1            # torch's CPU threads; the same seed gives the same weights at the same count
 frames: null          # env steps over all accounts; null takes the loss's usual budget
 validate_every: null  # frames between validations; null is a twentieth of the budget
+audit: true           # check your own transforms and columns for look-ahead before training
 out: null             # the folder to write; null makes a new one under runs/

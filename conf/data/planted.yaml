@@ -2,7 +2,7 @@ defaults: [common, _self_]
 _target_: trl_trading.data.Planted
 features: [signal]
 bars: 160000
-assets: 1
+num_assets: 1
 strength: 0.001   # the next return that a signal of 1 predicts
 volatility: 0.01  # of the rest of the return
 seed: 0           # of the market; the run's own seed does not change it

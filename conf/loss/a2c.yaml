@@ -1,10 +1,10 @@
 _target_: trl_trading.losses.A2C
-lr: 0.001
+lr: 0.0005
 schedule: linear
 max_grad_norm: 1.0
-sparsity: 0.1
+sparsity: 0.15
 gamma: 0.9
-lmbda: 0.8
+lmbda: 0.5
 batch_size: 2048
 epochs: 1
 entropy: 0.0

@@ -1,11 +1,11 @@
 _target_: trl_trading.losses.PPO
-lr: 0.001
+lr: 0.0005
 schedule: linear
 max_grad_norm: 1.0
-sparsity: 0.1
+sparsity: 0.15
 gamma: 0.9
-lmbda: 0.8
+lmbda: 0.5
 batch_size: 1024
-epochs: 4
+epochs: 2
 clip: 0.2
 entropy: 0.0

@@ -1,8 +1,8 @@
 _target_: trl_trading.losses.Reinforce
-lr: 0.001
+lr: 0.0005
 schedule: linear
 max_grad_norm: 1.0
-sparsity: 0.1
+sparsity: 0.15
 gamma: 0.9
 lmbda: 1.0
 batch_size: 1024

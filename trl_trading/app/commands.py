@@ -41,6 +41,12 @@ COMMANDS = {
         ("inspect data.path=prices.csv", "inspect run=runs/first steps=10"),
         {"run": None, "steps": 5},
     ),
+    "audit": Command(
+        "auditing",
+        "check a pipeline for look-ahead; exit with 1 if there is any",
+        ("audit data.path=prices.csv +transforms.mine._target_=my_module.Mine",),
+        {"run": None},
+    ),
 }
 
 

@@ -39,6 +39,7 @@ class Config:
     threads: Count
     frames: Count | None
     validate_every: Count | None
+    audit: bool
     out: str | None
     data: Node
     env: Node

@@ -1,6 +1,5 @@
 """`inspect`: one episode without learning."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -32,11 +31,11 @@ def command(config: Config, run: str | None, steps: int) -> None:
     folder = config.out and folders.choose(config.out, "", (*result.FILES, "steps.csv"))
     with isolated(config.seed, config.threads, parts.make_device(config.device)):
         if run is None:
-            policy, env = None, parts.make_env(replace(config, out=None))  # type: ignore[arg-type]
+            policy, env = None, parts.make_env(config)
         else:
             policy, env = on_test_period(SavedPolicy.open(Path(run)), config)
         env = derive(env, num_envs=1, record=True, seed=config.seed)
-        episode = torch.cat(list(play(env, policy or env.rand_action))).cpu()
+        episode: TensorDictBase = torch.cat(list(play(env, policy or env.rand_action))).cpu()
         base = trading_env(env)
         outcome = result_of(base)
     bars = base.bars

@@ -38,7 +38,7 @@ class DataUse:
 
 
 def make_env(
-    cfg: Mapping[Any, Any],
+    cfg: Mapping[Any, Any] | Config,
     split: str = "train",
     *,
     bars: Bars | pd.DataFrame | None = None,
@@ -66,7 +66,7 @@ def make_bars(config: Config, given: Bars | pd.DataFrame | None = None) -> Bars:
     node = dict(config.data)
     with targets.under("data"):
         _take(node, DataUse)
-    source = targets.build(node, "data", Source)  # type: ignore[type-abstract]
+    source = targets.build(node, "data", Source)
     if isinstance(given, pd.DataFrame):
         return load_bars(given, adjust=node.get("adjust", True), stamp=node.get("stamp", "start"))
     return source.load() if given is None else given
@@ -84,22 +84,27 @@ def make_periods(config: Config, bars: Bars) -> Periods:
 
 
 def make_transforms(config: Config, extra: Sequence[Transform] = ()) -> list[Transform]:
-    made = [
-        targets.build(node, f"transforms.{name}", Transform)
+    return list(named_transforms(config, extra).values())
+
+
+def named_transforms(config: Config, extra: Sequence[Transform] = ()) -> dict[str, Transform]:
+    made = {
+        f"transforms.{name}": targets.build(node, f"transforms.{name}", Transform)
         for name, node in (config.transforms or {}).items()
         if node is not None and not _is_unused(node)
-    ]
-    for transform in extra:
+    }
+    for index, transform in enumerate(extra):
         if not isinstance(transform, Transform):
             raise UserError(f"{transform!r} is not a TorchRL Transform. Pass an instance of one.")
-        made.append(frozen(transform))
-    shown = {name for each in made if isinstance(each, Columns) for name in each.names}
+        is_free = transform.__dict__.get("_container") is None
+        made[f"transforms[{index}]"] = transform if is_free else frozen(transform)
+    shown = {name for each in made.values() if isinstance(each, Columns) for name in each.names}
     if hidden := [name for name in data_use(config).features if name not in shown]:
         raise UserError(
             f"data.features has {hidden[0]!r}, but no transform shows it. Leave transforms.columns "
             "as it is, or drop data.features."
         )
-    return [*made, Feedback()] if config.policy.get("feedback") else made
+    return made | {"policy.feedback": Feedback()} if config.policy.get("feedback") else made
 
 
 def market_env(
@@ -112,7 +117,7 @@ def market_env(
     """Share the flat keys of `env` out among the parts that take them."""
     node = dict(config.env)
     with targets.under("env"):
-        scheme = targets.find(node, "env", envs.ActionScheme)  # type: ignore[type-abstract]
+        scheme = targets.find(node, "env", envs.ActionScheme)
         takers = (envs.Broker, envs.RandomEpisodes, *_RULES, scheme)
         names = ["num_envs", "decide_every", *(n for t in takers for n in signature(t).parameters)]
         for name in targets.options(node).keys() - set(names):
@@ -127,7 +132,7 @@ def market_env(
         base = envs.TradingEnv(
             bars,
             period,
-            scheme=targets.build(node, "env", envs.ActionScheme),  # type: ignore[type-abstract]
+            scheme=targets.build(node, "env", envs.ActionScheme),
             broker=broker,
             rules=rules,
             episodes=episodes or random_episodes,
@@ -142,7 +147,7 @@ def market_env(
 
 
 def make_recipe(config: Config) -> Recipe:
-    return targets.build(config.loss, "loss", Recipe)  # type: ignore[type-abstract]
+    return targets.build(config.loss, "loss", Recipe)
 
 
 def make_encoder(config: Config) -> EncoderFactory:

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 
 import pandas as pd
 from torchrl.envs import Transform, TransformedEnv
@@ -15,6 +14,7 @@ from trl_trading.data.periods import row_at
 from trl_trading.envs import Pieces
 from trl_trading.errors import UserError
 from trl_trading.policies import Policy, Specs
+from trl_trading.policies.specs import Key, Shape
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ def fitted(saved: SavedPolicy, policy: Policy, specs: Specs) -> Policy:
     """The policy for an env with `specs`, which must show it what it was trained to see."""
     trained = saved.specs
 
-    def shapes(of: Specs) -> dict[object, tuple[int, ...]]:
+    def shapes(of: Specs) -> dict[Key, Shape]:
         free = policy.any_universe
         return {key: shape[free and of.per_asset(key) :] for key, shape in of.observations.items()}
 
@@ -85,7 +85,7 @@ def fitted(saved: SavedPolicy, policy: Policy, specs: Specs) -> Policy:
         )
     if specs.assets == trained.assets:
         return policy  # with its own bounds, so that it asks for what it always has
-    return saved.policy(replace(specs, observations={k: specs.observations[k] for k in before}))  # type: ignore[index]
+    return saved.policy(specs.seeing({key: specs.observations[key] for key in before}))
 
 
 def _matched(bars: Bars, saved: SavedPolicy, any_universe: bool) -> Bars:

@@ -19,6 +19,7 @@ _UNUSED = {
     "inspect": _LEARNING,
     "inspect run=": _SAVED,
     "audit": (*_LEARNING, *_EPISODES, "out"),
+    "audit run=": (*_LEARNING, *_EPISODES, "out"),
 }
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 from torchrl.envs import Transform
 
-from trl_trading.app import console, folders, parts, runs, targets
+from trl_trading.app import auditing, console, folders, parts, runs, targets
 from trl_trading.app.config import Config
 from trl_trading.app.policy_folder import SavedPolicy
 from trl_trading.app.process import isolated
@@ -62,13 +62,15 @@ class Job:
         self.quiet, self.passed = quiet, [type(each).__name__ for each in transforms]
         self.bars = parts.make_bars(config, bars)
         self.periods = parts.make_periods(config, self.bars)
+        if config.audit:
+            auditing.before_training(config, self.bars, transforms)
         pipeline = parts.make_transforms(config, transforms)
         self.env = parts.market_env(config, self.bars, self.periods.train, pipeline)
         self.trainer = Trainer(
             recipe.learner(self.env, parts.make_encoder(config)),
             self.env,
             frames=config.frames,
-            collector=targets.build(config.collector, "collector", Collection),  # type: ignore[type-abstract]
+            collector=targets.build(config.collector, "collector", Collection),
             validate=Validation(self.env, self.periods.valid, recipe.utility),
             validate_every=config.validate_every,
         )

@@ -114,7 +114,7 @@ class Bars:
         """A long table with a row per priced bar: `time`, `asset`, then the fields."""
         row, column = np.nonzero(self.priced)
         fields = {name: values[row, column] for name, values in self._fields.items()}
-        assets = np.array(self.assets, dtype=object)[column]
+        assets = pd.Index(self.assets)[column]
         return pd.DataFrame({"time": self.times[row], "asset": assets, **fields})
 
     def fingerprint(self) -> str:

@@ -30,7 +30,7 @@ def bars_per_year(times: pd.DatetimeIndex) -> float:
     size = bar_size(times)
     if size > DAY:
         return float(max(round(YEAR / size), 1)) if size >= 7 * DAY else float(YEAR / size)
-    weekdays = np.bincount(times.dayofweek, minlength=7) / len(times)
+    weekdays = np.bincount(times.day_of_week, minlength=7) / len(times)
     # One weekend day is not enough: FX opens on Sunday, and some exchanges close on Friday.
     all_week = bool(weekdays[5:].min() > 0.05)
     if size == DAY:

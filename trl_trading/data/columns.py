@@ -17,23 +17,27 @@ _NAMES = {
 }
 _ROLES = {name: role for role, names in _NAMES.items() for name in names}
 ROLES = tuple(_NAMES)
-TEXT_COLUMNS = tuple(
-    spelling for name in _NAMES["asset"] for spelling in (name, name.title(), name.upper())
-)
+
+
+def names_assets(label: str) -> bool:
+    return _role(label) == "asset"
+
+
+def _role(label: object) -> str:
+    name = str(label).strip()
+    return _ROLES.get(re.sub(r"[^a-z0-9]", "", name.lower()), name)
 
 
 def name_columns(table: Table) -> dict[str, object]:
     """Map each role, and each other column's name, to its label in the table."""
     found: dict[str, object] = {}
     for label in table.frame.columns:
-        name = str(label).strip()
-        role = _ROLES.get(re.sub(r"[^a-z0-9]", "", name.lower()), name)
-        if role in found:
+        if (role := _role(label)) in found:
             raise UserError(
                 f"In {table.origin}, both {found[role]!r} and {label!r} could be the {role} "
                 "column. Remove or rename one of them."
             )
-        if not name.startswith("Unnamed:"):
+        if not role.startswith("Unnamed:"):
             found[role] = label
     if "close" not in found and "adj_close" in found and not {"open", "high", "low"} & set(found):
         found["close"] = found.pop("adj_close")

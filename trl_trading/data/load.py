@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from trl_trading.data.bars import ADJUSTMENT, PRICES, Bars
-from trl_trading.data.columns import ROLES, TEXT_COLUMNS, name_columns
+from trl_trading.data.columns import ROLES, name_columns, names_assets
 from trl_trading.data.source import Source
 from trl_trading.data.tables import Table, find_files, from_frame, read_table
 from trl_trading.data.values import read_numbers, read_times
@@ -37,7 +37,7 @@ def load_bars(
         tables = [from_frame(source)]
     else:
         files = find_files(SAMPLE if source is None else source)
-        tables = [read_table(file, TEXT_COLUMNS) for file in files]
+        tables = [read_table(file, names_assets) for file in files]
     rows = pd.concat([_tidy(table, adjust) for table in tables], keys=range(len(tables)))
     return _panel(_without_repeats(rows, tables), stamp)
 
@@ -85,7 +85,7 @@ def _assets(table: Table, labels: dict[str, object]) -> pd.Series:
 def _check_prices(frame: pd.DataFrame, table: Table) -> None:
     for name in (*PRICES, "adj_close"):
         if name in frame and (bad := frame[name] <= 0).any():
-            row = frame.loc[bad.idxmax()]
+            row = frame[bad].iloc[0]
             raise UserError(
                 f"In {table.place(row.name)}, the {name} of {_bar(row)} is {row[name]:g}. "
                 "Prices must be above zero: correct it, or delete the row to leave a gap."
@@ -96,7 +96,7 @@ def _adjusted(frame: pd.DataFrame, table: Table) -> pd.DataFrame:
     lacking = frame["adj_close"].isna()
     # An asset with no adjusted close at all stays raw; half an adjustment would fake a jump.
     if (partly := lacking & ~lacking.groupby(frame["asset"]).transform("all")).any():
-        row = frame.loc[partly.idxmax()]
+        row = frame[partly].iloc[0]
         raise UserError(
             f"In {table.place(row.name)}, {_bar(row)} has a close but no adjusted close. "
             "Fill it in, delete the row, or use raw prices with data.adjust=false."

@@ -23,13 +23,15 @@ class Planted(Source):
     """
 
     bars: Count = 160_000
-    assets: Count = 1
+    num_assets: Count = 1
     strength: Fraction = 0.001
     volatility: Positive = 0.01
     seed: Natural = 0
 
     def load(self) -> Bars:
-        shocks, noise = np.random.default_rng(self.seed).normal(size=(2, self.bars, self.assets))
+        shocks, noise = np.random.default_rng(self.seed).normal(
+            size=(2, self.bars, self.num_assets)
+        )
         shocks[1:] *= np.sqrt(1 - _PERSISTENCE**2)
         signal = np.array(list(accumulate(shocks, lambda last, new: _PERSISTENCE * last + new)))
         returns = self.volatility * noise

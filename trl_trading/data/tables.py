@@ -3,7 +3,7 @@
 import glob
 import lzma
 import zipfile
-from collections.abc import Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +12,7 @@ import pandas as pd
 from trl_trading.errors import UserError
 
 _SUFFIXES = (".csv", ".txt", ".parquet", ".pq")
+_EMPTY = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL", "None"]
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zip")
 
 
@@ -50,16 +51,19 @@ def find_files(path: str | Path) -> list[Path]:
     return files
 
 
-def read_table(path: Path, text_columns: Collection[str] = ()) -> Table:
-    """Read one file. `text_columns` are kept as written: `000001` and `NA` are asset names."""
+def read_table(path: Path, is_text: Callable[[str], bool] = lambda _: False) -> Table:
+    """Read one file. Columns that are text stay as written: `000001` and `NA` are asset names."""
     plain = _uncompressed(path)
     try:
         if plain.suffix.lower() in (".parquet", ".pq"):
             return from_frame(pd.read_parquet(path), str(path), plain.stem)
-        converters = dict.fromkeys(text_columns, str.strip)
+        header = pd.read_csv(path, nrows=0).columns
+        text = [label for label in header if is_text(label)]
         frame = pd.read_csv(
             path,
-            converters=converters,
+            dtype=dict.fromkeys(text, "str"),
+            keep_default_na=False,
+            na_values={label: [""] if label in text else _EMPTY for label in header},
             skip_blank_lines=False,
             low_memory=False,
         )

@@ -1,6 +1,7 @@
 """Given actions, from a file."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -33,7 +34,7 @@ class ActionsFile:
         if len(files) > 1:
             raise UserError(f"{path} names {len(files)} files. Give the one with the actions.")
         table = read_table(files[0])
-        table.frame.dropna(how="all", inplace=True)
+        table = replace(table, frame=table.frame.dropna(how="all"))
         bars, (time, *labels) = env.bars, table.frame.columns
         if table.frame.empty or not labels or str(time).strip().lower() not in ("time", "date"):
             raise UserError(f"{path} should have a 'time' column, a column per asset, and rows.")
@@ -41,7 +42,7 @@ class ActionsFile:
         rows = bars.times.get_indexer(pd.DatetimeIndex(times))
         for bad, problem in (rows < 0, "has no bar"), (times.duplicated(), "has an earlier row"):
             if bad.any():
-                line = times.index[np.argmax(bad)]
+                line = times.index[int(np.argmax(bad))]
                 raise UserError(f"In {table.place(line)}, {times[line]} {problem}. Correct it.")
         values = np.full(bars.priced.shape, np.nan)
         for label in labels:

@@ -64,12 +64,14 @@ class RandomEpisodes(Episodes):
         times = bars.times
         if self.start_days:
             days = [get_args(Weekday).index(day) for day in self.start_days]
-            starts = starts[np.isin(times.dayofweek[starts], days)]
+            starts = starts[np.isin(times.day_of_week[starts], days)]
         if self.start_at:
             if bars.bar_size >= clock.DAY:
                 raise OptionError("start_at", " needs bars shorter than a day. Drop it.")
             since = offset("00:00" if self.start_at == "open" else self.start_at)
-            starts = starts[~(times - since).normalize().duplicated()[starts]]
+            late_enough = np.flatnonzero(times - times.normalize() >= since)
+            firsts = late_enough[~times[late_enough].normalize().duplicated()]
+            starts = np.intersect1d(starts, firsts)
         if self.max_gap:
             longest = clock.duration(self.max_gap).to_timedelta64()
             gaps = np.append(0, np.cumsum(np.diff(times.to_numpy()) > longest))

@@ -195,8 +195,7 @@ class TradingEnv(EnvBase):
             )
         if self.broker.holdings:
             held = self._simulator.holdings.numpy(force=True) != 0
-            known = self.market.listed[:, held].all(-1)
-            if not known[first]:
+            if not self.market.listed[first, held].all():
                 raise OptionError(
                     "holdings",
                     f" has an asset with no price yet at {bars.label(first)}, where the {name} "

@@ -23,7 +23,7 @@ class Validation:
 
     Args:
         env: the training env, whose account and transforms are used.
-        utility: from `[pieces, steps]` rewards and returns to the score; the mean reward by default.
+        utility: from `[pieces, steps]` rewards and returns to a score; by default the mean reward.
     """
 
     def __init__(

@@ -39,7 +39,7 @@ class Recipe(ABC):
     lr: Positive = 1e-3
     schedule: Literal["linear", "constant"] = "linear"
     max_grad_norm: Positive = 1.0
-    sparsity: NonNegative = 0.1
+    sparsity: NonNegative = 0.15
 
     @property
     def name(self) -> str:

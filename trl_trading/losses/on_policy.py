@@ -24,12 +24,13 @@ class OnPolicy(Recipe):
         lmbda: the decay of generalised advantage estimation.
     """
 
-    usual_steps = 32  # of each account in one rollout
+    usual_steps = 16  # of each account in one rollout
 
     gamma: Unit = 0.9
-    lmbda: Unit = 0.8
+    lr: Positive = 5e-4
+    lmbda: Unit = 0.5
     batch_size: Count = 1024
-    epochs: Count = 4
+    epochs: Count = 2
 
     def objective(self, actor: StochasticActor, critic: Value) -> LossModule:
         """The loss module. It gets the advantage and the value target with each batch."""

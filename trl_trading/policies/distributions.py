@@ -17,6 +17,10 @@ class Bounds(nn.Module):
 
     A draw of 0 gives `center`, and a draw of 1 about `width` more. Those are the middle and half
     of the range, unless the specs give a typical size: thirty weights start near a thirtieth each.
+
+    Args:
+        reach: above 1, the curve overshoots the bounds and is clipped to them, so that a policy
+            can be exactly flat or fully invested. It then has no density.
     """
 
     low: Tensor
@@ -28,7 +32,7 @@ class Bounds(nn.Module):
     offset: Tensor
     gain: Tensor
 
-    def __init__(self, specs: Specs) -> None:
+    def __init__(self, specs: Specs, reach: float = 1.0) -> None:
         super().__init__()
         low, high = (torch.tensor(b, dtype=torch.float32) for b in (specs.low, specs.high))
         middle, radius = (high + low) / 2, (high - low) / 2
@@ -36,6 +40,7 @@ class Bounds(nn.Module):
         if specs.typical is not None:
             center = middle.clamp_max(specs.typical)
             width = radius.clamp_max(2 * specs.typical)
+        radius = radius * reach
         offset = ((center - middle) / radius).atanh()
         gain = width / (radius * (1 - offset.tanh() ** 2))
         values = (low, high, middle, radius, center, width, offset, gain)
@@ -44,7 +49,9 @@ class Bounds(nn.Module):
             self.register_buffer(name, value, persistent=False)
 
     def squash(self, draw: Tensor) -> Tensor:
-        return torch.addcmul(self.middle, self.radius, self._inner(draw).tanh())
+        return torch.addcmul(self.middle, self.radius, self._inner(draw).tanh()).clamp(
+            self.low, self.high
+        )
 
     def unsquash(self, action: Tensor) -> Tensor:
         """The draw behind an action. One on a bound counts as just inside it."""

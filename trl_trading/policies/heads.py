@@ -66,11 +66,11 @@ class StochasticActor(Head):
     squashed into the bounds. Ratios of probabilities are the same there, and the entropy is exact.
     """
 
-    def __init__(self, encoder: Encoder, deviation: float = 0.6) -> None:
+    def __init__(self, encoder: Encoder, deviation: float = 1.0) -> None:
         super().__init__(encoder, [keys.ACTION, keys.DRAW, keys.LOG_PROB])
         self.readout = Readout(encoder, self.specs.choices or 1)
         if not self.specs.discrete:
-            self.bounds = Bounds(self.specs)
+            self.bounds = Bounds(self.specs, reach=1.2)
             entries = 1 if encoder.per_asset else self.specs.actions
             self.log_scale = nn.Parameter(torch.full((entries,), deviation).log())
 

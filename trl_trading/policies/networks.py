@@ -60,7 +60,9 @@ class Networks:
     def encoder(self, with_action: bool = False) -> Encoder:
         """A new encoder; `with_action` makes the action one more observation."""
         specs, memory = self.specs, self.memory
-        seen = dict(specs.observations) if memory is None else {keys.FEATURES: (memory.width,)}
+        seen = dict(specs.observations)
+        if memory is not None:
+            seen = {keys.FEATURES: (memory.width,)}
         if with_action:
             seen[keys.ACTION] = (specs.actions, 1)
         if memory is None:

@@ -92,7 +92,7 @@ class Specs:
             return tuple(map(tupled, value)) if isinstance(value, list | tuple) else value
 
         fields = {name: tupled(value) for name, value in saved.items()}
-        return cls(**fields | {"observations": dict(fields["observations"])})
+        return cls(dict(fields.pop("observations")), **fields)
 
 
 def _action(spec: Any, batch_dims: int) -> dict[str, Any]:

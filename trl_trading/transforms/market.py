@@ -111,7 +111,7 @@ class Calendar(MarketFeature):
     def compute(self, bars: Bars) -> Values:
         times = bars.times
         day = (times - times.normalize()) / clock.DAY
-        turns = (day, (times.dayofweek + day) / 7, (times.dayofyear - 1 + day) / 366)
+        turns = (day, (times.day_of_week + day) / 7, (times.day_of_year - 1 + day) / 366)
         return [pd.Series(f(2 * np.pi * turn), times) for turn in turns for f in (np.sin, np.cos)]
 
 

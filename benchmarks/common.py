@@ -1,0 +1,37 @@
+"""What the benchmarks share."""
+
+import json
+import os
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+
+import trl_trading as tt
+from trl_trading.app.config import Config
+from trl_trading.app.process import isolated
+from trl_trading.app.train import Job
+
+ROOT = Path(__file__).parents[1]
+
+
+@contextmanager
+def peers():
+    """A function that runs a job of `peers.py`, in the environment that `make bench` installs."""
+    command = [ROOT / ".bench" / "bin" / "python", ROOT / "benchmarks" / "peers.py"]
+    one_thread = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=one_thread, **pipes) as process:
+
+        def ask(name, **arguments):
+            print(json.dumps([name, arguments]), file=process.stdin, flush=True)
+            return json.loads(process.stdout.readline())
+
+        yield ask
+
+
+@contextmanager
+def job(*overrides):
+    """What `train` builds, to be run without back-tests or a folder."""
+    config = Config.of(tt.compose(*overrides))
+    with isolated(config.seed, config.threads):
+        yield Job(config, None, (), quiet=True)

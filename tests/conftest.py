@@ -1,0 +1,46 @@
+import os
+import sys
+
+import pytest
+import torch
+from hypothesis import Phase, settings
+
+import trl_trading as tt
+from tests.helpers import TINY
+from trl_trading.app.cli import main
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    deadline=None,
+    max_examples=40,
+    database=None,
+    phases=[Phase.generate],
+)
+settings.load_profile("quick")
+torch.set_num_threads(1)
+
+
+@pytest.fixture
+def cli(capsys, caplog, tmp_path, monkeypatch):
+    """Run a command in this process and in `tmp_path`. Gives its output, or its error message."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        caplog.clear()
+        assert main([os.fspath(each) for each in arguments]) == status, capsys.readouterr().err
+        out, err = capsys.readouterr()
+        if status == 2 and "-m" not in arguments:
+            assert err.count("\n") == 1, err
+            return err
+        return out + err + caplog.text
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def tiny_run(tmp_path_factory):
+    out = tmp_path_factory.mktemp("runs") / "tiny"
+    return tt.train(tt.compose(*TINY, f"out={out}"), quiet=True)

@@ -1,0 +1,202 @@
+"""One account in plain Python, written from docs/market-model.md, to hold the ledger against."""
+
+import math
+
+
+def sign(x):
+    return (x > 0) - (x < 0)
+
+
+def largest(fits):
+    """The largest share in [0, 1] that fits, by bisection."""
+    if fits(1.0):
+        return 1.0
+    low, high = 0.0, 1.0
+    for _ in range(60):
+        middle = (low + high) / 2
+        low, high = (middle, high) if fits(middle) else (low, middle)
+    return low
+
+
+class PlainAccount:
+    def __init__(self, bars, broker, whole_shares=False):
+        self.b, self.whole_shares = broker, whole_shares
+        self.lot = broker.lot_size or (1.0 if whole_shares else None)
+        self.assets = range(len(bars.assets))
+        self.field = {name: bars.array(name).tolist() for name in bars.fields}
+        self.days = [(time - bars.times[0]).days for time in bars.times]
+        self.cash, self.t = broker.cash, 0
+        self.held, self.missing = [0.0 for _ in self.assets], [0 for _ in self.assets]
+        self.entry, self.stop, self.take = ([0.0 for _ in self.assets] for _ in range(3))
+        self.mark = [1.0 for _ in self.assets]
+        self.mark = self.prices("close", 0)
+        self.ruined = False
+
+    def live(self, t, a):
+        return not math.isnan(self.field["close"][t][a])
+
+    def prices(self, name, t):
+        row = self.field[name][t]
+        return [
+            row[a] * self.b.multiplier if self.live(t, a) else self.mark[a] for a in self.assets
+        ]
+
+    def volume(self, t, a):
+        return self.field["volume"][t][a] / self.b.multiplier
+
+    def equity(self, prices):
+        return self.cash + sum(q * p for q, p in zip(self.held, prices, strict=True))
+
+    def cost(self, t, a, quantity, price):
+        if quantity == 0:
+            return 0.0
+        b, value = self.b, abs(quantity) * price
+        rate = b.sell_fee if quantity < 0 and b.sell_fee is not None else b.fee
+        spread = self.field[b.spread][t][a] if isinstance(b.spread, str) else b.spread
+        impact = b.impact * math.sqrt(abs(quantity) / self.volume(t, a))
+        return max(value * rate, b.min_fee) + value * (spread / 2 + impact)
+
+    def book(self, t, a, quantity, price):
+        self.cash -= quantity * price + self.cost(t, a, quantity, price)
+        self.held[a] += quantity
+
+    def lots(self, quantity):
+        return math.trunc(quantity / self.lot * (1 + 1e-11)) * self.lot if self.lot else quantity
+
+    def capped(self, t, a, quantity):
+        if self.b.max_volume_share is None:
+            return quantity
+        return sign(quantity) * min(
+            abs(quantity), self.lots(self.volume(t, a) * self.b.max_volume_share)
+        )
+
+    def allowed(self, t, a, q, price, worth):
+        b, held = self.b, self.held[a]
+        if not self.live(t, a) or (q != -held and abs(q) * price < 1e-10 * worth):
+            return 0.0
+        q = q if b.short else max(q, -held)
+        q = self.capped(t, a, q if q == -held else self.lots(q))
+        if q != -held and abs(q) * price < max(b.min_trade, b.no_trade_band * worth):
+            return 0.0
+        sold = max(min(-q, held), 0)
+        return 0.0 if self.cost(t, a, -sold, price) > sold * price else q
+
+    def ration(self, base, wanted, fits):
+        """`base` plus as much of `wanted` as fits."""
+
+        def plus(start, more, share):
+            return [s + m * share for s, m in zip(start, more, strict=True)]
+
+        groups = [wanted]
+        if self.whole_shares:
+            ranked = sorted(self.assets, key=lambda a: -abs(wanted[a]))
+            groups = [[wanted[a] * (a == chosen) for a in self.assets] for chosen in ranked]
+        for group in groups:
+            share = largest(lambda s, start=base, more=group: fits(plus(start, more, s)))
+            share *= share > 1e-9
+            base = plus(base, [self.lots(each * share) for each in group], 1)
+        return base
+
+    def execute(self, t, orders, prices, stops, takes):
+        b, worth = self.b, self.equity(prices)
+        wanted = [self.allowed(t, a, orders[a], prices[a], worth) for a in self.assets]
+        closing = [
+            sign(q) * min(abs(q), abs(h)) if q * h < 0 else 0.0
+            for q, h in zip(wanted, self.held, strict=True)
+        ]
+        opening = [q - c for q, c in zip(wanted, closing, strict=True)]
+
+        def costs(trades):
+            return sum(self.cost(t, a, trades[a], prices[a]) for a in self.assets)
+
+        def has_cash(trades):
+            return sum(trades[a] * prices[a] for a in self.assets) + costs(trades) <= self.cash
+
+        def has_room(trades):
+            gross = sum(abs(self.held[a] + trades[a]) * prices[a] for a in self.assets)
+            return gross <= b.leverage * (worth - costs(trades))
+
+        if b.leverage <= 1:
+            paid = self.ration([min(c, 0) for c in closing], [max(c, 0) for c in closing], has_cash)
+            opening = [o * (p == c) for o, p, c in zip(opening, paid, closing, strict=True)]
+            closing = paid
+        for a, q in enumerate(self.ration(closing, opening, has_room)):
+            before = self.held[a]
+            if q == 0 or (q * before >= 0 and abs(q) * prices[a] < b.min_trade):
+                continue
+            self.book(t, a, q, prices[a])
+            if q * self.held[a] > 0:
+                kept = before if before * q > 0 else 0.0
+                self.entry[a] = (
+                    kept * self.entry[a] + (self.held[a] - kept) * prices[a]
+                ) / self.held[a]
+                self.stop[a], self.take[a] = stops[a], takes[a]
+
+    def accrue(self, prices, days):
+        b, years = self.b, days / 365
+        values = [q * p for q, p in zip(self.held, prices, strict=True)]
+        owed = sum(-value for value in values if value < 0)
+        self.cash += (
+            max(self.cash - owed, 0) * ((1 + b.cash_rate) ** years - 1)
+            + min(self.cash, 0) * ((1 + b.loan_rate) ** years - 1)
+            - owed * b.borrow_rate * years
+            - sum(values) * b.funding_rate * days * 24 / b.funding_hours
+        )
+
+    def liquidate(self, t, start, worst):
+        def along(way):
+            return [s + way * (w - s) for s, w in zip(start, worst, strict=True)]
+
+        def safe(way):
+            gross = sum(abs(q) * p for q, p in zip(self.held, along(way), strict=True))
+            return self.equity(along(way)) > self.b.maintenance_margin * gross
+
+        if (self.b.short or self.b.leverage > 1) and not safe(1.0):
+            for a, price in enumerate(along(largest(safe))):
+                if self.live(t, a):
+                    self.book(t, a, -self.held[a], price)
+
+    def protect(self, t, opens):
+        high, low = self.prices("high", t), self.prices("low", t)
+        worst = [low[a] if self.held[a] > 0 else high[a] for a in self.assets]
+        exits, bounded = {}, list(worst)
+        for a in self.assets:
+            side = sign(self.held[a])
+            if not (side and self.stop[a] and self.live(t, a)):
+                continue
+            stop = self.entry[a] * (1 - side * self.stop[a])
+            take = self.entry[a] * (1 + side * self.take[a])
+            if side * opens[a] <= side * stop or side * opens[a] >= side * take:
+                exits[a] = bounded[a] = opens[a]
+            elif side * worst[a] <= side * stop:
+                exits[a] = bounded[a] = stop
+            elif low[a] <= take <= high[a]:
+                exits[a] = take
+        self.liquidate(t, opens, bounded)
+        for a, price in exits.items():
+            self.book(t, a, self.capped(t, a, -self.held[a]), price)
+        if self.b.max_volume_share:
+            self.liquidate(t, opens, worst)
+
+    def advance(self, orders, stops, takes):
+        """Move on one bar, with the orders decided at this close."""
+        t, before = self.t, self.equity(self.mark)
+        orders = [-q for q in self.held] if self.ruined else orders
+        orders = [q * self.live(t, a) for a, q in enumerate(orders)]
+        if self.b.fill == "close":
+            self.execute(t, orders, self.mark, stops, takes)
+        self.accrue(self.mark, self.days[t + 1] - self.days[t] - 1)
+        self.t = t = t + 1
+        opens = self.prices("open", t)
+        if self.b.fill == "next_open":
+            self.execute(t, orders, opens, stops, takes)
+        self.accrue(opens, 1)
+        self.protect(t, opens)
+        self.mark = self.prices("close", t)
+        for a in self.assets:
+            self.missing[a] = 0 if self.live(t, a) else self.missing[a] + 1
+            if self.missing[a] >= self.b.delist_after:
+                value = self.held[a] * self.mark[a]
+                self.cash += value - abs(value) * self.b.delist_haircut
+                self.held[a] = 0.0
+        self.ruined |= self.equity(self.mark) <= 1e-12 * before

@@ -1,0 +1,131 @@
+"""What holds for any prices, actions, scheme and costs."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.envs.plain_account import PlainAccount
+from tests.helpers import account, bars_of, random_bars, trade
+from trl_trading.envs import Brackets, Positions, Shares, Signals, Weights
+
+BARS = 24
+seeds = st.integers(0, 10_000)
+schemes = st.sampled_from(
+    [Weights(), Shares(max_shares=15), Positions(), Signals(), Signals(stake=7), Brackets()]
+)
+markets = st.builds(
+    random_bars,
+    seed=seeds,
+    bars=st.just(BARS),
+    assets=st.integers(2, 4),
+    volatility=st.sampled_from([0.01, 0.1, 0.4]),
+    holes=st.booleans(),
+    freq=st.just("B"),
+)
+COSTS = {
+    "fee": [0.001, 0.02],
+    "sell_fee": [0.005],
+    "min_fee": [1.5],
+    "spread": [0.004, "extra"],
+    "impact": [0.05],
+    "max_volume_share": [0.003],
+    "lot_size": [0.25, 2],
+    "multiplier": [2],
+    "min_trade": [20],
+    "no_trade_band": [0.03],
+    "fill": ["close"],
+    "short": [True],
+    "delist_after": [3],
+    "delist_haircut": [0.2],
+}
+RATES = {"cash_rate": [0.05], "funding_rate": [0.0002, -0.0002], "leverage": [3, 10]}
+
+
+@st.composite
+def terms(draw, options):
+    chosen = {name: draw(st.sampled_from([*choices, None])) for name, choices in options.items()}
+    chosen = {name: value for name, value in chosen.items() if value is not None}
+    if "leverage" in chosen:
+        chosen |= {"loan_rate": 0.08, "maintenance_margin": draw(st.sampled_from([0, 0.05]))}
+    if "short" in chosen and "cash_rate" in chosen:
+        chosen["borrow_rate"] = 0.1
+    return chosen
+
+
+def episode(env, actions):
+    """The steps of `[time, accounts, assets]` actions, on to the last bar whatever happens."""
+    step = env.reset()
+    for action in actions:
+        step = env.step(step.set("action", action))
+        yield step
+        step = env.step_mdp(step)
+
+
+def random_actions(env, seed):
+    torch.manual_seed(seed)
+    return env.action_spec.rand((BARS - 1,))
+
+
+@settings(max_examples=200)
+@given(markets, schemes, terms(COSTS | RATES), seeds)
+def test_the_ledger_agrees_with_a_plain_account(bars, scheme, terms, seed):
+    env = account(bars, scheme=scheme, **terms).base_env
+    plain = PlainAccount(bars, env.broker, scheme.whole_shares)
+    env.reset()
+    for action in random_actions(env, seed):
+        orders = env.scheme.orders(action, env.state)
+        none = torch.zeros_like(action)
+        stop, take = (none if each is None else each for each in orders[2:])
+        closes = (orders.quantity == -env.state.position)[0].tolist()
+        asked = zip(orders.quantity[0].tolist(), plain.held, closes, strict=True)
+        plain.advance([-h if c else q for q, h, c in asked], stop[0].tolist(), take[0].tolist())
+        state = env.trade(orders)
+        assert state.position[0].tolist() == pytest.approx(plain.held, rel=1e-6, abs=1e-6)
+        assert state.equity.item() == pytest.approx(plain.equity(plain.mark), rel=1e-6, abs=1e-5)
+
+
+@given(markets, schemes, terms(COSTS | {"leverage": [3]}), seeds)
+def test_equity_changes_only_by_price_moves_and_costs(bars, scheme, terms, seed):
+    options = {"scheme": scheme, **terms, "loan_rate": 0}
+    result = trade(bars, random_actions(account(bars, **options), seed)[:, 0].tolist(), **options)
+    last, trades = bars["close"].ffill().iloc[-1], result.trades
+    moves = trades["quantity"] * (trades["asset"].map(last) - trades["price"])
+    gain = moves.sum() * terms.get("multiplier", 1) - trades["cost"].sum()
+    assert result.equity["agent"].iloc[-1] == pytest.approx(1000 + gain, abs=1e-6)
+    assert (trades["cost"] >= 0).all()
+
+
+@given(markets, schemes, terms(COSTS), seeds)
+def test_cash_is_never_negative_without_leverage(bars, scheme, terms, seed):
+    env = account(bars, scheme=scheme, num_envs=16, **terms)
+    # A short that is closed by force can cost more than the account has; nothing else can.
+    forced = terms.get("short") and (scheme.brackets or "delist_after" in terms)
+    for step in episode(env, random_actions(env, seed)):
+        after = step["next"]
+        if not forced and not (scheme.brackets and "min_fee" in terms):
+            assert (after["cash"][~after["terminated"]] >= -1e-7).all()
+        assert terms.get("short") or (after["position"] >= 0).all()
+
+
+@given(schemes, terms(COSTS | {"leverage": [3]}), seeds)
+def test_trading_at_a_flat_price_always_loses(scheme, terms, seed):
+    flat = dict.fromkeys(("open", "high", "low"), [20.0] * BARS)
+    bars = bars_of([20.0] * BARS, volume=[5000] * BARS, extra=[0.001] * BARS, **flat)
+    env = account(bars, scheme=scheme, num_envs=8, **{"fee": 0.001, **terms})
+    for step in episode(env, random_actions(env, seed)):
+        change = step["next", "equity"] - step["equity"]
+        assert (change[step["next", "position"] != step["position"]] < 0).all()
+        assert (change <= 0).all()
+
+
+@given(markets, schemes, terms(COSTS | RATES), seeds, st.sampled_from([1, 4]))
+def test_a_batch_equals_its_accounts_run_alone(bars, scheme, terms, seed, every):
+    def run(actions):
+        env = account(bars, scheme=scheme, num_envs=actions.shape[1], decide_every=every, **terms)
+        return torch.stack([s["next", "equity"] for s in episode(env, actions[::every])])
+
+    actions = random_actions(account(bars, scheme=scheme, num_envs=3, **terms), seed)
+    alone = torch.cat([run(actions[:, [index]]) for index in range(3)], 1)
+    np.testing.assert_allclose(run(actions), alone, rtol=1e-12, atol=1e-9)

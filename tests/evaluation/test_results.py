@@ -1,0 +1,76 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import trl_trading as tt
+from tests.helpers import account, bars_of, fills, trade
+from trl_trading.envs import MaxDrawdown, Shares
+from trl_trading.evaluation import replay
+from trl_trading.evaluation.report import write_report
+
+NAN = np.nan
+
+
+def test_the_baselines_on_paper():
+    # Both buy 50 of A and B at 10. On 1 February, equal weight splits its 1,500 three ways.
+    close = {"A": [10, 10, 20, 20, 20], "B": [10, 10, 10, 10, 10], "C": [NAN, 5, 5, 5, 10]}
+    equity = trade(bars_of(close, start="2021-01-30"), []).equity
+    assert equity.columns.tolist() == ["agent", "buy_and_hold", "equal_weight"]
+    assert equity["buy_and_hold"].tolist() == pytest.approx([1000, 1000, 1500, 1500, 1500])
+    assert equity["equal_weight"].tolist() == pytest.approx([1000, 1000, 1500, 1500, 2000])
+
+
+def test_baselines_pay_the_same_costs_but_follow_none_of_the_agents_rules():
+    bars = bars_of([10, 10, 5, 5, 20])
+    result = trade(bars, [1.0], fee=0.01, spread=0.02, rules=[MaxDrawdown(0.1)], no_trade_band=0.5)
+    assert result.equity["buy_and_hold"].iloc[:3].tolist() == result.equity["agent"][:3].tolist()
+    assert result.equity["buy_and_hold"].iloc[-1] == pytest.approx(2000 / 1.02)
+
+
+def test_buy_and_hold_keeps_buying_while_the_volume_cap_cuts_it():
+    bars = bars_of([10] * 5 + [20], volume=[400] * 6)
+    assert trade(bars, [], max_volume_share=0.1).equity["buy_and_hold"].iloc[-1] == 2000
+
+
+def test_a_replay_starts_at_its_first_row_and_skips_what_is_not_given(tmp_path):
+    path = tmp_path / "actions.csv"
+    path.write_text("time,B,A\n2021-01-05,0.2,0.5\n2021-01-07,,0\n")
+    result = replay(path, account(bars_of({"A": [10] * 6, "B": [20, 20, 20, 40, 40, 40]})))
+    assert result.equity.index[0] == pd.Timestamp("2021-01-05")
+    assert fills(result) == [(1, 50, 10, "order"), (1, 10, 20, "order"), (3, -50, 10, "order")]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("time,Z\n2021-01-04,1\n", "'Z', which is not an asset"),
+        ("time,A\n2030-01-04,1\n", "line 2.*has no bar"),
+        ("time,A\n2021-01-04,1\n2021-01-04,0\n", "line 3.*earlier row"),
+        ("time,A\n2021-01-04,25\n", "from -1 to 1"),
+        ("time,A\n2021-01-06,1\n", "starts on the last bar"),
+        ("A\n1\n", "should have a 'time' column"),
+    ],
+)
+def test_a_bad_actions_file_is_refused(tmp_path, text, message):
+    (tmp_path / "actions.csv").write_text(text)
+    with pytest.raises(tt.UserError, match=message):
+        replay(tmp_path / "actions.csv", account(bars_of([1, 1, 1]), scheme=Shares()))
+
+
+def test_an_agent_in_cash_has_defined_figures(tmp_path):
+    trade(bars_of(np.arange(1.0, 31)), []).save(tmp_path)
+    agent = json.loads((tmp_path / "metrics.json").read_text())["agent"]
+    assert (agent["total_return"], agent["max_drawdown"], agent["sharpe"]) == (0, 0, None)
+    assert (tmp_path / "trades.csv").read_text() == "time,asset,quantity,price,cost,reason\n"
+
+
+def test_asset_names_stay_text(tmp_path):
+    result = trade(bars_of({"=1+1": [1, 1], "<img src=x>": [1, 1]}), [0.5])
+    result.save(tmp_path)
+    assert set(pd.read_csv(tmp_path / "trades.csv")["asset"]) == {"'=1+1", "<img src=x>"}
+    assert "'=1+1" in pd.read_csv(tmp_path / "weights.csv")
+    write_report(tmp_path / "r.html", "<b>", {"R": result}, config="a: <img src=x>")
+    body = (tmp_path / "r.html").read_text().partition("<body>")[2]
+    assert "<img" not in body and "\\u003cimg" not in body and "<h1>&lt;b&gt;" in body

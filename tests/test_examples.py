@@ -1,0 +1,40 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from omegaconf import OmegaConf
+
+from tests.helpers import ROOT, python
+
+EXAMPLES = ROOT / "examples"
+
+
+def test_composing_modules(tmp_path):
+    assert "buy_and_hold" in python(EXAMPLES / "compose_modules.py", cwd=tmp_path).stdout
+
+
+def test_a_custom_transform_from_a_script(tmp_path):
+    done = python(EXAMPLES / "custom_transform.py", cwd=tmp_path)
+    assert done.stderr == ""
+    assert '"below_peak"' in next(tmp_path.glob("runs/*/policy/policy.json")).read_text()
+
+
+def test_a_custom_transform_from_a_config_folder(tmp_path):
+    command = ("-m", "trl_trading")
+    options = ("--config-dir", "conf", "transforms=mine", "frames=4096", f"out={tmp_path}/run")
+    assert python(*command, "train", *options, cwd=EXAMPLES).stderr == ""
+    assert OmegaConf.load(tmp_path / "run" / "config.yaml").transforms.peak.length == 20
+    elsewhere = python(*command, "backtest", "run=run", cwd=tmp_path, check=False)
+    assert elsewhere.returncode == 2 and "Cannot import transforms.peak" in elsewhere.stderr
+
+
+def test_a_sweep(tmp_path):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path, "PYTHONWARNINGS": "error"}
+    done = subprocess.run(
+        ["sh", EXAMPLES / "sweep.sh"], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    runs = sorted(path.parent.name for path in tmp_path.glob("runs/windows/*/report.html"))
+    assert runs == [f"transforms.window.size-{w}_seed-{s}" for w in (16, 4) for s in (0, 1)]

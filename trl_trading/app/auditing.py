@@ -1,0 +1,58 @@
+"""`audit`, and the quick one that `train` runs first."""
+
+import copy
+import logging
+from collections.abc import Sequence
+
+from torchrl.envs import Transform
+
+from trl_trading.app import console, parts
+from trl_trading.app.config import Config
+from trl_trading.app.process import isolated
+from trl_trading.data import Bars
+from trl_trading.envs.wrapping import trading_env
+from trl_trading.errors import UserError
+from trl_trading.evaluation.audit import Finding, audit
+from trl_trading.evaluation.foresight import check_foresight, is_shipped
+from trl_trading.transforms import Columns
+
+log = logging.getLogger(__name__)
+
+
+def command(config: Config, run: str | None) -> int:
+    findings = _findings(config, parts.make_bars(config), (), cuts=8)
+    for finding in findings:
+        console.say(f"{finding.kind.capitalize()}: {finding.message}")
+    if any(finding.kind == "leak" for finding in findings):
+        return 1
+    console.say(f"No look-ahead found in {', '.join(parts.named_transforms(config))}.")
+    return 0
+
+
+def before_training(config: Config, bars: Bars, passed: Sequence[Transform]) -> None:
+    """Stop on a leak in the user's own transforms or columns."""
+    transforms = [*parts.make_transforms(config), *passed]
+    own = not all(map(is_shipped, transforms))
+    if not own and not any(isinstance(each, Columns) for each in transforms):
+        return
+    findings = _findings(config, bars, passed, cuts=2 if own else 0)
+    if leaks := [finding.message for finding in findings if finding.kind == "leak"]:
+        raise UserError(f"{' '.join(leaks)} To train all the same, set audit=false.")
+    for finding in findings:
+        log.warning(finding.message)
+
+
+def _findings(config: Config, bars: Bars, passed: Sequence[Transform], cuts: int) -> list[Finding]:
+    def pipeline() -> dict[str, Transform]:
+        return parts.named_transforms(config, [_untouched(each) for each in passed])
+
+    with isolated(config.seed, config.threads, parts.make_device(config.device)):
+        transforms = list(pipeline().values())
+        env = parts.market_env(config, bars, parts.make_periods(config, bars).train, transforms)
+        altered = audit(trading_env(env), pipeline, cuts) if cuts else []
+        return altered + check_foresight(bars, transforms)
+
+
+def _untouched(transform: Transform) -> Transform:
+    """A copy that shares nothing with the user's object."""
+    return copy.deepcopy(transform.clone() if isinstance(transform, Transform) else transform)
