@@ -30,7 +30,7 @@ def checked(cls: _Class) -> _Class:
     """Make a class's constructor raise `OptionError` for arguments of a wrong type or range."""
     plain = cls.__init__  # type: ignore[misc]
     names = list(inspect.signature(plain).parameters)
-    validated = validate_call(plain, config=_CONFIG)
+    validated = validate_call(config=_CONFIG)(plain)
 
     @functools.wraps(plain)
     def init(self: Any, *args: Any, **kwargs: Any) -> None:

@@ -102,7 +102,9 @@ class Bars:
 
     def with_assets(self, assets: Sequence[str]) -> "Bars":
         """The panel with exactly these assets, in this order. Unknown ones have no prices."""
-        fields = {name: self[name].reindex(columns=assets).to_numpy() for name in self._fields}
+        fields = {
+            name: self[name].reindex(columns=list(assets)).to_numpy() for name in self._fields
+        }
         return Bars(self.times, assets, fields, self.stamp)
 
     def head(self, rows: int) -> "Bars":

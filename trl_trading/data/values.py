@@ -28,7 +28,7 @@ def read_times(table: Table, label: object) -> pd.Series:
             for each in (text, text.str.replace(_OFFSET, r"\1", regex=True))
         )
     if utc.isna().any():
-        row = utc.isna().idxmax()
+        row = column.index[utc.isna()][0]
         raise UserError(
             f"In {table.place(row)}, column {label!r} holds {str(column[row])!r}, which is not "
             "a time. Write times as 2020-12-31 or 2020-12-31 16:00:00."
@@ -41,7 +41,7 @@ def read_numbers(table: Table, label: object) -> pd.Series:
     column = table.frame[label]
     numbers = pd.to_numeric(column, errors="coerce").astype("float64")
     if (bad := column.notna() & ~np.isfinite(numbers)).any():
-        row = bad.idxmax()
+        row = column.index[bad][0]
         raise UserError(
             f"In {table.place(row)}, column {label!r} holds {str(column[row])!r}, which is not "
             "a finite number. Correct it, or leave the cell empty."

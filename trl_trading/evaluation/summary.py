@@ -43,11 +43,11 @@ def span(result: Result) -> str:
 
 def remarks(result: Result) -> list[str]:
     """What a reader should take from the table, and what it does not show."""
-    agent, held = result.metrics.loc[AGENT], result.metrics.loc["buy_and_hold"]
+    total = result.metrics["total_return"]
     if result.trades.empty:
         said = ["The agent never traded."]
     else:
-        lead = float(agent["total_return"] - held["total_return"])
+        lead = total[AGENT] - total["buy_and_hold"]
         outcome = "level with" if abs(lead) < 5e-5 else "ahead of" if lead > 0 else "behind"
         caveat = " One period cannot tell skill from luck." * (outcome == "ahead of")
         fills = f"{len(result.trades):,} fill{'s' * (len(result.trades) != 1)}"
