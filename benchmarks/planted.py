@@ -1,9 +1,9 @@
 """Scoring a policy against the known optimum of the planted market."""
 
 import numpy as np
+import pandas as pd
 import torch
 
-import trl_trading as tt
 from trl_trading.data import Period, Planted
 from trl_trading.envs import Pieces, derive
 from trl_trading.evaluation.rollout import play
@@ -47,5 +47,8 @@ def score(policy, env, strength=0.001, threshold=0.44, bars=50_000):
     return expected_return(positions, signal, strength) / best
 
 
-def score_run(run, cfg, **market):
-    return score(tt.load_policy(run).to(cfg.device), tt.make_env(cfg), **market)
+def write_demonstrations(path, bars, threshold=0.44, discrete=False):
+    """An actions file of the band rule, for `env=weights` or for `env=positions`."""
+    positions = band_rule(bars.array("signal").T, threshold).T
+    pd.DataFrame(positions + discrete, bars.times, bars.assets).to_csv(path)
+    return path

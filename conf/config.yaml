@@ -2,10 +2,11 @@ defaults:
   - launch
   - _self_
   - data: file
-  - env: weights
   - transforms: default
+  - env: weights
   - policy: mlp
   - loss: ppo
+  - optional tuned@loss: ${env}/${loss}  # the loss's settings for another kind of env
   - collector: single
 
 seed: 0

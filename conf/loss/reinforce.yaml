@@ -3,6 +3,7 @@ lr: 0.0005
 schedule: linear
 max_grad_norm: 1.0
 sparsity: 0.15
+terms: {}
 gamma: 0.9
 lmbda: 1.0
 batch_size: 1024

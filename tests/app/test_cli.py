@@ -102,8 +102,11 @@ def test_backtest_starts_from_the_saved_config_and_applies_what_is_typed(cli, ti
     assert free["agent"]["costs"] == 0 < dear["agent"]["costs"]
     assert "not out of sample" in cli("backtest", run, "data.test_start=2000-01-05")
     for key, message in [
-        ("transforms.window.size=3", "'returns' as (2, 8, 1)"),
-        ("transforms.normalize=null", "cannot be dropped"),
+        ("transforms.window.size=3", "transforms.window cannot change"),
+        ("transforms.indicators.names=[rsi_14,macd,close_60_sma,volatility_20]", "cannot change"),
+        ("+transforms.p._target_=trl_trading.transforms.DrawdownPenalty", "cannot change"),
+        ("env.short=true", "would not use wider limits"),
+        ("transforms.normalize=null", "cannot change"),
         ("env=shares", "cannot be chosen anew"),
         ("frames=5", "no effect"),
     ]:

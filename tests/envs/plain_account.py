@@ -30,7 +30,7 @@ class PlainAccount:
         self.entry, self.stop, self.take = ([0.0 for _ in self.assets] for _ in range(3))
         self.mark = [1.0 for _ in self.assets]
         self.mark = self.prices("close", 0)
-        self.ruined = False
+        self.ruined, self.triggered = False, [False for _ in self.assets]
 
     def live(self, t, a):
         return not math.isnan(self.field["close"][t][a])
@@ -52,8 +52,9 @@ class PlainAccount:
             return 0.0
         b, value = self.b, abs(quantity) * price
         rate = b.sell_fee if quantity < 0 and b.sell_fee is not None else b.fee
-        spread = self.field[b.spread][t][a] if isinstance(b.spread, str) else b.spread
-        impact = b.impact * math.sqrt(abs(quantity) / self.volume(t, a))
+        last = max(row for row in range(t + 1) if self.live(row, a))
+        spread = self.field[b.spread][last][a] if isinstance(b.spread, str) else b.spread
+        impact = b.impact * math.sqrt(abs(quantity) / self.volume(t, a)) if last == t else 0
         return max(value * rate, b.min_fee) + value * (spread / 2 + impact)
 
     def book(self, t, a, quantity, price):
@@ -130,7 +131,7 @@ class PlainAccount:
                 self.entry[a] = (
                     kept * self.entry[a] + (self.held[a] - kept) * prices[a]
                 ) / self.held[a]
-                self.stop[a], self.take[a] = stops[a], takes[a]
+                self.stop[a], self.take[a], self.triggered[a] = stops[a], takes[a], False
 
     def accrue(self, prices, days):
         b, years = self.b, days / 365
@@ -138,7 +139,7 @@ class PlainAccount:
         owed = sum(-value for value in values if value < 0)
         self.cash += (
             max(self.cash - owed, 0) * ((1 + b.cash_rate) ** years - 1)
-            + min(self.cash, 0) * ((1 + b.loan_rate) ** years - 1)
+            + min(self.cash - owed, 0) * ((1 + b.loan_rate) ** years - 1)
             - owed * b.borrow_rate * years
             - sum(values) * b.funding_rate * days * 24 / b.funding_hours
         )
@@ -156,25 +157,34 @@ class PlainAccount:
                 if self.live(t, a):
                     self.book(t, a, -self.held[a], price)
 
-    def protect(self, t, opens):
-        high, low = self.prices("high", t), self.prices("low", t)
-        worst = [low[a] if self.held[a] > 0 else high[a] for a in self.assets]
-        exits, bounded = {}, list(worst)
+    def exits(self, t, low, high, gapped):
+        """`(price, is a stop)` by asset, for the positions whose level lies in this range."""
+        found = {}
         for a in self.assets:
             side = sign(self.held[a])
-            if not (side and self.stop[a] and self.live(t, a)):
+            if not (side and self.stop[a] and self.live(t, a)) or a in (gapped or ()):
                 continue
             stop = self.entry[a] * (1 - side * self.stop[a])
             take = self.entry[a] * (1 + side * self.take[a])
-            if side * opens[a] <= side * stop or side * opens[a] >= side * take:
-                exits[a] = bounded[a] = opens[a]
-            elif side * worst[a] <= side * stop:
-                exits[a] = bounded[a] = stop
-            elif low[a] <= take <= high[a]:
-                exits[a] = take
-        self.liquidate(t, opens, bounded)
-        for a, price in exits.items():
+            worst, best = (low[a], high[a])[::side]
+            if self.triggered[a] or side * worst <= side * stop:
+                found[a] = (worst if gapped is None else stop, True)
+            elif side * best >= side * take:
+                found[a] = (best if gapped is None else take, False)
+        return found
+
+    def leave(self, t, exits):
+        for a, (price, is_stop) in exits.items():
             self.book(t, a, self.capped(t, a, -self.held[a]), price)
+            self.triggered[a] = is_stop
+
+    def protect(self, t, opens, gapped):
+        high, low = self.prices("high", t), self.prices("low", t)
+        worst = [low[a] if self.held[a] > 0 else high[a] for a in self.assets]
+        exits = self.exits(t, low, high, gapped)
+        bounded = [exits[a][0] if a in exits and exits[a][1] else worst[a] for a in self.assets]
+        self.liquidate(t, opens, bounded)
+        self.leave(t, exits)
         if self.b.max_volume_share:
             self.liquidate(t, opens, worst)
 
@@ -188,15 +198,19 @@ class PlainAccount:
         self.accrue(self.mark, self.days[t + 1] - self.days[t] - 1)
         self.t = t = t + 1
         opens = self.prices("open", t)
+        gapped = self.exits(t, opens, opens, None)
+        self.leave(t, gapped)
         if self.b.fill == "next_open":
+            orders = [q * (a not in gapped) for a, q in enumerate(orders)]
             self.execute(t, orders, opens, stops, takes)
         self.accrue(opens, 1)
-        self.protect(t, opens)
+        self.protect(t, opens, gapped)
         self.mark = self.prices("close", t)
         for a in self.assets:
             self.missing[a] = 0 if self.live(t, a) else self.missing[a] + 1
             if self.missing[a] >= self.b.delist_after:
                 value = self.held[a] * self.mark[a]
-                self.cash += value - abs(value) * self.b.delist_haircut
+                usual = self.cost(t, a, -self.held[a], self.mark[a])
+                self.cash += value - abs(value) * self.b.delist_haircut - usual
                 self.held[a] = 0.0
         self.ruined |= self.equity(self.mark) <= 1e-12 * before

@@ -104,6 +104,7 @@ def test_cash_earns_its_rate_over_a_calendar_year_of_weekdays():
     ("weight", "terms", "change"),
     [
         (3.0, {"leverage": 3, "loan_rate": 0.1}, -2000 * (1.1 ** (3 / 365) - 1)),
+        (-3.0, {"short": True, "leverage": 3, "loan_rate": 0.1}, 0),
         (-1.0, {"short": True, "borrow_rate": 0.365}, -3),
         (-1.0, {"short": True, "cash_rate": 0.1}, 1000 * (1.1 ** (3 / 365) - 1)),
         (1.0, {"funding_rate": 0.0001}, -0.9),
@@ -137,3 +138,9 @@ def test_a_short_opened_on_monday_does_not_pay_for_the_weekend():
 def test_terms_that_cannot_work_are_refused_by_name(terms, named):
     with pytest.raises(tt.UserError, match=named):
         Broker(**terms)
+
+
+def test_the_proceeds_of_a_short_do_not_repay_a_loan():
+    bars = bars_of({"A": [10, 10], "B": [10, 10]}, freq="365D")
+    result = trade(bars, [[2.0, -1.0]], fill="close", short=True, leverage=3, loan_rate=0.1)
+    assert values(result) == [1000, 900]

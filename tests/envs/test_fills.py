@@ -110,3 +110,9 @@ def test_finrls_account_is_reproduced_on_every_day():
     traded = result.trades.pivot(index="time", columns="asset", values="quantity")
     on_arrival = traded.reindex(expected.index).fillna(0).cumsum().shift(fill_value=0)
     assert (on_arrival == expected[list(bars.assets)]).all(axis=None)
+
+
+def test_a_sale_at_one_assets_close_cannot_pay_for_anothers_open():
+    bars = bars_of({"A": [100, 100], "B": [100, 200]}, open={"A": [NAN, NAN], "B": [100, 100]})
+    result = trade(bars, [[0, 1.0]], cash=0, holdings={"A": 10})
+    assert fills(result)[1] == (1, 5, 200, "cash")

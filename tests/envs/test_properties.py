@@ -100,11 +100,11 @@ def test_equity_changes_only_by_price_moves_and_costs(bars, scheme, terms, seed)
 @given(markets, schemes, terms(COSTS), seeds)
 def test_cash_is_never_negative_without_leverage(bars, scheme, terms, seed):
     env = account(bars, scheme=scheme, num_envs=16, **terms)
-    # A short that is closed by force can cost more than the account has; nothing else can.
-    forced = terms.get("short") and (scheme.brackets or "delist_after" in terms)
+    # An exit by force can cost more than the account has, for a short or at a minimum fee.
+    forced = (scheme.brackets or "delist_after" in terms) and {"short", "min_fee"} & set(terms)
     for step in episode(env, random_actions(env, seed)):
         after = step["next"]
-        if not forced and not (scheme.brackets and "min_fee" in terms):
+        if not forced:
             assert (after["cash"][~after["terminated"]] >= -1e-7).all()
         assert terms.get("short") or (after["position"] >= 0).all()
 

@@ -135,3 +135,10 @@ def test_a_day_that_ends_early_is_not_foreseen():
 def test_what_cannot_work_on_the_data_is_refused(options, message):
     with pytest.raises(tt.UserError, match=message):
         account(bars_of([1, 2, 3]), **options)
+
+
+def test_a_stop_that_the_volume_cuts_goes_on_selling():
+    fields = {"open": [100] * 4, "high": [100, 100, 100, 120], "low": [100, 100, 90, 100]}
+    bars = bars_of([100] * 4, volume=[999, 999, 10, 999], **fields)
+    result = trade(bars, [LONG], scheme=Brackets([0.05], [0.1]), max_volume_share=0.1)
+    assert fills(result)[1:] == [(2, -1, 95, "stop_loss"), (3, -9, 100, "stop_loss")]

@@ -2,7 +2,7 @@
 
 import torch
 
-from trl_trading.transforms import Observation, Reward, market_feature
+from trl_trading.transforms import Observation, Overlay, Reward, market_feature
 
 
 @market_feature
@@ -77,3 +77,25 @@ class Broken(Observation):
         values = torch.zeros(len(tensordict), 2, 1)
         values[tensordict["bar"] == 100, 1] = torch.nan
         return values
+
+
+@market_feature
+def next_range(bars):
+    return (bars["high"] / bars["low"]).shift(-1)
+
+
+class Body(Observation):
+    shape = (3, 1)
+
+    def __init__(self):
+        super().__init__("Body")
+
+    def observe(self, tensordict):
+        market, coming = self.env.market, tensordict["bar"] + 1
+        return (market.close[coming] > market.open[coming]).float().unsqueeze(-1)
+
+
+class Timing(Overlay):
+    def adjust(self, orders, state):
+        rises = self.env.market.close[state.bar + 1] > self.env.market.open[state.bar + 1]
+        return orders._replace(quantity=orders.quantity * rises)

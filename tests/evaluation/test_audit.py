@@ -54,13 +54,16 @@ def test_an_honest_feature_passes():
         "shifted",
         "coarse_too_early",
         "survivors",
+        "next_range",
+        "Body",
+        "Timing",
         "Peek",
         "Hindsight",
     ],
 )
 def test_a_leak_is_caught_and_named(name):
     (found,) = findings(getattr(leaky, name), random_bars(bars=300, freq="h"))
-    key = "reward" if name == "Hindsight" else name
+    key = {"Hindsight": "reward", "Timing": "order"}.get(name, name)
     assert found.kind == "leak" and found.message.startswith(f"it ({name}) leaks through '{key}'")
 
 
@@ -77,7 +80,8 @@ def test_columns_are_held_against_the_next_return(cli, correlation, said, status
 
 def test_tomorrows_close_in_a_column_is_a_leak(cli):
     table = random_frame(assets=1)
-    table.assign(target=table["close"].shift(-1)).to_csv("p.csv", index=False)
+    adjusted = table["close"] * np.linspace(0.2, 1, len(table))
+    table.assign(adj_close=adjusted, target=table["close"].shift(-1)).to_csv("p.csv", index=False)
     assert "'target' leaks" in cli("train", "data.path=p.csv", "data.features=[target]", status=2)
 
 

@@ -3,12 +3,15 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from torchrl.envs import StepCounter
 
 import trl_trading as tt
-from tests.helpers import account, bars_of, fills, trade
-from trl_trading.envs import MaxDrawdown, Shares
-from trl_trading.evaluation import replay
+from tests.helpers import account, bars_of, fills, scripted, trade
+from trl_trading.data import Period
+from trl_trading.envs import MaxDrawdown, Shares, Weights
+from trl_trading.evaluation import Validation, replay
 from trl_trading.evaluation.report import write_report
+from trl_trading.transforms import LogReturn
 
 NAN = np.nan
 
@@ -74,3 +77,21 @@ def test_asset_names_stay_text(tmp_path):
     write_report(tmp_path / "r.html", "<b>", {"R": result}, config="a: <img src=x>")
     body = (tmp_path / "r.html").read_text().partition("<body>")[2]
     assert "<img" not in body and "\\u003cimg" not in body and "<h1>&lt;b&gt;" in body
+
+
+def test_buy_and_hold_buys_an_asset_whose_first_fill_lapsed():
+    bars = bars_of({"A": [10, NAN, 10, 10, 20], "B": [10] * 5})
+    assert trade(bars, []).equity["buy_and_hold"].iloc[-1] == pytest.approx(1500)
+
+
+def test_a_replay_counts_what_it_leaves_alone_against_the_gross_limit(tmp_path):
+    (tmp_path / "a.csv").write_text("time,A,B\n2021-01-04,,0.4\n2021-01-05,0.5,\n")
+    env = account(bars_of({"A": [1] * 3, "B": [1] * 3}), scheme=Weights(max_gross=0.5))
+    assert replay(tmp_path / "a.csv", env).weights.iloc[-1].tolist() == pytest.approx([0.1, 0.4])
+
+
+def test_validation_runs_on_when_a_transform_truncates():
+    bars = bars_of(1.01 ** np.arange(30))
+    env = account(bars, LogReturn(1), StepCounter(max_steps=5), fill="close")
+    score = Validation(env, Period.whole(bars))(scripted(env, [1.0] * 29))["score"]
+    assert score == pytest.approx(np.log(1.01))

@@ -83,3 +83,8 @@ def test_a_stop_loss_is_measured_from_the_average_price_and_has_a_cooldown():
     overlay = T.StopLoss(0.1, cooldown=2)
     result = trade(bars, [1, 1, 0, 1, 1, 1], overlay, scheme=Signals(stake=1))
     assert fills(result)[2:] == [(3, -2, 99, "stop_loss"), (6, 1, 120, "order")]
+
+
+def test_a_gap_through_the_stop_comes_before_an_order_to_add():
+    result = trade(bars_of([100, 100, 90], open=[100, 100, 90]), [0.2, 1.0], T.StopLoss(0.05))
+    assert fills(result)[1:] == [(2, -2, 90, "stop_loss")]

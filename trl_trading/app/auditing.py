@@ -1,6 +1,5 @@
 """`audit`, and the quick one that `train` runs first."""
 
-import copy
 import logging
 from collections.abc import Sequence
 
@@ -10,10 +9,10 @@ from trl_trading.app import console, parts
 from trl_trading.app.config import Config
 from trl_trading.app.process import isolated
 from trl_trading.data import Bars
-from trl_trading.envs.wrapping import trading_env
+from trl_trading.envs.wrapping import independent, is_shipped, trading_env
 from trl_trading.errors import UserError
 from trl_trading.evaluation.audit import Finding, audit
-from trl_trading.evaluation.foresight import check_foresight, is_shipped
+from trl_trading.evaluation.foresight import check_foresight
 from trl_trading.transforms import Columns
 
 log = logging.getLogger(__name__)
@@ -31,7 +30,7 @@ def command(config: Config, run: str | None) -> int:
 
 def before_training(config: Config, bars: Bars, passed: Sequence[Transform]) -> None:
     """Stop on a leak in the user's own transforms or columns."""
-    transforms = [*parts.make_transforms(config), *passed]
+    transforms = parts.make_transforms(config, passed)
     own = not all(map(is_shipped, transforms))
     if not own and not any(isinstance(each, Columns) for each in transforms):
         return
@@ -44,15 +43,10 @@ def before_training(config: Config, bars: Bars, passed: Sequence[Transform]) -> 
 
 def _findings(config: Config, bars: Bars, passed: Sequence[Transform], cuts: int) -> list[Finding]:
     def pipeline() -> dict[str, Transform]:
-        return parts.named_transforms(config, [_untouched(each) for each in passed])
+        return parts.named_transforms(config, [independent(each) for each in passed])
 
     with isolated(config.seed, config.threads, parts.make_device(config.device)):
         transforms = list(pipeline().values())
         env = parts.market_env(config, bars, parts.make_periods(config, bars).train, transforms)
         altered = audit(trading_env(env), pipeline, cuts) if cuts else []
         return altered + check_foresight(bars, transforms)
-
-
-def _untouched(transform: Transform) -> Transform:
-    """A copy that shares nothing with the user's object."""
-    return copy.deepcopy(transform.clone() if isinstance(transform, Transform) else transform)

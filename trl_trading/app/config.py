@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,7 +12,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import Field
 
 from trl_trading.app.overrides import escape, protect
@@ -41,9 +41,9 @@ class Config:
     validate_every: Count | None
     audit: bool
     out: str | None
-    data: Node
+    data: Node = field(default_factory=dict)
     env: Node
-    transforms: dict[str, Node | None] | None
+    transforms: dict[str, Node | None] | None = None
     policy: Node
     loss: Node
     collector: Node
@@ -140,6 +140,8 @@ def _explain(error: Exception, name: str) -> str:
         return f"{swept[1]} has several values. Add -m to sweep them, or write a list as [a,b]."
     if exists := re.search(r"An item is already at '(.+?)'", text):
         return f"{exists[1]} is there already. Set it without the +."
+    if isinstance(error, MissingMandatoryValue):
+        return f"{error.full_key} is required. Give it a value."
     return text.splitlines()[0]
 
 
@@ -150,7 +152,10 @@ def _unknown(key: str, name: str) -> str:
     homes = [
         f"{group}={file.stem}"
         for file in sorted((CONF / group).glob("*.yaml"))
-        if rest in OmegaConf.load(file) and file.stem not in ("account", "common")
+        if file.stem not in ("account", "common")
+        and any(
+            each in (rest, key) for each in _dotted(OmegaConf.to_container(OmegaConf.load(file)))
+        )
     ]
     if homes:
         return f"{key} belongs to {' or '.join(homes)}. Choose that, or drop the key."

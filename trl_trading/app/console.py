@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
-from trl_trading.data import Bars
+from trl_trading.envs.market import Market
 from trl_trading.evaluation import Result, summary
 
 _NAMED = 4
@@ -34,15 +34,17 @@ def table(frame: pd.DataFrame) -> None:
     console.print(shown)
 
 
-def result(heading: str, outcome: Result) -> None:
+def result(heading: str, outcome: Result | str) -> None:
+    if isinstance(outcome, str):
+        return say(f"{heading}: {outcome}")
     say(f"\n{heading}: {summary.span(outcome)}")
     table(summary.figures(outcome))
     say("\n".join(summary.remarks(outcome)))
 
 
-def data(bars: Bars) -> None:
+def data(market: Market) -> None:
     """Say what the bars span, and which assets do not have all of them."""
-    count = len(bars.assets)
+    bars, count = market.bars, len(market.bars.assets)
     say(
         f"Data: {len(bars):,} bars of {count} asset{'s' * (count > 1)}, "
         f"{bars.label(0)} to {bars.label(-1)}."
@@ -53,6 +55,11 @@ def data(bars: Bars) -> None:
         ("Listed late", first > 0, lambda i: bars.label(first[i])),
         ("Ended early", last < len(bars) - 1, lambda i: bars.label(last[i])),
         ("Gaps", gaps > 0, lambda i: f"{gaps[i]:,} bar{'s' * int(gaps[i] > 1)}"),
+        (
+            "Closed out in gaps longer than env.delist_after",
+            market.revived,
+            lambda _: "it trades again",
+        ),
     ]
     for title, which, detail in notes:
         if len(found := np.flatnonzero(which)):

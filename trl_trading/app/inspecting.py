@@ -20,7 +20,9 @@ from trl_trading.evaluation import result
 from trl_trading.evaluation.backtest import result_of
 from trl_trading.evaluation.rollout import play
 from trl_trading.policies import Specs
+from trl_trading.transforms import Overlay, Penalty, PotentialShaping, Reward
 
+_SHOWN = (Overlay, Penalty, PotentialShaping, Reward)  # may differ from a saved policy's own
 _SHOWN_ENTRIES = 6
 
 
@@ -33,14 +35,14 @@ def command(config: Config, run: str | None, steps: int) -> None:
         if run is None:
             policy, env = None, parts.make_env(config)
         else:
-            policy, env = on_test_period(SavedPolicy.open(Path(run)), config)
+            policy, env = on_test_period(SavedPolicy.open(Path(run)), config, changeable=_SHOWN)
         env = derive(env, num_envs=1, record=True, seed=config.seed)
         episode: TensorDictBase = torch.cat(list(play(env, policy or env.rand_action))).cpu()
         base = trading_env(env)
         outcome = result_of(base)
     bars = base.bars
     times = pd.Index([bars.label(bar) for bar in episode[keys.BAR].tolist()], name="decided at")
-    console.data(bars)
+    console.data(base.market)
     who = "random actions" if run is None else "the saved policy"
     console.say(f"\nWhat the policy sees, over {len(episode):,} decisions with {who}:")
     console.table(_observations(episode, Specs.of(env)))

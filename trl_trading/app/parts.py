@@ -1,13 +1,13 @@
 """Building the data, the env and the learner that a config describes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from inspect import signature
 from typing import Any
 
 import pandas as pd
 import torch
-from torchrl.envs import Compose, Transform, TransformedEnv
+from torchrl.envs import Compose, InitTracker, Transform, TransformedEnv
 
 from trl_trading import envs
 from trl_trading.app import targets
@@ -15,10 +15,11 @@ from trl_trading.app.config import Config, Node
 from trl_trading.data import Bars, Period, Periods, load_bars, split
 from trl_trading.data.source import Source
 from trl_trading.envs.episodes import Episodes
+from trl_trading.envs.fitness import check_transforms
 from trl_trading.envs.rules import Rule
 from trl_trading.envs.wrapping import frozen
 from trl_trading.errors import OptionError, UserError
-from trl_trading.losses import Recipe
+from trl_trading.losses import Recipe, Teacher, Term
 from trl_trading.options import checked, suggest
 from trl_trading.policies import Encoder, Specs
 from trl_trading.policies.networks import EncoderFactory
@@ -56,18 +57,33 @@ def make_env(
     if split not in Periods._fields:
         raise UserError(f"split={split!r} is not a period. {suggest(split, Periods._fields)}")
     config = Config.of(cfg)
+    if is_gym(config):
+        base = make_gym(config).make(config.seed, make_device(config.device))
+        return TransformedEnv(base, Compose(InitTracker(), *make_transforms(config, transforms)))
     panel = make_bars(config, bars)
     period = getattr(make_periods(config, panel), split)
     pipeline = make_transforms(config, transforms)
     return market_env(config, panel, period, pipeline, None if split == "train" else envs.Pieces())
 
 
+def is_gym(config: Config) -> bool:
+    return config.env.get("_target_") == "trl_trading.envs.Gym"
+
+
+def make_gym(config: Config) -> envs.Gym:
+    if config.data:
+        raise UserError("data has no effect on env=gym. Leave it out.")
+    return targets.build(config.env, "env", envs.Gym)
+
+
 def make_bars(config: Config, given: Bars | pd.DataFrame | None = None) -> Bars:
+    if is_gym(config):
+        raise UserError("This works on a market, not on env=gym. Use a trading env.")
     node = dict(config.data)
     with targets.under("data"):
         _take(node, DataUse)
     source = targets.build(node, "data", Source)
-    if isinstance(given, pd.DataFrame):
+    if not isinstance(given, Bars | None):
         return load_bars(given, adjust=node.get("adjust", True), stamp=node.get("stamp", "start"))
     return source.load() if given is None else given
 
@@ -140,14 +156,32 @@ def market_env(
             seed=config.seed,
             **own,
         )
+        check_transforms(base, transforms)
         env = TransformedEnv(base, Compose(*transforms).to(base.device))
         # Build the tables and plan the episodes now, so that bad input is refused at once.
         _ = env.observation_spec, env.state_spec, base.plan
     return env
 
 
-def make_recipe(config: Config) -> Recipe:
-    return targets.build(config.loss, "loss", Recipe)
+def make_recipe(config: Config, teacher: Callable[[str], Teacher] | None = None) -> Recipe:
+    """The loss. Without `teacher`, which finds one by name, it can only rebuild its policy."""
+
+    def taught(node: Node, key: str) -> Node:
+        name = node.get(key)
+        return node | {key: teacher(name)} if teacher and isinstance(name, str) else node
+
+    node = taught(config.loss, "demonstrations")
+    if isinstance(terms := node.get("terms"), dict):
+        node = node | {
+            "terms": {
+                name: targets.build(taught(term, "teacher"), f"loss.terms.{name}", Term)
+                for name, term in terms.items()
+                if teacher and isinstance(term, dict)
+            }
+        }
+        for name in (name for name, term in terms.items() if not isinstance(term, dict | None)):
+            raise UserError(f"loss.terms.{name} names no class. Write +loss.terms.{name}._target_=")
+    return targets.build(node, "loss", Recipe)
 
 
 def make_encoder(config: Config) -> EncoderFactory:

@@ -1,5 +1,6 @@
 """A policy on disk: JSON and safetensors, with all that it needs to act."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,12 +11,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from tensordict import TensorDict
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torchrl.envs import EnvBase, Transform
 
 from trl_trading.app import folders, parts
 from trl_trading.app.config import Config
 from trl_trading.app.process import isolated
-from trl_trading.envs.wrapping import pipeline
+from trl_trading.envs.wrapping import frozen, pipeline
 from trl_trading.errors import UserError
 from trl_trading.policies import Networks, Policy, Specs
 
@@ -54,7 +56,7 @@ class SavedPolicy:
         self.folder.mkdir(parents=True, exist_ok=True)
         _save(policy.state_dict(), self.folder / "weights.safetensors")
         names = _names(transforms := pipeline(env))
-        states = {name: each.state_dict() for name, each in zip(names, transforms, strict=True)}
+        states = {name: _state(frozen(each)) for name, each in zip(names, transforms, strict=True)}
         _save(
             TensorDict(states).flatten_keys("/").to_dict(), self.folder / "transforms.safetensors"
         )
@@ -85,7 +87,9 @@ class SavedPolicy:
             (state.setdefault(entry, {}) if inner else state)[(inner or [entry])[0]] = value
         for name, transform in zip(_names(transforms), transforms, strict=True):
             if name in states:
-                transform.load_state_dict(states.pop(name))
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "VecNorm wasn't initialized")
+                    transform.load_state_dict(states.pop(name))
         for name in states:
             raise UserError(
                 f"The policy was trained with the statistics of {name.partition('#')[0]}, so that "
@@ -97,6 +101,10 @@ def _names(transforms: Sequence[Transform]) -> list[str]:
     """Names that stay the same when other kinds of transform are added or dropped."""
     kinds = [type(each).__name__ for each in transforms]
     return [f"{kind}#{kinds[:index].count(kind)}" for index, kind in enumerate(kinds)]
+
+
+def _state(transform: Transform) -> dict[str, Any]:
+    return {name: v for name, v in transform.state_dict().items() if not is_lazy(v)}
 
 
 def _save(state: dict[str, Any], path: Path) -> None:

@@ -15,7 +15,9 @@ from trl_trading.envs import Pieces
 from trl_trading.errors import UserError
 from trl_trading.policies import Policy, Specs
 from trl_trading.policies.specs import Key, Shape
+from trl_trading.transforms import Overlay
 
+Kinds = tuple[type[Transform], ...]
 log = logging.getLogger(__name__)
 
 
@@ -24,6 +26,7 @@ def on_test_period(
     config: Config,
     bars: Bars | pd.DataFrame | None = None,
     transforms: Sequence[Transform] = (),
+    changeable: Kinds = (Overlay,),
 ) -> tuple[Policy, TransformedEnv]:
     """The policy, and an env from the time its test period began, with its fitted statistics."""
     if not saved.market:
@@ -44,19 +47,30 @@ def on_test_period(
             "Results before then are not out of sample."
         )
     period = Period("test", row, len(panel), range(row))
-    pipeline = restored_transforms(saved, config, transforms)
+    pipeline = restored_transforms(saved, config, transforms, changeable)
     env = parts.market_env(config, panel, period, pipeline, Pieces())
     return fitted(saved, policy, Specs.of(env)).to(env.device), env
 
 
 def restored_transforms(
-    saved: SavedPolicy, config: Config, passed: Sequence[Transform] = ()
+    saved: SavedPolicy,
+    config: Config,
+    passed: Sequence[Transform] = (),
+    changeable: Kinds = (Overlay,),
 ) -> list[Transform]:
     if [type(each).__name__ for each in passed[: len(saved.passed)]] != saved.passed:
         raise UserError(
             f"This run was trained with {', '.join(saved.passed)} passed in Python. Pass the same "
             "again as transforms=[...], or train with +transforms.NAME._target_=... instead."
         )
+    before = parts.named_transforms(saved.config)
+    for name, transform in (before | parts.named_transforms(config)).items():
+        nodes = [(c.transforms or {}).get(name.partition(".")[2]) for c in (saved.config, config)]
+        if nodes[0] != nodes[1] and not isinstance(transform, changeable):
+            raise UserError(
+                f"{name} cannot change for a trained policy: it would misread what it sees, or "
+                "nothing would differ. Change an overlay instead, or train a new policy."
+            )
     pipeline = parts.make_transforms(config, passed)
     saved.restore(pipeline)
     return pipeline
@@ -82,6 +96,11 @@ def fitted(saved: SavedPolicy, policy: Policy, specs: Specs) -> Policy:
         raise UserError(
             f"The policy picks among {trained.choices or 'continuous'} actions, but this env has "
             f"{specs.choices or 'continuous ones'}. Leave the action scheme as it was."
+        )
+    if specs.low and (min(specs.low) < min(trained.low) or max(specs.high) > max(trained.high)):
+        raise UserError(
+            f"The policy's actions run from {min(trained.low):g} to {max(trained.high):g}, so it "
+            "would not use wider limits. Leave env.short and the limits as they were."
         )
     if specs.assets == trained.assets:
         return policy  # with its own bounds, so that it asks for what it always has

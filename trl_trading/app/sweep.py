@@ -18,6 +18,8 @@ from trl_trading.app.config import explained
 from trl_trading.app.overrides import key_of, value_of
 from trl_trading.errors import UserError
 
+_SHOWN = ("sharpe", "total_return", "max_drawdown", "turnover")
+
 
 class Sweep:
     """Jobs may run in other processes, so each leaves its outcome in a file for `report`."""
@@ -88,5 +90,5 @@ class Sweep:
         figures = {"score": json.loads((folder / "run.json").read_text())["valid_score"]}
         if (path := folder / "valid" / "metrics.json").exists():
             agent = json.loads(path.read_text())["agent"]
-            figures |= {k: agent[k] for k in ("sharpe", "total_return", "max_drawdown", "turnover")}
+            figures |= {name: agent[name] for name in _SHOWN if name in agent}
         return figures

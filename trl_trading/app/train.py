@@ -10,12 +10,13 @@ from typing import Any
 import pandas as pd
 from torchrl.envs import Transform
 
-from trl_trading.app import auditing, console, folders, parts, runs, targets
+from trl_trading.app import console, folders, parts, runs, targets
 from trl_trading.app.config import Config
 from trl_trading.app.policy_folder import SavedPolicy
 from trl_trading.app.process import isolated
+from trl_trading.app.tasks import GymTask, MarketTask
+from trl_trading.app.teaching import find_teacher
 from trl_trading.data import Bars
-from trl_trading.evaluation import Validation, evaluate
 from trl_trading.evaluation.report import write_report
 from trl_trading.training import Trainer
 from trl_trading.training.collectors import Collection
@@ -56,22 +57,19 @@ class Job:
         transforms: Sequence[Transform],
         quiet: bool,
     ) -> None:
-        recipe = parts.make_recipe(config)
-        self.label = f"{recipe.name}_{config.policy.get('_target_', '').rpartition('.')[2].lower()}"
+        network = config.policy.get("_target_", "").rpartition(".")[2].lower()
+        self.label = f"{parts.make_recipe(config).name}_{network}"
         self.folder = folders.choose(config.out, self.label, ("valid", "test", runs.OWN_BARS))
         self.quiet, self.passed = quiet, [type(each).__name__ for each in transforms]
-        self.bars = parts.make_bars(config, bars)
-        self.periods = parts.make_periods(config, self.bars)
-        if config.audit:
-            auditing.before_training(config, self.bars, transforms)
-        pipeline = parts.make_transforms(config, transforms)
-        self.env = parts.market_env(config, self.bars, self.periods.train, pipeline)
+        self.task = (GymTask if parts.is_gym(config) else MarketTask)(config, bars, transforms)
+        self.env = self.task.env
+        recipe = parts.make_recipe(config, lambda name: find_teacher(name, self.env))
         self.trainer = Trainer(
             recipe.learner(self.env, parts.make_encoder(config)),
             self.env,
             frames=config.frames,
             collector=targets.build(config.collector, "collector", Collection),
-            validate=Validation(self.env, self.periods.valid, recipe.utility),
+            validate=self.task.validation(recipe),
             validate_every=config.validate_every,
         )
         self.config = replace(config, frames=self.trainer.budget, out=str(self.folder))
@@ -79,12 +77,13 @@ class Job:
     def start(self, keep_bars: bool) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         data = self.config.data
-        if keep_bars:
-            self.bars.to_frame().to_parquet(self.folder / runs.OWN_BARS)
+        if keep_bars and isinstance(self.task, MarketTask):
+            bars = self.task.bars
+            bars.to_frame().to_parquet(self.folder / runs.OWN_BARS)
             source = {
                 "_target_": "trl_trading.data.Files",
                 "adjust": False,
-                "stamp": self.bars.stamp,
+                "stamp": bars.stamp,
             }
             use = {name: data[name] for name in vars(parts.data_use(self.config)) if name in data}
             data = use | source | {"path": str(self.folder / runs.OWN_BARS)}
@@ -97,7 +96,7 @@ class Job:
     def train(self) -> None:
         trainer, remark = self.trainer, ""
         if not self.quiet:
-            console.data(self.bars)
+            self.task.introduce()
         try:
             with console.progress(f"Training {self.label}", trainer.budget, not self.quiet) as show:
                 for row in trainer.rounds():
@@ -108,21 +107,12 @@ class Job:
             trainer.source.close()
 
     def finish(self) -> None:
-        trainer, bars, periods = self.trainer, self.bars, self.periods
+        trainer, market = self.trainer, self.task.market
         policy, curve = trainer.kept(), pd.DataFrame(trainer.curve)
-        market = {
-            "assets": bars.assets,
-            "bar_seconds": bars.bar_size.total_seconds(),
-            "valid_start": bars.label(periods.valid.start),
-            "test_start": bars.label(periods.test.start),
-        }
         saved = SavedPolicy(self.folder / "policy", self.config, policy.specs, market, self.passed)
         saved.write(policy, self.env)
         curve.to_csv(self.folder / "curve.csv", index=False)
-        valid, test = (evaluate(policy, self.env, period) for period in periods[1:])
-        valid.save(self.folder / "valid")
-        test.save(self.folder / "test")
-        results = {"Test period": test, "Validation period, on which the policy was chosen": valid}
+        results = self.task.judge(policy, self.folder)
         write_report(
             self.folder / "report.html",
             f"{self.label} in {self.folder.name}",
@@ -149,7 +139,7 @@ class Job:
             "final_weights": trainer.weights_hash() if finished else None,
             "kept_at": trainer.best.get("frames"),
             "valid_score": trainer.best.get("score"),
-            "data_hash": self.bars.fingerprint(),
+            "data_hash": self.task.data_hash,
             "versions": {
                 "python": platform.python_version(),
                 **{n: version(n) for n in _LIBRARIES},

@@ -39,6 +39,29 @@ class Planted(Source):
         return hourly_bars(returns, signal)
 
 
+@checked
+@dataclass(frozen=True)
+class Delayed(Source):
+    """Hourly bars whose `signal` shows 1 or -1 once, and moves the price `delay` bars later.
+
+    It is 0 on the bars between, so only a policy that remembers can earn it.
+    """
+
+    bars: Count = 40_000
+    delay: Count = 4
+    strength: Fraction = 0.01
+    volatility: Positive = 0.005
+    seed: Natural = 0
+
+    def load(self) -> Bars:
+        rng = np.random.default_rng(self.seed)
+        shown = np.arange(self.bars)[:, None] % (self.delay + 2) == 0
+        signal = rng.choice([-1.0, 1.0], (self.bars, 1)) * shown
+        returns = rng.normal(0, self.volatility, signal.shape)
+        returns[self.delay :] += self.strength * signal[: -self.delay]
+        return hourly_bars(returns, signal)
+
+
 def hourly_bars(returns: np.ndarray, signal: np.ndarray) -> Bars:
     """Bars with these `[time, asset]` simple returns, from a price of 100."""
     close = 100 * np.cumprod(np.maximum(1 + returns, 0.01), axis=0)

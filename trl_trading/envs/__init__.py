@@ -2,6 +2,7 @@
 
 from trl_trading.envs.broker import Broker
 from trl_trading.envs.episodes import Pieces, RandomEpisodes
+from trl_trading.envs.gym import Gym
 from trl_trading.envs.rules import FlattenAt, MaxDrawdown, MaxTurbulence, ProfitTarget
 from trl_trading.envs.schemes import ActionScheme, Brackets, Positions, Shares, Signals, Weights
 from trl_trading.envs.state import Orders, State
@@ -13,6 +14,7 @@ __all__ = [
     "Brackets",
     "Broker",
     "FlattenAt",
+    "Gym",
     "MaxDrawdown",
     "MaxTurbulence",
     "Orders",

@@ -27,6 +27,7 @@ class ActionsFile:
 
     Attributes:
         first: the bar of the earliest row.
+        last: of the latest.
     """
 
     def __init__(self, path: str | Path, env: TradingEnv) -> None:
@@ -50,18 +51,23 @@ class ActionsFile:
                 hint = suggest(asset, bars.assets)
                 raise UserError(f"{path} has a column {asset!r}, which is not an asset. {hint}")
             values[rows, bars.assets.index(asset)] = read_numbers(table, label)
-        self.first = int(rows.min())
+        self.env, self.first, self.last = env, int(rows.min()), int(rows.max())
         self.given = env.market.tensor(~np.isnan(values))
         self.actions = _checked(env.market.tensor(np.nan_to_num(values)), env, str(path))
 
-    def act(self, tensordict: TensorDictBase, env: TradingEnv) -> TensorDictBase:
+    def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Write the action for each account's bar, and the orders that it stands for."""
-        bar = tensordict.get(keys.BAR)
-        given, action = self.given[bar], self.actions[bar]
-        if isinstance(env.scheme, Weights):
-            action = torch.where(given, action, env.state.weights)
-        orders = env.orders(tensordict.set(keys.ACTION, action).exclude(keys.ORDER))
-        return orders._replace(quantity=orders.quantity * given).write(tensordict)
+        env, bar = self.env, tensordict.get(keys.BAR)
+        given, action, state = self.given[bar], self.actions[bar], env.state_in(tensordict)
+        if not given.all():
+            stay = env.scheme.imitate(torch.zeros_like(state.position), state, env.action_spec)
+            action = torch.where(given, action, stay)
+        if isinstance(env.scheme, Weights):  # what is not traded counts against the gross limit
+            state = state._replace(tradable=state.tradable & given)
+        orders = env.scheme.orders(action, state)
+        reason = env.scheme.explain(action * given, state)
+        orders = orders._replace(quantity=orders.quantity * given, reason=reason)
+        return orders.write(tensordict.set(keys.ACTION, action))
 
 
 def _checked(actions: torch.Tensor, env: TradingEnv, path: str) -> torch.Tensor:

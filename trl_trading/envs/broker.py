@@ -68,7 +68,7 @@ class Broker:
                 f"={self.maintenance_margin:g} would liquidate a full position at "
                 f"env.leverage={self.leverage:g} at once. Keep it below {1 / self.leverage:g}.",
             )
-        if self.loan_rate and self.leverage <= 1 and not self.funding_rate and self.cash >= 0:
+        if self.loan_rate and not self.on_margin and not self.funding_rate and self.cash >= 0:
             raise OptionError("loan_rate", " is paid on loans. Raise env.leverage, or drop it.")
         if self.funding_hours != 8 and not self.funding_rate:
             raise OptionError("funding_hours", " needs env.funding_rate. Set that, or drop it.")

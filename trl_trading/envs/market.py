@@ -16,15 +16,17 @@ class Market:
     """`[time, asset]` float64 tables on one device. Prices and volume are per contract.
 
     Where an asset has no price, every table of prices holds its last close, or 1 before it lists;
-    `live` is False there, so nothing trades at those. A bar without an open is treated as if all
-    of it happened at its close.
+    `live` is False there, so nothing trades at those. If an asset lacks an open, all of that
+    bar happens at its close for every asset: a sale at one's close cannot pay for another's open.
     """
 
     def __init__(self, bars: Bars, broker: Broker, device: torch.device) -> None:
         self.bars, self.device = bars, device
         self.multiplier = np.array(per_asset("multiplier", broker.multiplier, bars.assets, 1.0))
         close = bars["close"].ffill().fillna(1.0).to_numpy()
-        has_open = ~np.isnan(bars.array("open")) if "open" in bars else np.zeros_like(bars.priced)
+        lacks_open = np.isnan(bars.array("open")) if "open" in bars else True
+        self.has_opens = ~(bars.priced & lacks_open).any(1, keepdims=True)
+        has_open = bars.priced & self.has_opens
         opening, high, low = (
             np.where(has_open, bars.array(name), np.nan) if name in bars else close
             for name in ("open", "high", "low")
@@ -43,7 +45,7 @@ class Market:
 
         # Years from the previous close to each bar's open, and from its open to its close.
         elapsed = np.append(0.0, clock.years_between(bars.times))[:, None]
-        during = np.minimum(elapsed, bars.bar_size / clock.YEAR) * ("open" in bars)
+        during = np.minimum(elapsed, bars.bar_size / clock.YEAR) * self.has_opens
         self.years_before, self.years_during = self.tensor(elapsed - during), self.tensor(during)
 
         rows = np.arange(len(bars))[:, None]
@@ -51,6 +53,7 @@ class Market:
         self.listed = last_priced >= 0
         delisted = self.listed & (rows - last_priced >= broker.delist_after)
         self.delisted = self.tensor(delisted) if delisted.any() else None
+        self.revived = (delisted[:-1] & bars.priced[1:]).any(0)  # by asset; for a note alone
 
     def tensor(self, values: object) -> Tensor:
         return torch.tensor(np.ascontiguousarray(values), device=self.device)

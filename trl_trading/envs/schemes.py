@@ -44,6 +44,14 @@ class ActionScheme(ABC):
         """`[B, A]` `Reason`s for the orders that the scheme itself cut; asked in back-tests."""
         return None
 
+    def imitate(self, quantity: Tensor, state: State, spec: TensorSpec) -> Tensor:
+        """The action that comes nearest to ordering `quantity`, for learning from a baseline."""
+        if not isinstance(spec, Categorical):
+            raise UserError(f"{type(self).__name__} has no `imitate`, so no baseline can teach it.")
+        blank = torch.zeros_like(quantity, dtype=torch.int64)
+        offers = [self.orders(blank + choice, state).quantity for choice in range(spec.n)]
+        return (torch.stack(offers) - quantity).abs().argmin(0)
+
     def typical_size(self) -> float | None:
         """How large one entry of a continuous action usually is, if well below its bound."""
         return None
@@ -85,6 +93,10 @@ class Weights(ActionScheme):
         why = torch.where((action < 0) & (self._low == 0), Reason.NO_SHORT, Reason.WEIGHT_LIMIT)
         return why * cut
 
+    def imitate(self, quantity: Tensor, state: State, spec: TensorSpec) -> Tensor:
+        wanted = state._replace(position=state.position + quantity)
+        return wanted.weights.clamp(self._low, self._high)
+
     def typical_size(self) -> float:
         return self._gross / (len(self._high) + 1)
 
@@ -111,6 +123,9 @@ class Shares(ActionScheme):
     def orders(self, action: Tensor, state: State) -> Orders:
         # The nudge makes 0.29 of 100 shares 29, where floating point says 28.999...
         return Orders((action.double().clamp(-1, 1) * (self.max_shares * (1 + 1e-12))).trunc())
+
+    def imitate(self, quantity: Tensor, state: State, spec: TensorSpec) -> Tensor:
+        return (quantity / self.max_shares).clamp(-1, 1)
 
 
 @checked
@@ -188,9 +203,11 @@ class Brackets(ActionScheme):
     brackets = True
 
     def prepare(self, market: Market, broker: Broker) -> TensorSpec:
-        if lacking := [name for name in ("open", "high", "low") if name not in market.bars]:
+        lacking = [name for name in ("open", "high", "low") if name not in market.bars]
+        if lacking or market.has_opens.mean() < 0.5:
+            what = f"no {lacking[0]} column" if lacking else "an asset with no open"
             raise UserError(
-                f"env=brackets triggers within a bar, but the data has no {lacking[0]} column. "
+                f"env=brackets triggers within a bar, but the data has {what}. "
                 "Use data with one, or env=positions."
             )
         sides = (1.0, -1.0) if broker.short else (1.0,)

@@ -13,7 +13,7 @@ from trl_trading.envs.market import Market
 from trl_trading.envs.rules import Rule
 from trl_trading.envs.state import Orders, State
 from trl_trading.errors import OptionError
-from trl_trading.ledger import Fill, Quote, Reason, Terms
+from trl_trading.ledger import Fill, Quote, Range, Reason, Terms, Triggers
 
 
 class Simulator:
@@ -82,17 +82,15 @@ class Simulator:
             state = self._accrue(state, state.price, market.years_before.index_select(0, coming))
 
         opening = market.quote(coming, market.open.index_select(0, coming))
-        for why, due in self._at_open:
-            fill = ledger.close_out(state.account, due[coming], opening, self.terms, why)
-            state = self._book(state, coming, fill, journal)
-            if orders is not None:  # they were sized for the position that has just gone
-                orders = orders._replace(quantity=orders.quantity * (fill.quantity == 0))
+        state, exited = self._exit_at_open(state, coming, opening, journal)
         if orders is not None:
+            if exited is not None:  # they were sized for a position that has just gone
+                orders = orders._replace(quantity=orders.quantity * ~exited)
             state = self._trade(state, orders, coming, opening, journal)
         if self._accrues:
             state = self._accrue(state, opening.price, market.years_during.index_select(0, coming))
         if state.entry is not None or self.broker.on_margin:
-            state = self._protect(state, coming, opening, journal)
+            state = self._protect(state, coming, opening, exited, journal)
 
         closing = opening._replace(price=market.close.index_select(0, coming))
         for why, due in self._at_close:
@@ -101,7 +99,8 @@ class Simulator:
         if market.delisted is not None:
             gone = -state.position * market.delisted.index_select(0, coming)
             haircut = gone.abs() * closing.price * self.broker.delist_haircut
-            fill = Fill(gone, closing.price, haircut, Reason.DELISTED)
+            usual = ledger.trading_cost(gone, closing._replace(volume=None), self.terms)
+            fill = Fill(gone, closing.price, haircut + usual, Reason.DELISTED)
             state = self._book(state, coming, fill, journal)
         state = self._mark(state, coming, closing)
         if journal is not None:
@@ -143,30 +142,56 @@ class Simulator:
             take=torch.where(grows, none if orders.take is None else orders.take, state.take),
         )
 
-    def _protect(self, state: State, bar: Tensor, opening: Quote, journal: Journal | None) -> State:
+    def _exit_at_open(
+        self, state: State, bar: Tensor, opening: Quote, journal: Journal | None
+    ) -> tuple[State, Tensor | None]:
+        """Exits that come before new orders. Also gives `[B, A]` bool, the positions they hit."""
+        exited = None
+        if state.entry is not None:
+            hit = _triggers(state, Range(opening.price, opening.price, opening.price))
+            state, exited = self._exit(state, bar, opening, hit, journal), hit.stopped | hit.taken
+        for why, due in self._at_open:
+            fill = ledger.close_out(state.account, due[bar], opening, self.terms, why)
+            state = self._book(state, bar, fill, journal)
+            exited = (fill.quantity != 0) | (False if exited is None else exited)
+        return state, exited
+
+    def _protect(
+        self,
+        state: State,
+        bar: Tensor,
+        quote: Quote,
+        exited: Tensor | None,
+        journal: Journal | None,
+    ) -> State:
         """Margin calls, stop-losses and take-profits, from the open through the bar's range."""
-        prices = self.market.range(bar, opening.price)
+        prices = self.market.range(bar, quote.price)
         worst = prices.against(state.position)
-        if state.entry is None or state.stop is None or state.take is None:
-            return self._liquidate(state, bar, opening, worst, journal)
-        hit = ledger.bracket_triggers(state.position, state.entry, state.stop, state.take, prices)
-        if self.broker.on_margin:
-            # A position that leaves at its stop, or at the open, falls no further than that.
-            left = hit.stopped | (hit.taken & (hit.price == opening.price))
-            bounded = torch.where(left, hit.price, worst)
-            state = self._liquidate(state, bar, opening, bounded, journal)
-        quote = opening._replace(price=hit.price)
+        if state.entry is None or exited is None:
+            return self._liquidate(state, bar, quote, worst, journal)
+        hit = _triggers(state, prices)
+        hit = hit._replace(stopped=hit.stopped & ~exited, taken=hit.taken & ~exited)
+        if self.broker.on_margin:  # a position that leaves at its stop falls no further
+            state = self._liquidate(state, bar, quote, hit.price.where(hit.stopped, worst), journal)
+        state = self._exit(state, bar, quote, hit, journal)
+        if self.broker.on_margin and quote.volume is not None:  # a stop may have filled in part
+            state = self._liquidate(state, bar, quote, worst, journal)
+        return state
+
+    def _exit(
+        self, state: State, bar: Tensor, quote: Quote, hit: Triggers, journal: Journal | None
+    ) -> State:
+        assert state.stop is not None and state.stopped_at is not None
         wanted = -state.position * ((hit.stopped | hit.taken) & quote.live)
+        quote = quote._replace(price=hit.price)
         quantity = ledger.within_volume(wanted, quote, self.terms)
         why = torch.where(hit.stopped, Reason.STOP_LOSS, Reason.TAKE_PROFIT)
         fill = Fill(quantity, hit.price, ledger.trading_cost(quantity, quote, self.terms), why)
-        state = self._book(state, bar, fill, journal)
-        if state.stopped_at is not None:
-            stopped = hit.stopped & (quantity != 0)
-            state = state._replace(stopped_at=torch.where(stopped, bar[:, None], state.stopped_at))
-        if self.broker.on_margin and quote.volume is not None:  # a stop may have filled in part
-            state = self._liquidate(state, bar, opening, worst, journal)
-        return state
+        stopped = hit.stopped & (wanted != 0)
+        return self._book(state, bar, fill, journal)._replace(
+            stop=state.stop.masked_fill(stopped, -1.0),  # what the volume left goes on selling
+            stopped_at=torch.where(stopped, bar[:, None], state.stopped_at),
+        )
 
     def _liquidate(
         self, state: State, bar: Tensor, opening: Quote, worst: Tensor, journal: Journal | None
@@ -219,3 +244,8 @@ class Simulator:
     ) -> Tensor:
         values = per_asset(option, value, self.market.bars.assets, rest)
         return self.market.tensor(np.array(values, dtype=float))
+
+
+def _triggers(state: State, prices: Range) -> Triggers:
+    assert state.entry is not None and state.stop is not None and state.take is not None
+    return ledger.bracket_triggers(state.position, state.entry, state.stop, state.take, prices)

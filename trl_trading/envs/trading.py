@@ -106,6 +106,13 @@ class TradingEnv(EnvBase):
         self._generator.set_state(saved["generator"].cpu())
         self._adopt(State(**saved["accounts"].to(self.device)))
 
+    def state_in(self, tensordict: TensorDictBase) -> State:
+        """The accounts of any `[B]` steps of this env, as far as their entries tell."""
+        names = (keys.BAR, keys.CASH, keys.POSITION, keys.TRADABLE, keys.EQUITY)
+        bar, cash, position, tradable, equity = map(tensordict.get, names)
+        price, running = self.market.close[bar], torch.zeros_like(cash, dtype=torch.int64)
+        return State(bar, bar, cash, position, price, tradable, equity, equity, equity, running)
+
     def orders(self, tensordict: TensorDictBase) -> Orders:
         """The orders that a step with `tensordict` would place."""
         if tensordict.get(keys.ORDER, None) is not None:

@@ -1,8 +1,10 @@
 """Getting from one transformed env to another."""
 
+import copy
 from typing import Any
 
-from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
+from torch.nn.parameter import UninitializedBuffer, is_lazy
+from torchrl.envs import CatFrames, Compose, EnvBase, Transform, TransformedEnv
 
 from trl_trading.envs.trading import TradingEnv
 from trl_trading.errors import UserError
@@ -48,8 +50,25 @@ def rewrap(env: EnvBase, base: EnvBase) -> TransformedEnv:
     return TransformedEnv(base, Compose(*map(frozen, pipeline(env))))
 
 
+def is_shipped(transform: Transform) -> bool:
+    return type(transform).__module__.startswith("trl_trading.")
+
+
 def frozen(transform: Transform) -> Transform:
-    """A copy for another env, which leaves the original's statistics alone."""
+    """A copy for another env, which leaves the original's statistics and memory alone."""
     if hasattr(transform, "frozen_copy") and getattr(transform, "initialized", True):
         return transform.frozen_copy().clone()
-    return transform.clone()
+    clone = transform.clone()
+    for name, buffer in clone.named_buffers(recurse=False):
+        if is_lazy(buffer) or isinstance(clone, CatFrames):  # its frames are per account
+            clone._buffers[name] = UninitializedBuffer(device=buffer.device, dtype=buffer.dtype)
+        else:
+            clone._buffers[name] = buffer.clone()
+    return clone
+
+
+def independent(transform: Transform) -> Transform:
+    """A copy that shares nothing with the original."""
+    clone = frozen(transform)
+    # Those are new already, and torch cannot copy them.
+    return copy.deepcopy(clone, {id(b): b for b in clone.buffers() if is_lazy(b)})

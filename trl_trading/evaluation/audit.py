@@ -1,5 +1,6 @@
 """Finding look-ahead by changing the future."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -13,10 +14,12 @@ from trl_trading import keys
 from trl_trading.data import Bars, Period
 from trl_trading.data.bars import PRICES
 from trl_trading.envs import Pieces, TradingEnv
+from trl_trading.envs.state import ORDER_KEYS
 from trl_trading.transforms import MarketFeature, Normalize
 
 _DECISIONS = 6  # that an account makes on its way to a cut
 _SAMPLED_ROWS = 512  # of a market feature, beside as many just before the cut
+_TILT = {"open": 0.7, "high": 1.2, "low": 0.8, "close": 1.4}  # the next bar rises, or falls
 _LEDGER = {keys.CASH, keys.EQUITY}  # they change only along with the positions
 
 Pipeline = Callable[[], Mapping[str, Transform]]
@@ -78,7 +81,12 @@ class _Trial:
         torch.manual_seed(0)
         with torch.no_grad():
             steps = env.rollout(_DECISIONS, break_when_any_done=False)
-        seen: dict[str, Tensor] = {}
+            last = env.reset()
+            for _ in range(math.ceil(base.plan.length / base.decide_every)):
+                last = env.step_mdp(env.rand_step(last))
+            # What overlays make of an action at the cut itself.
+            orders = base.orders(env.transform.inv(env.rand_action(last)))
+        seen = {key: v for key, v in zip(ORDER_KEYS, orders, strict=True) if v is not None}
         for part in steps.exclude("next"), steps.get("next"):
             for key, value in part.flatten_keys().items():
                 seen[key] = torch.cat([seen[key], value], 1) if key in seen else value
@@ -147,7 +155,9 @@ def _altered(bars: Bars, cut: int, up: bool) -> Bars:
     for name, values in fields.items():
         future = values[cut + 1 :]
         if name in PRICES:
-            future *= factor if up else 1 / factor
+            # Each price moves by itself too, or the ratios within a bar would not change.
+            own = factor * rng.uniform(0.8, 1.25, shape) * _TILT[name]
+            future *= own if up else 1 / own
         elif len(known := values[~np.isnan(values)]):
             others = rng.choice(known, shape)
             others[0] = known.max() if up else known.min()

@@ -8,6 +8,8 @@ import torch
 from torchrl.envs import Transform
 
 from trl_trading.data import Bars
+from trl_trading.data.bars import ADJUSTMENT
+from trl_trading.envs.wrapping import is_shipped
 from trl_trading.evaluation.audit import Finding
 from trl_trading.transforms import Columns, MarketFeature
 
@@ -42,20 +44,18 @@ def check_foresight(bars: Bars, transforms: Sequence[Transform]) -> list[Finding
     return findings
 
 
-def is_shipped(transform: Transform) -> bool:
-    return type(transform).__module__.startswith("trl_trading.")
-
-
 def _series(
     bars: Bars, transforms: Sequence[Transform]
 ) -> Iterator[tuple[str, np.ndarray, list[np.ndarray]]]:
     """A name, `[time, asset]` values, and other readings of them."""
+    close = bars.array("close")
+    raw = close / bars.array(ADJUSTMENT) if ADJUSTMENT in bars else close
     for each in transforms:
         if isinstance(each, Columns):
             for name in each.names:
                 # Tomorrow's price says nothing of tomorrow's return until it is set beside today's.
                 values = bars.array(name)
-                yield f"The column {name!r}", values, [values / bars.array("close")]
+                yield f"The column {name!r}", values, [values / close, values / raw]
         elif isinstance(each, MarketFeature) and not is_shipped(each):
             rows = torch.arange(len(bars), device=each.env.device).split(4096)
             parts = (each.gather(part) for part in rows)

@@ -29,6 +29,6 @@ def replay(actions: str | Path, env: EnvBase) -> Result:
             f"A transform needs the bars up to {base.bars.label(start)} as history, but {actions} "
             "starts before that. Start it later."
         )
-    for _ in play(single, lambda step: agent.act(step, base)):
+    for _ in play(single, agent):
         pass
     return result_of(base)

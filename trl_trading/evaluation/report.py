@@ -25,7 +25,7 @@ tbody th { text-align: left; }
 def write_report(
     path: Path,
     title: str,
-    results: Mapping[str, Result],
+    results: Mapping[str, Result | str],
     *,
     curve: pd.DataFrame | None = None,
     kept_at: int | None = None,
@@ -34,6 +34,9 @@ def write_report(
     """Write a section for each result under its heading, then the learning curve and the config."""
     body = [f"<h1>{escape(title)}</h1>"]
     for heading, result in results.items():
+        if isinstance(result, str):
+            body.append(f"<h2>{escape(heading)}</h2><p>{escape(result)}</p>")
+            continue
         body += [
             f"<h2>{escape(heading)}</h2><p class=quiet>{escape(summary.span(result))}</p>",
             f"<p>{escape(' '.join(summary.remarks(result)))}</p>",

@@ -44,7 +44,7 @@ class Validation:
         rewards, returns = [], []
         for step in play(rewrap(self._training, self._base), policy):
             after = step.get("next")
-            rewards.append(after.get(keys.REWARD) * ~step.get(keys.DONE))
+            rewards.append(after.get(keys.REWARD) * ~step.get(keys.TERMINATED))
             returns.append(growth(step, after) - 1)
         gains = torch.cat(returns, -1)
         sharpe = stats.sharpe(gains.numpy(force=True) - self._cash_return, self._steps_per_year)

@@ -3,7 +3,7 @@
 from trl_trading.ledger.book import accrue, equity, settle
 from trl_trading.ledger.costs import trading_cost
 from trl_trading.ledger.execution import close_out, execute, within_volume
-from trl_trading.ledger.exits import Range, average_entry, bracket_triggers, margin_call
+from trl_trading.ledger.exits import Range, Triggers, average_entry, bracket_triggers, margin_call
 from trl_trading.ledger.types import Account, Fill, Quote, Reason, Terms
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "Range",
     "Reason",
     "Terms",
+    "Triggers",
     "accrue",
     "average_entry",
     "bracket_triggers",

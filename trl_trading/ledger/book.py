@@ -30,19 +30,19 @@ def accrue(
     """Book `years` (`[B, 1]`) of interest and fees, on positions valued at `price`.
 
     Args:
-        cash_rate: earned in a year on cash, less the proceeds of short sales. It compounds.
-        loan_rate: paid in a year on negative cash. It compounds.
+        cash_rate: earned in a year on the cash beyond what shorts are worth. It compounds.
+        loan_rate: paid in a year on what cash falls short of that. It compounds.
         borrow_rate: `[A]`, paid in a year on the value of short positions.
         funding_rate: `[B, A]` or `[A]`, paid in a year by longs and received by shorts.
     """
     cash, value = account.cash, account.position * price
     owed = (-value).clamp_min(0)
     change = torch.zeros_like(cash)
+    free = cash - owed.sum(-1, keepdim=True)
     if cash_rate:
-        free = (cash - owed.sum(-1, keepdim=True)).clamp_min(0)
-        change = change + free * ((1 + cash_rate) ** years - 1)
+        change = change + free.clamp_min(0) * ((1 + cash_rate) ** years - 1)
     if loan_rate:
-        change = change + cash.clamp_max(0) * ((1 + loan_rate) ** years - 1)
+        change = change + free.clamp_max(0) * ((1 + loan_rate) ** years - 1)
     if borrow_rate is not None:
         change = change - (owed * borrow_rate).sum(-1, keepdim=True) * years
     if funding_rate is not None:

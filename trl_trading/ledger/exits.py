@@ -35,14 +35,16 @@ def bracket_triggers(
     """Which positions reach their stop-loss or take-profit, and at what price.
 
     A gap through either level fills at the open. Otherwise, if the bar touches both, the stop
-    wins. `stop` and `take` are fractions of the `entry` price, and 0 where there is none.
+    wins. `stop` and `take` are fractions of the `entry` price, and 0 where there is none. A
+    negative `stop` has triggered already, and so does again at the open.
     """
     side = position.sign()
     stop_price, take_price = entry * (1 - side * stop), entry * (1 + side * take)
-    has_stop, has_take = (stop > 0) & (side != 0), (take > 0) & (side != 0)
-    gapped_stop = side * (bar.open - stop_price) <= 0
-    gapped_take = has_take & (side * (bar.open - take_price) >= 0)
-    stopped = has_stop & ~gapped_take & (side * (bar.against(position) - stop_price) <= 0)
+    has_stop, has_take = (stop != 0) & (side != 0), (take > 0) & (side != 0)
+    gapped_stop = has_stop & ((stop < 0) | (side * (bar.open - stop_price) <= 0))
+    gapped_take = has_take & ~gapped_stop & (side * (bar.open - take_price) >= 0)
+    touched = has_stop & ~gapped_take & (side * (bar.against(position) - stop_price) <= 0)
+    stopped = gapped_stop | touched
     taken = has_take & ~stopped & (side * (bar.against(-position) - take_price) >= 0)
     price = torch.where(
         stopped,

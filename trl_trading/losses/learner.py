@@ -1,18 +1,20 @@
 """A loss module with its optimiser, and the recipe that builds one."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDictBase, unravel_key
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 from torchrl.objectives import LossModule
 
+from trl_trading import keys
 from trl_trading.errors import UserError
+from trl_trading.losses.terms import Term
 from trl_trading.options import NonNegative, Positive, checked
-from trl_trading.policies import MLP, Encoder, Networks, Policy, Specs
+from trl_trading.policies import MLP, Networks, Policy, Specs
 from trl_trading.policies.networks import EncoderFactory
 
 Metrics = dict[str, Tensor]
@@ -29,6 +31,7 @@ class Recipe(ABC):
         schedule: "linear" takes the learning rate down to zero over the run's frames.
         sparsity: how steady an input's gradient must be for the networks to keep using it. Most
             inputs of a market are noise, and fitting them costs both accuracy and fees.
+        terms: added to the loss, by name.
         usual_frames: the budget when none is given.
         actions: the kinds of action that it works with.
     """
@@ -40,6 +43,7 @@ class Recipe(ABC):
     schedule: Literal["linear", "constant"] = "linear"
     max_grad_norm: Positive = 1.0
     sparsity: NonNegative = 0.15
+    terms: dict[str, Term] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -52,7 +56,10 @@ class Recipe(ABC):
     def learner(self, env: EnvBase, encoder: EncoderFactory = MLP) -> "Learner":
         """A new learner for `env`, on its device. Its first weights come from torch's seed."""
         self.check(env)
-        return self.build(Networks(Specs.of(env), encoder)).place(env.device or "cpu")
+        learner = self.build(Networks(Specs.of(env), encoder))
+        for name, term in self.terms.items():
+            learner.terms[name] = term.build(learner)
+        return learner.place(env.device or "cpu")
 
     def check(self, env: EnvBase) -> None:
         """Raise a `UserError` if this algorithm cannot work on `env`."""
@@ -77,13 +84,20 @@ class Learner(nn.Module):
     def __init__(self, recipe: Recipe, policy: Policy, loss: LossModule) -> None:
         super().__init__()
         self.recipe, self.policy, self.loss = recipe, policy, loss
+        self.terms = nn.ModuleDict()
+        self.updates, self.progress = 0, 0.0
+        seen = [*policy.specs.observations, keys.TRADABLE, keys.BAR]
+        after = [*seen, keys.REWARD, keys.DONE, keys.TERMINATED]
+        # The entries of a step that an update reads.
+        self.transition_keys = [*seen, keys.ACTION, keys.IS_INIT, keys.MEMORY_BEFORE]
+        self.transition_keys += [unravel_key(("next", key)) for key in after]
 
     def place(self, device: torch.device | str) -> "Learner":
         """Move to `device`, and make the optimiser."""
         self.to(device)
         self._weights = self.optimized()
-        encoders = [module for module in self.modules() if isinstance(module, Encoder)]
-        self._inputs = [weight for each in encoders for weight in each.input_weights()]
+        moved, named = set(self._weights), self.named_parameters()
+        self._inputs = [w for name, w in named if name.endswith("inlet.weight") and w in moved]
         self.optimizer = torch.optim.Adam(self._weights, lr=self.recipe.lr, fused=True)
         return self
 
@@ -92,15 +106,29 @@ class Learner(nn.Module):
 
     def set_progress(self, done: float) -> None:
         """Set the schedules for the fraction of the budget that is spent."""
+        self.progress = done
         if self.recipe.schedule == "linear":
             for group in self.optimizer.param_groups:
                 group["lr"] = self.recipe.lr * (1 - done)
 
     def update(self, batch: TensorDictBase) -> Metrics:
         """One step on a batch: `[transitions]`, or `[sequences, time]` for a recurrent policy."""
-        metrics = self.losses(self.encode(batch))
+        for term in self.terms.values():
+            term.witness(batch)
+        batch = self.encode(batch)
+        metrics = self.losses(batch) | self.term_losses(batch)
         self.descend(metrics)
         return metrics
+
+    def labels(self, rollout: TensorDictBase) -> dict[str, Tensor]:
+        """What the terms want stored with newly collected steps."""
+        labels = {k: v for term in self.terms.values() for k, v in term.label(rollout).items()}
+        self.transition_keys += [key for key in labels if key not in self.transition_keys]
+        return labels
+
+    def term_losses(self, batch: TensorDictBase) -> Metrics:
+        weights = {name: term.weight for name, term in self.recipe.terms.items()}
+        return {f"loss_term_{n}": w * self.terms[n](batch)["loss"] for n, w in weights.items()}
 
     def encode(self, batch: TensorDictBase) -> TensorDictBase:
         """Transitions that feed-forward heads can read."""
@@ -110,33 +138,42 @@ class Learner(nn.Module):
         return batch.reshape(-1)
 
     def losses(self, batch: TensorDictBase) -> Metrics:
-        return {name: value for name, value in self.loss(batch).items() if value.ndim == 0}
+        outputs = self.loss(batch).items()
+        return {name: value.sum() for name, value in outputs if value.numel() == 1}
 
     def descend(self, metrics: Metrics) -> None:
         losses = {name: value for name, value in metrics.items() if name.startswith("loss")}
         self.optimizer.zero_grad()
-        torch.stack(list(losses.values())).sum().backward()
+        self.backward(losses)
         norm = nn.utils.clip_grad_norm_(self._weights, self.recipe.max_grad_norm, foreach=True)
         require_finite(losses | {"gradient": norm})
         self.optimizer.step()
         if self.recipe.sparsity:
             self._shrink_inputs()
+        self.updates += 1
+
+    def backward(self, losses: Metrics) -> None:
+        torch.stack(list(losses.values())).sum().backward()
 
     @torch.no_grad()
     def _shrink_inputs(self) -> None:
         """The group lasso's proximal step, with each input's outgoing weights as a group."""
         step = self.recipe.sparsity * self.optimizer.param_groups[0]["lr"]
         for weight in self._inputs:
-            size = weight.square().mean(0, keepdim=True).sqrt()
+            if weight.grad is None:  # a delayed actor
+                continue
+            size = weight.square().mean(-2, keepdim=True).sqrt()
             weight.mul_((1 - step / size.clamp_min(1e-12)).clamp_min(0))
 
     def snapshot(self) -> dict[str, Any]:
         """All that changes in training."""
-        return {"networks": self.state_dict(), "optimizer": self.optimizer.state_dict()}
+        optimizer = self.optimizer.state_dict()
+        return {"networks": self.state_dict(), "optimizer": optimizer, "updates": self.updates}
 
     def restore(self, saved: dict[str, Any]) -> None:
         self.load_state_dict(saved["networks"])
         self.optimizer.load_state_dict(saved["optimizer"])
+        self.updates = saved["updates"]
 
 
 def require_finite(values: Metrics) -> None:

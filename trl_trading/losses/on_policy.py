@@ -49,7 +49,8 @@ class ActorCritic(Learner):
         self.critic = critic
         self.gae = GAE(gamma=recipe.gamma, lmbda=recipe.lmbda, value_network=None, vectorized=False)
         wanted = {"action": keys.DRAW, "sample_log_prob": keys.LOG_PROB}
-        loss.set_keys(**{k: v for k, v in wanted.items() if hasattr(loss.tensor_keys, k)})
+        if known := {k: v for k, v in wanted.items() if hasattr(loss.tensor_keys, k)}:
+            loss.set_keys(**known)
 
     @torch.no_grad()
     def prepare(self, rollout: TensorDictBase, lagging: bool) -> TensorDictBase:
@@ -69,7 +70,8 @@ class ActorCritic(Learner):
         deviation = advantage.std(correction=0).clamp_min(1e-8)
         rollout.set(keys.ADVANTAGE, (advantage - advantage.mean()) / deviation)
         learned = (keys.DRAW, keys.LOG_PROB, keys.ADVANTAGE, keys.VALUE_TARGET)
-        return rollout.select(*self.policy.in_keys, keys.MEMORY_BEFORE, *learned, strict=False)
+        read = self.transition_keys if len(self.terms) else self.policy.in_keys
+        return rollout.select(*read, keys.MEMORY_BEFORE, *learned, strict=False)
 
     def _correct_lag(self, rollout: TensorDictBase) -> None:
         after = rollout.get("next")

@@ -1,5 +1,6 @@
 """Encoders and heads, built from an env's specs."""
 
+from trl_trading.policies.assets import EIIE, Attention, Conv
 from trl_trading.policies.encoder import MLP, Encoder
 from trl_trading.policies.heads import StochasticActor, Value
 from trl_trading.policies.networks import Networks, Policy
@@ -7,9 +8,12 @@ from trl_trading.policies.recurrent import GRU, LSTM
 from trl_trading.policies.specs import Specs
 
 __all__ = [
+    "EIIE",
     "GRU",
     "LSTM",
     "MLP",
+    "Attention",
+    "Conv",
     "Encoder",
     "Networks",
     "Policy",

@@ -48,10 +48,11 @@ class Bounds(nn.Module):
         for name, value in zip(names, values, strict=True):
             self.register_buffer(name, value, persistent=False)
 
+    def curve(self, draw: Tensor) -> Tensor:
+        return torch.addcmul(self.middle, self.radius, self._inner(draw).tanh())
+
     def squash(self, draw: Tensor) -> Tensor:
-        return torch.addcmul(self.middle, self.radius, self._inner(draw).tanh()).clamp(
-            self.low, self.high
-        )
+        return self.curve(draw).clamp(self.low, self.high)
 
     def unsquash(self, action: Tensor) -> Tensor:
         """The draw behind an action. One on a bound counts as just inside it."""

@@ -1,7 +1,7 @@
 """What every encoder is, and the pieces that several share."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from typing import Annotated, ClassVar, Literal
 
@@ -15,11 +15,17 @@ from trl_trading.policies.specs import Key, Specs
 
 Widths = Annotated[tuple[Count, ...], Field(min_length=1)]
 Activation = Literal["tanh", "relu", "silu"]
-_ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "silu": nn.SiLU}
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "tanh": torch.tanh,
+    "relu": torch.relu,
+    "silu": nn.functional.silu,
+}
 
 
 class Encoder(nn.Module):
     """From observations to features. Subclass it, set `width` and write `forward`.
+
+    `loss.sparsity` applies to the inputs of each `nn.Linear` that is named `inlet`.
 
     Attributes:
         per_asset: `forward` returns `[*batch, assets, width]` instead of `[*batch, width]`, and no
@@ -36,11 +42,6 @@ class Encoder(nn.Module):
     def forward(self, tensordict: TensorDictBase) -> Tensor:
         raise NotImplementedError
 
-    def input_weights(self) -> list[Tensor]:
-        """The `[outputs, inputs, ...]` weights that read the observations, for `loss.sparsity`."""
-        first = next((m for m in self.modules() if isinstance(m, nn.Linear)), None)
-        return [] if first is None else [first.weight]
-
     def size(self, names: Iterable[Key] | None = None) -> int:
         """How many numbers `flat` gives."""
         shapes = self.specs.observations
@@ -56,12 +57,18 @@ class Encoder(nn.Module):
         return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
 
 
-def dense(inputs: int, widths: Sequence[int], activation: Activation) -> nn.Sequential:
+class Dense(nn.Module):
     """Linear layers, each followed by the activation."""
-    layers: list[nn.Module] = []
-    for before, after in pairwise([inputs, *widths]):
-        layers += [nn.Linear(before, after), _ACTIVATIONS[activation]()]
-    return nn.Sequential(*layers)
+
+    def __init__(self, inputs: int, widths: Sequence[int], activation: Activation) -> None:
+        super().__init__()
+        self.inlet, self.activation = nn.Linear(inputs, widths[0]), _ACTIVATIONS[activation]
+        self.rest = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(widths))
+
+    def forward(self, values: Tensor) -> Tensor:
+        for layer in (self.inlet, *self.rest):
+            values = self.activation(layer(values))
+        return values
 
 
 @checked
@@ -72,7 +79,7 @@ class MLP(Encoder):
         self, specs: Specs, hidden: Widths = (64, 64), activation: Activation = "relu"
     ) -> None:
         super().__init__(specs)
-        self.layers, self.width = dense(self.size(), hidden, activation), hidden[-1]
+        self.layers, self.width = Dense(self.size(), hidden, activation), hidden[-1]
 
     def forward(self, tensordict: TensorDictBase) -> Tensor:
         return self.layers(self.flat(tensordict))

@@ -4,7 +4,7 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
-from torchrl.envs import ExplorationType
+from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.envs.utils import exploration_type
 
 from trl_trading import keys
@@ -36,6 +36,21 @@ class Head(TensorDictModuleBase):
         mask = tensordict.get(keys.TRADABLE).unsqueeze(-1)
         return (features * mask).sum(-2) / mask.sum(-2).clamp_min(1)
 
+    def predict(self, tensordict: TensorDictBase) -> Tensor:
+        """Of an actor: its likeliest continuous action, or logits for each discrete choice."""
+        with set_exploration_type(ExplorationType.DETERMINISTIC):
+            acted = self(tensordict.select(*self.in_keys))
+        if self.specs.discrete:
+            return acted.get(keys.ACTION_VALUE)
+        return acted.get(keys.ACTION).reshape(*tensordict.shape, -1)
+
+    def mismatch(self, prediction: Tensor, action: Tensor) -> Tensor:
+        """`[*batch, entries]`: how far what `predict` gave is from `action`."""
+        if self.specs.discrete:
+            chosen = action.reshape(*prediction.shape[:-1], 1)
+            return -prediction.log_softmax(-1).gather(-1, chosen).squeeze(-1)
+        return ((prediction - action.reshape(prediction.shape)) / self.bounds.width) ** 2
+
     def set_action(self, tensordict: TensorDictBase, action: Tensor) -> TensorDictBase:
         """Write `action` (`[*batch, entries]`), with 0 for assets that cannot be traded."""
         action = masked(action, self.mask(tensordict))
@@ -66,6 +81,9 @@ class StochasticActor(Head):
     squashed into the bounds. Ratios of probabilities are the same there, and the entropy is exact.
     """
 
+    # TorchRL's losses read these.
+    dist_sample_keys, log_prob_keys = (keys.DRAW,), (keys.LOG_PROB,)
+
     def __init__(self, encoder: Encoder, deviation: float = 1.0) -> None:
         super().__init__(encoder, [keys.ACTION, keys.DRAW, keys.LOG_PROB])
         self.readout = Readout(encoder, self.specs.choices or 1)
@@ -79,6 +97,14 @@ class StochasticActor(Head):
         if self.specs.discrete:
             return Choices(outputs, mask)
         return Gaussian(outputs.squeeze(-1), self.log_scale, mask)
+
+    def predict(self, tensordict: TensorDictBase) -> Tensor:
+        dist = self.get_dist(tensordict)
+        if isinstance(dist, Choices):
+            return dist.logits
+        # An action that is clipped at the wrong bound must still have a gradient.
+        action, smooth = self.bounds.squash(dist.mode), self.bounds.curve(dist.mode)
+        return smooth + (action - smooth).detach()
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         dist = self.get_dist(tensordict)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from trl_trading import keys
 from trl_trading.errors import OptionError
 from trl_trading.options import checked
-from trl_trading.policies.encoder import Activation, Encoder, Widths, dense
+from trl_trading.policies.encoder import Activation, Dense, Encoder, Widths
 from trl_trading.policies.specs import Specs
 from trl_trading.transforms import Feedback
 
@@ -35,10 +35,10 @@ class Recurrent(Encoder):
         if feedback and Feedback.ACTION not in specs.observations:
             raise OptionError("feedback", " needs the Feedback transform. Append it to the env.")
         self.hidden, self.activation = hidden, activation
-        self.embed = dense(self.size(), hidden[:1], activation)
+        self.embed = Dense(self.size(), hidden[:1], activation)
         self.cells = nn.ModuleList(map(self.cell, (hidden[0], *hidden), hidden))
         self._sizes = [size * (1 + isinstance(self.cells[0], nn.LSTMCell)) for size in hidden]
-        self.width = hidden[0] + hidden[-1]
+        self.state_size, self.width = sum(self._sizes), hidden[0] + hidden[-1]
 
     @abstractmethod
     def cell(self, inputs: int, width: int) -> nn.LSTMCell | nn.GRUCell: ...
@@ -48,7 +48,7 @@ class Recurrent(Encoder):
         inputs = self.embed(self.flat(tensordict))
         state = tensordict.get(keys.MEMORY, None)
         if state is None:
-            state = inputs.new_zeros(*inputs.shape[:-1], sum(self._sizes))
+            state = inputs.new_zeros(*inputs.shape[:-1], self.state_size)
         state = state * ~tensordict.get(keys.IS_INIT)
         output, after = self._advance(inputs, state)
         tensordict.set(keys.MEMORY_BEFORE, state).set(keys.MEMORY, after)

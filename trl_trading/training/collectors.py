@@ -25,9 +25,10 @@ class Stream(ABC):
 
     Attributes:
         lagging: whether they come from an older policy than the learner's.
+        continuous: whether each goes on with the accounts of the one before.
     """
 
-    lagging = False
+    lagging, continuous = False, True
 
     @abstractmethod
     def next(self) -> TensorDictBase:

@@ -70,7 +70,7 @@ class Trainer:
             metrics: dict[str, Tensor] = {}
             with torch.enable_grad():
                 for batch in self.source.round():
-                    metrics = self.learner.update(batch)
+                    metrics |= self.learner.update(batch)
             self.frames += self.source.frames
             self.seconds += time.perf_counter() - started
             due = self.frames // self.every > before // self.every or self.frames >= self.budget

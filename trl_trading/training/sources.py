@@ -45,7 +45,7 @@ class Collected(Source):
     """A source that a collector feeds."""
 
     def __init__(self, env: EnvBase, learner: Learner, collection: Collection, usual: int) -> None:
-        self.env, self.steps = env, collection.steps(env, usual)
+        self.env, self.learner, self.steps = env, learner, collection.steps(env, usual)
         self.frames = self.steps * env.batch_size.numel()
         self.stream = collection.open(env, learner.policy, self.steps)
 
@@ -53,7 +53,7 @@ class Collected(Source):
         rollout = self.stream.next()
         check_finite(rollout, self.env)
         self.reward = float(rollout.get(("next", keys.REWARD)).mean())
-        return rollout
+        return rollout.update(self.learner.labels(rollout))
 
     def snapshot(self) -> dict[str, Any]:
         return {"stream": self.stream.snapshot()}
@@ -68,11 +68,13 @@ class Collected(Source):
 class Rollouts(Collected):
     """Shuffled minibatches of the newest rollout; whole sequences for a recurrent policy."""
 
+    learner: ActorCritic
+
     def __init__(self, env: EnvBase, learner: ActorCritic, collection: Collection) -> None:
         recipe = learner.recipe
+        usual = recipe.usual_steps if learner.policy.memory is None else max(recipe.usual_steps, 16)
         fills_a_batch = math.ceil(recipe.batch_size / env.batch_size.numel())
-        super().__init__(env, learner, collection, max(recipe.usual_steps, fills_a_batch))
-        self.learner = learner
+        super().__init__(env, learner, collection, max(usual, fills_a_batch))
 
     def round(self) -> Iterator[TensorDictBase]:
         recipe = self.learner.recipe

@@ -1,0 +1,10 @@
+# @package _global_
+defaults:
+  - override /data: null
+  - override /transforms: null
+
+env:
+  _target_: trl_trading.envs.Gym
+  id: ???
+  num_envs: 8
+  options: {}  # passed to gymnasium.make

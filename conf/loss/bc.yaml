@@ -1,0 +1,9 @@
+_target_: trl_trading.losses.BC
+lr: 0.003
+schedule: linear
+max_grad_norm: 1.0
+sparsity: 0.15
+terms: {}
+demonstrations: null
+demonstration_frames: 100000
+batch_size: 1024

@@ -1,0 +1,9 @@
+_target_: trl_trading.losses.Pathwise
+lr: 0.005
+schedule: linear
+max_grad_norm: 1.0
+sparsity: 0.15
+terms: {}
+horizon: 16
+objective: reward
+risk_aversion: null

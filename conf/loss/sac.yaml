@@ -1,0 +1,16 @@
+_target_: trl_trading.losses.SAC
+lr: 0.001
+schedule: linear
+max_grad_norm: 1.0
+sparsity: 0.15
+terms: {}
+gamma: 0.9
+batch_size: 1024
+epochs: 4.0
+buffer_size: 500000
+n_steps: 1
+tau: 0.02
+priority: 0.0
+temperature: 0.01
+auto_temperature: true
+target_entropy: null

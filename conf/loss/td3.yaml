@@ -1,0 +1,17 @@
+_target_: trl_trading.losses.TD3
+lr: 0.001
+schedule: linear
+max_grad_norm: 1.0
+sparsity: 0.15
+terms: {}
+gamma: 0.9
+batch_size: 1024
+epochs: 4.0
+buffer_size: 500000
+n_steps: 1
+tau: 0.02
+priority: 0.0
+noise: 0.7
+noise_kind: normal
+smoothing: 0.2
+actor_every: 2

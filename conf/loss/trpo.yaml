@@ -1,0 +1,12 @@
+_target_: trl_trading.losses.TRPO
+lr: 0.0005
+schedule: linear
+max_grad_norm: 1.0
+sparsity: 0.15
+terms: {}
+gamma: 0.9
+lmbda: 0.5
+batch_size: 8192
+epochs: 1
+max_kl: 0.005
+damping: 0.3

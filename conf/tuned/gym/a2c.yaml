@@ -1,0 +1,1 @@
+defaults: [gym/on_policy]

@@ -1,0 +1,2 @@
+defaults: [gym/on_policy, _self_]
+batch_size: 2048

@@ -1,0 +1,65 @@
+"""Trying transforms from elsewhere before a run depends on them."""
+
+from collections.abc import Sequence
+
+import torch
+from torchrl.envs import Compose, Transform, TransformedEnv
+
+from trl_trading.envs.trading import TradingEnv
+from trl_trading.envs.wrapping import independent, is_shipped, rewrap
+from trl_trading.errors import UserError
+
+
+def check_transforms(env: TradingEnv, transforms: Sequence[Transform]) -> None:
+    """Raise a `UserError` that names the first transform that cannot run on `env`."""
+    books = set(env.observation_spec.keys())
+    for count, transform in enumerate(transforms, 1):
+        if is_shipped(transform):
+            continue
+        name = type(transform).__name__
+        if taken := [key for key in transform.out_keys if key in books]:
+            raise UserError(
+                f"{name} would overwrite {taken[0]!r}, which rewards are computed from and the "
+                "policy does not see. Give it other out_keys."
+            )
+        if getattr(transform, "reduce_batch_dims", True) is False:
+            raise UserError(
+                f"{name} would keep statistics per account, which no back-test could use. "
+                "Give it reduce_batch_dims=true."
+            )
+        try:
+            with torch.random.fork_rng([]), torch.no_grad():
+                _try(env, [independent(each) for each in transforms[:count]], name)
+        except UserError:
+            raise
+        except Exception as error:
+            reason = (str(error).strip().splitlines() or [""])[0][:300]
+            raise UserError(
+                f"{name} fails on this env with {type(error).__name__}: {reason} Check its "
+                "options; in Python, the traceback is this error's cause."
+            ) from error
+
+
+def _try(base: TradingEnv, transforms: list[Transform], name: str) -> None:
+    training = TransformedEnv(base.replace(num_envs=3), Compose(*transforms).to(base.device))
+    _step(training, name)
+    _step(rewrap(training, base.replace(num_envs=2)), name)
+
+
+def _step(env: TransformedEnv, name: str) -> None:
+    declared = dict(env.observation_spec.items(True, True))
+    first = env.reset()
+    after = env.rand_step(first.copy()).get("next")
+    for key, spec in declared.items():
+        for when, entries, method in ("a reset", first, "_reset"), ("a step", after, "_step"):
+            if (value := entries.get(key, None)) is None or value.shape != spec.shape:
+                raise UserError(
+                    f"{name} declares {key!r} as {list(spec.shape)}, but after {when} it is "
+                    f"{'missing' if value is None else list(value.shape)}. Write its `{method}`."
+                )
+    known = {*declared, *env.done_keys, *env.reward_keys}
+    for key in set(after.keys(True, True)) - known:
+        raise UserError(
+            f"{name} writes {key!r}, which the policy cannot see unless it is in the spec. "
+            "Add it in `transform_observation_spec`."
+        )

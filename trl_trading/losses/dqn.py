@@ -1,0 +1,76 @@
+"""Q-learning on discrete actions."""
+
+from dataclasses import dataclass
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.objectives import DQNLoss
+
+from trl_trading import keys
+from trl_trading.losses.learner import Learner, Metrics
+from trl_trading.losses.off_policy import OffPolicy, Replayer
+from trl_trading.losses.teachers import Teacher
+from trl_trading.options import Count, Natural, NonNegative, Share, Unit, checked
+from trl_trading.policies import Networks
+from trl_trading.policies.off_policy import ActionValues, PerEntry
+
+
+@checked
+@dataclass(frozen=True, kw_only=True)
+class DQN(OffPolicy):
+    """Deep Q-learning.
+
+    Attributes:
+        epsilon: the chance of a random choice. It falls to this from 1 over `epsilon_decay` of
+            the budget.
+    """
+
+    actions = ("discrete",)
+
+    double: bool = True
+    dueling: bool = True
+    epsilon: Unit = 0.2
+    epsilon_decay: Unit = 0.2
+
+    def build(self, networks: Networks) -> Learner:
+        head = ActionValues(networks.encoder(), self.dueling)
+        loss = DQNLoss(PerEntry(head), action_space="categorical", double_dqn=self.double)
+        return _QLearner(self, networks.policy(head), loss)
+
+
+@checked
+@dataclass(frozen=True, kw_only=True)
+class DQfD(DQN):
+    """Deep Q-learning from demonstrations, which stay in the buffer for good.
+
+    Attributes:
+        demonstration_share: of each batch.
+        margin: by how much the demonstrated choice should be worth more than the others.
+        pretrain_updates: on the demonstrations alone, before the first step of its own.
+    """
+
+    demonstrations: Teacher | str | None = None
+    demonstration_frames: Count = 100_000
+    demonstration_share: Share = 0.25
+    margin: NonNegative = 0.1
+    pretrain_updates: Natural = 200
+
+
+class _QLearner(Replayer):
+    recipe: DQN
+
+    def set_progress(self, done: float) -> None:
+        super().set_progress(done)
+        recipe = self.recipe
+        left = max(1 - done / recipe.epsilon_decay, 0) if recipe.epsilon_decay else 0
+        self.policy.actor.epsilon.fill_(recipe.epsilon + (1 - recipe.epsilon) * left)
+
+    def losses(self, batch: TensorDictBase) -> Metrics:
+        metrics = super().losses(batch)
+        if isinstance(self.recipe, DQfD):
+            values = self.policy.actor.values(batch)
+            shown = batch.get(keys.ACTION).reshape(*values.shape[:-1], 1)
+            margins = torch.full_like(values, self.recipe.margin).scatter(-1, shown, 0.0)
+            excess = (values + margins).amax(-1) - values.gather(-1, shown).squeeze(-1)
+            metrics["loss_margin"] = (excess * batch.get(keys.IS_DEMONSTRATION)).mean()
+        return metrics

@@ -1,0 +1,256 @@
+"""Learning from a replay buffer."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+from torchrl.envs import ExplorationType, set_exploration_type
+from torchrl.objectives import DDPGLoss, DiscreteSACLoss, LossModule, SACLoss, SoftUpdate, TD3Loss
+
+from trl_trading import keys
+from trl_trading.errors import OptionError
+from trl_trading.losses.learner import Learner, Metrics, Recipe
+from trl_trading.losses.returns import n_step
+from trl_trading.options import Count, NonNegative, Positive, Share, Unit, checked
+from trl_trading.policies import Networks, Policy, StochasticActor
+from trl_trading.policies.off_policy import (
+    ActionValues,
+    DeterministicActor,
+    NoiseKind,
+    PerEntry,
+    QuadraticQ,
+    QValue,
+    SquashedActor,
+    by_entry,
+)
+
+
+@checked
+@dataclass(frozen=True, kw_only=True)
+class OffPolicy(Recipe):
+    """Updates on samples of the last `buffer_size` transitions.
+
+    Attributes:
+        epochs: how many times a transition is sampled, on average.
+        n_steps: the rewards that are summed before a value is bootstrapped.
+        tau: how far a target network moves towards its source at each update.
+        priority: sample in proportion to the last error to this power; 0 is uniform.
+    """
+
+    usual_frames = 500_000
+
+    gamma: Unit = 0.9
+    batch_size: Count = 1024
+    epochs: Positive = 4.0
+    buffer_size: Count = 500_000
+    n_steps: Count = 1
+    tau: Share = 0.02
+    priority: Unit = 0.0
+
+
+class Replayer(Learner):
+    """A learner with target networks, which reports each transition's error for its priority.
+
+    Attributes:
+        errors: of the latest batch, one per transition or sequence.
+    """
+
+    recipe: OffPolicy
+    errors: Tensor
+
+    def __init__(self, recipe: OffPolicy, policy: Policy, loss: LossModule) -> None:
+        super().__init__(recipe, policy, loss)
+        if loss.default_value_estimator is not None:
+            loss.make_value_estimator(gamma=recipe.gamma)
+
+    def place(self, device: torch.device | str) -> "Replayer":
+        super().place(device)
+        has_targets = any(name.startswith("target_") for name, _ in self.loss.named_children())
+        self._targets = SoftUpdate(self.loss, tau=self.recipe.tau) if has_targets else None
+        return self
+
+    def update(self, batch: TensorDictBase) -> Metrics:
+        metrics = super().update(batch)
+        self.errors = self.errors.reshape(len(batch), -1).mean(-1)
+        self.follow()
+        return metrics
+
+    def follow(self) -> None:
+        """Move the target networks."""
+        if self._targets is not None:
+            self._targets.step()
+
+    def encode(self, batch: TensorDictBase) -> TensorDictBase:
+        if self.policy.memory is None:
+            return batch
+        # Here, and not when they are stored, since the later steps' features are needed.
+        self.policy.memory.unroll(batch)
+        return n_step(batch, self.recipe.n_steps, self.recipe.gamma).reshape(-1)
+
+    def losses(self, batch: TensorDictBase) -> Metrics:
+        specs = self.policy.specs
+        batch = by_entry(batch, specs.actions) if specs.discrete else batch.copy()
+        with set_exploration_type(ExplorationType.DETERMINISTIC):
+            metrics = super().losses(batch)
+        errors = batch.get("td_error", torch.ones(len(batch))).detach()
+        # SAC's losses report the error's size, and the others its square.
+        self.errors = errors if isinstance(self.loss, SACLoss | DiscreteSACLoss) else errors.sqrt()
+        return metrics
+
+    def backward(self, losses: Metrics) -> None:
+        if self.policy.memory is None or "loss_actor" not in losses:
+            return super().backward(losses)
+        # The shared memory must not learn to make the critic's values look high.
+        shared = set(self.policy.memory.parameters())
+        own = [weight for weight in self._weights if weight not in shared]
+        losses["loss_actor"].backward(inputs=own, retain_graph=True)
+        return super().backward({k: v for k, v in losses.items() if k != "loss_actor"})
+
+
+@checked
+@dataclass(frozen=True, kw_only=True)
+class SAC(OffPolicy):
+    """Soft actor-critic, for continuous and discrete actions.
+
+    Attributes:
+        temperature: the weight of entropy at the start.
+        auto_temperature: tune it to keep the entropy at `target_entropy`.
+        target_entropy: per entry of the action; by default -1, or for discrete actions 0.1.
+    """
+
+    temperature: Positive = 0.01
+    auto_temperature: bool = True
+    target_entropy: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.target_entropy is not None and not self.auto_temperature:
+            raise OptionError("target_entropy", " needs loss.auto_temperature=true. Drop one.")
+
+    def build(self, networks: Networks) -> Learner:
+        specs = networks.specs
+        shared: dict[str, Any] = {
+            "alpha_init": self.temperature,
+            "fixed_alpha": not self.auto_temperature,
+            "loss_function": "l2",
+        }
+        if specs.choices is None:
+            actor = SquashedActor(networks.encoder())
+            entropy = specs.actions * (-1.0 if self.target_entropy is None else self.target_entropy)
+            critic = QValue(networks.encoder(with_action=True))
+            loss = SACLoss(actor, critic, target_entropy=entropy, **shared)
+            _ = loss.target_entropy  # becomes a buffer when first read, and so part of the state
+            return Replayer(self, networks.policy(actor), loss)
+        chooser = StochasticActor(networks.encoder())
+        loss = DiscreteSACLoss(
+            PerEntry(chooser),
+            PerEntry(ActionValues(networks.encoder(), dueling=True)),
+            action_space="categorical",
+            num_actions=specs.choices,
+            target_entropy=0.1 if self.target_entropy is None else self.target_entropy,
+            **shared,
+        )
+        return Replayer(self, networks.policy(chooser), loss)
+
+
+@checked
+@dataclass(frozen=True, kw_only=True)
+class _Noisy(OffPolicy):
+    """A deterministic policy, which explores with `noise` in units of the action's width."""
+
+    actions = ("continuous",)
+
+    noise: Positive = 0.7
+    noise_kind: NoiseKind = "normal"
+
+    def heads(self, networks: Networks) -> tuple[DeterministicActor, QValue]:
+        actor = DeterministicActor(networks.encoder(), self.noise, self.noise_kind)
+        return actor, QValue(networks.encoder(with_action=True))
+
+
+class DDPG(_Noisy):
+    """Deep deterministic policy gradient."""
+
+    def build(self, networks: Networks) -> Learner:
+        actor, critic = self.heads(networks)
+        if networks.memory is None:
+            loss = DDPGLoss(actor, critic, delay_actor=True)
+        else:  # the same loss, but DDPGLoss would cut the gradient to the memory
+            loss = _td3_loss(actor, critic, critics=1, smoothing=0.0)
+        return Replayer(self, networks.policy(actor), loss)
+
+
+@checked
+@dataclass(frozen=True, kw_only=True)
+class TD3(_Noisy):
+    """DDPG with twin critics, `smoothing` noise on the target's action, and a delayed actor."""
+
+    smoothing: NonNegative = 0.2
+    actor_every: Count = 2
+
+    def build(self, networks: Networks) -> Learner:
+        actor, critic = self.heads(networks)
+        loss = _td3_loss(actor, critic, critics=2, smoothing=self.smoothing)
+        return _Delayed(self, networks.policy(actor), loss)
+
+
+def _td3_loss(actor: DeterministicActor, critic: QValue, critics: int, smoothing: float) -> TD3Loss:
+    bounds = actor.bounds
+    noise = smoothing * float(bounds.width.mean())
+    return TD3Loss(
+        actor,
+        critic,
+        bounds=(bounds.low, bounds.high),
+        num_qvalue_nets=critics,
+        policy_noise=noise,
+        noise_clip=2.5 * noise,
+        loss_function="l2",
+    )
+
+
+class _Delayed(Replayer):
+    recipe: TD3
+
+    def losses(self, batch: TensorDictBase) -> Metrics:
+        with set_exploration_type(ExplorationType.DETERMINISTIC):
+            critics, details = self.loss.value_loss(batch)
+            self.errors = details["td_error"].detach().amax(0).sqrt()
+            if self.updates % self.recipe.actor_every:
+                return {"loss_qvalue": critics}
+            return {"loss_qvalue": critics, "loss_actor": self.loss.actor_loss(batch)[0]}
+
+
+class NAF(_Noisy):
+    """Normalised advantage functions: Q-learning with a parabola in each entry of the action."""
+
+    def build(self, networks: Networks) -> Learner:
+        head = QuadraticQ(networks.encoder(), self.noise, self.noise_kind)
+        return Replayer(self, networks.policy(head), NAFLoss(head, self.gamma))
+
+
+class NAFLoss(LossModule):
+    """The squared error of `Q(s, a)` against the reward plus the target network's `V(s')`."""
+
+    def __init__(self, network: QuadraticQ, gamma: float) -> None:
+        super().__init__()
+        self.convert_to_functional(network, "network", create_target_params=True)
+        self.discount = gamma
+
+    network: QuadraticQ
+    network_params: TensorDictBase
+    target_network_params: TensorDictBase
+
+    def forward(self, batch: TensorDictBase) -> TensorDictBase:
+        after = batch.get("next")
+        with torch.no_grad(), self._using(self.target_network_params):
+            later = self.network.values(after) * ~after.get(keys.TERMINATED)
+        with self._using(self.network_params):
+            value = self.network.values(batch, batch.get(keys.ACTION))
+        target = after.get(keys.REWARD) + self.discount ** batch.get(keys.STEPS, 1) * later
+        errors = (value - target).squeeze(-1) ** 2
+        batch.set("td_error", errors.detach())
+        return TensorDict(loss=(errors * batch.get(keys.PRIORITY_WEIGHT, 1.0)).mean())
+
+    def _using(self, params: TensorDictBase) -> Any:
+        return params.to_module(self.network, preserve_module_state=False)

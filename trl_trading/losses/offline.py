@@ -1,0 +1,91 @@
+"""Learning from recorded experience alone."""
+
+from dataclasses import dataclass
+
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torchrl.objectives import BCLoss, DiscreteIQLLoss, IQLLoss
+
+from trl_trading import keys
+from trl_trading.losses.learner import Learner, Recipe
+from trl_trading.losses.off_policy import Replayer
+from trl_trading.losses.teachers import Teacher
+from trl_trading.options import Count, Fraction, Positive, Share, Unit, checked
+from trl_trading.policies import Networks, StochasticActor, Value
+from trl_trading.policies.heads import Head
+from trl_trading.policies.off_policy import ActionValues, PerEntry, QValue, SquashedActor
+
+
+@checked
+@dataclass(frozen=True, kw_only=True)
+class Offline(Recipe):
+    """Updates on `demonstration_frames` of a teacher's episodes in the training period.
+
+    It takes no steps of its own, so `frames` counts the transitions that it samples.
+    """
+
+    demonstrations: Teacher | str | None = None
+    demonstration_frames: Count = 100_000
+    batch_size: Count = 1024
+    lr: Positive = 3e-3
+
+
+class BC(Offline):
+    """Behavioural cloning: the squared error of a continuous action, or cross-entropy."""
+
+    def build(self, networks: Networks) -> Learner:
+        actor = StochasticActor(networks.encoder())
+        loss = _BCLoss(_Prediction(actor), loss_function=actor.mismatch)
+        if networks.specs.assets is not None:
+            loss.loss_mask_key = keys.TRADABLE
+        return Learner(self, networks.policy(actor), loss)
+
+
+class _BCLoss(BCLoss):
+    target_actor_network_params: TensorDictBase  # TorchRL warns that its own class lacks this
+    actor_network_params: TensorDictBase
+    actor_network: TensorDictModuleBase
+
+
+class _Prediction(TensorDictModuleBase):
+    def __init__(self, actor: Head) -> None:
+        super().__init__()
+        self.actor, self.in_keys, self.out_keys = actor, actor.in_keys, [keys.ACTION]
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return tensordict.set(keys.ACTION, self.actor.predict(tensordict))
+
+
+@checked
+@dataclass(frozen=True, kw_only=True)
+class IQL(Offline):
+    """Implicit Q-learning: cloning that favours the better of the demonstrated actions.
+
+    Attributes:
+        expectile: of the action values that a state's value is fitted to.
+        inverse_temperature: how strongly an advantage raises an action's weight.
+    """
+
+    gamma: Unit = 0.9
+    tau: Share = 0.02
+    expectile: Fraction = 0.7
+    inverse_temperature: Positive = 3.0
+    n_steps = 1
+
+    def build(self, networks: Networks) -> Learner:
+        value = Value(networks.encoder())
+        options = {
+            "expectile": self.expectile,
+            "temperature": self.inverse_temperature,
+            "loss_function": "l2",
+        }
+        actor: Head
+        if networks.specs.discrete:
+            actor = StochasticActor(networks.encoder())
+            heads = map(PerEntry, (actor, ActionValues(networks.encoder(), dueling=True), value))
+            loss = DiscreteIQLLoss(*heads, action_space="categorical", **options)
+            loss.set_keys(state_action_value=keys.ACTION_VALUE)
+        else:
+            actor = SquashedActor(networks.encoder())
+            loss = IQLLoss(actor, QValue(networks.encoder(with_action=True)), value, **options)
+        return Replayer(self, networks.policy(actor), loss)  # type: ignore[arg-type]

@@ -1,0 +1,99 @@
+"""Gradients through the ledger."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+from torchrl.envs import EnvBase
+from torchrl.objectives import LossModule
+
+from trl_trading import keys
+from trl_trading.envs import TradingEnv
+from trl_trading.envs.wrapping import unwrap
+from trl_trading.errors import OptionError, UserError
+from trl_trading.losses.learner import Learner, Metrics, Recipe
+from trl_trading.options import Count, Positive, checked
+from trl_trading.policies import Networks
+from trl_trading.policies.off_policy import DeterministicActor
+from trl_trading.transforms.rewards import growth
+
+
+@checked
+@dataclass(frozen=True, kw_only=True)
+class Pathwise(Recipe):
+    """Back-propagates a utility through `horizon` steps of the ledger and its costs. No critic.
+
+    Attributes:
+        objective: "reward" is the mean of the pipeline's reward, by default log growth. The others
+            are of the accounts' simple returns, and leave the reward out.
+        risk_aversion: for "mean_variance", which is `mean - risk_aversion / 2 * variance`.
+    """
+
+    usual_frames = 500_000
+
+    lr: Positive = 5e-3
+    horizon: Count = 16
+    objective: Literal["reward", "log_growth", "sharpe", "mean_variance"] = "reward"
+    risk_aversion: Positive | None = None
+
+    def __post_init__(self) -> None:
+        if (self.risk_aversion is None) == (self.objective == "mean_variance"):
+            raise OptionError(
+                "risk_aversion", " goes with loss.objective=mean_variance. Set both, or neither."
+            )
+
+    def check(self, env: EnvBase) -> None:
+        base = unwrap(env)
+        if not (isinstance(base, TradingEnv) and base.scheme.differentiable):
+            raise UserError(
+                "loss=pathwise needs a gradient from the action to the account, and this env has "
+                "none. Use env=weights, or a loss such as ppo or sac."
+            )
+        if base.broker.lot_size is not None:
+            raise UserError(
+                "loss=pathwise needs a gradient, which rounding to env.lot_size removes. Train "
+                "without it, and add it in the back-test."
+            )
+
+    def build(self, networks: Networks) -> Learner:
+        actor = DeterministicActor(networks.encoder(), reach=1.1)
+        return Differentiator(self, networks.policy(actor), PathwiseLoss(self.utility))
+
+    def utility(self, rewards: Tensor, returns: Tensor) -> Tensor:
+        """In percent a step, but for the reward and the Sharpe ratio."""
+        if self.objective == "reward":
+            return rewards.mean()
+        if self.objective == "log_growth":
+            return 100 * returns.log1p().mean()
+        variance = returns.var(correction=0)
+        if self.risk_aversion is None:
+            return returns.mean() / (variance + 1e-12).sqrt()
+        return 100 * (returns.mean() - self.risk_aversion / 2 * variance)
+
+
+class PathwiseLoss(LossModule):
+    """Minus the utility of `[accounts, time]` steps that still carry their gradients."""
+
+    def __init__(self, utility: Callable[[Tensor, Tensor], Tensor]) -> None:
+        super().__init__()
+        self.utility = utility
+
+    def forward(self, steps: TensorDictBase) -> TensorDictBase:
+        after = steps.get("next")
+        utility = self.utility(after.get(keys.REWARD)[..., 0], growth(steps, after)[..., 0] - 1)
+        return TensorDict(loss_utility=-utility.float())
+
+
+class Differentiator(Learner):
+    recipe: Pathwise
+
+    def update(self, batch: TensorDictBase) -> Metrics:
+        metrics = self.losses(batch)
+        if len(self.terms):
+            steps = batch.detach()
+            steps.update(self.labels(steps))
+            metrics |= self.term_losses(self.encode(steps).reshape(-1))
+        self.descend(metrics)
+        return metrics
