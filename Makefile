@@ -10,7 +10,7 @@ train: .venv/.installed
 test: lint
 	$(BIN)/pytest -n 2 -m "not slow"
 
-test-all: test
+test-all: test .venv/.installed-extras
 	$(BIN)/pytest -n 2 -m slow
 
 lint: .venv/.installed-dev
@@ -29,6 +29,10 @@ bench: .venv/.installed .bench/.installed
 
 .venv/.installed-dev: .venv/.installed
 	$(PIP) --editable ".[dev]"
+	touch $@
+
+.venv/.installed-extras: .venv/.installed-dev
+	$(PIP) --editable ".[tensorboard,wandb,joblib,slurm,ray,optuna]"
 	touch $@
 
 # The peers get an environment of their own. FinRL's env is one file, so its many

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import trl_trading as tt
 from trl_trading.app.config import Config
+from trl_trading.app.job import Job
+from trl_trading.app.parts import make_device
 from trl_trading.app.process import isolated
-from trl_trading.app.train import Job
 
 ROOT = Path(__file__).parents[1]
 
@@ -33,5 +34,5 @@ def peers():
 def job(*overrides):
     """What `train` builds, to be run without back-tests or a folder."""
     config = Config.of(tt.compose(*overrides))
-    with isolated(config.seed, config.threads):
-        yield Job(config, None, (), quiet=True)
+    with isolated(config.seed, config.threads, make_device(config.device)):
+        yield Job(config, Path("unwritten"))

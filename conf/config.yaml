@@ -8,11 +8,13 @@ defaults:
   - loss: ppo
   - optional tuned@loss: ${env}/${loss}  # the loss's settings for another kind of env
   - collector: single
+  - logger: csv
 
 seed: 0
 device: cpu
 threads: 1            # torch's CPU threads; the same seed gives the same weights at the same count
 frames: null          # env steps over all accounts; null takes the loss's usual budget
 validate_every: null  # frames between validations; null is a twentieth of the budget
+checkpoint_every: null  # frames between checkpoints; null is every 30 seconds
 audit: true           # check your own transforms and columns for look-ahead before training
 out: null             # the folder to write; null makes a new one under runs/

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from trl_trading.app.backtesting import backtest
     from trl_trading.app.config import compose
     from trl_trading.app.parts import make_env
+    from trl_trading.app.resuming import resume
     from trl_trading.app.runs import Run, load_policy
     from trl_trading.app.train import train
     from trl_trading.data import Bars, load_bars
@@ -22,6 +23,7 @@ __all__ = [
     "load_bars",
     "load_policy",
     "make_env",
+    "resume",
     "train",
 ]
 
@@ -34,6 +36,7 @@ _HOMES = {
     "load_bars": "data",
     "load_policy": "app.runs",
     "make_env": "app.parts",
+    "resume": "app.resuming",
     "train": "app.train",
 }
 

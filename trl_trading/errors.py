@@ -15,3 +15,14 @@ class OptionError(UserError):
 
     def __str__(self) -> str:
         return f"{self.option}{self.problem}"
+
+
+class Stopped(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM ended a run. The message says how to go on."""
+
+    def __init__(self, advice: str, signal: int) -> None:
+        super().__init__(advice, signal)
+        self.advice, self.signal = advice, signal
+
+    def __str__(self) -> str:
+        return self.advice

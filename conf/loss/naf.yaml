@@ -1,8 +1,8 @@
 _target_: trl_trading.losses.NAF
-lr: 0.001
+lr: 0.002
 schedule: linear
 max_grad_norm: 1.0
-sparsity: 0.15
+sparsity: 0.1
 terms: {}
 gamma: 0.9
 batch_size: 1024

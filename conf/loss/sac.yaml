@@ -11,6 +11,6 @@ buffer_size: 500000
 n_steps: 1
 tau: 0.02
 priority: 0.0
-temperature: 0.01
+temperature: null
 auto_temperature: true
 target_entropy: null

@@ -8,7 +8,7 @@ from importlib.metadata import version
 from typing import NoReturn
 
 from trl_trading.app.commands import COMMANDS, usage
-from trl_trading.errors import UserError
+from trl_trading.errors import Stopped, UserError
 
 
 class _Parser(argparse.ArgumentParser):
@@ -46,5 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         print(f"error: {error}. Check the path, its permissions and free space.", file=sys.stderr)
         return 2
+    except Stopped as stopped:
+        print(f"Stopped. {stopped}", file=sys.stderr)
+        return 128 + stopped.signal
     except KeyboardInterrupt:
         return 130

@@ -26,8 +26,14 @@ COMMANDS = {
             "train",
             "train data.path=prices.csv env.fee=0.0005 out=runs/first",
             "train data=planted env.short=true",
-            "train -m seed=0,1,2 out=runs/seeds",
+            "train -m loss=ppo,sac seed=0,1,2 out=runs/sweep",
         ),
+    ),
+    "resume": Command(
+        "resuming",
+        "continue a run in place, to its own budget or a larger one",
+        ("resume run=runs/first", "resume run=runs/first frames=2000000"),
+        {"run": None},
     ),
     "backtest": Command(
         "backtesting",

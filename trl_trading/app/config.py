@@ -21,6 +21,7 @@ from trl_trading.options import Count, checked, suggest
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+_EXTRAS = {"joblib": "joblib", "ray": "ray", "submitit": "slurm", "optuna": "optuna"}
 
 Node = dict[str, Any]
 
@@ -39,6 +40,7 @@ class Config:
     threads: Count
     frames: Count | None
     validate_every: Count | None
+    checkpoint_every: Count | None
     audit: bool
     out: str | None
     data: Node = field(default_factory=dict)
@@ -47,6 +49,7 @@ class Config:
     policy: Node
     loss: Node
     collector: Node
+    logger: Node
 
     @classmethod
     def of(cls, cfg: "Config | Mapping[Any, Any]") -> "Config":
@@ -132,6 +135,8 @@ def _explain(error: Exception, name: str) -> str:
         return f"Cannot read {error.override!r}. Write key=value, and quote a value with symbols."
     if isinstance(error, MissingConfigException) and error.options:
         group, _, option = str(error.missing_cfg_file).rpartition("/")
+        if extra := _EXTRAS.get(option.partition("_")[0]):
+            return f"{group}={option} needs a plugin. Install trl-trading with its extra [{extra}]."
         choices = [each for each in error.options if each not in ("account", "common")]
         return f"{group}={option} is not an option. {suggest(option, choices)}"
     if unknown := re.match(r"Could not override '(.+?)'", text):

@@ -1,11 +1,12 @@
-"""Choosing a folder to write, and reading and writing its versioned files."""
+"""Choosing a folder to write, and locking it."""
 
 import itertools
-import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+
+from filelock import FileLock, Timeout
 
 from trl_trading.errors import UserError
 
@@ -23,31 +24,21 @@ def choose(out: str | None, label: str, also: Iterable[str] = ()) -> Path:
     if any(each.is_file() for each in (folder, *folder.parents)):
         raise UserError(f"out={out} is, or lies in, a file. Name a folder.")
     if taken := [name for name in (*_SIGNS, *also) if (folder / name).exists()]:
-        raise UserError(f"{folder} already holds {taken[0]}, which stays. Choose another out=.")
+        resume = f", or go on with `resume run={folder}`" * (taken[0] == "run.json")
+        raise UserError(f"{folder} already holds {taken[0]}. Choose another out={resume}.")
     return folder
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    """Write all of it or none."""
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-    partial.replace(path)
-
-
-def read_json(path: Path, newest: int) -> dict[str, Any]:
-    """Read a file whose "format" is at most `newest`."""
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Make the folder, and be the one process that writes it. The lock dies with the process."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock")
     try:
-        content = json.loads(path.read_text(encoding="utf-8"))
-        version = int(content["format"])
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is damaged ({error!r}). Restore it from a copy.") from error
-    check_format(path, version, newest)
-    return dict(content)
-
-
-def check_format(path: Path, version: int, newest: int) -> None:
-    if version > newest:
-        raise UserError(
-            f"{path} has format {version}, but this release of trl-trading knows formats up to "
-            f"{newest}. Upgrade trl-trading."
-        )
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise UserError(f"Another process is writing {folder}. Wait for it, or stop it.") from None
+    try:
+        yield
+    finally:
+        lock.release()

@@ -12,11 +12,12 @@ from unittest.mock import patch
 import hydra
 from omegaconf import DictConfig
 
-from trl_trading.app import folders, scope
+from trl_trading.app import scope
 from trl_trading.app.commands import COMMANDS
 from trl_trading.app.config import CONF, Config, check_config_dir, explained, register, resolved
 from trl_trading.app.overrides import key_of, protect, value_of
 from trl_trading.app.sweep import Sweep
+from trl_trading.errors import UserError
 
 
 def launch(
@@ -30,18 +31,22 @@ def launch(
         flags += ["--config-dir", str(check_config_dir(config_dir))]
     if not sweeping or show:
         # The work is done outside Hydra, which would add a line of its own to any error.
+        for key in map(key_of, overrides):
+            if key.startswith(("hydra/launcher", "hydra/sweeper")) and not show:
+                raise UserError(f"{key} has an effect only on a sweep. Add -m.")
         composed: list[DictConfig] = []
         _hydra(primary, lambda cfg: composed.append(cfg), [*flags, *typed])
         return (_run(name, resolved(composed[0])) or 0) if composed else 0
 
-    out = value_of(overrides, "out") or str(folders.choose(None, "sweep"))
-    sweep = Sweep(name, Path(out).expanduser(), typed)
+    if name == "resume":
+        raise UserError("To resume a sweep, run its `train -m` command again.")
+    sweep = Sweep(name, overrides, typed)
 
     def job(cfg: DictConfig) -> float:
         return sweep.job(lambda folder: _run(name, resolved(cfg), folder))
 
     with sweep.recording():
-        _hydra(primary, job, [*flags, "--multirun", *typed, protect(f"out={sweep.folder}")])
+        _hydra(primary, job, [*flags, "--multirun", *typed, *sweep.settings])
     return sweep.report()
 
 
@@ -67,7 +72,9 @@ def _run(name: str, node: dict[str, Any], out: Path | None = None) -> int | None
     # `python -m` puts the working folder on the path, for `_target_`; a console script does not.
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)
-    return import_module(f"trl_trading.app.{command.module}").command(config, **arguments)
+    module = import_module(f"trl_trading.app.{command.module}")
+    work = module.command if out is None else getattr(module, "in_sweep", module.command)
+    return work(config, **arguments)
 
 
 def _hydra(primary: str, task: Callable[[DictConfig], Any], arguments: list[str]) -> None:

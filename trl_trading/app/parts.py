@@ -58,7 +58,8 @@ def make_env(
         raise UserError(f"split={split!r} is not a period. {suggest(split, Periods._fields)}")
     config = Config.of(cfg)
     if is_gym(config):
-        base = make_gym(config).make(config.seed, make_device(config.device))
+        with targets.under("env"):
+            base = make_gym(config).make(config.seed, make_device(config.device))
         return TransformedEnv(base, Compose(InitTracker(), *make_transforms(config, transforms)))
     panel = make_bars(config, bars)
     period = getattr(make_periods(config, panel), split)
@@ -189,6 +190,12 @@ def make_encoder(config: Config) -> EncoderFactory:
         return targets.build(config.policy, "policy", Encoder, specs)
 
     return encoder
+
+
+def label(config: Config) -> str:
+    """The loss and the network, such as "ppo_mlp"."""
+    network = targets.find(config.policy, "policy", Encoder).__name__.lower()
+    return f"{make_recipe(config).name}_{network}"
 
 
 def make_device(name: str) -> torch.device:

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from tensordict import TensorDict
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torchrl.envs import EnvBase, Transform
 
-from trl_trading.app import folders, parts
+from trl_trading import storage
+from trl_trading.app import parts
 from trl_trading.app.config import Config
 from trl_trading.app.process import isolated
 from trl_trading.envs.wrapping import frozen, pipeline
@@ -47,8 +47,9 @@ class SavedPolicy:
         if (folder / "policy").is_dir():
             folder = folder / "policy"
         if not (folder / "policy.json").is_file():
-            raise UserError(f"There is no trained policy at {path}. Give the folder of a run.")
-        saved = folders.read_json(folder / "policy.json", FORMAT)
+            remedy = "Resume it" if (folder / "run.json").exists() else "Give the folder of a run"
+            raise UserError(f"There is no trained policy at {path}. {remedy}.")
+        saved = storage.read_json(folder / "policy.json", FORMAT)
         specs = Specs.from_json(saved["specs"])
         return cls(folder, Config(**saved["config"]), specs, saved["market"], saved["passed"])
 
@@ -62,7 +63,7 @@ class SavedPolicy:
         )
         described = {"specs": self.specs.to_json(), "market": self.market, "passed": self.passed}
         content = {"format": FORMAT, "config": vars(self.config), **described}
-        folders.write_json(self.folder / "policy.json", content)
+        storage.write_json(self.folder / "policy.json", content)
 
     def policy(self, specs: Specs | None = None) -> Policy:
         """The network on the CPU, for the specs it was trained on or for others that fit."""
@@ -109,8 +110,8 @@ def _state(transform: Transform) -> dict[str, Any]:
 
 def _save(state: dict[str, Any], path: Path) -> None:
     tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
-    layout = torch.contiguous_format
-    save_file({k: v.detach().cpu().clone(memory_format=layout) for k, v in tensors.items()}, path)
+    with storage.replacing(path) as file:
+        file.write(save({key: v.detach().cpu().clone().contiguous() for key, v in tensors.items()}))
 
 
 def _load(path: Path) -> dict[str, Tensor]:

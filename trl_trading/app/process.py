@@ -1,25 +1,61 @@
-"""Running our work without depending on torch's global state, or disturbing it."""
+"""Sharing a process with the caller: torch's global state, and signals."""
 
+import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
+from trl_trading.errors import Stopped
+from trl_trading.training import randomness
+
+_CPU = torch.device("cpu")
+
 
 @contextmanager
-def isolated(seed: int = 0, threads: int = 1, device: torch.device | None = None) -> Iterator[None]:
-    """Seed torch, and set its grad mode, dtype and threads; then put back what the caller had."""
-    before = torch.get_default_dtype(), torch.get_num_threads()
-    gpus = [device] if device is not None and device.type == "cuda" else []
+def isolated(seed: int = 0, threads: int = 1, device: torch.device = _CPU) -> Iterator[None]:
+    """Set the seeds, and torch's grad mode, dtype and threads; then put back the caller's."""
+    dtype, count = torch.get_default_dtype(), torch.get_num_threads()
+    generators = randomness.get_state(device)
     try:
         torch.set_default_dtype(torch.float32)
         torch.set_num_threads(threads)
-        with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(gpus):
-            torch.default_generator.manual_seed(seed)
-            for gpu in gpus:
-                with torch.cuda.device(gpu):
-                    torch.cuda.manual_seed(seed)
+        randomness.seed(seed, device)
+        with torch.inference_mode(False), torch.enable_grad():
             yield
     finally:
-        torch.set_default_dtype(before[0])
-        torch.set_num_threads(before[1])
+        torch.set_default_dtype(dtype)
+        torch.set_num_threads(count)
+        randomness.set_state(generators, device)
+
+
+class Signals:
+    """Turns Ctrl-C and SIGTERM into `Stopped`, which can be put off to a safe moment.
+
+    Attributes:
+        wait: put off the first signal, until `raise_pending`. A second one stops at once.
+        pending: the number of the signal that has been put off.
+    """
+
+    def __init__(self, advice: str) -> None:
+        self.advice, self.wait, self.pending = advice, False, 0
+
+    def __enter__(self) -> "Signals":
+        is_main = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+        self._before = {number: signal.signal(number, self._receive) for number in numbers}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def raise_pending(self) -> None:
+        if self.pending:
+            raise Stopped(self.advice, self.pending)
+
+    def _receive(self, number: int, _: object) -> None:
+        if self.pending or not self.wait:
+            raise Stopped(self.advice, number)
+        self.pending = number

@@ -8,10 +8,11 @@ from typing import Any
 from omegaconf import OmegaConf
 from torchrl.envs import Transform
 
-from trl_trading.app import folders
-from trl_trading.app.config import Config
+from trl_trading import storage
+from trl_trading.app.config import Config, Node
 from trl_trading.app.policy_folder import SavedPolicy
 from trl_trading.errors import UserError
+from trl_trading.evaluation.baselines import BASELINES
 from trl_trading.policies import Policy
 
 FORMAT = 1
@@ -35,7 +36,7 @@ class Run:
     @property
     def info(self) -> dict[str, Any]:
         """The content of `run.json`."""
-        return folders.read_json(Path(self.path) / "run.json", FORMAT)
+        return storage.read_json(Path(self.path) / "run.json", FORMAT)
 
     @property
     def policy(self) -> Policy:
@@ -57,6 +58,7 @@ def saved_config(path: str | os.PathLike[str]) -> Config:
     folder = Path(path).expanduser()
     if (folder / "run.json").is_file():
         _ = Run(folder).info
+    if (folder / "config.yaml").is_file():
         try:
             config = Config.of(OmegaConf.load(folder / "config.yaml"))  # type: ignore[arg-type]
         except UserError:
@@ -68,3 +70,18 @@ def saved_config(path: str | os.PathLike[str]) -> Config:
     if (folder / OWN_BARS).is_file():
         config = replace(config, data=config.data | {"path": str(folder / OWN_BARS)})
     return replace(config, out=None)
+
+
+def portable(config: Config) -> Config:
+    """The config with absolute paths to its inputs, so that it works from any working folder."""
+
+    def absolute(node: Node, key: str) -> Node:
+        name = node.get(key)
+        if not isinstance(name, str) or (key != "path" and name in BASELINES):
+            return node
+        return node | {key: str(Path(name).expanduser().absolute())}
+
+    loss = absolute(config.loss, "demonstrations")
+    if terms := loss.get("terms"):
+        loss = loss | {"terms": {k: t and absolute(t, "teacher") for k, t in terms.items()}}
+    return replace(config, data=absolute(config.data, "path"), loss=loss)

@@ -16,6 +16,7 @@ _GIVEN = (*_SAVED, "data.test_start", "env.decide_every", *(f"transforms.{n}*" f
 _UNUSED = {
     "backtest run=": (*_SAVED, "transforms.reward*"),
     "backtest actions=": _GIVEN,
+    "resume run=": ("out", "audit"),
     "inspect": _LEARNING,
     "inspect run=": _SAVED,
     "audit": (*_LEARNING, *_EPISODES, "out"),

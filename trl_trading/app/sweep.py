@@ -3,11 +3,13 @@
 import hashlib
 import json
 import math
+import os
 import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +17,8 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from trl_trading.app.config import explained
-from trl_trading.app.overrides import key_of, value_of
-from trl_trading.errors import UserError
+from trl_trading.app.overrides import key_of, protect, value_of
+from trl_trading.errors import Stopped, UserError
 
 _SHOWN = ("sharpe", "total_return", "max_drawdown", "turnover")
 
@@ -24,24 +26,58 @@ _SHOWN = ("sharpe", "total_return", "max_drawdown", "turnover")
 class Sweep:
     """Jobs may run in other processes, so each leaves its outcome in a file for `report`."""
 
-    def __init__(self, command: str, folder: Path, overrides: list[str]) -> None:
-        self.command, self.folder = command, folder
+    def __init__(self, command: str, overrides: list[str], protected: list[str]) -> None:
+        # The same command gets the same folder, so that running it again goes on with it.
+        named = " ".join([command, *(each for each in overrides if not each.startswith("hydra"))])
+        out = value_of(overrides, "out") or f"runs/sweep_{_digest(named)}"
+        self.command, self.folder, self._home = command, Path(out).expanduser(), Path.cwd()
         with explained("config"):
-            parsed = OverridesParser.create().parse_overrides(overrides)
+            parsed = OverridesParser.create().parse_overrides(protected)
         self._varied = {each.key_or_group for each in parsed if each.is_sweep_override()}
         self._typed = {key_of(each) for each in overrides}
-        self._outcomes = folder / ".outcomes"
+        self._outcomes = self.folder / ".outcomes"
+        self._crash: str | None = None
+        self.settings = [protect(f"out={self.folder}"), *self._plugin_settings(overrides)]
 
     @contextmanager
     def recording(self) -> Iterator[None]:
+        if (self.folder / "config.yaml").exists():
+            raise UserError(f"{self.folder} holds a run. Give the sweep a folder of its own.")
         for stale in self._outcomes.glob("*.json"):
             stale.unlink()
-        yield
+        try:
+            yield
+        except Stopped as stopped:
+            raise Stopped("Run the same command again to go on.", stopped.signal) from None
+        except UserError:
+            raise
+        except Exception as error:  # the launcher lost a job, or never reached its cluster
+            self._crash = f"{type(error).__name__}: {error}".strip().splitlines()[0]
+
+    def _plugin_settings(self, overrides: list[str]) -> list[str]:
+        """Defaults for Hydra's plugins, where their own would be wrong here."""
+        defaults = {}
+        if value_of(overrides, "hydra/launcher") == "joblib" and find_spec("joblib"):
+            threads = value_of(overrides, "threads") or "1"
+            each = max(map(int, re.findall(r"\d+", threads)), default=1)
+            from joblib import cpu_count
+
+            defaults["hydra.launcher.n_jobs"] = str(max(cpu_count() // max(each, 1), 1))
+        if value_of(overrides, "hydra/sweeper") == "optuna":
+            if self.command != "train" or "hydra.sweeper.direction" in self._typed:
+                raise UserError("Optuna maximises `train`'s validation score. Set no direction.")
+            defaults["hydra.sweeper.direction"] = "maximize"
+            defaults["hydra.sweeper.max_failure_rate"] = "1.0"
+            if "hydra/sweeper/sampler" not in self._typed:
+                defaults["hydra.sweeper.sampler.seed"] = "0"
+        return [f"{key}={value}" for key, value in defaults.items() if key not in self._typed]
 
     def job(self, work: Callable[[Path], int | None]) -> float:
         """Do one job in its folder. Returns its validation score, which sweepers maximise."""
         name = self._name(list(HydraConfig.get().overrides.task))
-        print(f"\n== {name}", flush=True)
+        if self._home.is_dir():  # a cluster's worker starts elsewhere
+            os.chdir(self._home)
+        print(f"Running {name}", flush=True)
         outcome: dict[str, Any] = {"name": name, "status": 0, "error": None}
         try:
             outcome["status"] = work(self.folder / name) or 0
@@ -70,6 +106,9 @@ class Sweep:
             if outcome["error"]:
                 print(f"error: {outcome['name']} failed: {outcome['error']}", file=sys.stderr)
         statuses = {outcome["status"] for outcome in outcomes}
+        if self._crash:
+            print(f"error: the launcher failed with {self._crash}", file=sys.stderr)
+            statuses.add(1)
         return 1 if 1 in statuses else max(statuses, default=0)
 
     def _name(self, overrides: list[str]) -> str:
@@ -81,7 +120,7 @@ class Sweep:
         plain = re.sub(r"[^\w.+-]+", "-", exact.replace("[", "").replace("]", "")).strip("-.")
         if len(plain) <= 120 and not re.search(r"[^\w.+\[\],-]", exact):
             return plain or "run"
-        return f"{plain[-100:]}_{hashlib.sha256(exact.encode()).hexdigest()[:6]}"
+        return f"{plain[-100:]}_{_digest(exact)}"
 
     def _figures(self, name: str) -> dict[str, Any]:
         folder = self.folder / name
@@ -92,3 +131,7 @@ class Sweep:
             agent = json.loads(path.read_text())["agent"]
             figures |= {name: agent[name] for name in _SHOWN if name in agent}
         return figures
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:8]

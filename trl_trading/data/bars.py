@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -37,9 +38,8 @@ class Bars:
         self.times = times.as_unit("us").rename("time")
         self.assets = tuple(assets)
         self.stamp = stamp
-        self._fields = {name: np.asarray(v, dtype=np.float64) for name, v in fields.items()}
-        for values in self._fields.values():
-            values.flags.writeable = False
+        self._shared: dict[str, Any] = {}
+        self._adopt(fields)
 
     @property
     def fields(self) -> tuple[str, ...]:
@@ -60,6 +60,22 @@ class Bars:
 
     def __deepcopy__(self, memo: dict) -> "Bars":
         return self
+
+    def share_memory(self) -> None:
+        """Move the values to where processes started by `torch.multiprocessing` can share them."""
+        import torch
+
+        if not self._shared:
+            self._shared = {k: torch.tensor(v).share_memory_() for k, v in self._fields.items()}
+            self._adopt({name: tensor.numpy() for name, tensor in self._shared.items()})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Bars, (self.times, self.assets, self._shared or self._fields, self.stamp)
+
+    def _adopt(self, fields: Mapping[str, np.ndarray]) -> None:
+        self._fields = {name: np.asarray(v).astype(float, copy=False) for name, v in fields.items()}
+        for values in self._fields.values():
+            values.flags.writeable = False
 
     def array(self, field: str) -> np.ndarray:
         """One field as a read-only `[time, asset]` array."""

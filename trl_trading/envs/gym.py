@@ -1,9 +1,11 @@
 """Any gymnasium env, batched."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium
+import numpy as np
 import torch
 from torchrl.envs import EnvBase, GymWrapper, SerialEnv
 
@@ -26,6 +28,7 @@ class Gym:
 
     def make(self, seed: int, device: torch.device | str = "cpu") -> EnvBase:
         env = SerialEnv(self.num_envs, self._one, device=device)
+        env.settings = self
         env.set_seed(seed)
         return env
 
@@ -37,4 +40,33 @@ class Gym:
             raise OptionError("id", f"={self.id} cannot be made: {reason}") from error
         flat = gymnasium.wrappers.FlattenObservation(env)
         floats = gymnasium.wrappers.DtypeObservation(flat, "float32")
-        return GymWrapper(floats, categorical_action_encoding=True)
+        return GymWrapper(Replayable(floats), categorical_action_encoding=True)
+
+
+class Replayable(gymnasium.Wrapper):
+    """An env's state as plain data: its generator at the last reset, and the actions since."""
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
+        self._start = (seed, json.dumps(self.unwrapped.np_random.bit_generator.state))
+        self._actions: list[Any] = []
+        return super().reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> tuple:
+        self._actions.append(np.asarray(action).tolist())
+        return super().step(action)
+
+    def snapshot(self) -> tuple:
+        return (*self._start, list(self._actions))
+
+    def restore(self, saved: tuple) -> None:
+        seed, generator, actions = saved
+        self.unwrapped.np_random.bit_generator.state = json.loads(generator)
+        self.reset(seed=seed)
+        for action in actions:
+            self.step(np.asarray(action, self.action_space.dtype)[()])
+
+
+def replayable(env: EnvBase) -> list[Replayable]:
+    """The copies inside an env from `Gym.make`; none for any other env."""
+    inner = [getattr(each, "_env", None) for each in getattr(env, "_envs", ())]
+    return [each for each in inner if isinstance(each, Replayable)]

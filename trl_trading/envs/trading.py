@@ -41,6 +41,7 @@ class TradingEnv(EnvBase):
         broker: cash, costs and limits; `Broker()` by default.
         episodes: where accounts start; `RandomEpisodes()` by default.
         record: keep a `journal` of every close and order since the last reset.
+        simulator: for `replace` alone, which shares one that is already built.
     """
 
     batch_locked = True
@@ -59,6 +60,7 @@ class TradingEnv(EnvBase):
         device: torch.device | str = "cpu",
         seed: int = 0,
         record: bool = False,
+        simulator: Simulator | None = None,
     ) -> None:
         super().__init__(device=device, batch_size=[num_envs])
         self.bars = bars
@@ -68,11 +70,16 @@ class TradingEnv(EnvBase):
         self.rules = tuple(rules)
         self.episodes = episodes or RandomEpisodes()
         self.num_envs, self.decide_every, self.record = num_envs, decide_every, record
-        self.market = Market(bars, self.broker, self.device)
+        self._simulator = simulator or Simulator(
+            Market(bars, self.broker, self.device),
+            self.broker,
+            self.rules,
+            self.scheme.whole_shares,
+        )
+        self.market = self._simulator.market
         self.journal: Journal | None = None
         self.path: list[State] = []  # each close of the latest step
         self.brackets = self.scheme.brackets  # a transform that places stops switches this on
-        self._simulator = Simulator(self.market, self.broker, self.rules, self.scheme.whole_shares)
         self._history = (0, "")
         self._generator = torch.Generator().manual_seed(seed)
         self._state: State | None = None
@@ -82,7 +89,10 @@ class TradingEnv(EnvBase):
     def replace(self, **changes: Any) -> "TradingEnv":
         """A new env like this one, but for the constructor arguments given."""
         names = "bars period scheme broker rules episodes num_envs decide_every device record"
-        return TradingEnv(**{name: getattr(self, name) for name in names.split()} | changes)
+        arguments = {name: getattr(self, name) for name in names.split()}
+        if not changes.keys() & {"bars", "scheme", "broker", "rules", "device"}:
+            arguments["simulator"] = self._simulator
+        return TradingEnv(**arguments | changes)
 
     def require_history(self, bars: int, cause: str) -> None:
         """Decide only on rows with `bars` earlier ones; `cause` is the option that needs them."""
@@ -136,6 +146,14 @@ class TradingEnv(EnvBase):
             self._bars_left -= 1
         self._state = state
         return state
+
+    def __getstate__(self) -> dict[str, Any]:
+        # As it is, the generator would go to a worker as shared memory that nothing keeps alive.
+        return {**super().__getstate__(), "_generator": self._generator.get_state().numpy()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        generator = torch.Generator().set_state(torch.tensor(state["_generator"]))
+        super().__setstate__(state | {"_generator": generator})
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         before = self.state.equity

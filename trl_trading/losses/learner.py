@@ -1,6 +1,7 @@
 """A loss module with its optimiser, and the recipe that builds one."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -96,8 +97,8 @@ class Learner(nn.Module):
         """Move to `device`, and make the optimiser."""
         self.to(device)
         self._weights = self.optimized()
-        moved, named = set(self._weights), self.named_parameters()
-        self._inputs = [w for name, w in named if name.endswith("inlet.weight") and w in moved]
+        moved = set(self._weights)
+        self._inputs = [weight for weight in inlets(self) if weight in moved]
         self.optimizer = torch.optim.Adam(self._weights, lr=self.recipe.lr, fused=True)
         return self
 
@@ -149,21 +150,12 @@ class Learner(nn.Module):
         require_finite(losses | {"gradient": norm})
         self.optimizer.step()
         if self.recipe.sparsity:
-            self._shrink_inputs()
+            stepped = (weight for weight in self._inputs if weight.grad is not None)
+            shrink_inputs(stepped, self.recipe.sparsity * self.optimizer.param_groups[0]["lr"])
         self.updates += 1
 
     def backward(self, losses: Metrics) -> None:
         torch.stack(list(losses.values())).sum().backward()
-
-    @torch.no_grad()
-    def _shrink_inputs(self) -> None:
-        """The group lasso's proximal step, with each input's outgoing weights as a group."""
-        step = self.recipe.sparsity * self.optimizer.param_groups[0]["lr"]
-        for weight in self._inputs:
-            if weight.grad is None:  # a delayed actor
-                continue
-            size = weight.square().mean(-2, keepdim=True).sqrt()
-            weight.mul_((1 - step / size.clamp_min(1e-12)).clamp_min(0))
 
     def snapshot(self) -> dict[str, Any]:
         """All that changes in training."""
@@ -174,6 +166,18 @@ class Learner(nn.Module):
         self.load_state_dict(saved["networks"])
         self.optimizer.load_state_dict(saved["optimizer"])
         self.updates = saved["updates"]
+
+
+def inlets(module: nn.Module) -> list[nn.Parameter]:
+    return [weight for name, weight in module.named_parameters() if name.endswith("inlet.weight")]
+
+
+@torch.no_grad()
+def shrink_inputs(weights: Iterable[Tensor], step: float | Tensor) -> None:
+    """The group lasso's proximal step, with each input's outgoing weights as a group."""
+    for weight in weights:
+        size = weight.square().mean(-2, keepdim=True).sqrt()
+        weight.mul_((1 - step / size.clamp_min(1e-12)).clamp_min(0))
 
 
 def require_finite(values: Metrics) -> None:

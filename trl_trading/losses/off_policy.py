@@ -115,12 +115,13 @@ class SAC(OffPolicy):
     """Soft actor-critic, for continuous and discrete actions.
 
     Attributes:
-        temperature: the weight of entropy at the start.
+        temperature: the weight of entropy at the start; by default 0.005, or for discrete
+            actions 0.03.
         auto_temperature: tune it to keep the entropy at `target_entropy`.
-        target_entropy: per entry of the action; by default -1, or for discrete actions 0.1.
+        target_entropy: per entry of the action; by default -3, or for discrete actions 0.5.
     """
 
-    temperature: Positive = 0.01
+    temperature: Positive | None = None
     auto_temperature: bool = True
     target_entropy: float | None = None
 
@@ -130,16 +131,17 @@ class SAC(OffPolicy):
 
     def build(self, networks: Networks) -> Learner:
         specs = networks.specs
+        temperature, entropy = (0.03, 0.5) if specs.discrete else (0.005, -3.0)
+        entropy = entropy if self.target_entropy is None else self.target_entropy
         shared: dict[str, Any] = {
-            "alpha_init": self.temperature,
+            "alpha_init": self.temperature or temperature,
             "fixed_alpha": not self.auto_temperature,
             "loss_function": "l2",
         }
         if specs.choices is None:
             actor = SquashedActor(networks.encoder())
-            entropy = specs.actions * (-1.0 if self.target_entropy is None else self.target_entropy)
             critic = QValue(networks.encoder(with_action=True))
-            loss = SACLoss(actor, critic, target_entropy=entropy, **shared)
+            loss = SACLoss(actor, critic, target_entropy=specs.actions * entropy, **shared)
             _ = loss.target_entropy  # becomes a buffer when first read, and so part of the state
             return Replayer(self, networks.policy(actor), loss)
         chooser = StochasticActor(networks.encoder())
@@ -148,7 +150,7 @@ class SAC(OffPolicy):
             PerEntry(ActionValues(networks.encoder(), dueling=True)),
             action_space="categorical",
             num_actions=specs.choices,
-            target_entropy=0.1 if self.target_entropy is None else self.target_entropy,
+            target_entropy=entropy,
             **shared,
         )
         return Replayer(self, networks.policy(chooser), loss)
@@ -221,8 +223,13 @@ class _Delayed(Replayer):
             return {"loss_qvalue": critics, "loss_actor": self.loss.actor_loss(batch)[0]}
 
 
+@checked
+@dataclass(frozen=True, kw_only=True)
 class NAF(_Noisy):
     """Normalised advantage functions: Q-learning with a parabola in each entry of the action."""
+
+    lr: Positive = 2e-3
+    sparsity: NonNegative = 0.1
 
     def build(self, networks: Networks) -> Learner:
         head = QuadraticQ(networks.encoder(), self.noise, self.noise_kind)

@@ -12,8 +12,8 @@ from trl_trading.losses.off_policy import Replayer
 from trl_trading.losses.teachers import Teacher
 from trl_trading.options import Count, Fraction, Positive, Share, Unit, checked
 from trl_trading.policies import Networks, StochasticActor, Value
-from trl_trading.policies.heads import Head
-from trl_trading.policies.off_policy import ActionValues, PerEntry, QValue, SquashedActor
+from trl_trading.policies.distributions import Gaussian
+from trl_trading.policies.off_policy import ActionValues, PerEntry, QValue
 
 
 @checked
@@ -48,12 +48,18 @@ class _BCLoss(BCLoss):
 
 
 class _Prediction(TensorDictModuleBase):
-    def __init__(self, actor: Head) -> None:
+    def __init__(self, actor: StochasticActor) -> None:
         super().__init__()
         self.actor, self.in_keys, self.out_keys = actor, actor.in_keys, [keys.ACTION]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         return tensordict.set(keys.ACTION, self.actor.predict(tensordict))
+
+    def get_dist(self, tensordict: TensorDictBase) -> Gaussian:
+        """Of the action. A deviation that depended on the state would excuse the rare switches."""
+        actor = self.actor
+        log_scale = actor.log_scale + actor.bounds.width.log()
+        return Gaussian(actor.predict(tensordict), log_scale, actor.mask(tensordict))
 
 
 @checked
@@ -79,13 +85,12 @@ class IQL(Offline):
             "temperature": self.inverse_temperature,
             "loss_function": "l2",
         }
-        actor: Head
+        actor = StochasticActor(networks.encoder())
         if networks.specs.discrete:
-            actor = StochasticActor(networks.encoder())
             heads = map(PerEntry, (actor, ActionValues(networks.encoder(), dueling=True), value))
             loss = DiscreteIQLLoss(*heads, action_space="categorical", **options)
             loss.set_keys(state_action_value=keys.ACTION_VALUE)
         else:
-            actor = SquashedActor(networks.encoder())
-            loss = IQLLoss(actor, QValue(networks.encoder(with_action=True)), value, **options)
+            critic = QValue(networks.encoder(with_action=True))
+            loss = IQLLoss(_Prediction(actor), critic, value, **options)
         return Replayer(self, networks.policy(actor), loss)  # type: ignore[arg-type]

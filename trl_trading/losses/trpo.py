@@ -11,7 +11,7 @@ from torchrl.objectives import LossModule
 
 from trl_trading import keys
 from trl_trading.errors import OptionError
-from trl_trading.losses.learner import Learner, Metrics, require_finite
+from trl_trading.losses.learner import Learner, Metrics, inlets, require_finite, shrink_inputs
 from trl_trading.losses.on_policy import ActorCritic, OnPolicy
 from trl_trading.options import Count, Positive, checked
 from trl_trading.policies import Networks, StochasticActor, Value
@@ -102,6 +102,7 @@ class _TrustRegion(ActorCritic):
                 moved = (origin + share * step).split([weight.numel() for weight in weights])
                 for weight, values in zip(weights, moved, strict=True):
                     weight.copy_(values.view_as(weight))
+                shrink_inputs(inlets(self.policy), share * recipe.sparsity * step.square().mean().sqrt())
                 end = evaluate()
                 if end["kl"] <= limit and end["loss_objective"] < start["loss_objective"]:
                     break

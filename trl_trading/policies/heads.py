@@ -96,7 +96,8 @@ class StochasticActor(Head):
         outputs, mask = self.readout(self.encoder(tensordict)), self.mask(tensordict)
         if self.specs.discrete:
             return Choices(outputs, mask)
-        return Gaussian(outputs.squeeze(-1), self.log_scale, mask)
+        # A copy, so that a distribution that is kept does not move with the weights.
+        return Gaussian(outputs.squeeze(-1), self.log_scale.clone(), mask)
 
     def predict(self, tensordict: TensorDictBase) -> Tensor:
         dist = self.get_dist(tensordict)

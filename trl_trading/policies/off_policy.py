@@ -51,10 +51,17 @@ class DeterministicActor(Head):
     ) -> None:
         super().__init__(encoder, [keys.ACTION, *[keys.NOISE] * (kind == "ou")])
         self.readout, self.bounds = Readout(encoder, 1), Bounds(self.specs, reach)
-        self.noise, self.kind = noise, kind
+        self.noise, self.kind, self._overshoots = noise, kind, reach > 1
 
     def greedy(self, features: Tensor) -> Tensor:
-        return self.bounds.squash(self.readout(features).squeeze(-1))
+        smooth = self.bounds.curve(self.readout(features).squeeze(-1))
+        action = smooth.clamp(self.bounds.low, self.bounds.high)
+        if not (self._overshoots and smooth.requires_grad):
+            return action
+        # Beyond a bound, a gradient that leads back still passes, or "all cash" would be a trap.
+        beyond = (smooth - action).detach()
+        smooth.register_hook(lambda gradient: gradient * (gradient * beyond >= 0))
+        return action.detach() + (smooth - smooth.detach())
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         action, bounds = self.greedy(self.encoder(tensordict)), self.bounds

@@ -9,6 +9,7 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl.envs import EnvBase
 
 from trl_trading.envs import TradingEnv
+from trl_trading.envs.gym import replayable
 from trl_trading.envs.wrapping import unwrap
 from trl_trading.errors import UserError
 from trl_trading.options import Count, checked
@@ -17,7 +18,7 @@ from trl_trading.policies import Policy
 with warnings.catch_warnings():
     # TorchRL warns about its own deprecated classes as it defines them.
     warnings.filterwarnings("ignore", ".*inherits from WeightUpdaterBase", DeprecationWarning)
-    from torchrl.collectors import Collector
+    from torchrl import collectors as torchrl_collectors
 
 
 class Stream(ABC):
@@ -81,7 +82,7 @@ class Single(Collection):
 class _InProcess(Stream):
     def __init__(self, env: EnvBase, policy: Policy, steps: int) -> None:
         self._env = env
-        self._collector = Collector(
+        self._collector = torchrl_collectors.Collector(
             env,
             policy,
             frames_per_batch=steps * env.batch_size.numel(),
@@ -98,15 +99,19 @@ class _InProcess(Stream):
         return rollout
 
     def snapshot(self) -> dict[str, Any]:
-        if not isinstance(base := unwrap(self._env), TradingEnv):
-            return {}
-        return {"env": base.get_state().to_dict(), "step": self._collector._carrier.to_dict()}
+        step = self._collector._carrier.to_dict()
+        if isinstance(base := unwrap(self._env), TradingEnv):
+            return {"env": base.get_state().to_dict(), "step": step}
+        return {"episodes": [each.snapshot() for each in replayable(base)], "step": step}
 
     def restore(self, saved: dict[str, Any]) -> None:
-        if isinstance(base := unwrap(self._env), TradingEnv) and saved:
+        if isinstance(base := unwrap(self._env), TradingEnv):
             base.set_state(TensorDict(saved["env"]))
-            step = TensorDict(saved["step"], base.batch_size).to(base.device)
-            self._collector._carrier = step.clear_device_()
+        else:
+            for each, episode in zip(replayable(base), saved["episodes"], strict=True):
+                each.restore(episode)
+        step = TensorDict(saved["step"], base.batch_size).to(base.device or "cpu")
+        self._collector._carrier = step.clear_device_()
 
     def close(self) -> None:
         self._collector.shutdown(close_env=False)

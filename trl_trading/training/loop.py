@@ -9,16 +9,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, TransformedEnv
 
 from trl_trading.losses import Learner
 from trl_trading.options import Count, checked
 from trl_trading.policies import Policy
+from trl_trading.training import randomness
 from trl_trading.training.collectors import Collection, Single
 from trl_trading.training.supply import open_source
 
 Row = dict[str, float]
 _VALIDATIONS = 20
+_PROGRESS = ("frames", "seconds", "curve", "best")
 
 
 @checked
@@ -46,6 +48,7 @@ class Trainer:
         validate_every: Count | None = None,
     ) -> None:
         self.learner, self.env, self.validate = learner, env, validate
+        self._device = env.device or torch.device("cpu")
         self.budget = frames or learner.recipe.usual_frames
         self.every = validate_every or math.ceil(self.budget / _VALIDATIONS)
         self.source = open_source(env, learner, collector or Single())
@@ -83,6 +86,26 @@ class Trainer:
             policy.load_state_dict(self.best["policy"])
         return policy
 
+    def snapshot(self) -> dict[str, Any]:
+        """All that is needed to go on exactly, between two rounds. Tensors are not copied."""
+        return {
+            **{name: getattr(self, name) for name in _PROGRESS},
+            "learner": self.learner.snapshot(),
+            "source": self.source.snapshot(),
+            "transforms": self.env.state_dict() if isinstance(self.env, TransformedEnv) else {},
+            "generators": randomness.get_state(self._device),
+        }
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        """Go on from the `snapshot` of a trainer that was built the same way, on any device."""
+        for name in _PROGRESS:
+            setattr(self, name, saved[name])
+        self.learner.restore(saved["learner"])
+        if saved["transforms"]:
+            self.env.load_state_dict(saved["transforms"])
+        self.source.restore(saved["source"])
+        randomness.set_state(saved["generators"], self._device)
+
     def weights_hash(self) -> str:
         """A hash of every network as it is now."""
         digest = hashlib.sha256()
@@ -94,7 +117,9 @@ class Trainer:
     def _validate(self, metrics: dict[str, Tensor]) -> Row:
         row = {"frames": self.frames, "seconds": self.seconds, "train_reward": self.source.reward}
         if self.validate is not None:
+            generators = randomness.get_state(self._device)  # how often must not matter
             figures = self.validate(self.learner.policy)
+            randomness.set_state(generators, self._device)
             row |= {f"valid_{name}": value for name, value in figures.items()}
             if not self.best or figures["score"] > self.best["score"]:
                 self.best = {

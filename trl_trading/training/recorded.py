@@ -77,7 +77,7 @@ class Replay(Collected):
         super().restore(saved)
         self._memory.restore(saved["memory"])
         self._credit = saved["credit"]
-        if "unfinished" in saved and self.stream.continuous:
+        if "unfinished" in saved and saved["stream"]:  # workers start new episodes instead
             self._unfinished = TensorDict(*saved["unfinished"]).to(self.env.device).clear_device_()
 
     def _store(self, steps: TensorDictBase) -> None:

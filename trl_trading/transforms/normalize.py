@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trl_trading.envs.wrapping import pipeline
 from trl_trading.errors import UserError
 from trl_trading.options import Positive, checked
 from trl_trading.transforms.base import TradingTransform
@@ -38,7 +39,13 @@ class Normalize(TradingTransform):
         return dict(self.statistics)
 
     def set_extra_state(self, state: dict[str, Tensor]) -> None:
-        self.statistics = dict(state)
+        known = self.statistics
+        if state.keys() == known.keys() and all(state[k].cpu().equal(known[k]) for k in state):
+            return
+        self.statistics = {name: values.cpu() for name, values in state.items()}
+        for transform in pipeline(self.container):  # tables that were built with the old ones
+            if isinstance(transform, TradingTransform) and "env" in vars(transform):
+                transform.prepare()
 
 
 def _mean_and_deviation(name: str, sample: np.ndarray) -> np.ndarray:

@@ -1,1 +1,1 @@
-defaults: [gym/on_policy]
+defaults: [gym/on_policy@_here_]

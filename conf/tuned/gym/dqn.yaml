@@ -1,2 +1,2 @@
-defaults: [gym/off_policy, _self_]
+defaults: [gym/off_policy@_here_, _self_]
 epsilon: 0.05

@@ -1,2 +1,2 @@
-defaults: [gym/off_policy, _self_]
+defaults: [gym/off_policy@_here_, _self_]
 noise: 0.2

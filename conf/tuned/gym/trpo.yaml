@@ -1,2 +1,2 @@
-defaults: [gym/on_policy, _self_]
+defaults: [gym/on_policy@_here_, _self_]
 batch_size: 2048

@@ -1,0 +1,3 @@
+_target_: trl_trading.training.WandB
+project: trl-trading
+offline: false

@@ -1,0 +1,89 @@
+import dataclasses
+import json
+
+import pytest
+import torch
+from omegaconf import OmegaConf
+
+import trl_trading as tt
+from tests.helpers import python
+from tests.losses.parts import LOSSES, POLICIES, SCHEMES, market, settings, trainer
+from trl_trading.app.config import CONF
+
+CONTINUOUS, DISCRETE = {"weights", "shares"}, {"positions", "signals", "brackets"}
+ONLY = {"td3": CONTINUOUS, "ddpg": CONTINUOUS, "naf": CONTINUOUS, "pathwise": {"weights"}}
+ONLY |= {"dqn": DISCRETE, "dqfd": DISCRETE}
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("loss", LOSSES)
+def test_every_combination_takes_an_update_or_is_refused(loss, scheme):
+    env = market(scheme)
+    for policy in POLICIES:
+        if scheme not in ONLY.get(loss, SCHEMES):
+            with pytest.raises(tt.UserError, match=f"loss={loss} needs .* Use env="):
+                trainer(env, loss, policy)
+            continue
+        training = trainer(env, loss, policy, frames=16)
+        before = [weight.clone() for weight in training.learner.policy.parameters()]
+        trained = training.run()
+        assert not all(map(torch.equal, before, trained.parameters())), policy
+        step = trained(env.reset())
+        assert env.action_spec.is_in(step["action"]), policy
+        assert not step["action"][~step["tradable"]].any(), policy
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_config_file_holds_the_defaults_of_its_constructor(loss):
+    written = OmegaConf.to_container(OmegaConf.load(CONF / "loss" / f"{loss}.yaml"))
+    assert written.pop("_target_").endswith(LOSSES[loss].__name__)
+    assert written == dataclasses.asdict(LOSSES[loss]())
+
+
+def test_every_loss_and_policy_acts_the_same_in_a_new_process(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    expected = {}
+    for index, loss in enumerate(LOSSES):
+        policy = list(POLICIES)[index % len(POLICIES)]
+        run = tt.train(tt.compose(*settings(loss), f"policy={policy}", "frames=128"), quiet=True)
+        assert run.path.name.endswith(f"_{loss}_{policy}") and run.info["loss"] == loss
+        expected[str(run.path)] = (run.path / "test" / "equity.csv").read_text()
+    again = "print(json.dumps({run: tt.backtest(run).equity.to_csv() for run in sys.argv[1:]}))"
+    done = python("-c", f"import json, sys, trl_trading as tt; {again}", *expected)
+    assert json.loads(done.stdout) == expected
+
+
+@pytest.mark.parametrize(
+    ("loss", "policy", "name"),
+    [
+        ("ppo", "lstm", "CartPole-v1"),
+        ("trpo", "mlp", "Pendulum-v1"),
+        ("dqn", "mlp", "FrozenLake-v1"),
+        ("sac", "gru", "Pendulum-v1"),
+    ],
+)
+def test_a_gymnasium_env_trains_through_the_same_loop(cli, loss, policy, name):
+    sizes = ("env.num_envs=2", "frames=128", "loss.batch_size=64", "loss.epochs=1")
+    chosen = (f"env.id={name}", f"loss={loss}", f"policy={policy}", "validate_every=128")
+    assert "A mean return of" in cli("train", "env=gym", *chosen, *sizes, "out=run")
+    assert OmegaConf.load("run/config.yaml").loss.gamma == 0.99
+    assert "gymnasium env" in cli("backtest", "run=run", status=2)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("env=gym env.id=Pendulum-v1 loss=pathwise", "needs a gradient"),
+        ("env=gym env.id=Pendulum-v1 policy=eiie", "needs a market's assets"),
+        ("env=gym env.id=Nothing-v0", "env.id=Nothing-v0 cannot be made"),
+        ("loss=pathwise env.lot_size=1", "rounding to env.lot_size"),
+        ("loss=pathwise collector=sync", "uses no collector"),
+        ("policy=conv transforms.window=null", "needs a window"),
+        ("loss=bc", "loss.demonstrations is needed"),
+        ("loss=bc loss.demonstrations=nobody", "no teacher 'nobody'"),
+        ("loss=sac +loss.terms.v._target_=trl_trading.losses.ValueReplay", "on-policy critic"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_anything_is_written(cli, tmp_path, overrides, message):
+    assert message in cli("train", *overrides.split(), status=2)
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,131 @@
+import dataclasses
+import math
+
+import pandas as pd
+import pytest
+import torch
+from tensordict import TensorDict
+from torch.testing import assert_close
+
+import trl_trading as tt
+from tests.helpers import random_bars
+from tests.losses.parts import LOSSES, market, settings, small, trainer
+from trl_trading import losses
+from trl_trading.losses.returns import n_step
+from trl_trading.losses.trpo import conjugate_gradient
+
+
+def test_n_step_returns_stop_at_the_end_of_an_episode():
+    # Rewards 1, 2, 4, 8 at a discount of a half. The second step is terminal.
+    ends = torch.tensor([[[False], [True], [False], [False]]])
+    after = {"reward": torch.tensor([[[1.0], [2], [4], [8]]]), "done": ends, "terminated": ends}
+    steps = TensorDict({"next": after | {"bar": torch.tensor([[1, 2, 7, 8]])}}, [1, 4])
+    ahead = n_step(steps, 3, 0.5)[0]
+    assert ahead["next", "reward"].flatten().tolist() == [1 + 1, 2, 4 + 4, 8]
+    assert ahead["next", "bar"].tolist() == [2, 2, 8, 8]
+    assert ahead["next", "terminated"].flatten().tolist() == [True, True, False, False]
+    assert ahead["steps_to_next_obs"].flatten().tolist() == [2, 1, 2, 1]
+
+
+def test_conjugate_gradients_solve_a_small_system():
+    matrix = torch.tensor([[4.0, 1], [1, 3]])
+    solution = conjugate_gradient(matrix.mv, torch.tensor([1.0, 2]))
+    assert_close(solution, torch.tensor([1 / 11, 7 / 11]))
+
+
+@pytest.mark.parametrize("scheme", ["weights", "positions"])
+def test_a_trpo_step_stays_within_its_trust_region(scheme):
+    training = trainer(market(scheme), "trpo", max_kl=0.01, batch_size=128)
+    batch, actor = next(training.source.round()), training.learner.policy.actor
+
+    def plain():
+        dist = actor.get_dist(batch)
+        if scheme == "positions":
+            return torch.distributions.Categorical(logits=dist.logits)
+        return torch.distributions.Normal(dist.loc, dist.log_scale.exp())
+
+    before = plain()
+    training.learner.update(batch)
+    moved = (torch.distributions.kl_divergence(before, plain()) * batch["tradable"]).sum(-1).mean()
+    assert 0.0005 < moved <= 0.01
+
+
+OTHER = {
+    "lr": 0.02,
+    "schedule": "constant",
+    "max_grad_norm": 0.01,
+    "sparsity": 0.0,
+    "batch_size": 16,
+    "epochs": 3,
+    "buffer_size": 20,
+    "n_steps": 3,
+    "priority": 0.6,
+    "clip": 1e-4,
+    "entropy": 0.5,
+    "auto_temperature": False,
+    "target_entropy": 5.0,
+    "noise_kind": "ou",
+    "double": False,
+    "dueling": False,
+    "actor_every": 1,
+    "margin": 0.0,
+    "temperature": 0.1,
+    "horizon": 2,
+    "objective": "sharpe",
+    "demonstration_frames": 128,
+    "pretrain_updates": 2,
+}
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_every_option_of_a_loss_changes_the_weights(loss):
+    def weights(**options):
+        env = market("positions" if loss in ("dqn", "dqfd") else "weights")
+        training = trainer(env, loss, frames=257 if loss in ("bc", "iql", "trpo") else 96, **options)
+        training.run()
+        return training.weights_hash()
+
+    usual = weights()
+    assert weights() == usual
+    for name, value in (dataclasses.asdict(LOSSES[loss]()) | small(loss)).items():
+        if name not in ("terms", "demonstrations", "risk_aversion"):
+            assert weights(**{name: OTHER[name] if name in OTHER else value / 2}) != usual, name
+
+
+@pytest.mark.parametrize(("loss", "scheme"), [("ppo", "signals"), ("a2c", "weights")])
+@pytest.mark.parametrize("term", [losses.RewardPrediction, losses.ValueReplay, losses.FeatureControl])
+def test_an_auxiliary_task_shapes_the_shared_memory(term, loss, scheme):
+    def trained(**terms):
+        training = trainer(market(scheme), loss, "lstm", frames=128, terms=terms)
+        return training.run().memory.cells[0].weight_hh, training.curve[-1]
+
+    light, figures = trained(task=term(weight=1e-3))
+    heavy, _ = trained(task=term(weight=10))
+    assert 0 < figures["loss_term_task"] < math.inf and not light.equal(heavy)
+
+
+def test_a_smaller_student_learns_from_a_saved_policy(cli):
+    # The teacher is unlike an untrained policy: cloned from a file that is short one asset.
+    times = pd.date_range("2000-01-01", periods=120, freq="h", name="time")
+    pd.DataFrame({"S0": -0.6, "S1": 0.3}, times).to_csv("shown.csv")
+    short = ("env.short=true", "loss.lr=0.02")
+    cli("train", *settings("bc"), *short, "loss.demonstrations=shown.csv", "frames=8192",
+        "validate_every=8192", "checkpoint_every=null", "out=teacher")  # fmt: skip
+    term = "+loss.terms.copy={_target_:trl_trading.losses.Imitation,weight:100}"
+    cli("train", *settings("ppo"), *short, term, "+loss.terms.copy.teacher=teacher",
+        "policy.hidden=[4]", "frames=2048", "validate_every=2048", "out=student")  # fmt: skip
+    cli("train", *settings("bc"), *short, "loss.demonstrations=teacher", "frames=8192",
+        "validate_every=8192", "checkpoint_every=null", "out=clone")  # fmt: skip
+    for run in "teacher", "student", "clone":
+        held = pd.read_csv(f"{run}/test/weights.csv")[["S0", "S1"]][1:].mean()
+        assert held.tolist() == pytest.approx([-0.6, 0.3], abs=0.08), run
+
+
+@pytest.mark.parametrize("loss", ["ppo", "sac", "trpo", "pathwise", "bc"])
+def test_an_infinite_loss_changes_no_weight(loss):
+    training = trainer(market(bars=random_bars()), loss)
+    batch, before = next(training.source.round()), training.weights_hash()
+    key = {"ppo": "advantage", "trpo": "advantage", "bc": "action"}.get(loss, ("next", "reward"))
+    with pytest.raises(tt.UserError, match=r"'loss\w*' is (nan|-?inf)"):
+        training.learner.update(batch.set(key, batch[key] + math.inf))
+    assert training.weights_hash() == before

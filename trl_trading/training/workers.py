@@ -1,0 +1,150 @@
+"""Collecting in other processes, with TorchRL's multi-process collectors."""
+
+import copy
+import os
+import signal
+import threading
+import time
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
+from torchrl.weight_update import SharedMemWeightSyncScheme
+
+from trl_trading.envs import Gym, TradingEnv, derive
+from trl_trading.envs.wrapping import frozen, pipeline, unwrap
+from trl_trading.errors import UserError
+from trl_trading.options import Count, checked
+from trl_trading.policies import Policy
+from trl_trading.training.collectors import Collection, Stream, torchrl_collectors
+
+
+class WorkerError(UserError):
+    """A worker is gone. The learner is as it was after its last update."""
+
+
+@checked
+@dataclass(frozen=True, kw_only=True)
+class Sync(Collection):
+    """`workers` processes share the accounts, and wait for fresh weights before each batch."""
+
+    workers: Count = 2
+    lagging = False
+
+    def open(self, env: EnvBase, policy: Policy, steps: int) -> Stream:
+        if (accounts := env.batch_size.numel()) % self.workers:
+            raise UserError(
+                f"env.num_envs={accounts} cannot be shared evenly among "
+                f"collector.workers={self.workers}. Make it a multiple."
+            )
+        for transform in pipeline(env):
+            if hasattr(transform, "frozen_copy"):
+                raise UserError(
+                    f"{type(transform).__name__} learns as it goes, and each worker would learn "
+                    "alone. Use collector=single."
+                )
+        return _Workers(env, policy, steps, self.workers, self.lagging)
+
+
+class Async(Sync):
+    """The workers go on while the learner updates, so what they bring is from older weights."""
+
+    lagging = True
+
+
+class _Workers(Stream):
+    """Workers run on the CPU. They start with the first batch, on seeds drawn from torch's."""
+
+    def __init__(self, env: EnvBase, policy: Policy, steps: int, count: int, lagging: bool) -> None:
+        self.lagging, self.continuous = lagging, not lagging
+        self._env, self._policy, self._steps, self._count = env, policy, steps, count
+        self._collector: Any = None
+
+    def next(self) -> TensorDictBase:
+        try:
+            if self._collector is None:
+                self._start()
+            self._theirs.load_state_dict(self._policy.state_dict())
+            self._collector.update_policy_weights_()
+            batches = [next(self._batches) for _ in range(self._count if self.lagging else 1)]
+        except (RuntimeError, EOFError, OSError) as error:
+            reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+            raise WorkerError(
+                f"A collector worker died ({reason}). Check the memory left and any traceback "
+                "above; a script must call train under `if __name__ == '__main__':`."
+            ) from error
+        rollout = torch.cat(batches).to(self._env.device).clear_device_()
+        rollout.names = None
+        return rollout.exclude("collector")
+
+    def close(self) -> None:
+        if self._collector is not None:
+            threads = torch.get_num_threads()
+            self._collector.shutdown(timeout=3, raise_on_error=False)
+            self._collector = None
+            torch.set_num_threads(threads)
+
+    def _start(self) -> None:
+        accounts = self._env.batch_size.numel() // self._count
+        seeds = torch.randint(2**31, (self._count,)).tolist()
+        self._theirs = copy.deepcopy(self._policy).cpu().requires_grad_(False)
+        options = {
+            "frames_per_batch": accounts * self._steps * (1 if self.lagging else self._count),
+            "num_threads": torch.get_num_threads(),
+            "trust_policy": True,
+            "weight_sync_schemes": {"policy": SharedMemWeightSyncScheme(atomic=True)},
+            "auto_register_policy_transforms": False,
+        }
+        envs = _worker_envs(self._env, accounts, seeds)
+        if self.lagging:
+            self._collector = torchrl_collectors.MultiAsyncCollector(envs, self._theirs, **options)
+        else:
+            sync = torchrl_collectors.MultiSyncCollector
+            self._collector = sync(envs, self._theirs, cat_results=0, **options)
+        self._collector.set_seed(seeds[0])
+        self._batches = iter(self._collector)
+
+
+def _worker_envs(env: EnvBase, accounts: int, seeds: list[int]) -> list[Any]:
+    base = unwrap(env)
+    if not isinstance(base, TradingEnv):
+        transforms = [frozen(each) for each in pipeline(env)]
+        gym = Gym(base.settings.id, accounts, base.settings.options)
+        return [partial(_gym_env, gym, seed, transforms, _Guard()) for seed in seeds]
+    # Sent as they are, their tensors go through shared memory: there is one panel for all.
+    base.bars.share_memory()
+    first = derive(env, device="cpu", num_envs=accounts).to("cpu")
+    _ = first.observation_spec
+    envs = [derive(first, seed=seed) for seed in seeds]
+    for each in envs:
+        _ = each.observation_spec
+        each.base_env.guard = _Guard()
+    return envs
+
+
+def _gym_env(gym: Gym, seed: int, transforms: list[Transform], guard: object) -> EnvBase:
+    return TransformedEnv(gym.make(seed), Compose(*map(frozen, transforms)))
+
+
+class _Guard:
+    """On arriving in a worker, ties its life to the parent's."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _follow, (os.getpid(),)
+
+
+def _follow(parent: int) -> _Guard:
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    if os.getpid() != parent:
+        # These often go to the whole process group. The parent needs one more batch to save.
+        for number in signal.SIGINT, signal.SIGTERM:
+            signal.signal(number, signal.SIG_IGN)
+        threading.Thread(target=watch, daemon=True).start()
+    return _Guard()
