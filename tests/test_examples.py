@@ -5,6 +5,7 @@ from pathlib import Path
 
 from omegaconf import OmegaConf
 
+from docs import generate
 from tests.helpers import ROOT, python
 
 EXAMPLES = ROOT / "examples"
@@ -38,3 +39,12 @@ def test_a_sweep(tmp_path):
     assert (done.returncode, done.stderr) == (0, "")
     runs = sorted(path.parent.name for path in tmp_path.glob("runs/windows/*/report.html"))
     assert runs == [f"transforms.window.size-{w}_seed-{s}" for w in (16, 4) for s in (0, 1)]
+
+
+def test_a_custom_network_and_loss(tmp_path):
+    assert python(EXAMPLES / "custom_loss.py", cwd=tmp_path).stderr == ""
+    assert len(list(tmp_path.glob("runs/*_robustppo_gated/report.html"))) == 1
+
+
+def test_the_generated_tables_are_current():
+    assert generate.PAGE.read_text(encoding="utf-8") == generate.page(), "python -m docs.generate"

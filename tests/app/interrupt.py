@@ -42,5 +42,3 @@ def wait_for(condition, process):
     while not condition():
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.0005)
-
-

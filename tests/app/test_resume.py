@@ -4,8 +4,6 @@ import os
 import random
 import shutil
 import signal
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -16,14 +14,16 @@ from filelock import FileLock
 
 import trl_trading as tt
 from tests.app.interrupt import started, stopped_run, wait_for
-from tests.helpers import ROOT, python, random_frame
+from tests.helpers import python, random_frame
 from tests.losses.parts import LOSSES, settings
 
 TERMS = [
     f"+loss.terms.t{index}._target_=trl_trading.losses.{name}"
     for index, name in enumerate(("ValueReplay", "FeatureControl", "RewardPrediction"))
 ]
-RUNNING = "+transforms.running={_target_:torchrl.envs.VecNormV2,in_keys:[account],reduce_batch_dims:true}"
+RUNNING = (
+    "+transforms.running={_target_:torchrl.envs.VecNormV2,in_keys:[account],reduce_batch_dims:true}"
+)
 GYM = ("env=gym", "env.num_envs=2", "frames=512", "validate_every=512", "loss.batch_size=64")
 CASES = {loss: settings(loss) for loss in LOSSES} | {
     "sac_n_step": [*settings("sac"), "loss.n_steps=3", "loss.priority=0.6", "loss.buffer_size=100"],
@@ -60,7 +60,13 @@ def stopped(tmp_path):
 @pytest.mark.filterwarnings("ignore:.*VecNorm")
 def test_every_loss_resumes_bit_for_bit_in_a_new_process(tmp_path):
     folders = [stopped_run(tmp_path / name, *chosen) for name, chosen in CASES.items()]
-    python("-W", "ignore:Support of VecNormV2", "-c", "import sys, trl_trading as tt; [tt.resume(r) for r in sys.argv[1:]]", *folders)
+    python(
+        "-W",
+        "ignore:Support of VecNormV2",
+        "-c",
+        "import sys, trl_trading as tt; [tt.resume(r) for r in sys.argv[1:]]",
+        *folders,
+    )
     differing = [
         name
         for name, chosen in CASES.items()

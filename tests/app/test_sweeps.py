@@ -11,7 +11,7 @@ import pytest
 
 import trl_trading as tt
 from tests.app.interrupt import stopped_run
-from tests.helpers import ROOT, python
+from tests.helpers import python
 from tests.losses.parts import settings
 
 SMALL = [each for each in settings("ppo") if each != "loss=ppo"]
@@ -20,7 +20,10 @@ NAMES = [f"loss-{loss}_seed-{seed}" for loss in ("ppo", "sac") for seed in (0, 1
 
 
 def weights(folder):
-    return {run.parent.name: json.loads(run.read_text())["final_weights"] for run in Path(folder).glob("*/run.json")}
+    return {
+        run.parent.name: json.loads(run.read_text())["final_weights"]
+        for run in Path(folder).glob("*/run.json")
+    }
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +80,7 @@ import os, subprocess, sys
 from ray.cluster_utils import Cluster
 
 node = {"object_store_memory": 10**8, "node_ip_address": "127.0.0.1"}
-head = {"num_cpus": 0, "include_dashboard": False, "temp_dir": os.environ["SOCKETS"]}
+head = {"num_cpus": 0, "include_dashboard": False}
 cluster = Cluster(initialize_head=True, head_node_args=node | head)
 cluster.add_node(num_cpus=2, **node)
 sys.exit(subprocess.call(sys.argv[1:], env=os.environ | {"RAY_ADDRESS": cluster.address}))
@@ -90,16 +93,26 @@ def test_ray_on_two_nodes_gives_the_same_runs(tmp_path, one_by_one):
         pytest.skip("no network namespace can be made here")
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
     # The head has no CPU to give, so the runs can only be done by the second node.
-    command = ["python", "-c", CLUSTER, "trl-trading", *SWEEP, "hydra/launcher=ray_cluster", "out=s"]
+    command = [
+        "python",
+        "-c",
+        CLUSTER,
+        "trl-trading",
+        *SWEEP,
+        "hydra/launcher=ray_cluster",
+        "out=s",
+    ]
     with tempfile.TemporaryDirectory() as sockets:  # their paths must be short
         environment = os.environ | {
             "HOME": str(tmp_path),
-            "SOCKETS": sockets,
+            "RAY_TMPDIR": sockets,
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_USAGE_STATS_ENABLED": "0",
         }
-        script = f"ip link set lo up; ray get-auth-token --generate > /dev/null; {shlex.join(command)}"
+        script = (
+            f"ip link set lo up; ray get-auth-token --generate > /dev/null; {shlex.join(command)}"
+        )
         options = {"cwd": tmp_path, "env": environment, "capture_output": True, "text": True}
         done = subprocess.run([*ISOLATED, script], timeout=400, **options)
     assert done.returncode == 0, done.stdout + done.stderr

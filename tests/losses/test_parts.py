@@ -81,7 +81,9 @@ OTHER = {
 def test_every_option_of_a_loss_changes_the_weights(loss):
     def weights(**options):
         env = market("positions" if loss in ("dqn", "dqfd") else "weights")
-        training = trainer(env, loss, frames=257 if loss in ("bc", "iql", "trpo") else 96, **options)
+        training = trainer(
+            env, loss, frames=257 if loss in ("bc", "iql", "trpo") else 96, **options
+        )
         training.run()
         return training.weights_hash()
 
@@ -93,7 +95,9 @@ def test_every_option_of_a_loss_changes_the_weights(loss):
 
 
 @pytest.mark.parametrize(("loss", "scheme"), [("ppo", "signals"), ("a2c", "weights")])
-@pytest.mark.parametrize("term", [losses.RewardPrediction, losses.ValueReplay, losses.FeatureControl])
+@pytest.mark.parametrize(
+    "term", [losses.RewardPrediction, losses.ValueReplay, losses.FeatureControl]
+)
 def test_an_auxiliary_task_shapes_the_shared_memory(term, loss, scheme):
     def trained(**terms):
         training = trainer(market(scheme), loss, "lstm", frames=128, terms=terms)

@@ -102,7 +102,10 @@ def test_the_distributions_agree_with_torchs():
     assert_close(ours.log_prob(draw), theirs.log_prob(draw).sum(-1))
     assert_close(ours.entropy(), theirs.entropy().sum(-1))
     bounds = Bounds(Specs({}, (2,), low=(-1, -1), high=(1, 1)))
-    squashed, action = dists.TransformedDistribution(theirs, dists.TanhTransform()), draw.tanh() * 0.99
+    squashed, action = (
+        dists.TransformedDistribution(theirs, dists.TanhTransform()),
+        draw.tanh() * 0.99,
+    )
     assert_close(Squashed(ours, bounds).log_prob(action), squashed.log_prob(action).sum(-1))
     logits = torch.randn(2, 3)
     counts = torch.nn.functional.one_hot(Choices(logits, None).sample((20_000,))).float().mean(0)

@@ -36,7 +36,9 @@ def test_workers_have_their_own_seeds_fresh_weights_and_one_panel(collector):
         assert draws.min() > 40
         theirs = stream._collector.create_env_fn
         tables = [(e.base_env.market.close, e.transform[0]._table) for e in theirs]
-        assert all(a.is_shared() and a.data_ptr() == b.data_ptr() for a, b in zip(*tables, strict=True))
+        assert all(
+            a.is_shared() and a.data_ptr() == b.data_ptr() for a, b in zip(*tables, strict=True)
+        )
     finally:
         stream.close()
     assert not torch.multiprocessing.active_children()
@@ -70,7 +72,14 @@ def test_v_trace_scales_the_advantage_by_the_clipped_ratio():
 )
 def test_it_learns_from_workers(chosen):
     strong = ("data=planted", "data.bars=20000", "data.strength=0.01", "env.short=true")
-    with job(*strong, *chosen.split(), "audit=false", "loss.lr=0.005", "frames=100000", "validate_every=100000") as run:
+    with job(
+        *strong,
+        *chosen.split(),
+        "audit=false",
+        "loss.lr=0.005",
+        "frames=100000",
+        "validate_every=100000",
+    ) as run:
         assert planted.score(run.trainer.run(), run.env, 0.01, 0.1, bars=2000) > 0.75
 
 

@@ -61,7 +61,8 @@ def frozen(transform: Transform) -> Transform:
     clone = transform.clone()
     for name, buffer in clone.named_buffers(recurse=False):
         if is_lazy(buffer) or isinstance(clone, CatFrames):  # its frames are per account
-            clone._buffers[name] = UninitializedBuffer(device=buffer.device, dtype=buffer.dtype)
+            like: dict[str, Any] = {"device": buffer.device, "dtype": buffer.dtype}
+            clone._buffers[name] = UninitializedBuffer(**like)
         else:
             clone._buffers[name] = buffer.clone()
     return clone

@@ -85,7 +85,7 @@ class Learner(nn.Module):
     def __init__(self, recipe: Recipe, policy: Policy, loss: LossModule) -> None:
         super().__init__()
         self.recipe, self.policy, self.loss = recipe, policy, loss
-        self.terms = nn.ModuleDict()
+        self.terms: Any = nn.ModuleDict()  # of `TermLoss`
         self.updates, self.progress = 0, 0.0
         seen = [*policy.specs.observations, keys.TRADABLE, keys.BAR]
         after = [*seen, keys.REWARD, keys.DONE, keys.TERMINATED]

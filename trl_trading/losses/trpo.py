@@ -96,13 +96,14 @@ class _TrustRegion(ActorCritic):
 
         direction = conjugate_gradient(curvature, ascent)
         step = direction * (2 * limit / (direction @ curvature(direction)).clamp_min(1e-20)).sqrt()
+        lasso = recipe.sparsity * step.square().mean().sqrt()  # the step's size stands for `lr`
         with torch.no_grad():
             origin = parameters_to_vector(weights)
             for share in [*(0.5**halvings for halvings in range(_BACKTRACKS)), 0.0]:
                 moved = (origin + share * step).split([weight.numel() for weight in weights])
                 for weight, values in zip(weights, moved, strict=True):
                     weight.copy_(values.view_as(weight))
-                shrink_inputs(inlets(self.policy), share * recipe.sparsity * step.square().mean().sqrt())
+                shrink_inputs(inlets(self.policy), share * lasso)
                 end = evaluate()
                 if end["kl"] <= limit and end["loss_objective"] < start["loss_objective"]:
                     break

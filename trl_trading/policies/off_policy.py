@@ -153,7 +153,7 @@ class PerEntry(TensorDictModuleBase):
         self.out_keys = [keys.VALUE] if isinstance(head, Value) else chosen
 
     def get_dist(self, tensordict: TensorDictBase) -> Categorical:
-        logits = self.head.get_dist(self._once(tensordict)).logits
+        logits = self.head.predict(self._once(tensordict))
         return Categorical(logits=logits, validate_args=False)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:

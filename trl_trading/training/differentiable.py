@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.envs import EnvBase
 
@@ -29,7 +28,7 @@ class Differentiable(Source):
             taken.append(done)
         self._step = step.detach()
         base.set_state(base.get_state())
-        steps = torch.stack(taken, 1)
+        steps = TensorDict.stack(taken, 1)
         check_finite(steps.detach(), self.env)
         self.reward = steps.get(("next", keys.REWARD)).mean().item()
         yield steps

@@ -130,7 +130,7 @@ def demonstrate(env: EnvBase, learner: Learner, recipe: Offline | DQfD, length: 
             with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
                 done, step = env.step_and_maybe_reset(teacher.act(step))
             taken.append(done.set(keys.ACTION, done.get(keys.ACTION).to(dtype)))
-        steps = torch.stack(taken, 1).exclude(keys.MEMORY, keys.MEMORY_BEFORE)
+        steps = TensorDict.stack(taken, 1).exclude(keys.MEMORY, keys.MEMORY_BEFORE)
         check_finite(steps, env)
         steps = _trimmed(steps.update(learner.labels(steps)), learner)
         if (recurrent := learner.policy.memory) is not None:

@@ -5,12 +5,13 @@ import os
 import signal
 import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
 from torchrl.weight_update import SharedMemWeightSyncScheme
 
@@ -68,22 +69,26 @@ class _Workers(Stream):
             if self._collector is None:
                 self._start()
             self._theirs.load_state_dict(self._policy.state_dict())
-            self._collector.update_policy_weights_()
             batches = [next(self._batches) for _ in range(self._count if self.lagging else 1)]
-        except (RuntimeError, EOFError, OSError) as error:
-            reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        except (RuntimeError, ValueError, EOFError, OSError) as error:
             raise WorkerError(
-                f"A collector worker died ({reason}). Check the memory left and any traceback "
-                "above; a script must call train under `if __name__ == '__main__':`."
+                "A collector worker died. Check the memory left and any traceback above; a script "
+                "must call train under `if __name__ == '__main__':`."
             ) from error
-        rollout = torch.cat(batches).to(self._env.device).clear_device_()
+        rollout = TensorDict.cat(batches).to(self._env.device).clear_device_()
         rollout.names = None
         return rollout.exclude("collector")
 
     def close(self) -> None:
         if self._collector is not None:
             threads = torch.get_num_threads()
-            self._collector.shutdown(timeout=3, raise_on_error=False)
+            # They hold nothing of value, and asking them to stop hangs if one is dead already.
+            for process in self._collector.procs:
+                with suppress(ValueError):  # TorchRL has closed it
+                    process.kill()
+                    process.join()
+            with suppress(Exception):
+                self._collector.shutdown(timeout=1)
             self._collector = None
             torch.set_num_threads(threads)
 
@@ -95,7 +100,8 @@ class _Workers(Stream):
             "frames_per_batch": accounts * self._steps * (1 if self.lagging else self._count),
             "num_threads": torch.get_num_threads(),
             "trust_policy": True,
-            "weight_sync_schemes": {"policy": SharedMemWeightSyncScheme(atomic=True)},
+            # Workers read `_theirs` in place. The other way waits minutes for one that is dead.
+            "weight_sync_schemes": {"policy": SharedMemWeightSyncScheme(atomic=False)},
             "auto_register_policy_transforms": False,
         }
         envs = _worker_envs(self._env, accounts, seeds)

@@ -3,5 +3,6 @@ defaults: [ray, _self_]
 ray:
   init:
     address: auto
+    object_store_memory: null  # the cluster has set its own
   remote:
     num_cpus: ${threads}

@@ -1,0 +1,44 @@
+"""Runs that earlier releases wrote, less their reports. Never rewrite them: add a folder."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+
+import trl_trading as tt
+
+KEPT = sorted(file.parent for file in Path(__file__).parent.glob("v*/*/run.json"))
+
+
+@pytest.fixture(params=KEPT, ids=lambda path: f"{path.parent.name}/{path.name}")
+def run(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "run")
+
+
+def test_a_kept_policy_trades_as_it_did(run):
+    saved = pd.read_csv(run / "test" / "equity.csv")["agent"]
+    for path in run, run / "policy":
+        assert tt.backtest(path).equity["agent"].tolist() == pytest.approx(saved.tolist(), rel=1e-6)
+    assert saved.nunique() > 10
+
+
+def test_a_kept_checkpoint_resumes(run):
+    before = pd.read_csv(run / "curve.csv")
+    assert tt.resume(run, "frames=256", quiet=True).info["frames"] == 256
+    pd.testing.assert_frame_equal(pd.read_csv(run / "curve.csv")[: len(before)], before)
+
+
+@pytest.mark.parametrize(
+    ("name", "command"),
+    [("run.json", "backtest"), ("policy/policy.json", "backtest"), ("checkpoint/*", "resume")],
+)
+def test_a_newer_format_is_refused_by_name(cli, name, command):
+    file = max(Path(shutil.copytree(KEPT[0], "run")).glob(name))
+    if file.suffix == ".pt":
+        torch.save({"format": 99}, file)
+    else:
+        file.write_text(json.dumps({"format": 99}))
+    assert f"{file} has format 99" in cli(command, "run=run", status=2)
