@@ -15,6 +15,7 @@ from trl_trading.policies.heads import Head, Readout, StochasticActor, Value, ex
 
 NoiseKind = Literal["normal", "ou"]
 _OU_PULL = 0.15
+_LEAK = 0.02
 
 
 class SquashedActor(Head):
@@ -58,10 +59,8 @@ class DeterministicActor(Head):
         action = smooth.clamp(self.bounds.low, self.bounds.high)
         if not (self._overshoots and smooth.requires_grad):
             return action
-        # Beyond a bound, a gradient that leads back still passes, or "all cash" would be a trap.
-        beyond = (smooth - action).detach()
-        smooth.register_hook(lambda gradient: gradient * (gradient * beyond >= 0))
-        return action.detach() + (smooth - smooth.detach())
+        # Beyond a bound a little of the gradient still passes, or "all cash" would be a trap.
+        return action + _LEAK * (smooth - smooth.detach()) * (smooth != action)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         action, bounds = self.greedy(self.encoder(tensordict)), self.bounds
