@@ -7,6 +7,7 @@ python -m benchmarks.learning gym                  CartPole and Pendulum
 
 import argparse
 import tempfile
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -16,6 +17,8 @@ from benchmarks import planted
 from benchmarks.common import job, peers
 from trl_trading.app.config import CONF
 from trl_trading.data import Planted
+from trl_trading.envs import Gym
+from trl_trading.evaluation.episodes import EpisodeReturn
 
 SEEDS = (0, 1, 2)
 MARKET = ("data=planted", "env.short=true", "env.fee=0.001")
@@ -80,13 +83,14 @@ def race(target=0.9):
 
 def gym():
     print("| env | loss | test return | each seed | frames | seconds |\n" + "| --- " * 6 + "|")
-    for name, loss, frames in ("CartPole-v1", "ppo", 50_000), ("Pendulum-v1", "sac", 20_000):
+    for name, loss, frames in ("CartPole-v1", "ppo", 100_000), ("Pendulum-v1", "sac", 20_000):
         rows = []
         for seed in SEEDS:
             with job(
                 "env=gym", f"env.id={name}", f"loss={loss}", f"frames={frames}", f"seed={seed}"
             ) as run:
-                rows.append((run.task.test(run.trainer.run())["score"], run.trainer.seconds))
+                unseen = EpisodeReturn(run.env, partial(Gym(name, 100).make, 0), seed=1000)
+                rows.append((unseen(run.trainer.run())["score"], run.trainer.seconds))
         score, seconds = map(median, zip(*rows, strict=True))
         each = ", ".join(f"{row[0]:.0f}" for row in rows)
         print(

@@ -108,6 +108,7 @@ def test_ray_on_two_nodes_gives_the_same_runs(tmp_path, one_by_one):
             "RAY_TMPDIR": sockets,
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_worker_niceness": "0",  # or the other tests would starve its workers
             "RAY_USAGE_STATS_ENABLED": "0",
         }
         script = (

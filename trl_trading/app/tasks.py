@@ -67,7 +67,7 @@ class GymTask:
         self.data_hash: str | None = None
         self.market: dict[str, Any] = {}
         make = partial(self._gym.make, config.seed, self.env.device)
-        self._valid, self.test = (EpisodeReturn(self.env, make, 2**31 - n) for n in (1, 2))
+        self._valid, self._test = (EpisodeReturn(self.env, make, 2**31 - n) for n in (1, 2))
 
     def introduce(self) -> None:
         console.say(f"Env: {self._gym.num_envs} copies of {self._gym.id}.")
@@ -78,7 +78,7 @@ class GymTask:
     def judge(self, policy: Policy, folder: Path) -> Outcomes:
         outcomes: Outcomes = {}
         for name, heading, play in (
-            ("test", "Test", self.test),
+            ("test", "Test", self._test),
             ("valid", "Validation", self._valid),
         ):
             score, episodes = play(policy)["score"], self._gym.num_envs
