@@ -32,7 +32,7 @@ bench: .venv/.installed .bench/.installed
 	touch $@
 
 .venv/.installed-extras: .venv/.installed-dev
-	$(PIP) --editable ".[tensorboard,wandb,joblib,slurm,ray,optuna]"
+	$(PIP) --editable ".[tensorboard,wandb,joblib,slurm,ray,optuna,yahoo,crypto]"
 	touch $@
 
 # The peers get an environment of their own. FinRL's env is one file, so its many

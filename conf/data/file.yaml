@@ -3,3 +3,15 @@ _target_: trl_trading.data.Files
 path: null    # a file, folder or glob; null is the bundled sample
 adjust: true  # put prices and volume on the scale of the adjusted close
 stamp: start  # whether the file's times mark a bar's start or its end
+bar: null     # make bars of this length, such as 1min, from ticks or shorter bars
+assets: null  # a list; null is all
+start: null
+end: null     # a date includes its whole day
+series: null  # a second file, with series such as VIX that belong to no asset
+
+# For a file that leaves a doubt. The message then says which to set.
+columns: {}        # a column's name or number by role, such as {close: Last}
+date_format: null  # such as %d/%m/%Y
+timezone: null     # of the market, such as America/New_York
+decimal: null      # . or ,
+encoding: null     # such as cp1252; null is Unicode

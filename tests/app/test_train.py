@@ -144,21 +144,17 @@ def test_thirty_real_stocks(cli):
 
 @needs_shared
 def test_minute_fx_with_signals_at_ten_times_leverage(tmp_path):
-    names = ["time", "open", "high", "low", "close", "volume"]
-    table = pd.read_csv(SHARED / "full" / "eurusd_m1.csv.gz", sep=";", names=names)
-    table["time"] = pd.to_datetime(table["time"], format="%Y%m%d %H%M%S")
+    path = f"data.path={SHARED}/full/eurusd_m1.csv.gz"
     account = ("env=signals", "env.short=true", "env.leverage=10", "env.maintenance_margin=0.03")
     costs = ("env.fee=0", "env.spread=0.0001", "env.decide_every=10", "env.flatten_at=17:00")
-    run = train(tmp_path, *account, *costs, "frames=16384", "validate_every=16384", bars=table)
-    held = pd.read_csv(run.path / "test" / "weights.csv")["asset"].abs()
+    run = train(tmp_path, *account, *costs, path, "frames=16384", "validate_every=16384")
+    held = pd.read_csv(run.path / "test" / "weights.csv")["eurusd_m1"].abs()
     assert 2 < held.max() < 11
 
 
 @needs_shared
 def test_hourly_bitcoin_with_brackets(tmp_path):
-    table = pd.read_csv(SHARED / "full" / "btcusd_1h.csv.gz", skiprows=1)
-    table["date"] = pd.to_datetime(table["date"], format="%Y-%m-%d %I-%p")
     settings = ("env=brackets", "env.short=true", "env.funding_rate=0.0001", "frames=16384")
-    run = train(tmp_path, *settings, bars=table)
+    run = train(tmp_path, *settings, f"data.path={SHARED}/full/btcusd_1h.csv.gz")
     reasons = set(pd.read_csv(run.path / "test" / "trades.csv")["reason"])
     assert {"stop_loss", "take_profit"} <= reasons

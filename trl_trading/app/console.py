@@ -3,17 +3,15 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import numpy as np
 import pandas as pd
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
+from trl_trading.data.oddities import Oddity, coverage
 from trl_trading.envs.market import Market
 from trl_trading.evaluation import Result, summary
-
-_NAMED = 4
 
 
 def say(text: str) -> None:
@@ -49,22 +47,11 @@ def data(market: Market) -> None:
         f"Data: {len(bars):,} bars of {count} asset{'s' * (count > 1)}, "
         f"{bars.label(0)} to {bars.label(-1)}."
     )
-    first, last = bars.priced.argmax(0), len(bars) - 1 - bars.priced[::-1].argmax(0)
-    gaps = (last - first + 1 - bars.priced.sum(0)) * bars.priced.any(0)
-    notes: list[tuple[str, np.ndarray, Callable[[int], str]]] = [
-        ("Listed late", first > 0, lambda i: bars.label(first[i])),
-        ("Ended early", last < len(bars) - 1, lambda i: bars.label(last[i])),
-        ("Gaps", gaps > 0, lambda i: f"{gaps[i]:,} bar{'s' * int(gaps[i] > 1)}"),
-        (
-            "Closed out in gaps longer than env.delist_after",
-            market.revived,
-            lambda _: "it trades again",
-        ),
-    ]
-    for title, which, detail in notes:
-        if len(found := np.flatnonzero(which)):
-            named = ", ".join(f"{bars.assets[i]} ({detail(int(i))})" for i in found[:_NAMED])
-            say(f"{title}: {named}{f' and {len(found) - _NAMED} more' * (len(found) > _NAMED)}.")
+    revived = [asset for asset, is_ in zip(bars.assets, market.revived, strict=True) if is_]
+    closed = Oddity("Closed out in gaps longer than env.delist_after, but trading again", revived)
+    for oddity in (*coverage(bars), closed):
+        if oddity.cases:
+            say(str(oddity))
 
 
 @contextmanager

@@ -11,6 +11,12 @@ _TEXT = {
     "run",
     "actions",
     "data.path",
+    "data.series",
+    "data.start",
+    "data.end",
+    "data.date_format",
+    "data.timezone",
+    "data.decimal",
     "data.valid_start",
     "data.test_start",
     "loss.demonstrations",
@@ -41,8 +47,17 @@ def protect(override: str, sweeping: bool = False) -> str:
     if key in _TEXT or (key.startswith("loss.") and key.endswith(".teacher")):
         if not value:
             raise UserError(f"{key}= is empty. Give it a value, or leave it out.")
-        several = sweeping and key != "out" and not Path(value).expanduser().exists()
+        several = (
+            sweeping
+            and key not in ("out", "data.decimal", "data.date_format")
+            and not Path(value).expanduser().exists()
+        )
         return f"{prefix}={','.join(map(_quoted, _items(value) if several else [value]))}"
+    if key.startswith("data.columns."):
+        return f"++{key}={_quoted(value)}"
+    if key == "data.columns" and re.fullmatch(r"\{.*\}", value):
+        pairs = [item.partition(":") for item in _items(value[1:-1])]
+        return f"++{key}={{{','.join(f'{k.strip()}:{_quoted(v.strip())}' for k, _, v in pairs)}}}"
     if key in _LISTS:
         lists = re.split(r"(?<=\]),(?=\[)", value) if sweeping else [value]
         inner = (each[1:-1] if each[:1] + each[-1:] == "[]" else each for each in lists)

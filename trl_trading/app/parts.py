@@ -12,7 +12,7 @@ from torchrl.envs import Compose, InitTracker, Transform, TransformedEnv
 from trl_trading import envs
 from trl_trading.app import targets
 from trl_trading.app.config import Config, Node
-from trl_trading.data import Bars, Period, Periods, load_bars, split
+from trl_trading.data import Bars, Period, Periods, split
 from trl_trading.data.source import Source
 from trl_trading.envs.episodes import Episodes
 from trl_trading.envs.fitness import check_transforms
@@ -84,9 +84,8 @@ def make_bars(config: Config, given: Bars | pd.DataFrame | None = None) -> Bars:
     with targets.under("data"):
         _take(node, DataUse)
     source = targets.build(node, "data", Source)
-    if not isinstance(given, Bars | None):
-        return load_bars(given, adjust=node.get("adjust", True), stamp=node.get("stamp", "start"))
-    return source.load() if given is None else given
+    with targets.under("data"):
+        return source.load() if given is None else source.instead(given)
 
 
 def data_use(config: Config) -> DataUse:

@@ -77,11 +77,11 @@ def portable(config: Config) -> Config:
 
     def absolute(node: Node, key: str) -> Node:
         name = node.get(key)
-        if not isinstance(name, str) or (key != "path" and name in BASELINES):
+        if not isinstance(name, str) or (key not in ("path", "series") and name in BASELINES):
             return node
         return node | {key: str(Path(name).expanduser().absolute())}
 
     loss = absolute(config.loss, "demonstrations")
     if terms := loss.get("terms"):
         loss = loss | {"terms": {k: t and absolute(t, "teacher") for k, t in terms.items()}}
-    return replace(config, data=absolute(config.data, "path"), loss=loss)
+    return replace(config, data=absolute(absolute(config.data, "path"), "series"), loss=loss)

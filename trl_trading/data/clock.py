@@ -3,6 +3,8 @@
 import numpy as np
 import pandas as pd
 
+from trl_trading.errors import OptionError
+
 DAY = pd.Timedelta(days=1)
 YEAR = pd.Timedelta(days=365)
 _EXCHANGE_DAYS = 252
@@ -46,3 +48,12 @@ def bars_per_year(times: pd.DatetimeIndex) -> float:
 def duration(text: str) -> pd.Timedelta:
     """An `options.Duration`, such as "4h" or "1d"."""
     return pd.Timedelta(text.replace("d", "D").replace("w", "W"))
+
+
+def moment(text: str, option: str, last: bool = False) -> pd.Timestamp:
+    """The value of `option` as a time; with `last`, the end of the day, month or year it names."""
+    try:
+        stamp = pd.to_datetime(str(text), format="ISO8601", utc=True).tz_localize(None)
+        return pd.Period(text).end_time.floor("us") if last and ":" not in text else stamp
+    except ValueError:
+        raise OptionError(option, f"={text} is not a time. Write it as 2020-12-31.") from None

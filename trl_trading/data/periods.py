@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import pandas as pd
-
+from trl_trading.data import clock
 from trl_trading.data.bars import Bars
-from trl_trading.errors import OptionError, UserError
+from trl_trading.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -64,8 +63,4 @@ def split(bars: Bars, valid_start: str | None = None, test_start: str | None = N
 
 def row_at(bars: Bars, time: str, option: str) -> int:
     """The first row at or after `time`, which is the value of `option`."""
-    try:
-        stamp = pd.to_datetime(str(time), format="ISO8601", utc=True).tz_localize(None)
-    except ValueError:
-        raise OptionError(option, f"={time} is not a time. Write it as 2020-12-31.") from None
-    return int(bars.times.searchsorted(stamp))
+    return int(bars.times.searchsorted(clock.moment(time, option)))

@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 
+import pandas as pd
+
 from trl_trading.data.bars import Bars
 
 
@@ -10,3 +12,9 @@ class Source(ABC):
 
     @abstractmethod
     def load(self) -> Bars: ...
+
+    def instead(self, given: Bars | pd.DataFrame) -> Bars:
+        """The bars to use when a caller brings data."""
+        from trl_trading.data.load import load_bars
+
+        return given if isinstance(given, Bars) else load_bars(given)

@@ -1,19 +1,31 @@
-"""Finding files and reading them as tables."""
+"""Reading a file or a DataFrame as a table, whose cells may still be text."""
 
-import glob
+import csv
+import io
+import json
 import lzma
+import warnings
 import zipfile
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
+import zlib
+from collections import Counter
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import PurePath
+from typing import Any
 
 import pandas as pd
+from pyarrow import ArrowException
+from python_calamine import CalamineError
 
+from trl_trading.data import names
+from trl_trading.data.files import COLUMNAR, SHEETS, File
+from trl_trading.data.layout import Layout, find_layout
+from trl_trading.data.numbers import decimal_mark
+from trl_trading.data.reading import Reading
 from trl_trading.errors import UserError
 
-_SUFFIXES = (".csv", ".txt", ".parquet", ".pq")
-_EMPTY = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL", "None"]
-_COMPRESSED = (".gz", ".bz2", ".xz", ".zip")
+_FIRST_LINES = 200
+_DAMAGE = (OSError, ValueError, EOFError, RuntimeError, csv.Error, zlib.error, lzma.LZMAError)
 
 
 @dataclass(frozen=True)
@@ -21,74 +33,162 @@ class Table:
     """A table, and where it came from.
 
     Attributes:
-        frame: indexed by each row's line in a text file, or else by its number from 1.
+        frame: indexed by each row's line in a text file, or else by its number from 1. A label is
+            text, or a pair of field and asset.
         origin: what to call the table in a message.
         stem: what to call its asset if no column says.
+        decimal: the decimal mark of the numbers that are still text.
+        named: whether it had a header.
     """
 
     frame: pd.DataFrame
     origin: str
     stem: str
     unit: str = "row"
+    decimal: str = "."
+    named: bool = True
 
-    def place(self, label: object) -> str:
-        return f"{self.origin}, {self.unit} {label}"
+    def place(self, row: object) -> str:
+        return f"{self.origin}, {self.unit} {row}"
 
-
-def find_files(path: str | Path) -> list[Path]:
-    """The file at `path`, the tables in that folder, or the matches of that glob."""
-    path = Path(path).expanduser()
-    if path.is_file():
-        return [path]
-    if path.is_dir():
-        files = [file for file in sorted(path.iterdir()) if _is_table(file)]
-        if not files:
-            raise UserError(f"The folder {path} has no CSV or Parquet file. Check the path.")
-        return files
-    files = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
-    if not (files := [file for file in files if file.is_file()]):
-        raise UserError(f"There is no file at {path}. Check the path and the working folder.")
-    return files
+    def bad(self, row: Any, label: Any, problem: str) -> UserError:
+        cell = self.frame.at[row, label]
+        held = "nothing" if pd.isna(cell) else repr(str(cell)[:60])
+        return UserError(f"In {self.place(row)}, column {label!r} holds {held}, {problem}")
 
 
-def read_table(path: Path, is_text: Callable[[str], bool] = lambda _: False) -> Table:
-    """Read one file. Columns that are text stay as written: `000001` and `NA` are asset names."""
-    plain = _uncompressed(path)
+def read_tables(file: File, how: Reading) -> list[Table]:
+    """The table in a file; of a workbook, one for each sheet that has one."""
+    suffix = file.name.suffix.lower()
     try:
-        if plain.suffix.lower() in (".parquet", ".pq"):
-            return from_frame(pd.read_parquet(path), str(path), plain.stem)
-        header = pd.read_csv(path, nrows=0).columns
-        text = [label for label in header if is_text(label)]
-        frame = pd.read_csv(
-            path,
-            dtype=dict.fromkeys(text, "str"),
-            keep_default_na=False,
-            na_values={label: [""] if label in text else _EMPTY for label in header},
-            skip_blank_lines=False,
-            low_memory=False,
-        )
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, lzma.LZMAError) as error:
+        if suffix in COLUMNAR:
+            read: Any = pd.read_parquet if suffix in (".parquet", ".pq") else pd.read_feather
+            with file.open() as stream:
+                tables = [from_frame(read(stream), how, file.origin, file.name.stem)]
+        elif suffix in SHEETS:
+            tables = _sheets(file, how)
+        else:
+            tables = _text(file, how)
+    except UnicodeError as error:
         raise UserError(
-            f"Cannot read {path}: {str(error).strip()}. "
-            "It should be Parquet, or a UTF-8 CSV file with commas and one header line."
+            f"{file.origin} is not {how.encoding or 'UTF-8'} text. Save it as UTF-8 or, for "
+            "prices, name its encoding, as in data.encoding=cp1252."
         ) from error
-    frame.index = pd.RangeIndex(2, len(frame) + 2)
-    return Table(frame, str(path), plain.stem, "line")
+    except (*_DAMAGE, zipfile.BadZipFile, ArrowException, CalamineError) as error:
+        reason = " ".join(str(error).split())[:200]
+        raise UserError(f"Cannot read {file.origin}: {reason}. Correct or replace it.") from error
+    if not tables:
+        raise UserError(
+            f"Cannot read {file.origin}: its first {_FIRST_LINES} lines have no row with a time "
+            "and a number, and no header with a time column. Check the file."
+        )
+    return tables
 
 
-def from_frame(frame: pd.DataFrame, origin: str = "the DataFrame", stem: str = "asset") -> Table:
+def from_frame(
+    frame: pd.DataFrame, how: Reading, origin: str = "the DataFrame", stem: str = "asset"
+) -> Table:
     """A table from a DataFrame, whose index counts as columns if it is named or holds times."""
-    if isinstance(frame.index, pd.DatetimeIndex) and frame.index.name is None:
-        frame = frame.rename_axis("time")
-    levels = [name for name in frame.index.names if name and name not in frame.columns]
-    frame = frame.reset_index(levels) if levels else frame
-    return Table(frame.set_axis(pd.RangeIndex(1, len(frame) + 1)), origin, stem)
+    index, labels = frame.index, list(frame.columns)
+    if frame.columns.nlevels == 2:
+        fields_last = any(names.role(last) in ("close", "adj_close") for _, last in labels)
+        pairs = (pair[::-1] if fields_last and pair[1] else pair for pair in labels)
+        labels = [(str(field), str(asset)) if asset else str(field) for field, asset in pairs]
+    else:
+        labels = [str(label).strip() for label in labels]
+    levels: dict[str, Any] = {}
+    for number, name in enumerate(index.names):
+        values = index.get_level_values(number)
+        if (name or not pd.api.types.is_numeric_dtype(values)) and name not in labels:
+            levels[str(name or ("time", "asset")[bool(number)])] = values
+    rows = pd.RangeIndex(1, len(frame) + 1)
+    whole = pd.concat([pd.DataFrame(levels, rows), frame.set_axis(rows)], axis="columns")
+    whole.columns = _distinct([*levels, *labels])
+    cells = [c for row in whole.head(_FIRST_LINES).to_numpy() for c in row if isinstance(c, str)]
+    return Table(whole, origin, stem, decimal=how.decimal or decimal_mark(cells, None, origin))
 
 
-def _uncompressed(path: Path) -> Path:
-    return path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path
+def _sheets(file: File, how: Reading) -> list[Table]:
+    with file.open() as stream:
+        options: dict[str, Any] = {"header": None, "dtype": object, "keep_default_na": False}
+        sheets = pd.read_excel(stream, sheet_name=None, engine="calamine", **options)
+    tables = []
+    for name, sheet in sheets.items():
+        text = sheet.to_csv(header=False, index=False).encode()
+        part = File(f"{file.origin}, sheet {name}", PurePath(), lambda t=text: io.BytesIO(t))  # type: ignore[misc]
+        tables += [
+            replace(t, stem=name, unit="row") for t in _text(part, replace(how, encoding=None))
+        ]
+    return [replace(tables[0], stem=file.name.stem)] if len(tables) == 1 else tables
 
 
-def _is_table(file: Path) -> bool:
-    hidden = file.name.startswith(".")
-    return file.is_file() and not hidden and _uncompressed(file).suffix.lower() in _SUFFIXES
+def _text(file: File, how: Reading) -> list[Table]:
+    with file.open() as stream:
+        encoding = how.encoding or json.detect_encoding(stream.read(4))
+    with io.TextIOWrapper(file.open(), encoding) as text:
+        lines = [line.strip("\ufeff\n") for line in islice(text, _FIRST_LINES)]
+        if (layout := find_layout(lines)) is None:
+            return []
+    cells = [cell for row in layout.rows for cell in row]
+    decimal = how.decimal or decimal_mark(cells, layout.separator, file.origin)
+    labels = _distinct([*layout.labels, *[""] * (layout.width - len(layout.labels))])
+    # Text stays as written: 000001 and NA are names of assets, and 093000 is a time.
+    kept = [
+        i for i, label in enumerate(labels) if decimal == "," or _is_text(layout, i, label, how)
+    ]
+    with io.TextIOWrapper(file.open(), encoding) as text, warnings.catch_warnings():
+        warnings.simplefilter("ignore", pd.errors.DtypeWarning)
+        frame = pd.read_csv(
+            text,
+            sep=layout.separator,
+            skiprows=layout.skip,
+            names=range(layout.width),
+            dtype=dict.fromkeys(kept, "str"),
+            keep_default_na=False,
+            na_values={i: [""] if i in kept else names.EMPTY for i in range(layout.width)},
+            skip_blank_lines=False,
+            skipinitialspace=True,
+        )
+    frame = frame.set_axis(pd.RangeIndex(len(frame)) + layout.skip + 1)
+    frame = _without_text_lines(frame.set_axis(labels, axis="columns"), layout)
+    table = Table(frame, file.origin, file.name.stem, "line", decimal, bool(layout.labels))
+    for label in labels[len(layout.labels) :] if layout.labels else ():
+        if (row := frame[label].first_valid_index()) is not None:
+            raise table.bad(row, label, "beyond the header's last column. Correct that line.")
+    return [table]
+
+
+def _is_text(layout: Layout, index: int, label: object, how: Reading) -> bool:
+    said = [(how.columns or {}).get(role) for role in ("time", "asset")]
+    if names.role(label) in ("time", "asset") or label in said or str(index + 1) in said:
+        return True
+    return not layout.labels and index == 1  # it may be a time of day
+
+
+def _without_text_lines(frame: pd.DataFrame, layout: Layout) -> pd.DataFrame:
+    """Drop the footer, and the headers of files that were pasted together."""
+    for row, cells in frame.tail(30)[::-1].iterrows():
+        texts = [str(cell).strip() for cell in cells.dropna()]
+        is_total = bool(texts) and names.plain(texts[0]).startswith(("total", "sum", "average"))
+        numbers = sum(bool(names.NUMBER.fullmatch(text)) for text in texts)
+        if any(map(names.TIME.fullmatch, texts[:3])) or (numbers and not is_total):
+            frame = frame.loc[:row]
+            break
+    for label, column in zip(layout.labels, frame, strict=False):
+        is_time = isinstance(label, str) and names.role(label) == "time"
+        if is_time and (again := frame[column] == label).any():
+            return frame[~again]
+    return frame
+
+
+def _distinct(labels: list[Any]) -> pd.Index:
+    seen: Counter[Any] = Counter()
+    distinct = []
+    for number, label in enumerate(labels, 1):
+        if label == ("time", ""):
+            label = "time"
+        if not label or str(label).startswith("Unnamed: "):
+            label = f"column_{number}"
+        seen[label] += 1
+        distinct.append(label if seen[label] == 1 else f"{label} ({seen[label]})")
+    return pd.Index(distinct, tupleize_cols=False, dtype=object)

@@ -10,8 +10,12 @@ import torch
 from tensordict import TensorDictBase
 
 from trl_trading import keys
-from trl_trading.data.tables import find_files, read_table
-from trl_trading.data.values import read_numbers, read_times
+from trl_trading.data.files import find_files
+from trl_trading.data.names import role
+from trl_trading.data.numbers import read_numbers
+from trl_trading.data.reading import Reading
+from trl_trading.data.tables import read_tables
+from trl_trading.data.times import read_times
 from trl_trading.envs.schemes import Weights
 from trl_trading.envs.trading import TradingEnv
 from trl_trading.errors import UserError
@@ -31,15 +35,16 @@ class ActionsFile:
     """
 
     def __init__(self, path: str | Path, env: TradingEnv) -> None:
-        files = find_files(path)
-        if len(files) > 1:
-            raise UserError(f"{path} names {len(files)} files. Give the one with the actions.")
-        table = read_table(files[0])
-        table = replace(table, frame=table.frame.dropna(how="all"))
-        bars, (time, *labels) = env.bars, table.frame.columns
-        if table.frame.empty or not labels or str(time).strip().lower() not in ("time", "date"):
+        tables = [each for file in find_files(path) for each in read_tables(file, Reading())]
+        if len(tables) > 1:
+            raise UserError(f"{path} names {len(tables)} tables. Give the one with the actions.")
+        table = replace(tables[0], frame=tables[0].frame.dropna(how="all"))
+        filled = [label for label in table.frame if label != "column_1"]
+        filled = [c for c in filled if not str(c).startswith("column_") or table.frame[c].count()]
+        bars, (time, *labels) = env.bars, filled or [""]
+        if table.frame.empty or not labels or role(time) != "time":
             raise UserError(f"{path} should have a 'time' column, a column per asset, and rows.")
-        times = read_times(table, time)
+        times = read_times(table, [time], Reading(), bars.times).values
         rows = bars.times.get_indexer(pd.DatetimeIndex(times))
         for bad, problem in (rows < 0, "has no bar"), (times.duplicated(), "has an earlier row"):
             if bad.any():

@@ -1,0 +1,137 @@
+"""One table as rows of `time`, `asset` and numeric fields, each row with a close."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from trl_trading.data.bars import ADJUSTMENT, PRICES
+from trl_trading.data.columns import Columns, name_columns
+from trl_trading.data.names import EMPTY, ROLES
+from trl_trading.data.numbers import parse_numbers, read_numbers
+from trl_trading.data.reading import Reading
+from trl_trading.data.tables import Table
+from trl_trading.data.times import read_times
+from trl_trading.errors import UserError
+
+SPREAD = "spread"
+
+
+@dataclass(frozen=True)
+class Rows:
+    """
+    Attributes:
+        frame: indexed like the table that it is from.
+        table: that one, less its cells.
+        utc: whether the times are known to be UTC.
+    """
+
+    frame: pd.DataFrame
+    table: Table
+    columns: Columns
+    utc: bool
+
+
+def read_rows(table: Table, how: Reading) -> Rows:
+    nothing = UserError(f"There is no row with a close in {table.origin}. Check the file.")
+    if table.frame.empty:
+        raise nothing
+    columns = name_columns(table, how.columns or {})
+    labels = [roles.get("close", roles.get("bid")) for roles in columns.assets.values()]
+    cells = table.frame[labels]
+    table = _where(table, (cells.notna() & ~cells.isin(EMPTY)).any(axis="columns"))
+    if table.frame.empty:
+        raise nothing
+    times, utc = read_times(table, columns.time, how)
+    parts = [_asset_rows(table, times, asset, roles) for asset, roles in columns.assets.items()]
+    frame = pd.concat(parts).dropna(axis="columns", how="all")
+    if frame.empty:
+        raise nothing
+    if columns.ticks and pd.DatetimeIndex(times).is_normalized:
+        columns = replace(columns, ticks=False)
+    return Rows(frame, replace(table, frame=pd.DataFrame()), columns, utc)
+
+
+def adjusted(rows: Rows) -> pd.DataFrame:
+    """With the prices and the volume on the scale of the adjusted close."""
+    frame = rows.frame.copy(deep=False)
+    lacking = frame["adj_close"].isna()
+    # An asset with no adjusted close at all stays raw; half an adjustment would fake a jump.
+    if lacking.any() and (partly := lacking & frame["asset"].isin(frame["asset"][~lacking])).any():
+        row = frame[partly].iloc[0]
+        raise UserError(
+            f"In {rows.table.place(row.name)}, {describe(row)} has a close but no adjusted close. "
+            "Fill it in, delete the row, or use raw prices with data.adjust=false."
+        )
+    close = frame.pop("adj_close").where(~lacking, frame["close"])
+    factor = close / frame["close"]
+    scaled = {name: frame[name] * factor for name in ("open", "high", "low") if name in frame}
+    if "volume" in frame:
+        scaled["volume"] = frame["volume"] / factor
+    return frame.assign(**scaled, close=close, **{ADJUSTMENT: factor})
+
+
+def describe(row: pd.Series) -> str:
+    return f"{row['asset']} at {str(row['time']).removesuffix(' 00:00:00')}"
+
+
+def _asset_rows(
+    table: Table, times: pd.Series, asset: str | None, roles: dict[str, Any]
+) -> pd.DataFrame:
+    fields = {}
+    for name in ROLES[2:]:
+        if name in roles:
+            fields[name] = read_numbers(table, roles[name])
+    assets = _assets(table, asset, roles)
+    for name in (*PRICES, "adj_close", "split_factor", "bid", "ask"):
+        if name in fields and (bad := fields[name] <= 0).any():
+            row = bad.idxmax()
+            bar = describe(pd.Series({"asset": assets[row], "time": times[row]}))
+            raise UserError(
+                f"In {table.place(row)}, the {name} of {bar} is {fields[name][row]:g}, in column "
+                f"{roles[name]!r}. Prices must be above zero: correct it, or delete the row to "
+                "leave a gap."
+            )
+    _derive(fields)
+    for name, label in roles.items():
+        if name not in ROLES and name not in fields:
+            fields |= _extra(table, name, label)
+    frame = pd.DataFrame({"time": times, "asset": assets, **fields}, copy=False)
+    return frame[frame["close"].notna()] if frame["close"].hasnans else frame
+
+
+def _derive(fields: dict[str, pd.Series]) -> None:
+    if "bid" in fields and "ask" in fields:
+        bid, ask = fields.pop("bid"), fields.pop("ask")
+        fields.setdefault("close", (bid + ask) / 2)
+        fields[SPREAD] = (2 * (ask - bid) / (bid + ask)).clip(lower=0)
+    if "split_factor" in fields:
+        fields.setdefault("adj_close", fields["close"] / fields.pop("split_factor"))
+    if "money_volume" in fields:
+        fields.setdefault("volume", fields["money_volume"] / fields["close"])
+    if "volume" in fields:  # -1 is some brokers' word for unknown
+        fields["volume"] = fields["volume"].where(fields["volume"] >= 0)
+
+
+def _extra(table: Table, name: str, label: Any) -> dict[str, pd.Series]:
+    """A further column, unless it is text. Whatever is no number in it counts as unknown."""
+    column = table.frame[label]
+    if parse_numbers(column.dropna().head(100), table.decimal)[1].mean() > 0.5:
+        return {}
+    return {name: parse_numbers(column, table.decimal)[0]}
+
+
+def _assets(table: Table, asset: str | None, roles: dict[str, Any]) -> pd.Series:
+    index = table.frame.index
+    if "asset" not in roles:
+        only = pd.Categorical.from_codes(np.zeros(len(index), np.int8), [asset or table.stem])
+        return pd.Series(only, index)
+    names = table.frame[roles["asset"]].astype("str").str.strip()
+    if (empty := names.isna() | (names == "")).any():
+        raise UserError(f"In {table.place(empty.idxmax())}, the asset has no name. Fill it in.")
+    return names.astype("category")
+
+
+def _where(table: Table, keep: pd.Series) -> Table:
+    return table if keep.all() else replace(table, frame=table.frame[keep])

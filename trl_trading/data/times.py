@@ -1,0 +1,213 @@
+"""Reading times as people write them."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from trl_trading.data.reading import Reading
+from trl_trading.data.tables import Table
+from trl_trading.errors import OptionError, UserError
+
+_ZONE = r"(:\d\d(?:\.\d+)?(?: ?[AP]M)?) ?(Z|UTC|GMT|(?:GMT|UTC)?[+-]\d\d?(?::?\d\d)?)$"
+_ORDERS = ("%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y", "%y %m %d")
+_WORDED = ("%d %b %Y", "%d %b %y", "%d %B %Y", "%Y %b %d")
+_DATES = (
+    *(order.replace(" ", mark) for order in (*_ORDERS, *_WORDED) for mark in "-/."),
+    *(*_WORDED, "%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%d%b%Y", "%Y%m%d", "%Y年%m月%d日"),
+)
+# By how the text ends. The digits are counted here, since a format would take one for two.
+_CLOCKS = {
+    r":\d\d:\d\d$": " %H:%M:%S",
+    r" \d\d?:\d\d$": " %H:%M",
+    r":\d\d\.\d+$": " %H:%M:%S.%f",
+    r":\d\d:\d\d [APap][Mm]$": " %I:%M:%S %p",
+    r" \d\d?:\d\d [APap][Mm]$": " %I:%M %p",
+    r"\d-[AP]M$": " %I-%p",
+    r" \d{6}$": " %H%M%S",
+    r" \d{9}$": " %H%M%S%f",
+    r"\S{8} \d{4}$": " %H%M",
+    "": "",
+}
+_RUN_ON = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+_RUN_ON[17] = "%Y%m%d%H%M%S%f"
+_EPOCHS = {"s": 1e11, "ms": 1e14, "us": 1e17, "ns": 9e18}  # up to which size
+_SAMPLE = 500
+
+
+class Times(NamedTuple):
+    values: pd.Series  # without a zone
+    utc: bool  # or else they are dates, or on a clock that the table does not name
+
+
+def read_times(
+    table: Table, labels: Sequence[Any], how: Reading, among: pd.DatetimeIndex | None = None
+) -> Times:
+    """Daily bars keep their local date. Others become UTC where their zone is known.
+
+    Args:
+        labels: the column of the times, or those of the date and of the time of day.
+        among: times that these should be some of, which may tell days from months.
+    """
+    column = table.frame[labels[0]]
+    if len(labels) > 1:
+        column = _joined(column, table.frame[labels[1]])
+    # A panel repeats each time once per asset.
+    codes, distinct = pd.factorize(column, use_na_sentinel=False)
+
+    def bad(which: pd.Series, problem: str) -> UserError:
+        row = column.index[np.argmax(which.to_numpy()[codes])]
+        whole = Table(column.to_frame(labels[0]), table.origin, table.stem, table.unit)
+        return whole.bad(row, labels[0], problem)
+
+    local, offset = _parse(pd.Series(distinct), how, f"{table.origin}, column {labels[0]!r}", among)
+    if local.isna().any():
+        like = f"like data.date_format={how.date_format}" if how.date_format else "like the others"
+        raise bad(local.isna(), f"which is not a time {like}. Correct it, or set data.date_format.")
+    local, utc, zoned = local.dt.as_unit("us"), local - offset, offset.notna()
+    if how.timezone and not (_at_midnight(local) and not zoned.all()):
+        placed = local.dt.tz_localize(how.timezone, ambiguous="NaT", nonexistent="NaT")
+        if (utc := utc.where(zoned, placed.dt.tz_convert(None))).isna().any():
+            raise bad(
+                utc.isna(),
+                f"which {how.timezone} skips or has twice. If the file's clock has no summer time, "
+                "use a fixed data.timezone, such as Etc/GMT+5 for five hours behind UTC.",
+            )
+        if not _at_midnight(local):
+            local = utc.dt.tz_localize("UTC").dt.tz_convert(how.timezone).dt.tz_localize(None)
+    elif zoned.any() and not zoned.all() and not _at_midnight(local):
+        raise bad(~zoned, "which has no offset, though others have. Set data.timezone.")
+    knows_place = bool(how.timezone) or (offset != pd.Timedelta(0)).any()
+    if _at_midnight(local) or (knows_place and utc.notna().all() and _daily(local)):
+        chosen, is_utc = local.dt.normalize(), False
+    else:
+        is_utc = bool(utc.notna().all())
+        chosen = utc.dt.as_unit("us") if is_utc else local
+    return Times(pd.Series(chosen.to_numpy()[codes], column.index), is_utc)
+
+
+def _at_midnight(times: pd.Series) -> bool:
+    return bool(pd.DatetimeIndex(times).is_normalized)
+
+
+def _daily(times: pd.Series) -> bool:
+    steps = np.diff(np.unique(times.to_numpy()[:10_000]))
+    return len(steps) > 1 and bool(steps.min() >= np.timedelta64(22, "h"))
+
+
+def _joined(date: pd.Series, clock: pd.Series) -> pd.Series:
+    text = clock.astype("str").str.strip().str.removesuffix(".0")
+    if text.dropna().str.isdigit().all():  # a spreadsheet drops the zeros in front
+        longest = text.str.len().max()
+        text = text.str.zfill(4 if longest <= 4 else 6 if longest <= 6 else 9)
+    return date.astype("str").str.strip().str.removesuffix(" 00:00:00") + " " + text
+
+
+def _parse(
+    values: pd.Series, how: Reading, where: str, among: pd.DatetimeIndex | None
+) -> tuple[pd.Series, pd.Series]:
+    """The times on their own clock, and its offset from UTC. Either is NaT where unknown."""
+    offset = pd.Series(pd.NaT, values.index, dtype="timedelta64[us]")
+    zero = offset.fillna(pd.Timedelta(0))
+    if pd.api.types.is_datetime64_any_dtype(values):
+        local = values.dt.tz_localize(None)
+        return local, offset if values.dt.tz is None else local - values.dt.tz_convert(None)
+    text = values.astype("str").str.strip()
+    sample = text.iloc[:: len(text) // _SAMPLE + 1].dropna()
+    if how.date_format and re.search("%[zZ]", how.date_format):
+        return _formatted(text, how.date_format), zero
+    if not how.date_format and sample.str.fullmatch(r"-?\d+(?:\.\d+)?").mean() > 0.5:
+        times, is_epoch = _numeric(text.str.removesuffix(".0"))
+        return times, zero if is_epoch else offset
+    if (zoned := text.str.contains(re.sub(r"\((?!\?)", "(?:", _ZONE))).any():
+        zones = text.where(zoned).str.replace(f"^.*?{_ZONE}", r"\2", regex=True)
+        offset = pd.to_timedelta(
+            zones.map({z: _minutes(z) for z in zones.dropna().unique()}), "min"
+        )
+        text = text.str.replace(_ZONE, r"\1", regex=True)
+        sample = text[sample.index]
+    if how.date_format:
+        whole = re.search("%[HI]|ISO", how.date_format)
+        return (_formatted if whole else _with_clock)(text, how.date_format), offset
+    if sample.str.fullmatch(r"\d{4}-\d\d(?:-\d\d(?:[ T]\d\d:[\d:.]+)?)?").all():
+        return _formatted(text, "ISO8601"), offset
+    return _by_trial(
+        text.str.replace(r"(\d)T(\d)|(\d)  +(\d)", r"\1\3 \2\4", regex=True), where, among
+    ), offset
+
+
+def _minutes(zone: str) -> int:
+    if not (found := re.search(r"([+-])(\d\d?):?(\d\d)?$", zone)):
+        return 0
+    return int(f"{found[1]}1") * (60 * int(found[2]) + int(found[3] or 0))
+
+
+def _formatted(text: pd.Series, form: str) -> pd.Series:
+    try:
+        times = pd.to_datetime(text, format=form, errors="coerce", utc=True, cache=False)
+    except (ValueError, re.error) as error:
+        raise OptionError("date_format", f"={form} is not valid ({error}). Correct it.") from None
+    times = times.dt.tz_localize(None).dt.as_unit("us")
+    # pandas reads the words "now" and "today" under any format.
+    return times.where(times.dt.year.between(1700, 2200) & ~text.isin(["now", "today"]))
+
+
+def _with_clock(text: pd.Series, date: str) -> pd.Series:
+    times, left = pd.Series(pd.NaT, text.index, dtype="datetime64[us]"), text
+    for ending, clock in _CLOCKS.items():
+        if (fits := left.str.contains(ending)).any():
+            times[left.index[fits]] = _formatted(left[fits], date + clock)
+            left = left[times[left.index].isna()]
+    future = times > pd.Timestamp.now() + pd.DateOffset(years=1)
+    return times.mask(future, times - pd.DateOffset(years=100)) if "%y" in date else times
+
+
+def _by_trial(text: pd.Series, where: str, among: pd.DatetimeIndex | None) -> pd.Series:
+    """The reading that fits the most rows, provided that no other fits as well."""
+
+    def best(rows: pd.Series, dates: Sequence[str]) -> dict[str, pd.Series]:
+        readings = {date: _with_clock(rows, date) for date in dates}
+        most = max(times.count() for times in readings.values())
+        return {date: times for date, times in readings.items() if times.count() == most}
+
+    sample = text.iloc[:: len(text) // _SAMPLE + 1]
+    marks = set("".join(sample.dropna()))
+    fitting = best(sample, [d for d in _DATES if set(re.sub("%.", "", d)) <= marks])
+    if not (first := next(iter(fitting.values()))).count():
+        return first.reindex(text.index)
+    readings = best(text, list(fitting))
+    # Days that are taken for years spread over decades.
+    tightest = min(readings, key=lambda date: readings[date].max() - readings[date].min())
+    readings = {d: t for d, t in readings.items() if (d[1] == "y") == (tightest[1] == "y")}
+    if among is not None:
+        readings = {d: t for d, t in readings.items() if t.isin(among).all()} or readings
+    (one, times), *others = readings.items()
+    for other, rival in others:
+        if times.notna().all() and (differ := times != rival).any():
+            row = differ.idxmax()
+            raise UserError(
+                f"In {where}, day and month cannot be told apart: {text[row]!r} is ambiguous "
+                f"between {times[row]:%Y-%m-%d} and {rival[row]:%Y-%m-%d}. Set "
+                f"data.date_format={one} or data.date_format={other}."
+            )
+    return times
+
+
+def _numeric(text: pd.Series) -> tuple[pd.Series, bool]:
+    """Digits run on, a spreadsheet's count of days, or an epoch. Also says if it is the last."""
+    length = int(text.str.len().median())
+    sample = text.iloc[:: len(text) // _SAMPLE + 1]
+    if (form := _RUN_ON.get(length)) and _formatted(sample, form).notna().mean() > 0.9:
+        dated = _formatted(text.where(text.str.len() == length), form)
+        if length != 10 or dated.min().year >= 1900:
+            return dated, False
+    numbers = pd.to_numeric(text, errors="coerce")
+    size = numbers.abs().quantile(0.9)
+    if size < 1e8:
+        days = numbers.where(numbers.between(10_000, 80_000))
+        return pd.to_datetime(days, unit="D", origin="1899-12-30").dt.round("s"), False
+    unit: Any = next((unit for unit, most in _EPOCHS.items() if size < most), "ns")
+    plausible = numbers.where(numbers.abs() < _EPOCHS[unit] * (1 if unit == "ns" else 0.09))
+    return pd.to_datetime(plausible, unit=unit, errors="coerce").dt.round("us"), True
