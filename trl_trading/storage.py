@@ -11,9 +11,13 @@ from trl_trading.errors import UserError
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file to write, which takes the place of `path` once all of it is on the disk."""
-    partial = path.with_name(".partial")
+def replacing(path: Path, name: str | None = None) -> Iterator[BinaryIO]:
+    """A file to write, which takes the place of `path` once all of it is on the disk.
+
+    Args:
+        name: its name until then. The next write of that name clears what a kill has left.
+    """
+    partial = path.with_name(name or f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
             yield file

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torchrl.envs import Transform
 
-from trl_trading.app import console, parts
+from trl_trading.app import console, parts, sources
 from trl_trading.app.config import Config
 from trl_trading.app.process import isolated
 from trl_trading.data import Bars
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def command(config: Config, run: str | None) -> int:
-    findings = _findings(config, parts.make_bars(config), (), cuts=8)
+    findings = _findings(config, sources.make_bars(config), (), cuts=8)
     for finding in findings:
         console.say(f"{finding.kind.capitalize()}: {finding.message}")
     if any(finding.kind == "leak" for finding in findings):
@@ -47,6 +47,6 @@ def _findings(config: Config, bars: Bars, passed: Sequence[Transform], cuts: int
 
     with isolated(config.seed, config.threads, parts.make_device(config.device)):
         transforms = list(pipeline().values())
-        env = parts.market_env(config, bars, parts.make_periods(config, bars).train, transforms)
+        env = parts.market_env(config, bars, sources.make_periods(config, bars).train, transforms)
         altered = audit(trading_env(env), pipeline, cuts) if cuts else []
         return altered + check_foresight(bars, transforms)

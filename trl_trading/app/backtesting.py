@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 from torchrl.envs import Transform, TransformedEnv
 
-from trl_trading.app import console, folders, parts, runs, scope
+from trl_trading.app import console, folders, parts, runs, scope, sources
 from trl_trading.app.config import Config, compose_from, register
 from trl_trading.app.overrides import key_of
 from trl_trading.app.policy_folder import SavedPolicy
@@ -67,7 +67,7 @@ def command(config: Config, run: str | None, actions: str | None) -> None:
 
 def replay_env(config: Config) -> TransformedEnv:
     """The env for given actions, which look at nothing: only overlays have an effect."""
-    bars = parts.make_bars(config)
+    bars = sources.make_bars(config)
     added = {name: n for name, n in (config.transforms or {}).items() if name not in scope.SHIPPED}
     overlays = parts.make_transforms(replace(config, transforms=added, data={}))
     if idle := [each for each in overlays if not isinstance(each, Overlay)]:

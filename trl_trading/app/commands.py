@@ -47,6 +47,20 @@ COMMANDS = {
         ("inspect data.path=prices.csv", "inspect run=runs/first steps=10"),
         {"run": None, "steps": 5},
     ),
+    "data": Command(
+        "describing",
+        "say how a file was understood, and what is odd in it",
+        ("data data.path=prices.csv", "data data.path=ticks.csv data.bar=1min out=bars.parquet"),
+    ),
+    "download": Command(
+        "downloading",
+        "fetch bars from Yahoo or a crypto exchange into a file, or extend it",
+        (
+            "download data.assets=[AAPL,MSFT] data.start=2010-01-01 out=prices.csv",
+            "download vendor=binance data.assets=[BTC/USDT] data.bar=1h out=btc.csv",
+        ),
+        {"vendor": "yahoo"},
+    ),
     "audit": Command(
         "auditing",
         "check a pipeline for look-ahead; exit with 1 if there is any",
@@ -59,7 +73,7 @@ COMMANDS = {
 def usage(name: str | None = None) -> str:
     chosen = COMMANDS if name is None else {name: COMMANDS[name]}
     lines = [f"usage: trl-trading {name or 'COMMAND'} [-m] [--config-dir DIR] [key=value ...]", ""]
-    lines += [f"  {each:<9} {command.does}" for each, command in chosen.items()]
+    lines += [f"  {each:<12} {command.does}" for each, command in chosen.items()]
     lines += ["", "examples:"]
     lines += [f"  trl-trading {line}" for command in chosen.values() for line in command.examples]
     lines += [

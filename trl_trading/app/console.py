@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import pandas as pd
 from rich import box
@@ -9,9 +10,12 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
+from trl_trading.data import Bars
 from trl_trading.data.oddities import Oddity, coverage
-from trl_trading.envs.market import Market
-from trl_trading.evaluation import Result, summary
+
+if TYPE_CHECKING:  # these import torch, which `data` and `download` do without
+    from trl_trading.envs.market import Market
+    from trl_trading.evaluation import Result
 
 
 def say(text: str) -> None:
@@ -32,7 +36,9 @@ def table(frame: pd.DataFrame) -> None:
     console.print(shown)
 
 
-def result(heading: str, outcome: Result | str) -> None:
+def result(heading: str, outcome: "Result | str") -> None:
+    from trl_trading.evaluation import summary
+
     if isinstance(outcome, str):
         return say(f"{heading}: {outcome}")
     say(f"\n{heading}: {summary.span(outcome)}")
@@ -40,13 +46,18 @@ def result(heading: str, outcome: Result | str) -> None:
     say("\n".join(summary.remarks(outcome)))
 
 
-def data(market: Market) -> None:
-    """Say what the bars span, and which assets do not have all of them."""
-    bars, count = market.bars, len(market.bars.assets)
-    say(
-        f"Data: {len(bars):,} bars of {count} asset{'s' * (count > 1)}, "
-        f"{bars.label(0)} to {bars.label(-1)}."
+def span(bars: Bars) -> str:
+    count = len(bars.assets)
+    return (
+        f"{len(bars):,} bars of {count:,} asset{'s' * (count > 1)}, "
+        f"{bars.label(0)} to {bars.label(-1)}"
     )
+
+
+def data(market: "Market") -> None:
+    """Say what the bars span, and which assets do not have all of them."""
+    bars = market.bars
+    say(f"Data: {span(bars)}.")
     revived = [asset for asset, is_ in zip(bars.assets, market.revived, strict=True) if is_]
     closed = Oddity("Closed out in gaps longer than env.delist_after, but trading again", revived)
     for oddity in (*coverage(bars), closed):

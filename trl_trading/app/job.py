@@ -14,7 +14,7 @@ import pandas as pd
 from torchrl.envs import Transform
 
 from trl_trading import storage
-from trl_trading.app import console, parts, runs, targets
+from trl_trading.app import console, parts, runs, sources, targets
 from trl_trading.app.config import Config
 from trl_trading.app.identity import check_same, identity
 from trl_trading.app.policy_folder import SavedPolicy
@@ -49,7 +49,7 @@ class Job:
         self.passed = [type(each).__name__ for each in transforms]
         self.logger = targets.build(config.logger, "logger", Logger)
         self.logger.check()
-        self.task = (GymTask if parts.is_gym(config) else MarketTask)(config, bars, transforms)
+        self.task = (GymTask if sources.is_gym(config) else MarketTask)(config, bars, transforms)
         self.env = self.task.env
         recipe = parts.make_recipe(config, lambda name: find_teacher(name, self.env))
         self.trainer = Trainer(
@@ -73,7 +73,7 @@ class Job:
         bars, path, data = self.task.bars, self.folder / runs.OWN_BARS, self.config.data
         with storage.replacing(path) as file:
             bars.to_frame().to_parquet(file)
-        use = {name: data[name] for name in vars(parts.data_use(self.config)) if name in data}
+        use = {name: data[name] for name in vars(sources.data_use(self.config)) if name in data}
         source = {"_target_": "trl_trading.data.Files", "path": str(path), "adjust": False}
         self.config = runs.portable(replace(self.config, data=use | source | {"stamp": bars.stamp}))
 

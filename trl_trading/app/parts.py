@@ -1,7 +1,6 @@
 """Building the data, the env and the learner that a config describes."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
 from inspect import signature
 from typing import Any
 
@@ -12,30 +11,20 @@ from torchrl.envs import Compose, InitTracker, Transform, TransformedEnv
 from trl_trading import envs
 from trl_trading.app import targets
 from trl_trading.app.config import Config, Node
-from trl_trading.data import Bars, Period, Periods, split
-from trl_trading.data.source import Source
+from trl_trading.app.sources import data_use, is_gym, make_bars, make_periods
+from trl_trading.data import Bars, Period, Periods
 from trl_trading.envs.episodes import Episodes
 from trl_trading.envs.fitness import check_transforms
 from trl_trading.envs.rules import Rule
 from trl_trading.envs.wrapping import frozen
 from trl_trading.errors import OptionError, UserError
 from trl_trading.losses import Recipe, Teacher, Term
-from trl_trading.options import checked, suggest
+from trl_trading.options import suggest
 from trl_trading.policies import Encoder, Specs
 from trl_trading.policies.networks import EncoderFactory
 from trl_trading.transforms import Columns, Feedback
 
 _RULES: tuple[Any, ...] = (envs.FlattenAt, envs.MaxDrawdown, envs.ProfitTarget, envs.MaxTurbulence)
-
-
-@checked
-@dataclass(frozen=True)
-class DataUse:
-    """The keys that every `data` option has."""
-
-    valid_start: str | None = None
-    test_start: str | None = None
-    features: tuple[str, ...] = ()
 
 
 def make_env(
@@ -67,36 +56,10 @@ def make_env(
     return market_env(config, panel, period, pipeline, None if split == "train" else envs.Pieces())
 
 
-def is_gym(config: Config) -> bool:
-    return config.env.get("_target_") == "trl_trading.envs.Gym"
-
-
 def make_gym(config: Config) -> envs.Gym:
     if config.data:
         raise UserError("data has no effect on env=gym. Leave it out.")
     return targets.build(config.env, "env", envs.Gym)
-
-
-def make_bars(config: Config, given: Bars | pd.DataFrame | None = None) -> Bars:
-    if is_gym(config):
-        raise UserError("This works on a market, not on env=gym. Use a trading env.")
-    node = dict(config.data)
-    with targets.under("data"):
-        _take(node, DataUse)
-    source = targets.build(node, "data", Source)
-    with targets.under("data"):
-        return source.load() if given is None else source.instead(given)
-
-
-def data_use(config: Config) -> DataUse:
-    with targets.under("data"):
-        return DataUse(**_take(dict(config.data), DataUse))
-
-
-def make_periods(config: Config, bars: Bars) -> Periods:
-    use = data_use(config)
-    with targets.under("data"):
-        return split(bars, use.valid_start, use.test_start)
 
 
 def make_transforms(config: Config, extra: Sequence[Transform] = ()) -> list[Transform]:
@@ -139,11 +102,11 @@ def market_env(
         for name in targets.options(node).keys() - set(names):
             raise OptionError(name, f" is not an option. {suggest(name, names)}")
         own = {name: node.pop(name) for name in ("num_envs", "decide_every") if name in node}
-        broker = envs.Broker(**_take(node, envs.Broker))
-        random_episodes = envs.RandomEpisodes(**_take(node, envs.RandomEpisodes))
+        broker = envs.Broker(**targets.take(node, envs.Broker))
+        random_episodes = envs.RandomEpisodes(**targets.take(node, envs.RandomEpisodes))
         rules: list[Rule] = []
         for rule in _RULES:
-            if given := {k: v for k, v in _take(node, rule).items() if v is not None}:
+            if given := {k: v for k, v in targets.take(node, rule).items() if v is not None}:
                 rules.append(rule(**given))
         base = envs.TradingEnv(
             bars,
@@ -204,11 +167,6 @@ def make_device(name: str) -> torch.device:
     if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
         raise UserError(f"device={name} was asked for, but torch sees no such GPU. Use device=cpu.")
     return torch.device(name)
-
-
-def _take(node: Node, part: Any) -> Node:
-    """Remove and return the keys that are `part`'s."""
-    return {f.name: node.pop(f.name) for f in fields(part) if f.name in node}
 
 
 def _is_unused(node: Node) -> bool:

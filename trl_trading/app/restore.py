@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import pandas as pd
 from torchrl.envs import Transform, TransformedEnv
 
-from trl_trading.app import parts, targets
+from trl_trading.app import parts, sources, targets
 from trl_trading.app.config import Config
 from trl_trading.app.policy_folder import SavedPolicy
 from trl_trading.data import Bars, Period
@@ -32,8 +32,8 @@ def on_test_period(
     if not saved.market:
         raise UserError("This policy was trained on a gymnasium env, which has no back-test.")
     policy = saved.policy()
-    panel = _matched(parts.make_bars(config, bars), saved, policy.any_universe)
-    start = parts.data_use(config).test_start or saved.market["test_start"]
+    panel = _matched(sources.make_bars(config, bars), saved, policy.any_universe)
+    start = sources.data_use(config).test_start or saved.market["test_start"]
     with targets.under("data"):
         row = row_at(panel, start, "test_start")
     if row > len(panel) - 2:

@@ -17,14 +17,26 @@ _UNUSED = {
     "backtest run=": (*_SAVED, "transforms.reward*"),
     "backtest actions=": _GIVEN,
     "resume run=": ("out", "audit"),
+    "data": ("data.valid_start", "data.test_start", "data.features"),
     "inspect": _LEARNING,
     "inspect run=": _SAVED,
     "audit": (*_LEARNING, *_EPISODES, "out"),
     "audit run=": (*_LEARNING, *_EPISODES, "out"),
 }
 
+# These commands take few keys, so the ones that they use are listed instead.
+_ONLY = {
+    "data": ("data", "data.*", "out"),
+    "download": ("vendor", "data.assets", "data.bar", "data.start", "data.end", "out"),
+}
+
 
 def check(command: str, keys: Iterable[str]) -> None:
     for key in keys:
-        if any(fnmatchcase(key, pattern) for pattern in _UNUSED.get(command, ())):
+        used = key.startswith("hydra") or _matches(key, _ONLY.get(command, ("*",)))
+        if not used or _matches(key, _UNUSED.get(command, ())):
             raise UserError(f"{key} has no effect on `{command}`. Leave it out.")
+
+
+def _matches(key: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns)

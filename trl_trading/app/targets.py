@@ -4,6 +4,7 @@ import inspect
 import pkgutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import fields
 from typing import Any, TypeVar
 
 from trl_trading.errors import OptionError, UserError
@@ -34,6 +35,11 @@ def find(node: Mapping[str, Any], key: str, kind: type[Part]) -> type[Part]:
 
 def options(node: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in node.items() if name != "_target_"}
+
+
+def take(node: dict[str, Any], part: Any) -> dict[str, Any]:
+    """Remove and return the keys that are `part`'s."""
+    return {f.name: node.pop(f.name) for f in fields(part) if f.name in node}
 
 
 def build(node: Mapping[str, Any], key: str, kind: type[Part], *args: Any) -> Part:

@@ -1,6 +1,7 @@
 """What a run trains on, a market or a gymnasium env, and how its policy is judged there."""
 
 import json
+import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 import pandas as pd
 from torchrl.envs import Transform
 
-from trl_trading.app import auditing, console, parts
+from trl_trading.app import auditing, console, parts, sources
 from trl_trading.app.config import Config
 from trl_trading.data import Bars
 from trl_trading.envs.wrapping import trading_env
@@ -19,6 +20,7 @@ from trl_trading.evaluation.episodes import EpisodeReturn
 from trl_trading.losses import Recipe
 from trl_trading.policies import Policy
 
+log = logging.getLogger(__name__)
 Validate = Callable[[Policy], dict[str, float]]
 # By heading: a market's result, or a sentence about a gymnasium env.
 Outcomes = dict[str, Result | str]
@@ -28,8 +30,10 @@ class MarketTask:
     def __init__(
         self, config: Config, bars: Bars | pd.DataFrame | None, transforms: Sequence[Transform]
     ) -> None:
-        self.bars = parts.make_bars(config, bars)
-        self.periods = parts.make_periods(config, self.bars)
+        self.bars = sources.make_bars(config, bars)
+        if config.data.get("series") and not config.data.get("features"):
+            log.warning("The policy sees a series from data.series once data.features names it.")
+        self.periods = sources.make_periods(config, self.bars)
         if config.audit:
             auditing.before_training(config, self.bars, transforms)
         pipeline = parts.make_transforms(config, transforms)

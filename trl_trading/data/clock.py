@@ -57,3 +57,11 @@ def moment(text: str, option: str, last: bool = False) -> pd.Timestamp:
         return pd.Period(text).end_time.floor("us") if last and ":" not in text else stamp
     except ValueError:
         raise OptionError(option, f"={text} is not a time. Write it as 2020-12-31.") from None
+
+
+def as_text(size: pd.Timedelta) -> str:
+    """The reverse of `duration`."""
+    for unit in "w", "d", "h", "min":
+        if not size % (one := duration(f"1{unit}")):
+            return f"{size // one}{unit}"
+    return f"{size.total_seconds():g}s"

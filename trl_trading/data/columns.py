@@ -46,7 +46,9 @@ def name_columns(table: Table, given: dict[str, str]) -> Columns:
     chosen = {role: _label(table, role, name) for role, name in given.items()}
     whole, table = table, replace(table, frame=table.frame.iloc[:: len(table.frame) // _SAMPLE + 1])
     time = find_time(table, chosen)
-    rest = [label for label in table.frame if label not in time and label not in chosen.values()]
+    rest: list[Any] = [
+        label for label in table.frame if label not in time and label not in chosen.values()
+    ]
     rest = [label for label in rest if whole.frame[label].notna().any()]
     if not table.named and "close" not in chosen:
         roles = _by_position(table, rest, chosen)
@@ -64,13 +66,13 @@ def name_columns(table: Table, given: dict[str, str]) -> Columns:
 
 
 def find_time(table: Table, chosen: dict[str, Any]) -> list[Any]:
-    frame = table.frame
+    frame: Any = table.frame
 
     def looks(label: Any, pattern: re.Pattern[str]) -> bool:
         cells = frame[label].dropna().head(20).astype("str").str.strip().str.removesuffix(".0")
         return sum(bool(pattern.fullmatch(cell)) for cell in cells) > len(cells) / 2
 
-    named = [label for label in frame if names.role(label) == "time"]
+    named: list[Any] = [label for label in frame if names.role(label) == "time"]
     found = [chosen.pop("time")] if "time" in chosen else named
     if not found:
         first = [label for label in frame.columns[:3] if looks(label, names.TIME)]

@@ -1,7 +1,6 @@
 """Finding the table in the first lines of a text: its separator, its header and its first row."""
 
 import csv
-import re
 from collections import Counter
 from dataclasses import dataclass
 from itertools import accumulate
@@ -83,14 +82,14 @@ def _fitness(rows: list[Row]) -> tuple[int, float, int]:
 def _pairs(rows: list[Row]) -> list[tuple[str, str]]:
     """The columns under a row of fields and a row of assets, in either order."""
     # A spreadsheet merges the cells that repeat.
-    filled = [list(accumulate(row[1:], lambda last, cell: cell or last)) for row in rows]
+    filled = [list(accumulate(row[1:], _or_last)) for row in rows]
     levels = [
         (row[0], cells) for row, cells in zip(rows, filled, strict=True) if cells and cells[0]
     ]
     if len(levels) < 2:
         return []
     for (_, fields), (corner, assets) in levels[-2:], levels[:-3:-1]:
-        if len(fields) != len(assets) or not re.fullmatch(r"(?i)|tickers?|symbols?|asset", corner):
+        if len(fields) != len(assets) or (corner and role(corner.removesuffix("s")) != "asset"):
             continue
         closes = Counter(
             asset
@@ -100,3 +99,7 @@ def _pairs(rows: list[Row]) -> list[tuple[str, str]]:
         if closes.keys() == set(assets):
             return [("time", ""), *zip(fields, assets, strict=True)]
     return []
+
+
+def _or_last(last: str, cell: str) -> str:
+    return cell or last

@@ -29,7 +29,9 @@ def load_bars(source: str | Path | pd.DataFrame | None = None, **options: Any) -
         options: the keys under `data` that say how to read: `adjust`, `stamp`, `bar`, `assets`,
             `start`, `end`, `series`, `columns`, `date_format`, `timezone`, `decimal`, `encoding`.
     """
-    given = {name: str(v) if isinstance(v, Path) else v for name, v in options.items()}
+    given: dict[str, Any] = {
+        name: str(v) if isinstance(v, Path) else v for name, v in options.items()
+    }
     return read(source, Reading(**given))[0]
 
 

@@ -69,7 +69,9 @@ def suspicions(bars: Bars) -> Iterator[Oddity]:
     """What may be right, but is worth a look."""
     steps = bars.times[1:] - bars.times[:-1]
     pauses = np.flatnonzero(steps > max(pd.Timedelta(days=4, hours=12), 2 * bars.bar_size))
-    yield Oddity("No bars at all", [f"{bars.label(i)} to {bars.label(i + 1)}" for i in pauses])
+    yield Oddity(
+        "No bars at all", [f"{bars.label(i)} to {bars.label(i + 1)}" for i in pauses.tolist()]
+    )
     close = bars["close"]
     change = close / close.ffill().shift() - 1
     size = pd.DataFrame(np.abs(np.log1p(change)))
@@ -81,7 +83,7 @@ def suspicions(bars: Bars) -> Iterator[Oddity]:
     for asset in bars.assets:
         same = change[asset].dropna() == 0
         if (runs := same.groupby((~same).cumsum()).cumsum()).max() >= _STALE_BARS:
-            until = bars.label(int(bars.times.searchsorted(runs.idxmax())))
+            until = bars.label(bars.times.get_indexer(runs.index)[runs.argmax()])
             stale.append(f"{asset} ({runs.max():,} bars to {until})")
     yield Oddity("Stale prices", stale)
     if "high" in bars and "low" in bars:

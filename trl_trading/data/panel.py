@@ -47,7 +47,9 @@ def coarsened(rows: pd.DataFrame, how: Reading, ticks: bool, utc: bool) -> pd.Da
             distinct = pd.DatetimeIndex(times.unique())
             own = clock.bar_size(distinct)
             if size < own or size % own:
-                problem = f"={how.bar} is not a multiple of the data's bars of {own}. Raise it."
+                problem = (
+                    f"={how.bar} is not a multiple of the data's {clock.as_text(own)}. Raise it."
+                )
                 raise OptionError("bar", problem)
             if how.stamp == "end" and not clock.are_dates(distinct):
                 times = times - own
@@ -78,8 +80,9 @@ def aligned(rows: pd.DataFrame, stamp: str) -> Bars:
     if size > memory / 4:
         raise UserError(
             f"A panel of {len(times):,} times, {len(assets):,} assets and {len(names)} fields "
-            f"would take {size / 1e9:,.1f} GB, over a quarter of the {memory / 1e9:.0f} GB of memory. "
-            "Use longer bars, as in data.bar=1h, or choose with data.assets, data.start and data.end."
+            f"would take {size / 1e9:,.1f} GB, over a quarter of the {memory / 1e9:.0f} GB of "
+            "memory. Use longer bars, as in data.bar=1h, or choose with data.assets, data.start "
+            "and data.end."
         )
     fields = {}
     for name in names:

@@ -86,7 +86,7 @@ def _asset_rows(
     assets = _assets(table, asset, roles)
     for name in (*PRICES, "adj_close", "split_factor", "bid", "ask"):
         if name in fields and (bad := fields[name] <= 0).any():
-            row = bad.idxmax()
+            row: Any = bad.idxmax()
             bar = describe(pd.Series({"asset": assets[row], "time": times[row]}))
             raise UserError(
                 f"In {table.place(row)}, the {name} of {bar} is {fields[name][row]:g}, in column "
@@ -125,7 +125,9 @@ def _extra(table: Table, name: str, label: Any) -> dict[str, pd.Series]:
 def _assets(table: Table, asset: str | None, roles: dict[str, Any]) -> pd.Series:
     index = table.frame.index
     if "asset" not in roles:
-        only = pd.Categorical.from_codes(np.zeros(len(index), np.int8), [asset or table.stem])
+        only = pd.Categorical.from_codes(
+            np.zeros(len(index), np.int8), pd.Index([asset or table.stem])
+        )
         return pd.Series(only, index)
     names = table.frame[roles["asset"]].astype("str").str.strip()
     if (empty := names.isna() | (names == "")).any():

@@ -23,7 +23,7 @@ def with_series(bars: Bars, how: Reading, utc: bool) -> Bars:
     for table in (each for file in find_files(how.series) for each in read_tables(file, own)):
         values, known = _read(table, own, bars, utc)
         for name, column in values.items():
-            if name in bars:
+            if str(name) in bars:
                 raise UserError(f"{table.origin} has {name!r}, as the data has. Rename one.")
             present = column.set_axis(known).dropna()
             seen = present[~present.index.duplicated("last")].reindex(

@@ -89,7 +89,8 @@ def from_frame(
     frame: pd.DataFrame, how: Reading, origin: str = "the DataFrame", stem: str = "asset"
 ) -> Table:
     """A table from a DataFrame, whose index counts as columns if it is named or holds times."""
-    index, labels = frame.index, list(frame.columns)
+    index = frame.index
+    labels: list[Any] = list(frame.columns)
     if frame.columns.nlevels == 2:
         fields_last = any(names.role(last) in ("close", "adj_close") for _, last in labels)
         pairs = (pair[::-1] if fields_last and pair[1] else pair for pair in labels)
@@ -136,6 +137,7 @@ def _text(file: File, how: Reading) -> list[Table]:
     kept = [
         i for i, label in enumerate(labels) if decimal == "," or _is_text(layout, i, label, how)
     ]
+    empty: Any = {i: [""] if i in kept else names.EMPTY for i in range(layout.width)}
     with io.TextIOWrapper(file.open(), encoding) as text, warnings.catch_warnings():
         warnings.simplefilter("ignore", pd.errors.DtypeWarning)
         frame = pd.read_csv(
@@ -145,7 +147,7 @@ def _text(file: File, how: Reading) -> list[Table]:
             names=range(layout.width),
             dtype=dict.fromkeys(kept, "str"),
             keep_default_na=False,
-            na_values={i: [""] if i in kept else names.EMPTY for i in range(layout.width)},
+            na_values=empty,
             skip_blank_lines=False,
             skipinitialspace=True,
         )

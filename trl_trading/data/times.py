@@ -186,7 +186,7 @@ def _by_trial(text: pd.Series, where: str, among: pd.DatetimeIndex | None) -> pd
     (one, times), *others = readings.items()
     for other, rival in others:
         if times.notna().all() and (differ := times != rival).any():
-            row = differ.idxmax()
+            row: Any = differ.idxmax()
             raise UserError(
                 f"In {where}, day and month cannot be told apart: {text[row]!r} is ambiguous "
                 f"between {times[row]:%Y-%m-%d} and {rival[row]:%Y-%m-%d}. Set "

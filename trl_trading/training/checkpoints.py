@@ -26,7 +26,7 @@ class Checkpoints:
         path = self.folder / f"{frames:012}.pt"
         try:
             self.folder.mkdir(exist_ok=True)
-            with replacing(path) as file:
+            with replacing(path, ".partial") as file:
                 torch.save({"format": FORMAT, **state}, file)
         except (OSError, RuntimeError) as error:  # torch reports a failed write as the latter
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
