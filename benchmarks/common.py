@@ -11,6 +11,7 @@ from trl_trading.app.config import Config
 from trl_trading.app.job import Job
 from trl_trading.app.parts import make_device
 from trl_trading.app.process import isolated
+from trl_trading.app.tasks import make_task
 
 ROOT = Path(__file__).parents[1]
 
@@ -35,4 +36,4 @@ def job(*overrides):
     """What `train` builds, to be run without back-tests or a folder."""
     config = Config.of(tt.compose(*overrides))
     with isolated(config.seed, config.threads, make_device(config.device)):
-        yield Job(config, Path("unwritten"))
+        yield Job(config, Path("unwritten"), make_task(config, None, ()))

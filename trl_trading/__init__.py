@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from trl_trading.app.runs import Run, load_policy
     from trl_trading.app.train import train
     from trl_trading.data import Bars, load_bars
+    from trl_trading.evaluation.result import verdict
 
 __all__ = [
     "Bars",
@@ -25,6 +26,7 @@ __all__ = [
     "make_env",
     "resume",
     "train",
+    "verdict",
 ]
 
 # Importing torch takes seconds, so each name is loaded when it is first used.
@@ -38,6 +40,7 @@ _HOMES = {
     "make_env": "app.parts",
     "resume": "app.resuming",
     "train": "app.train",
+    "verdict": "evaluation.result",
 }
 
 

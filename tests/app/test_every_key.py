@@ -104,7 +104,7 @@ def behaviour(*overrides):
 
 def test_no_key_is_left_out():
     keys = {key for file in CONF.glob("env/*.yaml") for key in OmegaConf.load(file)}
-    assert keys - {"defaults", "_target_", "id"} == set(ENV)
+    assert keys - {"defaults", "_target_", "id", "env"} == set(ENV)
     bases = {"MarketFeature", "Observation", "Overlay", "Penalty", "Reward", "market_feature"}
     for name in set(T.__all__) - bases:
         options = set(inspect.signature(getattr(T, name)).parameters) - {"name"}

@@ -53,7 +53,7 @@ def test_a_replay_starts_at_its_first_row_and_skips_what_is_not_given(tmp_path):
         ("time,A\n2021-01-04,1\n2021-01-04,0\n", "line 3.*earlier row"),
         ("time,A\n2021-01-04,25\n", "from -1 to 1"),
         ("time,A\n2021-01-06,1\n", "starts on the last bar"),
-        ("A\n1\n", "should have a 'time' column"),
+        ("A\n1\n", "no header with a time column"),
     ],
 )
 def test_a_bad_actions_file_is_refused(tmp_path, text, message):

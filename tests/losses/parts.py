@@ -9,7 +9,7 @@ from torchrl.envs import Compose, TransformedEnv
 from tests.helpers import random_bars
 from trl_trading import envs, losses, policies, transforms
 from trl_trading.app.config import CONF
-from trl_trading.evaluation.baselines import BuyAndHold, as_agent
+from trl_trading.evaluation.baselines import BASELINES, as_agent
 from trl_trading.training import Trainer
 
 
@@ -45,7 +45,9 @@ def small(loss):
 def trainer(env, loss="ppo", policy="mlp", frames=64, collector=None, **options):
     torch.manual_seed(0)
     if "demonstration_frames" in small(loss):
-        options.setdefault("demonstrations", losses.Teacher(as_agent(BuyAndHold(), env.base_env)))
+        options.setdefault(
+            "demonstrations", losses.Teacher(as_agent(BASELINES["buy_and_hold"], env.base_env))
+        )
     recipe = LOSSES[loss](**small(loss) | options)
     learner = recipe.learner(env, partial(POLICIES[policy], hidden=(8,)))
     return Trainer(learner, env, frames=frames, collector=collector)

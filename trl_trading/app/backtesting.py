@@ -20,7 +20,7 @@ from trl_trading.envs import Pieces
 from trl_trading.envs.wrapping import trading_env
 from trl_trading.errors import UserError
 from trl_trading.evaluation import Result, evaluate, replay, result
-from trl_trading.evaluation.report import write_report
+from trl_trading.evaluation.report import Report
 from trl_trading.transforms import Overlay
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def backtest(
     folder = None if config.out is None else folders.choose(config.out, "", result.FILES)
     outcome = _of_policy(Path(run), config, bars, transforms)
     if folder is not None:
-        _write(outcome, folder, config)
+        write(outcome, folder, config, "Back-test")
     return outcome
 
 
@@ -59,8 +59,8 @@ def command(config: Config, run: str | None, actions: str | None) -> None:
         outcome = _of_policy(Path(run), config, None, ())
     else:
         with isolated(config.seed, config.threads):
-            outcome = replay(str(actions), replay_env(config))
-    _write(outcome, folder, config)
+            outcome = replay(str(actions), replay_env(config), sources.make_index(config))
+    write(outcome, folder, config, "Back-test")
     console.result("Back-test", outcome)
     console.say(f"\nWrote {folder}. Open {folder / 'report.html'}.")
 
@@ -85,10 +85,12 @@ def _of_policy(
             changed = trading_env(env).bars.fingerprint() != runs.Run(run).info["data_hash"]
             if changed:
                 log.warning("The data has changed since this run was trained.")
-        return evaluate(policy, env)
+        return evaluate(policy, env, index=sources.make_index(config))
 
 
-def _write(outcome: Result, folder: Path, config: Config) -> None:
+def write(outcome: Result, folder: Path, config: Config, what: str) -> None:
     outcome.save(folder)
-    title = f"Back-test in {folder.name}"
-    write_report(folder / "report.html", title, {"Result": outcome}, config=config.to_yaml())
+    report = Report(f"{what} in {folder.name}")
+    report.result(outcome)
+    report.stress(outcome)
+    report.write(folder / "report.html", runs.provenance(config, None))

@@ -67,6 +67,27 @@ COMMANDS = {
         ("audit data.path=prices.csv +transforms.mine._target_=my_module.Mine",),
         {"run": None},
     ),
+    "walkforward": Command(
+        "walking",
+        "retrain and trade forward, fold by fold, in one account",
+        (
+            "walkforward data.path=prices.csv data.test_start=2018-01-01 test_bars=126 jobs=2",
+            "walkforward candidates=[ppo,a2c,ddpg] out=runs/ensemble",
+        ),
+        {
+            **dict.fromkeys(("candidates", "train_bars", "valid_bars", "test_bars")),
+            "ensemble": "best",
+            "gap": 5,
+            "warm_start": False,
+            "jobs": 1,
+        },
+    ),
+    "compare": Command(
+        "comparing",
+        "rank a sweep's runs on validation, and say whether the best is more than luck",
+        ("compare runs=runs/sweep",),
+        {"runs": None},
+    ),
 }
 
 

@@ -43,7 +43,9 @@ def result(heading: str, outcome: "Result | str") -> None:
         return say(f"{heading}: {outcome}")
     say(f"\n{heading}: {summary.span(outcome)}")
     table(summary.figures(outcome))
-    say("\n".join(summary.remarks(outcome)))
+    say("\n".join([*summary.remarks(outcome), *summary.stresses(outcome)]))
+    if outcome.stress is not None:
+        say(f"\n{outcome.verdict}")
 
 
 def span(bars: Bars) -> str:

@@ -15,7 +15,7 @@ _DATA = "the data's hash"
 def identity(config: Config, data_hash: str | None, passed: list[str]) -> dict[str, Any]:
     """Settings by their dotted keys. Files count by their content, so they may move."""
     settings = dict(_flattened({name: getattr(config, name) for name in _GROUPS}))
-    for key in ("data.path", "data.series"):
+    for key in ("data.path", "data.series", "data.index"):
         settings.pop(key, None)
     for key, value in settings.items():
         if key.endswith((".demonstrations", ".teacher")) and value and Path(value).is_absolute():

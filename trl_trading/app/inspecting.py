@@ -39,7 +39,7 @@ def command(config: Config, run: str | None, steps: int) -> None:
         env = derive(env, num_envs=1, record=True, seed=config.seed)
         episode: TensorDictBase = torch.cat(list(play(env, policy or env.rand_action))).cpu()
         base = trading_env(env)
-        outcome = result_of(base)
+        outcome = result_of(base, judged=False)
     bars = base.bars
     times = pd.Index([bars.label(bar) for bar in episode[keys.BAR].tolist()], name="decided at")
     console.data(base.market)
@@ -49,7 +49,7 @@ def command(config: Config, run: str | None, steps: int) -> None:
     console.say(f"\nThe first decisions, on {_listed(list(bars.assets))}:")
     console.table(_decisions(episode[:steps]).set_axis(times[:steps]))
     assert base.journal is not None
-    orders = base.journal.orders(0)
+    orders = base.journal.track().orders
     orders = orders[orders["step"] < steps * base.decide_every].set_index("time")
     console.say("\nTheir orders:" if len(orders) else "\nThey placed no orders.")
     if len(orders):

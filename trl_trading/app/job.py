@@ -1,17 +1,14 @@
 """One run: its parts, its loop with checkpoints, and the files that it leaves."""
 
-import platform
 import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from torchrl.envs import Transform
 
 from trl_trading import storage
 from trl_trading.app import console, parts, runs, sources, targets
@@ -19,37 +16,31 @@ from trl_trading.app.config import Config
 from trl_trading.app.identity import check_same, identity
 from trl_trading.app.policy_folder import SavedPolicy
 from trl_trading.app.process import Signals
-from trl_trading.app.tasks import GymTask, MarketTask
+from trl_trading.app.tasks import GymTask, MarketTask, Outcomes
 from trl_trading.app.teaching import find_teacher
-from trl_trading.data import Bars
 from trl_trading.errors import UserError
-from trl_trading.evaluation.report import write_report
+from trl_trading.evaluation import Result, charts, summary
+from trl_trading.evaluation.report import Report
 from trl_trading.training import Trainer
 from trl_trading.training.checkpoints import Checkpoints
 from trl_trading.training.collectors import Collection
 from trl_trading.training.loggers import Logger
 from trl_trading.training.workers import WorkerError
 
-_LIBRARIES = ("trl-trading", "torch", "torchrl", "tensordict", "numpy", "pandas")
 _SECONDS_BETWEEN_CHECKPOINTS = 30
+_HEADINGS = {"valid": "Validation, on which the policy was chosen", "test": "Test"}
 
 
 class Job:
     """Making one checks the whole config, and writes nothing. The caller locks the folder."""
 
     def __init__(
-        self,
-        config: Config,
-        folder: Path,
-        bars: Bars | pd.DataFrame | None = None,
-        transforms: Sequence[Transform] = (),
-        quiet: bool = True,
+        self, config: Config, folder: Path, task: MarketTask | GymTask, quiet: bool = True
     ) -> None:
-        self.folder, self.quiet, self.label = folder, quiet, parts.label(config)
-        self.passed = [type(each).__name__ for each in transforms]
+        self.folder, self.task, self.quiet = folder, task, quiet
+        self.label, self.passed = parts.label(config), task.passed
         self.logger = targets.build(config.logger, "logger", Logger)
         self.logger.check()
-        self.task = (GymTask if sources.is_gym(config) else MarketTask)(config, bars, transforms)
         self.env = self.task.env
         recipe = parts.make_recipe(config, lambda name: find_teacher(name, self.env))
         self.trainer = Trainer(
@@ -90,8 +81,8 @@ class Job:
             )
         trainer.restore(state["trainer"])
 
-    def run(self) -> None:
-        """Train to the end of the budget, then write the policy, the results and the report."""
+    def run(self, trained: Callable[[], None] = lambda: None) -> None:
+        """Spend the budget, call `trained`, then write the policy, the results and the report."""
         storage.write_text(self.folder / "config.yaml", self.config.to_yaml())
         self._write_info(finished=False)
         advice = f"Go on with: trl-trading resume {shlex.quote(f'run={self.folder}')}"
@@ -103,6 +94,7 @@ class Job:
                 except WorkerError as error:
                     self._save()
                     raise UserError(f"{error} {advice}") from error
+            trained()
             self._finish()
 
     def _train(self, signals: Signals) -> None:
@@ -143,20 +135,32 @@ class Job:
         saved.write(policy, self.env)
         self._write_curve()
         results = self.task.judge(policy, self.folder)
-        write_report(
-            self.folder / "report.html",
-            f"{self.label} in {self.folder.name}",
-            results,
-            curve=pd.DataFrame(trainer.curve),
-            kept_at=trainer.best["frames"],
-            config=self.config.to_yaml(),
-        )
+        if "test" in results:
+            self._write_report(results)
         self._write_info(finished=True)
         if not self.quiet:
             console.say(f"Kept the policy from {trainer.best['frames']:,} frames.")
-            for heading, result in reversed(results.items()):
-                console.result(heading, result)
+            for name, result in results.items():
+                console.result(_HEADINGS[name], result)
             console.say(f"\nWrote {self.folder}. Open {self.folder / 'report.html'}.")
+
+    def _write_report(self, results: Outcomes) -> None:
+        report = Report(f"{self.label} in {self.folder.name}")
+        valid, test = results["valid"], results["test"]
+        if isinstance(test, Result) and isinstance(valid, Result):
+            report.result(test, validation=valid)
+            report.heading(_HEADINGS["valid"])
+            report.text(f"{summary.span(valid)}.")
+            report.table(summary.figures(valid))
+        else:
+            report.text(f"Test: {test}", f"Validation: {valid}")
+        report.heading("Learning curve")
+        report.chart(
+            charts.learning([pd.DataFrame(self.trainer.curve)], self.trainer.best["frames"])
+        )
+        if isinstance(test, Result):
+            report.stress(test)
+        report.write(self.folder / "report.html", runs.provenance(self.config, self.task.data_hash))
 
     def _write_curve(self) -> None:
         text = pd.DataFrame(self.trainer.curve).to_csv(index=False)
@@ -164,7 +168,6 @@ class Job:
 
     def _write_info(self, finished: bool) -> None:
         trainer = self.trainer
-        versions = {"python": platform.python_version(), **{n: version(n) for n in _LIBRARIES}}
         info = {
             "format": runs.FORMAT,
             "finished": finished,
@@ -175,6 +178,6 @@ class Job:
             "kept_at": trainer.best.get("frames"),
             "valid_score": trainer.best.get("score"),
             "data_hash": self.task.data_hash,
-            "versions": versions,
+            "versions": runs.versions(),
         }
         storage.write_json(self.folder / "run.json", info)

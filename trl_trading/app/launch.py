@@ -10,11 +10,21 @@ from typing import Any
 from unittest.mock import patch
 
 import hydra
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from trl_trading.app import scope
 from trl_trading.app.commands import COMMANDS
-from trl_trading.app.config import CONF, Config, check_config_dir, explained, register, resolved
+from trl_trading.app.config import (
+    CONF,
+    Config,
+    Node,
+    check_config_dir,
+    compose_from,
+    explained,
+    register,
+    resolved,
+)
 from trl_trading.app.overrides import key_of, protect, value_of
 from trl_trading.app.sweep import Sweep
 from trl_trading.errors import UserError
@@ -36,14 +46,15 @@ def launch(
                 raise UserError(f"{key} has an effect only on a sweep. Add -m.")
         composed: list[DictConfig] = []
         _hydra(primary, lambda cfg: composed.append(cfg), [*flags, *typed])
-        return (_run(name, resolved(composed[0])) or 0) if composed else 0
+        return (_run(name, resolved(composed[0]), overrides, config_dir) or 0) if composed else 0
 
     if name == "resume":
         raise UserError("To resume a sweep, run its `train -m` command again.")
     sweep = Sweep(name, overrides, typed)
 
     def job(cfg: DictConfig) -> float:
-        return sweep.job(lambda folder: _run(name, resolved(cfg), folder))
+        own = list(HydraConfig.get().overrides.task)
+        return sweep.job(lambda folder: _run(name, resolved(cfg), own, config_dir, folder))
 
     with sweep.recording():
         _hydra(primary, job, [*flags, "--multirun", *typed, *sweep.settings])
@@ -63,10 +74,14 @@ def _primary(name: str, overrides: list[str]) -> str:
     return register(f"{name}_command", arguments, ["config"]) if arguments else "config"
 
 
-def _run(name: str, node: dict[str, Any], out: Path | None = None) -> int | None:
+def _run(
+    name: str, node: Node, overrides: list[str], config_dir: str | None, out: Path | None = None
+) -> int | None:
     command = COMMANDS[name]
     arguments = {key: node.pop(key) for key in command.arguments}
     config = Config(**node)
+    if (names := arguments.get("candidates")) is not None:
+        arguments["candidates"] = _losses(names, overrides, config_dir)
     if out is not None:
         config = replace(config, out=str(out))
     # `python -m` puts the working folder on the path, for `_target_`; a console script does not.
@@ -75,6 +90,19 @@ def _run(name: str, node: dict[str, Any], out: Path | None = None) -> int | None
     module = import_module(f"trl_trading.app.{command.module}")
     work = module.command if out is None else getattr(module, "in_sweep", module.command)
     return work(config, **arguments)
+
+
+def _losses(names: object, overrides: list[str], config_dir: str | None) -> dict[str, Node]:
+    """The `loss` node for each of `names`, with any of its keys that were typed."""
+    if not (isinstance(names, list) and names and len({*map(str, names)}) == len(names)):
+        raise UserError("candidates should list different losses, as in candidates=[ppo,a2c].")
+    if value_of(overrides, "loss"):
+        raise UserError("candidates takes the place of loss=. Give one of the two.")
+    typed = [each for each in overrides if key_of(each).startswith("loss.")]
+    return {
+        name: resolved(compose_from("config", [f"loss={name}", *typed], config_dir))["loss"]
+        for name in map(str, names)
+    }
 
 
 def _hydra(primary: str, task: Callable[[DictConfig], Any], arguments: list[str]) -> None:

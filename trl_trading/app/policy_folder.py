@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,12 @@ from torchrl.envs import EnvBase, Transform
 
 from trl_trading import storage
 from trl_trading.app import parts
-from trl_trading.app.config import Config
+from trl_trading.app.config import Config, Node
 from trl_trading.app.process import isolated
 from trl_trading.envs.wrapping import frozen, pipeline
 from trl_trading.errors import UserError
 from trl_trading.policies import Networks, Policy, Specs
+from trl_trading.policies.ensemble import Ensemble
 
 FORMAT = 1
 
@@ -32,6 +33,7 @@ class SavedPolicy:
         config: of the run that trained it.
         market: the `assets`, `bar_seconds`, `valid_start` and `test_start` that it was trained on.
         passed: the classes of the transforms that were passed in Python, after the config's.
+        members: for an ensemble, the `loss` node of each.
     """
 
     folder: Path
@@ -39,6 +41,7 @@ class SavedPolicy:
     specs: Specs
     market: dict[str, Any]
     passed: list[str]
+    members: list[Node] = field(default_factory=list)
 
     @classmethod
     def open(cls, path: str | Path) -> "SavedPolicy":
@@ -47,11 +50,14 @@ class SavedPolicy:
         if (folder / "policy").is_dir():
             folder = folder / "policy"
         if not (folder / "policy.json").is_file():
-            remedy = "Resume it" if (folder / "run.json").exists() else "Give the folder of a run"
+            remedy = (
+                "Resume it" if (folder / "config.yaml").exists() else "Give the folder of a run"
+            )
             raise UserError(f"There is no trained policy at {path}. {remedy}.")
         saved = storage.read_json(folder / "policy.json", FORMAT)
         specs = Specs.from_json(saved["specs"])
-        return cls(folder, Config(**saved["config"]), specs, saved["market"], saved["passed"])
+        described = (saved["market"], saved["passed"], saved.get("members", []))
+        return cls(folder, Config(**saved["config"]), specs, *described)
 
     def write(self, policy: Policy, env: EnvBase) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -61,15 +67,20 @@ class SavedPolicy:
         _save(
             TensorDict(states).flatten_keys("/").to_dict(), self.folder / "transforms.safetensors"
         )
-        described = {"specs": self.specs.to_json(), "market": self.market, "passed": self.passed}
-        content = {"format": FORMAT, "config": vars(self.config), **described}
+        content = {"format": FORMAT, "config": vars(self.config), "specs": self.specs.to_json()}
+        content |= {"market": self.market, "passed": self.passed, "members": self.members}
         storage.write_json(self.folder / "policy.json", content)
 
     def policy(self, specs: Specs | None = None) -> Policy:
         """The network on the CPU, for the specs it was trained on or for others that fit."""
         with isolated():
-            networks = Networks(specs or self.specs, parts.make_encoder(self.config))
-            policy = parts.make_recipe(self.config).build(networks).policy
+            built = [
+                parts.make_recipe(replace(self.config, loss=loss))
+                .build(Networks(specs or self.specs, parts.make_encoder(self.config)))
+                .policy
+                for loss in self.members or [self.config.loss]
+            ]
+            policy = Ensemble(built) if self.members else built[0]
             try:
                 policy.load_state_dict(_load(self.folder / "weights.safetensors"))
             except RuntimeError as error:
@@ -105,7 +116,7 @@ def _names(transforms: Sequence[Transform]) -> list[str]:
 
 
 def _state(transform: Transform) -> dict[str, Any]:
-    return {name: v for name, v in transform.state_dict().items() if not is_lazy(v)}
+    return {name: v for name, v in transform.state_dict(keep_vars=True).items() if not is_lazy(v)}
 
 
 def _save(state: dict[str, Any], path: Path) -> None:

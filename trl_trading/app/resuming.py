@@ -7,11 +7,12 @@ from pathlib import Path
 
 from torchrl.envs import Transform
 
-from trl_trading.app import console, folders, parts, runs
+from trl_trading.app import console, folders, parts, runs, walking
 from trl_trading.app.config import Config, compose_from, register
 from trl_trading.app.identity import check_same, identity
 from trl_trading.app.job import Job
 from trl_trading.app.process import isolated
+from trl_trading.app.tasks import make_task
 from trl_trading.errors import UserError
 
 
@@ -48,6 +49,8 @@ def go_on(
 ) -> None:
     if not (folder / "config.yaml").is_file():
         raise UserError(f"{folder} is not a run folder. Give the folder that `train` wrote.")
+    if (folder / walking.FILE).is_file():
+        return walking.go_on(folder, config, quiet)
     device = parts.make_device(config.device)
     with folders.locked(folder), isolated(config.seed, config.threads, device):
         saved = runs.saved_config(folder)
@@ -55,8 +58,8 @@ def go_on(
         # Before anything is built: a changed network would otherwise fail in some other way.
         check_same(identity(saved, None, []), identity(runs.portable(config), None, []), folder)
         frames = config.frames or saved.frames
-        job = Job(replace(config, audit=False, frames=frames), folder, None, transforms, quiet)
-        job.config = replace(job.config, audit=config.audit)
+        task = make_task(replace(config, audit=False), None, transforms)
+        job = Job(replace(config, frames=frames), folder, task, quiet)
         if info:
             check_same(identity(job.config, info["data_hash"], job.passed), job.identity, folder)
         job.restore()

@@ -1,7 +1,10 @@
 """A run folder."""
 
 import os
+import platform
 from dataclasses import dataclass, field, replace
+from functools import reduce
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +20,8 @@ from trl_trading.policies import Policy
 
 FORMAT = 1
 OWN_BARS = "bars.parquet"
+_DATA_FILES = ("path", "series", "index")
+_LIBRARIES = ("trl-trading", "torch", "torchrl", "tensordict", "numpy", "pandas")
 
 
 @dataclass(frozen=True)
@@ -77,11 +82,22 @@ def portable(config: Config) -> Config:
 
     def absolute(node: Node, key: str) -> Node:
         name = node.get(key)
-        if not isinstance(name, str) or (key not in ("path", "series") and name in BASELINES):
+        if not isinstance(name, str) or (key not in _DATA_FILES and name in BASELINES):
             return node
         return node | {key: str(Path(name).expanduser().absolute())}
 
     loss = absolute(config.loss, "demonstrations")
     if terms := loss.get("terms"):
         loss = loss | {"terms": {k: t and absolute(t, "teacher") for k, t in terms.items()}}
-    return replace(config, data=absolute(absolute(config.data, "path"), "series"), loss=loss)
+    return replace(config, data=reduce(absolute, _DATA_FILES, config.data), loss=loss)
+
+
+def versions() -> dict[str, str]:
+    return {"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}}
+
+
+def provenance(config: Config, data_hash: str | None, **more: str) -> dict[str, str]:
+    """What a report needs to say for its result to be reproduced."""
+    facts = versions() | ({"data (SHA-256)": data_hash} if data_hash else {})
+    lines = "\n".join(f"{name}: {value}" for name, value in facts.items())
+    return {**more, "Versions and data": lines, "Config": config.to_yaml()}

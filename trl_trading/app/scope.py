@@ -17,16 +17,18 @@ _UNUSED = {
     "backtest run=": (*_SAVED, "transforms.reward*"),
     "backtest actions=": _GIVEN,
     "resume run=": ("out", "audit"),
-    "data": ("data.valid_start", "data.test_start", "data.features"),
-    "inspect": _LEARNING,
-    "inspect run=": _SAVED,
-    "audit": (*_LEARNING, *_EPISODES, "out"),
-    "audit run=": (*_LEARNING, *_EPISODES, "out"),
+    "data": ("data.valid_start", "data.test_start", "data.features", "data.index"),
+    "walkforward": ("data.valid_start",),
+    "inspect": (*_LEARNING, "data.index"),
+    "inspect run=": (*_SAVED, "data.index"),
+    "audit": (*_LEARNING, *_EPISODES, "out", "data.index"),
+    "audit run=": (*_LEARNING, *_EPISODES, "out", "data.index"),
 }
 
 # These commands take few keys, so the ones that they use are listed instead.
 _ONLY = {
     "data": ("data", "data.*", "out"),
+    "compare": ("runs", "out"),
     "download": ("vendor", "data.assets", "data.bar", "data.start", "data.end", "out"),
 }
 

@@ -6,7 +6,7 @@ import pandas as pd
 
 from trl_trading.app import targets
 from trl_trading.app.config import Config
-from trl_trading.data import Bars, Periods, split
+from trl_trading.data import Bars, Periods, load_bars, split
 from trl_trading.data.source import Source
 from trl_trading.errors import UserError
 from trl_trading.options import checked
@@ -19,6 +19,7 @@ class DataUse:
 
     valid_start: str | None = None
     test_start: str | None = None
+    index: str | None = None
     features: tuple[str, ...] = ()
 
 
@@ -49,3 +50,9 @@ def make_periods(config: Config, bars: Bars) -> Periods:
     use = data_use(config)
     with targets.under("data"):
         return split(bars, use.valid_start, use.test_start)
+
+
+def make_index(config: Config) -> Bars | None:
+    if (path := data_use(config).index) is None:
+        return None
+    return load_bars(path, stamp=config.data.get("stamp", "start"), bar=config.data.get("bar"))

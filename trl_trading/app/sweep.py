@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+import shlex
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -102,6 +103,8 @@ class Sweep:
             ranked = pd.DataFrame(rows, dtype=float).T.sort_values("score", ascending=False)
             console.say(f"\nValidation figures of the runs in {self.folder}, best first:")
             console.table(ranked.map(lambda value: "n/a" if math.isnan(value) else f"{value:.4g}"))
+        if rows and self.command in ("train", "walkforward"):
+            console.say(f"For a verdict: trl-trading compare {shlex.quote(f'runs={self.folder}')}")
         for outcome in outcomes:
             if outcome["error"]:
                 print(f"error: {outcome['name']} failed: {outcome['error']}", file=sys.stderr)

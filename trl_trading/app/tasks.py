@@ -12,38 +12,61 @@ from torchrl.envs import Transform
 
 from trl_trading.app import auditing, console, parts, sources
 from trl_trading.app.config import Config
-from trl_trading.data import Bars
+from trl_trading.data import Bars, Periods
 from trl_trading.envs.wrapping import trading_env
 from trl_trading.errors import UserError
 from trl_trading.evaluation import Result, Validation, evaluate
 from trl_trading.evaluation.episodes import EpisodeReturn
+from trl_trading.evaluation.rivals import aligned_index
 from trl_trading.losses import Recipe
 from trl_trading.policies import Policy
 
 log = logging.getLogger(__name__)
 Validate = Callable[[Policy], dict[str, float]]
-# By heading: a market's result, or a sentence about a gymnasium env.
+# By period: a market's result, or a sentence about a gymnasium env.
 Outcomes = dict[str, Result | str]
 
 
+def make_task(
+    config: Config, bars: Bars | pd.DataFrame | None, transforms: Sequence[Transform]
+) -> "MarketTask | GymTask":
+    if sources.is_gym(config):
+        return GymTask(config, bars, transforms)
+    panel = sources.make_bars(config, bars)
+    if config.data.get("series") and not config.data.get("features"):
+        log.warning("The policy sees a series from data.series once data.features names it.")
+    periods, index = sources.make_periods(config, panel), sources.make_index(config)
+    if index is not None:
+        aligned_index(index, panel, slice(periods.test.start, periods.test.stop))
+    if config.audit:
+        auditing.before_training(config, panel, transforms)
+    return MarketTask(config, panel, periods, transforms, index)
+
+
 class MarketTask:
+    """A fold of a walk-forward has bars that end with its validation, and an empty test period."""
+
     def __init__(
-        self, config: Config, bars: Bars | pd.DataFrame | None, transforms: Sequence[Transform]
+        self,
+        config: Config,
+        bars: Bars,
+        periods: Periods,
+        transforms: Sequence[Transform] = (),
+        index: Bars | None = None,
     ) -> None:
-        self.bars = sources.make_bars(config, bars)
-        if config.data.get("series") and not config.data.get("features"):
-            log.warning("The policy sees a series from data.series once data.features names it.")
-        self.periods = sources.make_periods(config, self.bars)
-        if config.audit:
-            auditing.before_training(config, self.bars, transforms)
+        self.bars, self.periods, self._index = bars, periods, index
         pipeline = parts.make_transforms(config, transforms)
-        self.env = parts.market_env(config, self.bars, self.periods.train, pipeline)
-        self.data_hash: str | None = self.bars.fingerprint()
+        self.env = parts.market_env(config, bars, periods.train, pipeline)
+        self.passed = [type(each).__name__ for each in transforms]
+        self.data_hash: str | None = bars.fingerprint()
+        self._tested = periods.test.start < len(bars)
         self.market: dict[str, Any] = {
-            "assets": self.bars.assets,
-            "bar_seconds": self.bars.bar_size.total_seconds(),
-            "valid_start": self.bars.label(self.periods.valid.start),
-            "test_start": self.bars.label(self.periods.test.start),
+            "assets": bars.assets,
+            "bar_seconds": bars.bar_size.total_seconds(),
+            "valid_start": bars.label(periods.valid.start),
+            "test_start": bars.label(periods.test.start)
+            if self._tested
+            else str(bars.times[-1] + bars.bar_size).removesuffix(" 00:00:00"),
         }
 
     def introduce(self) -> None:
@@ -53,10 +76,12 @@ class MarketTask:
         return Validation(self.env, self.periods.valid, recipe.utility)
 
     def judge(self, policy: Policy, folder: Path) -> Outcomes:
-        valid, test = (evaluate(policy, self.env, period) for period in self.periods[1:])
-        valid.save(folder / "valid")
-        test.save(folder / "test")
-        return {"Test period": test, "Validation period, on which the policy was chosen": valid}
+        results = {"valid": evaluate(policy, self.env, self.periods.valid, judged=False)}
+        if self._tested:
+            results["test"] = evaluate(policy, self.env, self.periods.test, index=self._index)
+        for name, result in results.items():
+            result.save(folder / name)
+        return {**results}
 
 
 class GymTask:
@@ -68,6 +93,7 @@ class GymTask:
         if bars is not None:
             raise UserError("bars have no effect on env=gym. Leave them out.")
         self.env, self._gym = parts.make_env(config, transforms=transforms), parts.make_gym(config)
+        self.passed = [type(each).__name__ for each in transforms]
         self.data_hash: str | None = None
         self.market: dict[str, Any] = {}
         make = partial(self._gym.make, config.seed, self.env.device)
@@ -81,13 +107,10 @@ class GymTask:
 
     def judge(self, policy: Policy, folder: Path) -> Outcomes:
         outcomes: Outcomes = {}
-        for name, heading, play in (
-            ("test", "Test", self._test),
-            ("valid", "Validation", self._valid),
-        ):
+        for name, play in ("valid", self._valid), ("test", self._test):
             score, episodes = play(policy)["score"], self._gym.num_envs
             (folder / name).mkdir(exist_ok=True)
             figures = {"agent": {"mean_return": score, "episodes": episodes}}
             (folder / name / "metrics.json").write_text(json.dumps(figures, indent=2) + "\n")
-            outcomes[heading] = f"A mean return of {score:,.1f} over {episodes} episodes."
+            outcomes[name] = f"A mean return of {score:,.1f} over {episodes} episodes."
         return outcomes

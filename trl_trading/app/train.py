@@ -11,6 +11,7 @@ from trl_trading.app import folders, parts, resuming, runs
 from trl_trading.app.config import Config
 from trl_trading.app.job import Job
 from trl_trading.app.process import isolated
+from trl_trading.app.tasks import make_task
 from trl_trading.data import Bars
 
 _WRITTEN = ("valid", "test", "curve.csv", "tensorboard", runs.OWN_BARS)
@@ -33,7 +34,7 @@ def train(
     config = Config.of(cfg)
     folder = folders.choose(config.out, parts.label(config), _WRITTEN)
     with isolated(config.seed, config.threads, parts.make_device(config.device)):
-        job = Job(config, folder, bars, transforms, quiet)
+        job = Job(config, folder, make_task(config, bars, transforms), quiet)
         with folders.locked(folder):
             folders.choose(str(folder), "", _WRITTEN)  # another process may have been quicker
             if bars is not None:

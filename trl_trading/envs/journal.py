@@ -1,5 +1,7 @@
 """A record of what happened to each account, kept only when asked for."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pandas as pd
 import torch
@@ -9,69 +11,93 @@ from trl_trading.envs.market import Market
 from trl_trading.envs.state import State
 from trl_trading.ledger import Fill, Reason
 
+_LOOSE = 256  # a tensor takes far more memory than its few numbers, so they are packed this often
+
+
+class Track(NamedTuple):
+    """One account over `rows` of the bars.
+
+    Attributes:
+        equity: `[bar]`, at each close.
+        gross: `[bar]`, the value of its long and short positions together.
+        orders: a row for each, filled or not, with sells before buys at each fill. `step` counts
+            from 0 the move between two closes that it belongs to, and `value` is what it traded.
+    """
+
+    rows: slice
+    equity: np.ndarray
+    gross: np.ndarray
+    orders: pd.DataFrame
+
 
 class Journal:
     """Every close and every order of accounts that share one clock."""
 
     def __init__(self, market: Market, state: State) -> None:
-        self._market = market
-        self._first = int(state.bar[0])
-        self._equity = [state.equity]
-        self._position = [state.position]
-        self._orders: list[tuple[Tensor, ...]] = []
+        self._market, self._first, self._closes = market, int(state.bar[0]), 0
+        self._marks: list[tuple[Tensor, ...]] = []
+        self._fills: list[tuple[Tensor, ...]] = []
+        self._packed_marks: list[list[np.ndarray]] = []
+        self._packed_fills = [np.zeros((0, 9))]
         self.last_reasons: Tensor | None = None  # of the latest decision's fills
+        self.mark(state)
 
     def mark(self, state: State) -> None:
-        self._equity.append(state.equity)
-        self._position.append(state.position)
+        if len(self._marks) >= _LOOSE:
+            self._pack()
+        self._marks.append((state.equity, state.position, state.price))
+        self._closes += 1
 
     def trade(self, bar: Tensor, asked: Tensor, fill: Fill) -> None:
         reason = torch.as_tensor(fill.reason, device=asked.device).expand_as(asked)
-        step = len(self._equity) - 1
-        when = torch.stack([bar, torch.full_like(bar, step)], -1)
-        self._orders.append((when, asked, fill.quantity, fill.price, fill.cost, reason))
+        step = torch.full_like(bar, self._closes - 1)
+        self._fills.append((bar, step, asked, fill.quantity, fill.price, fill.cost, reason))
 
-    @property
-    def rows(self) -> slice:
-        """The bars that were recorded."""
-        return slice(self._first, self._first + len(self._equity))
+    def positions(self) -> np.ndarray:
+        """`[bar, asset]`: the first account's, in units."""
+        self._pack()
+        return np.concatenate([part[2] for part in self._packed_marks])
 
-    def equity(self) -> np.ndarray:
-        """`[account, bar]`: the value at each close."""
-        return torch.cat(self._equity, -1).numpy(force=True)
-
-    def weights(self, account: int) -> np.ndarray:
-        """`[bar, asset]`: each position as a fraction of equity; 0 once the account is ruined."""
-        value = torch.stack(self._position)[:, account] * self._market.close[self.rows]
-        equity = self.equity()[account, :, None]
-        return value.numpy(force=True) / np.where(equity > 0, equity, np.inf)
-
-    def orders(self, account: int) -> pd.DataFrame:
-        """A row per order, filled or not, with sells before buys at each fill.
-
-        `step` counts from 0 the move between two closes that the order belongs to, and `value`
-        is the money that it traded.
-        """
-        market = self._market
-        empty = [np.zeros((0, 2), dtype=int)] * 6
-        when, asked, quantity, price, cost, reason = [
-            torch.stack(part)[:, account].numpy(force=True)
-            for part in zip(*self._orders, strict=True)
-        ] or empty
-        event, asset = np.nonzero((quantity != 0) | ((asked != 0) & (reason != Reason.ORDER)))
-        order = np.lexsort((asset, quantity[event, asset] > 0, event))
-        event, asset = at = event[order], asset[order]
-        names = {int(each): each.name.lower() for each in Reason}
-        return pd.DataFrame(
-            {
-                "time": market.bars.times[when[event, 0]],
-                "asset": pd.Series(np.array(market.bars.assets, dtype=object)[asset], dtype="str"),
-                "quantity": quantity[at],
-                "price": price[at] / market.multiplier[asset],
-                "cost": cost[at],
-                "reason": pd.Series(reason[at]).map(names).astype("str"),
-                "ordered": asked[at],
-                "step": when[event, 1],
-                "value": np.abs(quantity[at] * price[at]),
-            }
+    def track(self, account: int = 0) -> Track:
+        self._pack()
+        market, names = self._market, {int(each): each.name.lower() for each in Reason}
+        equity, gross = (
+            np.concatenate([part[i][:, account] for part in self._packed_marks]) for i in (0, 1)
         )
+        rows = np.concatenate([part[part[:, 0] == account] for part in self._packed_fills]).T
+        (asset, bar, step, reason), (asked, quantity, price, cost) = rows[1:5].astype(int), rows[5:]
+        orders = {
+            "time": market.bars.times[bar],
+            "asset": pd.Series(np.array(market.bars.assets, dtype=object)[asset], dtype="str"),
+            "quantity": quantity,
+            "price": price / market.multiplier[asset],
+            "cost": cost,
+            "reason": pd.Series(reason).map(names).astype("str"),
+            "ordered": asked,
+            "step": step,
+            "value": np.abs(quantity * price),
+        }
+        return Track(
+            slice(self._first, self._first + self._closes), equity, gross, pd.DataFrame(orders)
+        )
+
+    def _pack(self) -> None:
+        if self._marks:
+            equity, position, price = _stacked(self._marks)
+            gross = np.abs(position * price).sum(-1)
+            self._packed_marks.append([equity[..., 0], gross, position[:, 0].copy()])
+        if self._fills:
+            bar, step, asked, quantity, price, cost, reason = _stacked(self._fills)
+            places = np.nonzero((quantity != 0) | ((asked != 0) & (reason != Reason.ORDER)))
+            order = np.lexsort((places[2], quantity[places] > 0, places[0]))
+            event, account, asset = at = tuple(index[order] for index in places)
+            when = (each[event, account] for each in (bar, step))
+            values = (each[at] for each in (reason, asked, quantity, price, cost))
+            self._packed_fills.append(np.stack([account, asset, *when, *values], 1))
+
+
+def _stacked(entries: list[tuple[Tensor, ...]]) -> list[np.ndarray]:
+    """Each field of the entries as one array. The list is emptied."""
+    arrays = [torch.stack(field).numpy(force=True) for field in zip(*entries, strict=True)]
+    entries.clear()
+    return arrays

@@ -80,6 +80,7 @@ class TradingEnv(EnvBase):
         self.journal: Journal | None = None
         self.path: list[State] = []  # each close of the latest step
         self.brackets = self.scheme.brackets  # a transform that places stops switches this on
+        self.carries_over = False  # a reset then observes the accounts as they are
         self._history = (0, "")
         self._generator = torch.Generator().manual_seed(seed)
         self._state: State | None = None
@@ -171,6 +172,16 @@ class TradingEnv(EnvBase):
         return self._observe(entries)
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
+        if self.carries_over and self._state is not None:
+            chosen = torch.ones_like(self._state.halted, dtype=torch.bool)
+        else:
+            chosen = self._open(None if tensordict is None else tensordict.get(keys.RESET, None))
+        flags = (keys.DONE, keys.TERMINATED, keys.TRUNCATED)
+        entries = {flag: torch.zeros_like(chosen) for flag in flags}
+        return self._observe(entries | {keys.IS_INIT: chosen.clone()})
+
+    def _open(self, chosen: Tensor | None) -> Tensor:
+        """Start new episodes for the chosen accounts, or for all. Returns which, as `[B, 1]`."""
         plan = self.plan
         if plan.random:
             picks = torch.randint(len(plan.starts), self.batch_size, generator=self._generator)
@@ -178,16 +189,13 @@ class TradingEnv(EnvBase):
             picks = torch.arange(self.num_envs) % len(plan.starts)
         start = torch.from_numpy(plan.starts)[picks].to(self.device)
         state = self._simulator.open(start, start + plan.length, self.brackets)
-        chosen = None if tensordict is None else tensordict.get(keys.RESET, None)
         if chosen is None or self._state is None:
             chosen = torch.ones_like(state.halted, dtype=torch.bool)
         else:
             chosen = chosen.reshape(-1, 1)
             state = State(*(_pick(chosen, *pair) for pair in zip(state, self._state, strict=True)))  # type: ignore[arg-type]
         self._adopt(state)
-        flags = (keys.DONE, keys.TERMINATED, keys.TRUNCATED)
-        entries = {flag: torch.zeros_like(chosen) for flag in flags}
-        return self._observe(entries | {keys.IS_INIT: chosen.clone()})
+        return chosen
 
     def _set_seed(self, seed: int | None) -> None:
         if seed is not None:

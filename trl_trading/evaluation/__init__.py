@@ -1,4 +1,4 @@
-"""Back-tests, baselines and reports."""
+"""Back-tests, baselines, comparisons and reports."""
 
 from trl_trading.evaluation.backtest import evaluate
 from trl_trading.evaluation.replay import replay

@@ -1,58 +1,112 @@
 """A back-test: one account's deterministic rollout, beside the baselines."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 from torchrl.envs import EnvBase
 
 from trl_trading import stats
-from trl_trading.data import Period, clock
+from trl_trading.data import Bars, Period
 from trl_trading.envs import Pieces, TradingEnv, derive
+from trl_trading.envs.journal import Track
 from trl_trading.envs.wrapping import trading_env
-from trl_trading.evaluation.baselines import BASELINES, run_baselines
-from trl_trading.evaluation.result import AGENT, Result
+from trl_trading.evaluation import rivals
+from trl_trading.evaluation.result import AGENT, MARKET, Result, cash_returns, excess_returns
 from trl_trading.evaluation.rollout import Agent, play
+from trl_trading.evaluation.stress import stress_of
 
 
-def evaluate(agent: Agent, env: EnvBase, period: Period | None = None) -> Result:
+def evaluate(
+    agent: Agent,
+    env: EnvBase,
+    period: Period | None = None,
+    *,
+    index: Bars | None = None,
+    judged: bool = True,
+) -> Result:
     """Back-test `agent` on `period`, by default `env`'s own, with its account and transforms.
 
     `agent` is a policy, or any function that writes the action into a TensorDict and returns it.
+
+    Args:
+        index: the prices of one more baseline.
+        judged: false for a period that the agent was chosen on, which can have no verdict.
     """
     period = period or trading_env(env).period
     single = derive(env, period=period, episodes=Pieces(), num_envs=1, record=True)
     for _ in play(single, agent):
         pass
-    return result_of(trading_env(single))
+    return result_of(trading_env(single), index=index, judged=judged)
 
 
-def result_of(env: TradingEnv) -> Result:
+def result_of(env: TradingEnv, *, index: Bars | None = None, judged: bool = True) -> Result:
     """The result of the episode that `env` has just recorded."""
-    journal, others = env.journal, run_baselines(env)
-    assert journal is not None
-    accounts = {AGENT: (journal, 0)} | {name: (others, i) for i, name in enumerate(BASELINES)}
-    times = env.bars.times[journal.rows]
-    equity = pd.DataFrame({name: j.equity()[i] for name, (j, i) in accounts.items()}, times)
-    orders = {name: j.orders(i) for name, (j, i) in accounts.items()}
-    figures = {name: _figures(env, equity[name], orders[name]) for name in accounts}
-    filled = orders[AGENT]["quantity"] != 0
-    trades = orders[AGENT].loc[filled, ["time", "asset", "quantity", "price", "cost", "reason"]]
-    unfilled = orders[AGENT].loc[~filled, ["time", "asset", "ordered", "reason"]]
-    return Result(
+    assert env.journal is not None
+    return result_from(env, env.journal.track(), env.journal.positions(), index, judged)
+
+
+def result_from(
+    env: TradingEnv, own: Track, positions: np.ndarray, index: Bars | None, judged: bool = True
+) -> Result:
+    """The result of an account in `env` that held these `[bar, asset]` units."""
+    copies = rivals.Copies(env, own, positions) if judged else None
+    tracks = {AGENT: own} | rivals.run_rivals(env, own.rows, copies)
+    if index is not None:
+        tracks[rivals.INDEX] = rivals.run_index(env, own, index)
+    times, assets = env.bars.times[own.rows], list(env.bars.assets)
+    close = env.market.close[own.rows].numpy(force=True)
+    interest = cash_returns(times, env.broker.cash_rate)
+    figures = {
+        name: _figures(track, tracks[MARKET], interest, env.bars.bars_per_year)
+        for name, track in tracks.items()
+    }
+    shown = [name for name in tracks if name not in rivals.Copies.names]
+    for name in set(shown) - {rivals.INDEX}:
+        held = pd.Series(positions[0], assets)
+        figures[name] |= stats.round_trips(_closed(tracks[name], held, close))
+    metrics = pd.DataFrame.from_dict(figures, orient="index", dtype=float)
+    equity = pd.DataFrame({name: tracks[name].equity for name in shown}, times)
+    solvent = np.where(own.equity > 0, own.equity, np.inf)[:, None]
+    weights = pd.DataFrame(positions * close / solvent, times, assets)
+    filled = own.orders["quantity"] != 0
+    trades = own.orders.loc[filled, ["time", "asset", "quantity", "price", "cost", "reason"]]
+    unfilled = own.orders.loc[~filled, ["time", "asset", "ordered", "reason"]]
+    result = Result(
         equity=equity,
         trades=trades.reset_index(drop=True),
         unfilled=unfilled.reset_index(drop=True),
-        weights=pd.DataFrame(journal.weights(0), times, list(env.bars.assets)),
-        metrics=pd.DataFrame.from_dict(figures, orient="index", dtype=float),
+        weights=weights,
+        metrics=metrics.loc[shown],
         bars_per_year=env.bars.bars_per_year,
+        excess=excess_returns(equity, weights, env.broker.cash_rate, env.broker.loan_rate),
+        prices=env.bars["close"].iloc[own.rows],
     )
+    return replace(result, stress=stress_of(env, own, result, metrics)) if judged else result
 
 
-def _figures(env: TradingEnv, equity: pd.Series, orders: pd.DataFrame) -> dict[str, float | None]:
-    years = clock.years_between(pd.DatetimeIndex(equity.index))
+def _figures(
+    track: Track, market: Track, interest: np.ndarray, bars_per_year: float
+) -> dict[str, float | None]:
     return stats.summarize(
-        equity.to_numpy(),
-        env.bars.bars_per_year,
-        cash_returns=(1 + env.broker.cash_rate) ** years - 1,
-        traded=np.bincount(orders["step"], orders["value"], minlength=len(years)),
-        costs=float(orders["cost"].sum()),
+        track.equity,
+        bars_per_year,
+        cash_returns=interest,
+        market=market.equity,
+        gross=track.gross,
+        traded=np.bincount(track.orders["step"], track.orders["value"], minlength=len(interest)),
+        costs=float(track.orders["cost"].sum()),
     )
+
+
+def _closed(track: Track, held: pd.Series, close: np.ndarray) -> pd.DataFrame:
+    """The fills, with what was `held` at first bought then, and the rest sold at the end, free."""
+
+    def fills(quantity: pd.Series, step: int, price: pd.Series) -> pd.DataFrame:
+        columns = {"quantity": quantity, "value": (quantity * price).abs(), "cost": 0, "step": step}
+        return pd.DataFrame(columns).rename_axis("asset").reset_index()
+
+    orders, (first, last) = track.orders, (pd.Series(close[i], held.index) for i in (0, -1))
+    left = orders.groupby("asset")["quantity"].sum().add(held, fill_value=0)
+    left = left.where((left * last).abs() > 1e-9 * track.equity.max(), 0.0)
+    return pd.concat([fills(held, 0, first), orders, fills(-left, len(close) - 1, last)])

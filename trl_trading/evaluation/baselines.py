@@ -1,103 +1,106 @@
-"""Plain strategies to measure an agent against, run in the same env at the same costs."""
+"""Plain strategies to measure an agent against."""
 
-from abc import ABC, abstractmethod
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
-import torch
+from scipy.linalg import cholesky, solve_triangular
+from scipy.optimize import nnls
 from tensordict import TensorDictBase
-from torch import Tensor
 
 from trl_trading import keys
 from trl_trading.data import Bars
-from trl_trading.envs import Orders, Pieces, State, TradingEnv, Weights
-from trl_trading.envs.journal import Journal
+from trl_trading.envs import TradingEnv
 from trl_trading.evaluation.rollout import Agent
-from trl_trading.ledger import Reason
+
+_FEWEST_RETURNS = 20
+_SHRINKAGE = 0.1
 
 
-class Baseline(ABC):
-    """Trades to its weights on its first bar, and again on the bars of `schedule`."""
+@dataclass(frozen=True)
+class Baseline:
+    """Trades to its weights on its first bar and, if `monthly`, on each month's first.
+
+    Attributes:
+        sizes: from the `[time, asset]` log returns of the last year to relative sizes.
+        looks_back: whether it reads them. If so, an asset counts once it has enough.
+    """
+
+    sizes: Callable[[np.ndarray], np.ndarray]
+    monthly: bool = True
+    looks_back: bool = True
 
     def schedule(self, bars: Bars) -> np.ndarray:
         """`[time]` bool, each known at that bar's close."""
-        return np.zeros(len(bars), dtype=bool)
-
-    @abstractmethod
-    def weights(self, state: State) -> Tensor:
-        """`[B, A]` fractions of equity."""
-
-
-class BuyAndHold(Baseline):
-    """Equal parts of what is listed on the first bar."""
-
-    def weights(self, state: State) -> Tensor:
-        return state.tradable.double() / state.tradable.sum(-1, keepdim=True).clamp_min(1)
-
-
-class EqualWeight(BuyAndHold):
-    """Equal parts of what is listed, decided anew on each month's first bar."""
-
-    def schedule(self, bars: Bars) -> np.ndarray:
         months = bars.times.year * 12 + bars.times.month
-        return np.diff(months, prepend=months[0]) != 0
+        return (np.diff(months, prepend=months[0]) != 0) & self.monthly
+
+    def weights(self, env: TradingEnv, row: int) -> np.ndarray:
+        """`[asset]` fractions of equity, from what is known at `row`'s close."""
+        market, bars = env.market, env.bars
+        counts = market.listed[row].copy()
+        if market.delisted is not None:
+            counts &= ~market.delisted[row].numpy(force=True)
+        year = slice(max(row - int(bars.bars_per_year * self.looks_back), 0), row + 1)
+        returns = np.diff(np.log(market.close[year].numpy(force=True)), axis=0)
+        returns[~market.listed[year][:-1]] = np.nan
+        if self.looks_back:
+            counts &= (np.nan_to_num(returns) != 0).sum(0) >= min(
+                _FEWEST_RETURNS, bars.bars_per_year / 2
+            )
+        weights = np.zeros(len(counts))
+        if counts.any():
+            weights[counts] = self.sizes(returns[:, counts])
+        return weights / (weights.sum() or 1) * min(env.broker.leverage, 1.0)
 
 
-BASELINES: dict[str, Baseline] = {"buy_and_hold": BuyAndHold(), "equal_weight": EqualWeight()}
+def _equal(returns: np.ndarray) -> np.ndarray:
+    return np.ones(returns.shape[1])
+
+
+def _least_variance(returns: np.ndarray) -> np.ndarray:
+    """Long-only, with correlations shrunk a little towards zero."""
+    centred = np.nan_to_num(returns - np.nanmean(returns, 0)) / np.sqrt(np.isfinite(returns).sum(0))
+    covariance = (1 - _SHRINKAGE) * centred.T @ centred
+    np.fill_diagonal(covariance, _deviation(returns) ** 2)
+    root = cholesky(covariance / covariance.diagonal().mean())
+    return nnls(root, solve_triangular(root, _equal(returns), trans="T"))[0]
+
+
+def _winners(returns: np.ndarray) -> np.ndarray:
+    """The third that rose most, as far as they rose at all."""
+    gains = np.nansum(returns, 0)
+    return (gains >= np.sort(gains)[-max(len(gains) // 3, 1)]) & (gains > 0)
+
+
+def _deviation(returns: np.ndarray) -> np.ndarray:
+    return np.nanstd(returns, 0).clip(min=1e-9)
+
+
+BASELINES = {
+    "buy_and_hold": Baseline(_equal, monthly=False, looks_back=False),
+    "equal_weight": Baseline(_equal, looks_back=False),
+    "cash": Baseline(lambda returns: 0 * _equal(returns), monthly=False, looks_back=False),
+    "min_variance": Baseline(_least_variance),
+    "inverse_volatility": Baseline(lambda returns: 1 / _deviation(returns)),
+    "momentum": Baseline(_winners),
+}
 
 
 def as_agent(baseline: Baseline, env: TradingEnv) -> Agent:
     """The baseline as a teacher, in `env`'s own actions. It also trades when under-invested."""
-    due, spec = env.market.tensor(baseline.schedule(env.bars)[:, None]), env.action_spec
+    schedule, listed = baseline.schedule(env.bars), env.market.listed
+    anew = schedule | np.append(True, (listed[1:] != listed[:-1]).any(1))
+    table = env.market.tensor([baseline.weights(env, row) for row in np.flatnonzero(anew).tolist()])
+    latest, due = env.market.tensor(np.cumsum(anew) - 1), env.market.tensor(schedule[:, None])
+    spec = env.action_spec
 
     def act(step: TensorDictBase) -> TensorDictBase:
         state = env.state_in(step)
-        weights = baseline.weights(state) * min(env.broker.leverage, 1.0)
+        weights = table[latest[state.bar]] * state.tradable
         # Told from the account alone, so that a student who sees the account can tell it too.
         astray = (weights - state.weights).sum(-1, keepdim=True).abs() > 0.1
         quantity = state.orders_for(weights) * (due[state.bar] | astray)
         return step.set(keys.ACTION, env.scheme.imitate(quantity, state, spec))
 
     return act
-
-
-def run_baselines(agent_env: TradingEnv) -> Journal:
-    """One account per baseline, over the bars of `agent_env`'s episode.
-
-    The agent's risk rules and no-trade band are part of its strategy, so they are left out. An
-    order that lapses in a gap, or that the volume cap cuts, is placed again until it is done.
-    """
-    broker, first = agent_env.broker, int(agent_env.plan.starts[0])
-    lot = broker.lot_size or (1.0 if agent_env.scheme.whole_shares else None)
-    env = agent_env.replace(
-        period=replace(agent_env.period, start=first, stop=first + agent_env.plan.length + 1),
-        scheme=Weights(),
-        broker=replace(broker, lot_size=lot, no_trade_band=0.0),
-        rules=(),
-        episodes=Pieces(),
-        num_envs=len(BASELINES),
-        decide_every=1,
-        record=True,
-    )
-    env.reset()
-    journal = env.journal
-    assert journal is not None
-    due = np.stack([each.schedule(env.bars) for each in BASELINES.values()], 1)
-    due[first] = True
-    market, nothing = env.market, torch.zeros_like(env.state.position)
-    wanted, pending = nothing, nothing.bool()  # values to hold, and which are still to be reached
-    for bar in range(first, env.period.stop - 1):
-        state = env.state
-        if not (due[bar].any() or pending.any()):
-            env.trade(None)
-            continue
-        listed = market.tensor(market.listed[bar]).expand_as(pending)
-        listed = listed if market.delisted is None else listed & ~market.delisted[bar]
-        seen, acts = state._replace(tradable=listed), market.tensor(due[bar, :, None])
-        weights = torch.stack([each.weights(seen)[i] for i, each in enumerate(BASELINES.values())])
-        wanted = torch.where(acts, weights * min(broker.leverage, 1.0) * state.equity, wanted)
-        pending = (pending | acts) & listed
-        env.trade(Orders((wanted / state.price - state.position) * pending))
-        cut = (journal.last_reasons == Reason.VOLUME) | (journal.last_reasons == Reason.NO_PRICE)
-        pending = pending & (cut | ~state.tradable)
-    return journal

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from torchrl.envs import EnvBase
 
+from trl_trading.data import Bars
 from trl_trading.envs import Pieces, derive
 from trl_trading.envs.actions import ActionsFile
 from trl_trading.envs.wrapping import trading_env
@@ -14,7 +15,7 @@ from trl_trading.evaluation.result import Result
 from trl_trading.evaluation.rollout import play
 
 
-def replay(actions: str | Path, env: EnvBase) -> Result:
+def replay(actions: str | Path, env: EnvBase, index: Bars | None = None) -> Result:
     """Run an actions file through `env`, from its first row's bar to the data's last."""
     base = trading_env(env)
     agent = ActionsFile(actions, base)
@@ -31,4 +32,4 @@ def replay(actions: str | Path, env: EnvBase) -> Result:
         )
     for _ in play(single, agent):
         pass
-    return result_of(base)
+    return result_of(base, index=index)

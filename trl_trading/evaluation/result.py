@@ -2,14 +2,26 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
-AGENT = "agent"
-FILES = ("equity.csv", "trades.csv", "unfilled.csv", "weights.csv", "metrics.json")
+from trl_trading import stats
+from trl_trading.data import clock
+from trl_trading.errors import UserError
+
+if TYPE_CHECKING:
+    from trl_trading.stats.verdict import Verdict
+
+AGENT, MARKET = "agent", "buy_and_hold"
+FILES = (
+    *("equity.csv", "trades.csv", "unfilled.csv", "weights.csv"),
+    *("metrics.json", "verdict.json", "stress.json"),
+)
 
 
 @dataclass(frozen=True)
@@ -22,6 +34,9 @@ class Result:
         unfilled: its orders of which nothing filled: `time`, `asset`, `ordered` and `reason`.
         weights: its positions at each close, as fractions of equity.
         metrics: a row for the agent and for each baseline; NaN where a figure is undefined.
+        excess: what the edge is measured on; see `excess_returns`.
+        prices: each asset's closes.
+        stress: the content of `stress.json`; None for a period that can have no verdict.
     """
 
     equity: pd.DataFrame
@@ -30,6 +45,19 @@ class Result:
     weights: pd.DataFrame
     metrics: pd.DataFrame
     bars_per_year: float
+    excess: pd.DataFrame
+    prices: pd.DataFrame
+    stress: dict[str, Any] | None = None
+
+    @cached_property
+    def verdict(self) -> "Verdict":
+        from trl_trading.stats.verdict import judge  # its libraries take a second to import
+
+        if self.stress is None:
+            raise UserError("The policy was chosen on this period. Judge it on the test period.")
+        return judge(
+            self.excess[AGENT].to_numpy(), self.excess[MARKET].to_numpy(), self.bars_per_year
+        )
 
     def metrics_json(self) -> dict[str, Any]:
         figures = {
@@ -49,8 +77,38 @@ class Result:
         for name, table in ("trades", self.trades), ("unfilled", self.unfilled):
             safe = table.assign(asset=table["asset"].map(as_text))
             safe.to_csv(folder / f"{name}.csv", index=False)
-        text = json.dumps(self.metrics_json(), indent=2, allow_nan=False)
-        (folder / "metrics.json").write_text(text + "\n")
+        files = {"metrics": self.metrics_json()}
+        if self.stress is not None:
+            files |= {"verdict": asdict(self.verdict), "stress": self.stress}
+        for name, content in files.items():
+            text = json.dumps(content, indent=2, allow_nan=False)
+            (folder / f"{name}.json").write_text(text + "\n")
+
+
+def verdict(result: Result) -> "Verdict":
+    """Whether a back-test shows skill or luck. Printed, it is one sentence."""
+    if not isinstance(result, Result):
+        raise UserError("verdict takes a result. Write tt.verdict(tt.backtest(run)).")
+    return result.verdict
+
+
+def cash_returns(times: pd.Index, rate: float) -> np.ndarray:
+    return (1 + rate) ** clock.years_between(pd.DatetimeIndex(times)) - 1
+
+
+def excess_returns(
+    equity: pd.DataFrame, weights: pd.DataFrame, cash_rate: float, loan_rate: float
+) -> pd.DataFrame:
+    """The per-bar returns of the agent and of buy-and-hold above the cash rate.
+
+    A loan counts as costing at least that rate, or leverage alone would look like an edge.
+    """
+    interest = cash_returns(equity.index, cash_rate)
+    own, market = stats.simple_returns(equity[[AGENT, MARKET]].to_numpy().T) - interest
+    loan = (weights.clip(lower=0).to_numpy().sum(1) - 1).clip(min=0)
+    subsidy = (interest - cash_returns(equity.index, loan_rate)).clip(min=0)
+    own = own - np.maximum(loan[:-1], loan[1:]) * subsidy
+    return pd.DataFrame({AGENT: own, MARKET: market}, equity.index[1:])
 
 
 def as_text(name: str) -> str:

@@ -14,11 +14,11 @@ from trl_trading.envs.wrapping import trading_env
 Agent = Callable[[TensorDictBase], TensorDictBase]
 
 
-def play(env: EnvBase, agent: Agent) -> Iterator[TensorDictBase]:
-    """Each step of one episode on a market. An account that ends early stays in, holding cash."""
+def play(env: EnvBase, agent: Agent, bars: int | None = None) -> Iterator[TensorDictBase]:
+    """Each step of an episode, or of its first `bars`. An account that ends stays in, in cash."""
     base = trading_env(env)
     step = env.reset()
-    for _ in range(math.ceil(base.plan.length / base.decide_every)):
+    for _ in range(math.ceil((bars or base.plan.length) / base.decide_every)):
         with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
             step = env.step(agent(step))
         following = step.get("next")

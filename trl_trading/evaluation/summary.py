@@ -4,36 +4,56 @@ import math
 
 import pandas as pd
 
-from trl_trading.evaluation.result import AGENT, Result
+from trl_trading.evaluation.result import AGENT, MARKET, Result
 
-_COLUMNS = {
-    "total_return": ("Total return", "{:+,.1%}"),
-    "annual_return": ("Annual return", "{:+,.1%}"),
+MAIN = {
+    "total_return": ("Total return", "{:+z,.1%}"),
+    "annual_return": ("Annual return", "{:+z,.1%}"),
     "volatility": ("Volatility", "{:.1%}"),
-    "sharpe": ("Sharpe", "{:.2f}"),
+    "sharpe": ("Sharpe", "{:z.2f}"),
     "max_drawdown": ("Max drawdown", "{:.1%}"),
     "turnover": ("Turnover a year", "{:,.1f}"),
     "costs": ("Costs", "{:,.0f}"),
 }
+MORE = {
+    "sortino": ("Sortino", "{:z.2f}"),
+    "calmar": ("Calmar", "{:z.2f}"),
+    "alpha": ("Alpha", "{:+z,.1%}"),
+    "beta": ("Beta", "{:z.2f}"),
+    "exposure": ("Exposure", "{:.0%}"),
+    "round_trips": ("Round trips", "{:,.0f}"),
+    "win_rate": ("Won", "{:.0%}"),
+    "mean_profit": ("Mean profit", "{:+z,.0f}"),
+    "profit_factor": ("Profit factor", "{:.2f}"),
+    "mean_bars_held": ("Bars held", "{:,.0f}"),
+}
+BY_PART = {
+    "bars": ("Bars", "{:,.0f}"),
+    AGENT: ("Agent", "{:+z,.1%}"),
+    MARKET: ("Buy-and-hold", "{:+z,.1%}"),
+    "edge": ("Edge a year", "{:+z,.1%}"),
+}
 
 
-def figures(result: Result) -> pd.DataFrame:
-    """The metrics as text, under headings."""
+def show(value: float | None, style: str) -> str:
+    if value is None or math.isnan(value):
+        return "n/a"
+    if abs(value) >= (1e4 if "%" in style else 1e9):
+        return f"{value:.1e}{'x' * ('%' in style)}"
+    return style.format(value)
 
-    def show(value: float, style: str) -> str:
-        if math.isnan(value):
-            return "n/a"
-        if abs(value) >= (1e4 if "%" in style else 1e9):
-            return f"{value:.1e}{'x' * ('%' in style)}"
-        return style.format(value)
 
-    return pd.DataFrame(
-        {
-            heading: [show(value, style) for value in result.metrics[name]]
-            for name, (heading, style) in _COLUMNS.items()
-        },
-        result.metrics.index,
-    )
+def formatted(table: pd.DataFrame, columns: dict[str, tuple[str, str]]) -> pd.DataFrame:
+    """Numbers as text. `columns` has a heading and a style for each column to show."""
+    cells = {head: [show(v, style) for v in table[name]] for name, (head, style) in columns.items()}
+    return pd.DataFrame(cells, table.index)
+
+
+def figures(result: Result, columns: dict[str, tuple[str, str]] = MAIN) -> pd.DataFrame:
+    table = result.metrics.copy()
+    if result.stress is not None and not result.trades.empty:
+        table.loc["random (median)"] = pd.Series(result.stress["random"]["median"], dtype=float)
+    return formatted(table, columns)
 
 
 def span(result: Result) -> str:
@@ -47,14 +67,37 @@ def remarks(result: Result) -> list[str]:
     if result.trades.empty:
         said = ["The agent never traded."]
     else:
-        lead = total[AGENT] - total["buy_and_hold"]
+        lead = total[AGENT] - total[MARKET]
         outcome = "level with" if abs(lead) < 5e-5 else "ahead of" if lead > 0 else "behind"
-        caveat = " One period cannot tell skill from luck." * (outcome == "ahead of")
         fills = f"{len(result.trades):,} fill{'s' * (len(result.trades) != 1)}"
-        said = [f"The agent ended {outcome} buy-and-hold, after {fills}.{caveat}"]
+        said = [f"The agent ended {outcome} buy-and-hold, after {fills}."]
+    if result.stress is not None and result.stress["tracks_buy_and_hold"]:
+        beta = show(result.metrics["beta"][AGENT], "{:.2f}")
+        said.append(f"It is only buy-and-hold in disguise, at {beta} times the size.")
     cut = result.trades["reason"][result.trades["reason"] != "order"]
     for what, reasons in ("Cut or forced", cut), ("Not filled", result.unfilled["reason"]):
         if len(reasons):
             counts = ", ".join(f"{n:,} {why}" for why, n in reasons.value_counts().items())
             said.append(f"{what}: {counts}.")
     return said
+
+
+def stresses(result: Result) -> list[str]:
+    if (stress := result.stress) is None or result.trades.empty:
+        return []
+    edge = result.metrics["alpha"][AGENT]
+    now, late = (show(v, "{:+z,.1%}") for v in (edge, stress["edge_one_bar_later"]))
+    said = [
+        f"Its Sharpe ratio beats {stress['random']['beaten']} of {stress['random']['count']} "
+        "random policies with about its turnover and exposure.",
+        f"Filled one bar later, the edge goes from {now} to {late} a year.",
+    ]
+    if stress["extra_fee"] is None:
+        return [*said, "There is no edge for higher fees or impact to take away."]
+    if (fee := stress["break_even_fee"]) is None:
+        said.append(f"The edge vanishes if fees rise by {stress['extra_fee']:.2g}.")
+    else:
+        said.append(f"The edge vanishes at a fee of {fee:.3g}.")
+    if (capital := stress["break_even_capital"]) is None:
+        return [*said, "Without volume, the capital at which impact would eat it is unknown."]
+    return [*said, f"Impact would eat it at a capital of about {float(f'{capital:.2g}'):,.0f}."]

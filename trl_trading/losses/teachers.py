@@ -37,7 +37,7 @@ def required(teacher: Teacher | str | None, key: str) -> Teacher:
     """The teacher itself. The app turns a config's text into one before it builds a learner."""
     if not isinstance(teacher, Teacher):
         raise UserError(
-            f"{key} is needed: an actions file, a run folder, buy_and_hold or equal_weight. "
+            f"{key} is needed: an actions file, a run folder, or a baseline's name. "
             "In Python, pass a Teacher."
         )
     return teacher

@@ -38,6 +38,11 @@ class Policy(TensorDictModule):
         """Whether it can trade other assets than it was trained on."""
         return self.actor.encoder.per_asset
 
+    @property
+    def state_size(self) -> int:
+        """The length of its memory; 0 for a feed-forward policy."""
+        return 0 if self.memory is None else self.memory.state_size
+
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         if self.memory is None:
             return self.actor(tensordict)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 # Returns that vary by less than this are constant but for rounding.
-_FLAT = 1e-12
+FLAT = 1e-12
 
 
 def simple_returns(equity: np.ndarray) -> np.ndarray:
@@ -21,9 +21,16 @@ def drawdown(equity: np.ndarray) -> np.ndarray:
 
 def sharpe(excess: np.ndarray, bars_per_year: float) -> float | None:
     """The yearly Sharpe ratio of per-bar returns above the cash rate."""
-    if excess.size < 2 or (deviation := excess.std(ddof=1)) < _FLAT:
+    if excess.size < 2 or (deviation := excess.std(ddof=1)) < FLAT:
         return None
     return float(excess.mean() / deviation * math.sqrt(bars_per_year))
+
+
+def regress(excess: np.ndarray, market: np.ndarray) -> tuple[float, float]:
+    """Alpha per bar and beta, by least squares. Against a flat market, beta is 0."""
+    centred = market - market.mean()
+    beta = centred @ excess / (centred @ centred) if market.std() > FLAT else 0.0
+    return float(excess.mean() - beta * market.mean()), float(beta)
 
 
 def summarize(
@@ -31,6 +38,8 @@ def summarize(
     bars_per_year: float,
     *,
     cash_returns: np.ndarray | float = 0.0,
+    market: np.ndarray | None = None,
+    gross: np.ndarray | float = 0.0,
     traded: np.ndarray | float = 0.0,
     costs: float = 0.0,
 ) -> dict[str, float | None]:
@@ -39,24 +48,37 @@ def summarize(
     Args:
         equity: `[bars]`, the value at each close, from the starting value.
         cash_returns: `[bars - 1]`, what cash earned from each close to the next.
+        market: `[bars]`, the value of buy-and-hold.
+        gross: `[bars]`, the value of long and short positions together.
         traded: `[bars - 1]`, the value bought and sold from each close to the next.
         costs: all trading costs, in the account's currency.
     """
     returns = simple_returns(equity)
-    years = len(returns) / bars_per_year
-    growth = equity[-1] / equity[0]
-    before = np.where(equity[:-1] > 0, equity[:-1], np.inf)
+    excess, years = returns - cash_returns, len(returns) / bars_per_year
+    growth, fall = equity[-1] / equity[0], drawdown(equity).max()
+    solvent = np.where(equity > 0, equity, np.inf)
+    downside = np.sqrt((excess.clip(max=0) ** 2).mean())
+    alpha = beta = None
+    if market is not None and len(returns) > 2:
+        alpha, beta = regress(excess, simple_returns(market) - cash_returns)
     with np.errstate(over="ignore"):
+        annual = np.maximum(growth, 0) ** (1 / years) - 1
         figures = {
             "total_return": growth - 1,
-            "annual_return": np.maximum(growth, 0) ** (1 / years) - 1,
+            "annual_return": annual,
             "volatility": returns.std(ddof=1) * bars_per_year**0.5 if len(returns) > 1 else None,
-            "sharpe": sharpe(returns - cash_returns, bars_per_year),
-            "max_drawdown": drawdown(equity).max(),
-            "turnover": (traded / before).sum() / years,
+            "sharpe": sharpe(excess, bars_per_year),
+            "sortino": excess.mean() / downside * bars_per_year**0.5 if downside > FLAT else None,
+            "max_drawdown": fall,
+            "calmar": annual / fall if fall > FLAT else None,
+            "alpha": alpha and alpha * bars_per_year,
+            "beta": beta,
+            "exposure": (gross / solvent)[1:].mean(),
+            "turnover": (traded / solvent[:-1]).sum() / years,
             "costs": costs,
         }
-    return {
-        name: float(value) if value is not None and math.isfinite(value) else None
-        for name, value in figures.items()
-    }
+    return {name: defined(value) for name, value in figures.items()}
+
+
+def defined(value: float | None) -> float | None:
+    return float(value) if value is not None and math.isfinite(value) else None

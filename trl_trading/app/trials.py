@@ -1,0 +1,94 @@
+"""The runs under a folder, read as trials of a search."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from trl_trading import storage
+from trl_trading.app import runs, walking
+from trl_trading.app.identity import identity
+from trl_trading.errors import UserError
+from trl_trading.evaluation.result import excess_returns
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A finished run or walk-forward.
+
+    Attributes:
+        settings: by dotted key, all that makes it what it is, but for its seed.
+        valid: the result folders to choose on. Of a walk-forward those are the first fold's,
+            since later ones lie in its test period.
+    """
+
+    folder: Path
+    settings: dict[str, Any]
+    data_hash: str
+    valid: list[Path]
+    test: Path
+
+    def equity(self, result: Path) -> pd.DataFrame:
+        return _read(result / "equity.csv")
+
+    def excess(self, *results: Path) -> pd.DataFrame:
+        """`Result.excess`, averaged over these result folders."""
+        cash, loan = (self.settings[f"env.{name}_rate"] for name in ("cash", "loan"))
+        parts = [
+            excess_returns(self.equity(r), _read(r / "weights.csv"), cash, loan) for r in results
+        ]
+        return sum(parts[1:], parts[0]) / len(parts)
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        return json.loads((self.test / "metrics.json").read_text())
+
+
+def find_trials(root: Path) -> tuple[dict[str, Trial], list[str]]:
+    """The finished ones by their path under `root`, and the names of those that are not."""
+    found: dict[str, Trial] = {}
+    failed = {
+        file.stem
+        for file in root.rglob(".outcomes/*.json")
+        if json.loads(file.read_text())["error"]
+    }
+    for folder, inner, files in os.walk(root, followlinks=True):
+        inner.sort()
+        if {"run.json", walking.FILE} & set(files):
+            inner.clear()
+            name = Path(folder).relative_to(root).as_posix().removeprefix(".") or root.name
+            if (trial := _trial(Path(folder))) is None:
+                failed.add(name)
+            else:
+                found[name] = trial
+    if not found:
+        raise UserError(f"There is no finished run under {root}. Give the out= of a sweep.")
+    return found, sorted(failed - set(found))
+
+
+def _trial(folder: Path) -> Trial | None:
+    config = runs.saved_config(folder)
+    settings = identity(config, None, []) | {"frames": config.frames}
+    if (folder / walking.FILE).is_file():
+        info = storage.read_json(folder / walking.FILE, walking.FORMAT)
+        settings |= {name: value for name, value in info["settings"].items() if name != "jobs"}
+        valid = [folder / "folds" / "001" / name / "valid" for name in info["first_choice"] or ()]
+        test = folder
+    else:
+        info, valid, test = runs.Run(folder).info, [folder / "valid"], folder / "test"
+    if not info["finished"]:
+        return None
+    if info["data_hash"] is None:
+        raise UserError(f"{folder} is a run on a gymnasium env, which has no edge. Move it away.")
+    del settings["seed"]
+    return Trial(folder, settings, info["data_hash"], valid, test)
+
+
+def _read(path: Path) -> pd.DataFrame:
+    try:
+        return pd.read_csv(path, index_col="time", parse_dates=True).astype(float)
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} is damaged ({error}). Restore it from a copy.") from error

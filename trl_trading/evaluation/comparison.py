@@ -1,0 +1,83 @@
+"""Picking among many runs on validation, and testing that pick once."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from trl_trading import stats
+from trl_trading.evaluation.result import AGENT, MARKET
+from trl_trading.stats import selection
+from trl_trading.stats.verdict import Verdict, judge
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Sharpe ratios and edges are yearly.
+
+    Attributes:
+        runs: the `run`, `config`, `rank` and validation `sharpe` of each, from the best down.
+        seeds: the `sharpe` ratio and the `edge` in the test period, of each run of the best config.
+        best_by_luck: the validation Sharpe ratio that the search alone would be expected to find.
+    """
+
+    runs: pd.DataFrame
+    seeds: pd.DataFrame
+    trials: int
+    best_by_luck: float
+    deflated_sharpe: float | None
+    spa_p_value: float | None
+    overfitting: float | None
+    verdict: Verdict
+
+
+def compare(
+    configs: Mapping[str, Sequence[str]],
+    valid: Mapping[str, pd.DataFrame],
+    test: Callable[[str], pd.DataFrame],
+    bars_per_year: float,
+    failed: int = 0,
+) -> Comparison:
+    """Pick the config with the best mean validation Sharpe ratio, and judge its mean test return.
+
+    Args:
+        configs: the names of each one's runs.
+        valid: each run's `Result.excess` in the validation period.
+        test: gives that of the test period. It is asked only for the runs of the pick.
+        failed: runs that left no result, but count as trials.
+    """
+
+    def sharpe(excess: pd.DataFrame) -> float:
+        return stats.sharpe(excess[AGENT].to_numpy(), bars_per_year) or 0.0
+
+    rows = [(run, config, sharpe(valid[run])) for config, runs in configs.items() for run in runs]
+    runs = pd.DataFrame(rows, columns=["run", "config", "sharpe"])
+    ranks = runs.groupby("config")["sharpe"].mean().rank(method="first", ascending=False)
+    runs["rank"] = runs["config"].map(ranks).astype(int)
+    runs = runs.sort_values(["rank", "sharpe"], ascending=[True, False], ignore_index=True)
+
+    trials = len(runs) + failed
+    luck = selection.best_by_luck(trials, float(np.var(runs["sharpe"], ddof=int(len(runs) > 1))))
+    best = valid[runs["run"][0]][AGENT].to_numpy()
+    picked = {run: test(run) for run in runs["run"][runs["rank"] == 1]}
+    own, market = np.mean([excess.to_numpy() for excess in picked.values()], 0).T
+    seeds = {
+        run: {"sharpe": sharpe(excess), "edge": _edges(excess).mean() * bars_per_year}
+        for run, excess in picked.items()
+    }
+    return Comparison(
+        runs=runs,
+        seeds=pd.DataFrame.from_dict(seeds, orient="index"),
+        trials=trials,
+        best_by_luck=luck,
+        deflated_sharpe=selection.probabilistic_sharpe(best, luck / bars_per_year**0.5),
+        spa_p_value=selection.superior_ability(np.stack([*map(_edges, valid.values())], 1)),
+        overfitting=selection.overfitting(np.stack([each[AGENT] for each in valid.values()], 1)),
+        verdict=judge(own, market, bars_per_year),
+    )
+
+
+def _edges(excess: pd.DataFrame) -> np.ndarray:
+    own, market = excess[AGENT].to_numpy(), excess[MARKET].to_numpy()
+    return own - stats.regress(own, market)[1] * market

@@ -1,0 +1,128 @@
+"""The accounts that run beside the agent's, in the same env and at the same costs."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from trl_trading.data import Bars, Period
+from trl_trading.envs import Broker, Orders, Pieces, TradingEnv, Weights
+from trl_trading.envs.journal import Track
+from trl_trading.errors import UserError
+from trl_trading.evaluation.baselines import BASELINES, Baseline
+from trl_trading.ledger import Reason
+
+LATE, INDEX = "late", "index"
+RANDOM = [f"random_{number}" for number in range(19)]
+
+
+class Copies:
+    """Accounts that repeat the agent's trades: a bar later, or at random times in other assets.
+
+    The random ones keep the agent's sizes and how long it holds them, and so its turnover and
+    its exposure. They lose its timing and its choice of assets.
+    """
+
+    names = (LATE, *RANDOM)
+
+    def __init__(self, env: TradingEnv, track: Track, positions: np.ndarray) -> None:
+        close = env.market.close[track.rows].numpy(force=True)
+        solvent = np.where(track.equity > 0, track.equity, np.inf)[:-1, None]
+        steps, assets = len(solvent), positions.shape[1]
+        # Each step's target, as the agent sized it, and whether it traded for it.
+        self._targets = positions[1:] * close[:-1] / solvent
+        self._traded = positions[1:] != positions[:-1]
+        rng = np.random.default_rng(0)
+        self._shifts = rng.integers(steps // 10 + 1, max(steps - steps // 10, 2), len(RANDOM))
+        # An asset can stand in only for one that has a price on the same bars.
+        self._assets = np.tile(np.arange(assets), (len(RANDOM), 1))
+        always = np.flatnonzero(env.bars.priced[track.rows].mean(0) > 0.95)
+        self._assets[:, always] = rng.permuted(self._assets[:, always], axis=1)
+
+    def at(self, step: int) -> tuple[np.ndarray, np.ndarray]:
+        """`[account, asset]` target weights, and which of them to trade to."""
+        rows = ((step + self._shifts) % len(self._targets))[:, None]
+        targets = np.vstack([self._targets[step - 1], self._targets[rows, self._assets]])
+        trades = np.vstack([self._traded[step - 1], self._traded[rows, self._assets] | (rows == 0)])
+        if step == 0:
+            trades[0], trades[1:] = False, True
+        return targets, trades
+
+
+def run_rivals(
+    agent_env: TradingEnv,
+    rows: slice,
+    copies: Copies | None,
+    baselines: Mapping[str, Baseline] = BASELINES,
+) -> dict[str, Track]:
+    """One batch, with an account for each baseline and each copy.
+
+    The agent's risk rules and no-trade band are part of its strategy, so they are left out. An
+    order that lapses in a gap, or that the volume cap cuts, is placed again until it is done.
+    """
+    names, broker = [*baselines, *(copies.names if copies else ())], agent_env.broker
+    lot = broker.lot_size or (1.0 if agent_env.scheme.whole_shares else None)
+    env = agent_env.replace(
+        period=replace(agent_env.period, start=rows.start, stop=rows.stop),
+        scheme=Weights(),
+        broker=replace(broker, lot_size=lot, no_trade_band=0.0),
+        rules=(),
+        episodes=Pieces(),
+        num_envs=len(names),
+        decide_every=1,
+        record=True,
+    )
+    env.reset()
+    journal, market = env.journal, env.market
+    assert journal is not None
+    due = np.stack([each.schedule(env.bars) for each in baselines.values()], 1)
+    due[rows.start] = True
+    wanted = torch.zeros_like(env.state.position)  # values to hold
+    pending = wanted.bool()  # and which of them are still to be reached
+    for row in range(rows.start, rows.stop - 1):
+        state, weights, acts = env.state, np.zeros(wanted.shape), np.zeros(wanted.shape, dtype=bool)
+        for index, baseline in enumerate(baselines.values()):
+            if due[row, index]:
+                weights[index], acts[index] = baseline.weights(env, row), True
+        if copies is not None:
+            weights[len(baselines) :], acts[len(baselines) :] = copies.at(row - rows.start)
+        if not (acts.any() or pending.any()):
+            env.trade(None)
+            continue
+        chosen = market.tensor(acts & market.listed[row])
+        wanted = torch.where(chosen, market.tensor(weights) * state.equity, wanted)
+        pending = pending | chosen
+        env.trade(Orders((wanted / state.price - state.position) * pending))
+        cut = (journal.last_reasons == Reason.VOLUME) | (journal.last_reasons == Reason.NO_PRICE)
+        pending = pending & (cut | ~state.tradable)
+    return {name: journal.track(index) for index, name in enumerate(names)}
+
+
+def aligned_index(index: Bars, bars: Bars, rows: slice) -> Bars:
+    """The index on the clock of `bars`, at whose `rows` it must have prices."""
+    if len(index.assets) > 1 or index.bar_size != bars.bar_size:
+        raise UserError(
+            f"data.index has {len(index.assets)} assets in bars of {index.bar_size}. It should "
+            f"have one, in the data's bars of {bars.bar_size}."
+        )
+    prices = {n: index[n].reindex(bars.times).to_numpy() for n in ("open", "close") if n in index}
+    if np.isnan(prices["close"][rows]).mean() > 0.1:
+        raise UserError(
+            f"data.index runs from {index.label(0)} to {index.label(-1)}, and lacks many of the "
+            f"bars from {bars.label(rows.start)} to {bars.label(rows.stop - 1)}. Use a fuller one."
+        )
+    return Bars(bars.times, index.assets, prices, bars.stamp)
+
+
+def run_index(env: TradingEnv, track: Track, index: Bars) -> Track:
+    """The index, bought and held at the account's flat fee and spread."""
+    terms = vars(env.broker)
+    flat = {
+        n: terms[n] for n in ("fee", "spread", "cash_rate") if isinstance(terms[n], int | float)
+    }
+    broker = Broker(cash=float(track.equity[0]), fill=env.broker.fill, **flat)
+    bars = aligned_index(index, env.bars, track.rows)
+    own = TradingEnv(bars, Period.whole(bars), broker=broker, device=env.device)
+    held = replace(BASELINES["buy_and_hold"], monthly=True)  # in case its first bar is missing
+    return run_rivals(own, track.rows, None, {INDEX: held})[INDEX]
