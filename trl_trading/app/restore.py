@@ -38,8 +38,8 @@ def on_test_period(
         row = row_at(panel, start, "test_start")
     if row > len(panel) - 2:
         raise UserError(
-            f"The data ends at {panel.label(-1)}, too soon for a test period that starts at "
-            f"{start}. Use later data, or set data.test_start."
+            f"The data ends at {panel.label(-1)}, so it has no test period: that starts at "
+            f"{start}, after the bars that the policy learnt from. Use later data."
         )
     if panel.times[row] < pd.Timestamp(saved.market["test_start"]):
         log.warning(

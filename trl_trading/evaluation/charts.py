@@ -96,7 +96,8 @@ def trades(prices: pd.DataFrame, fills: pd.DataFrame) -> go.Figure:
 
 
 def costs(fills: pd.DataFrame) -> go.Figure:
-    return _lines([fills.groupby("time")["cost"].sum().cumsum().to_frame("agent")], "Costs so far")
+    paid = fills.groupby("time")["cost"].sum().cumsum().to_frame("costs")
+    return _lines([paid], "Costs so far").update_layout(showlegend=False)
 
 
 def drawdown(curves: pd.DataFrame) -> go.Figure:

@@ -101,8 +101,10 @@ class Report:
         assert result.stress is not None
         self.heading("Stress")
         self.text(*summary.stresses(result))
-        for part in "by_year", "by_volatility":
+        regimes = "By the volatility of buy-and-hold just before, in thirds of the period:"
+        for part, caption in ("by_year", "By year:"), ("by_volatility", regimes):
             if rows := result.stress[part]:
+                self.text(caption)
                 table = pd.DataFrame.from_dict(rows, orient="index", dtype=float)
                 self.table(summary.formatted(table, summary.BY_PART))
 

@@ -6,7 +6,7 @@ import numpy as np
 from arch.bootstrap import CircularBlockBootstrap
 from scipy.stats import t as student
 
-from trl_trading.stats.metrics import FLAT
+from trl_trading.stats.metrics import FLAT, regress
 
 LEVEL = 0.05  # of one-sided tests; so intervals are of 90%
 FEWEST_RETURNS = 30
@@ -50,12 +50,27 @@ def estimate(excess: np.ndarray, market: np.ndarray) -> tuple[Estimate, Estimate
     block = block_size(len(sums))
     draws = CircularBlockBootstrap(block, sums, seed=0).apply(lambda rows: rows.sum(0), _DRAWS)
     values, errors = _figures(sums.sum(0)), _figures(draws.T).std(1, ddof=1)
+    # Blocks understate the error of a strategy that buys dips, and so does hindsight.
+    plain = (excess - regress(excess, market)[1] * market).std() / len(excess) ** 0.5
+    errors[1] = max(errors[1], plain) + abs(_hindsight(sums))
     # The floor keeps rounding noise, as between an account and its own copy, from counting.
     sharpe, alpha = (
         Estimate(float(value), max(float(error), FLAT), len(sums) / block - 2)
         for value, error in zip(values, errors, strict=True)
     )
     return sharpe, alpha
+
+
+def _hindsight(sums: np.ndarray) -> float:
+    """How much alpha changes if each bar is hedged with the beta known before it.
+
+    Beta is measured after the fact. That flatters an exposure which drifts against the price for
+    years, and resampling in blocks cannot see it.
+    """
+    _, _, _, _, xx, xy = sums.cumsum(0).T
+    betas = np.divide(xy, xx, out=np.zeros_like(xy), where=xx > FLAT**2)
+    known = betas[np.maximum(np.arange(len(sums)) - 1, FEWEST_RETURNS - 1)]
+    return float((known - betas[-1]) @ sums[:, 2] / sums[:, 0].sum())
 
 
 def _figures(sums: np.ndarray) -> np.ndarray:

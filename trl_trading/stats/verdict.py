@@ -1,7 +1,7 @@
 """Skill or luck: one test of the edge, and a sentence."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from scipy.stats import norm
@@ -51,8 +51,16 @@ def judge(excess: np.ndarray, market: np.ndarray, bars_per_year: float) -> Verdi
         return Verdict("no_evidence", f"{said} More data would not change that.", 0.5, 0, (0, 0))
     sharpe, alpha = estimate(excess, market)
     edge, years = alpha.times(bars_per_year), len(excess) / bars_per_year
+    ratio = sharpe.times(bars_per_year**0.5).interval if excess.std() > FLAT else None
+    figures: dict[str, Any] = {
+        "edge": edge.value,
+        "sharpe_interval": ratio,
+        "probabilistic_sharpe": probabilistic_sharpe(excess),
+    }
+    if _only_holds(excess, market):
+        said = "No evidence of an edge: the account moved just as a holding of buy-and-hold does."
+        return Verdict("no_evidence", f"{said} More data would not change that.", 0.5, **figures)
     errors_needed = float(norm.isf(LEVEL) + norm.ppf(_POWER))
-    is_copy = (excess - regress(excess, market)[1] * market).std() < FLAT > abs(alpha.value)
     needed = None
     if abs(alpha.value) > FLAT:
         needed = years * (errors_needed * edge.error / edge.value) ** 2
@@ -61,17 +69,23 @@ def judge(excess: np.ndarray, market: np.ndarray, bars_per_year: float) -> Verdi
         verdict = "edge"
     elif edge.p_value > 1 - LEVEL:
         verdict = "worse"
-    copy = "No evidence of an edge: the account moved just as buy-and-hold did."
+    said = _sentence(verdict, edge, years, needed)
     return Verdict(
-        verdict,
-        copy if is_copy else _sentence(verdict, edge, years, needed),
-        edge.p_value,
-        edge.value,
-        edge.interval,
-        sharpe.times(bars_per_year**0.5).interval if excess.std() > FLAT else None,
-        probabilistic_sharpe(excess),
-        needed,
+        verdict, said, edge.p_value, edge_interval=edge.interval, years_needed=needed, **figures
     )
+
+
+def _only_holds(excess: np.ndarray, market: np.ndarray) -> bool:
+    """Whether the account is a fixed amount of buy-and-hold, and cash or a loan.
+
+    Its exposure then drifts with the price, which gives it an alpha on any one path.
+    """
+    alpha, beta = regress(excess, market)
+    if (unexplained := (excess - beta * market).std()) < FLAT:
+        return abs(alpha) < FLAT
+    own, theirs = np.log1p(np.stack([excess, market]).clip(min=FLAT - 1)).cumsum(1)
+    held = market * np.exp(np.append(0, theirs - own)[:-1].clip(-30, 30))
+    return bool((excess - regress(excess, held)[1] * held).std() < 0.2 * unexplained)
 
 
 def percent(value: float) -> str:

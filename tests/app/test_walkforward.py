@@ -1,0 +1,156 @@
+import json
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from safetensors.torch import load_file
+from torchrl.envs import ExplorationType, set_exploration_type
+
+import trl_trading as tt
+from tests.app.interrupt import started, wait_for
+from tests.helpers import random_frame
+from trl_trading.app.cli import main
+
+TABLE = random_frame(bars=300, holes=True)
+SMALL = ("env.num_envs=8", "frames=256", "collector.frames_per_batch=128", "policy.hidden=[8]")
+# The test period is the last 60 bars, so folds start on rows 240, 260 and 280.
+WALK = ("walkforward", *SMALL, "validate_every=256", "test_bars=20", "audit=false")
+BOTH = (*WALK, "candidates=[ppo,a2c]")
+
+
+def read(folder, name):
+    return pd.read_csv(Path(folder, f"{name}.csv"), index_col=0)
+
+
+def weights(folder):
+    tensors = load_file(Path(folder, "policy", "weights.safetensors"))
+    return np.concatenate([tensors[key].flatten().numpy() for key in sorted(tensors)])
+
+
+def acted(policy, step):
+    with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
+        return policy(step.clone())["action"]
+
+
+@pytest.fixture(scope="module")
+def prices(tmp_path_factory):
+    TABLE.to_csv(path := tmp_path_factory.mktemp("data") / "prices.csv", index=False)
+    return f"data.path={path}"
+
+
+@pytest.fixture(scope="module")
+def walked(tmp_path_factory, prices):
+    out = tmp_path_factory.mktemp("walks") / "walked"
+    assert main([*BOTH, prices, f"out={out}"]) == 0
+    return out
+
+
+def test_the_windows_follow_each_other_with_gaps(walked):
+    rows = {str(time.date()): row for row, time in enumerate(TABLE["time"][:300])}
+    folds = read(walked, "folds")[["valid_start", "valid_end", "test_start"]].map(rows.get)
+    expected = [[215, 234, 240], [235, 254, 260], [255, 274, 280], [280, 299, -1]]
+    assert folds.fillna(-1).to_numpy().tolist() == expected
+
+
+def test_each_fold_trades_its_best_and_the_last_is_the_folders_policy(walked):
+    folds = read(walked, "folds")
+    best = folds.filter(like="valid_sharpe").fillna(0).idxmax(axis="columns")
+    assert ("valid_sharpe_" + folds["chosen"]).tolist() == best.tolist()
+    assert (weights(walked) == weights(walked / "folds" / "004" / folds["chosen"][4])).all()
+
+
+def test_one_account_runs_through_all_folds_and_pays_for_each_handover(walked):
+    trades, close = read(walked, "trades"), TABLE.groupby("asset")["close"].last()
+    assert trades["cost"].tolist() == pytest.approx(
+        (0.001 * trades["quantity"].abs() * trades["price"]).tolist()
+    )
+    profit = trades["quantity"] * (trades["asset"].map(close) - trades["price"]) - trades["cost"]
+    equity = read(walked, "equity")["agent"]
+    assert len(equity) == 60 and equity.iloc[-1] == pytest.approx(equity.iloc[0] + profit.sum())
+
+
+def test_a_fold_trades_as_a_back_test_of_its_policy_does(walked):
+    policy = walked / "folds" / "001" / read(walked, "folds")["chosen"][1]
+    alone = tt.backtest(policy, f"data.test_start={TABLE['time'][240].date()}").equity["agent"]
+    assert read(walked, "equity")["agent"][:21].tolist() == pytest.approx(alone[:21].tolist())
+
+
+def test_later_bars_change_nothing_before_them(cli, walked):
+    altered, later = TABLE.copy(), TABLE["time"] > TABLE["time"][262]
+    factor = np.random.default_rng(1).uniform(0.9, 1.1, (later.sum(), 1))
+    altered.loc[later, ["open", "high", "low", "close"]] *= factor
+    altered.to_csv("altered.csv", index=False)
+    cli(*BOTH, "data.path=altered.csv", "out=altered")
+    for name, same in ("equity", 23), ("weights", 23), ("folds", 1):
+        one, other = read(walked, name), read("altered", name)
+        assert one[:same].equals(other[:same]) and not one[: same + 1].equals(other[: same + 1])
+    assert (weights(walked / "folds/002/ppo") == weights("altered/folds/002/ppo")).all()
+
+
+@pytest.mark.slow
+def test_parallel_folds_that_are_killed_resume_to_the_same_result(cli, walked, prices, tmp_path):
+    with started(tmp_path, *BOTH, prices, "jobs=2", "out=cut") as process:
+        wait_for(Path("cut/folds/002/ppo/config.yaml").exists, process)
+        os.killpg(process.pid, signal.SIGKILL)
+    assert not Path("cut/equity.csv").exists()
+    cli("resume", "run=cut")
+    assert read("cut", "equity").equals(read(walked, "equity"))
+
+
+def test_a_finished_walk_is_left_alone_and_a_changed_one_refused(cli, walked, prices):
+    assert "is finished" in cli(*BOTH, prices, f"out={walked}")
+    assert "gap was 5" in cli(*BOTH, prices, "gap=3", f"out={walked}", status=2)
+    assert "has no test period" in cli("backtest", f"run={walked}", status=2)
+
+
+def test_a_warm_start_goes_on_from_the_fold_before_on_a_rolling_window(cli, prices):
+    rolling = (*WALK, prices, "test_bars=30", "train_bars=130", "loss.lr=0.0001")
+    cli(*rolling, "out=cold")
+    cli(*rolling, "warm_start=true", "out=warm")
+    starts = pd.to_datetime(read("warm", "folds")["train_start"])
+    assert (starts[2] - starts[1]).days == 30
+    assert (weights("cold/folds/001/ppo") == weights("warm/folds/001/ppo")).all()
+    assert (weights("cold/folds/002/ppo") != weights("warm/folds/002/ppo")).any()
+
+
+def test_an_average_takes_the_mean_of_the_candidates_actions(cli, prices):
+    cli(*WALK, prices, "test_bars=60", "candidates=[ppo,td3]", "ensemble=average", "out=mean")
+    step = tt.make_env(tt.compose(*SMALL, prices)).reset()
+    mean, one, other = (
+        acted(tt.load_policy(Path("mean", home)), step)
+        for home in ("", "folds/002/ppo", "folds/002/td3")
+    )
+    assert mean.numpy() == pytest.approx((one + other).numpy() / 2, abs=1e-6)
+    assert (one != other).any()
+
+
+def test_compare_chooses_among_walks_before_their_test_period(cli, walked):
+    cli("compare", f"runs={walked.parent}", "out=found")
+    found = json.loads(Path("found/compare.json").read_text())
+    first = read(walked, "folds").filter(like="valid_sharpe").loc[1].max()
+    assert found["validation"][0]["sharpe"] == pytest.approx(first)
+    own = json.loads((walked / "verdict.json").read_text())
+    assert found["p_value"] == pytest.approx(own["p_value"], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("typed", "message"),
+    [
+        ("ensemble=average", "needs several"),
+        ("candidates=[ppo,ppo]", "different losses"),
+        ("candidates=[ppo,dqn]", "needs discrete actions"),
+        ("candidates=[ppo,a2c] ensemble=average env=positions", "no average"),
+        ("train_bars=5000", "too few"),
+        ("warm_start=true jobs=2", "at most jobs=1"),
+        ("env.decide_every=3", "multiple of env.decide_every"),
+        ("data.valid_start=2021-05-01", "no effect"),
+        ("gap=-1", "gap"),
+    ],
+)
+def test_bad_settings_are_refused_before_anything_is_written(cli, prices, typed, message):
+    assert message in cli(*WALK, prices, *typed.split(), "out=bad", status=2)
+    assert not Path("bad").exists()
