@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from omegaconf import OmegaConf
 
 from docs import generate
@@ -11,6 +12,7 @@ from tests.helpers import ROOT, python
 EXAMPLES = ROOT / "examples"
 
 
+@pytest.mark.slow
 def test_composing_modules(tmp_path):
     assert "buy_and_hold" in python(EXAMPLES / "compose_modules.py", cwd=tmp_path).stdout
 
@@ -21,6 +23,7 @@ def test_a_custom_transform_from_a_script(tmp_path):
     assert '"below_peak"' in next(tmp_path.glob("runs/*/policy/policy.json")).read_text()
 
 
+@pytest.mark.slow
 def test_a_custom_transform_from_a_config_folder(tmp_path):
     command = ("-m", "trl_trading")
     options = ("--config-dir", "conf", "transforms=mine", "frames=4096", f"out={tmp_path}/run")
@@ -30,6 +33,7 @@ def test_a_custom_transform_from_a_config_folder(tmp_path):
     assert elsewhere.returncode == 2 and "Cannot import transforms.peak" in elsewhere.stderr
 
 
+@pytest.mark.slow
 def test_a_sweep(tmp_path):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = os.environ | {"PATH": path, "PYTHONWARNINGS": "error"}

@@ -58,6 +58,7 @@ def stopped(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*VecNorm")
+@pytest.mark.slow
 def test_every_loss_resumes_bit_for_bit_in_a_new_process(tmp_path):
     folders = [stopped_run(tmp_path / name, *chosen) for name, chosen in CASES.items()]
     python(

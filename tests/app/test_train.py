@@ -143,6 +143,7 @@ def test_thirty_real_stocks(cli):
 
 
 @needs_shared
+@pytest.mark.slow
 def test_minute_fx_with_signals_at_ten_times_leverage(tmp_path):
     path = f"data.path={SHARED}/full/eurusd_m1.csv.gz"
     account = ("env=signals", "env.short=true", "env.leverage=10", "env.maintenance_margin=0.03")
@@ -153,6 +154,7 @@ def test_minute_fx_with_signals_at_ten_times_leverage(tmp_path):
 
 
 @needs_shared
+@pytest.mark.slow
 def test_hourly_bitcoin_with_brackets(tmp_path):
     settings = ("env=brackets", "env.short=true", "env.funding_rate=0.0001", "frames=16384")
     run = train(tmp_path, *settings, f"data.path={SHARED}/full/btcusd_1h.csv.gz")

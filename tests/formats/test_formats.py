@@ -42,3 +42,14 @@ def test_a_newer_format_is_refused_by_name(cli, name, command):
     else:
         file.write_text(json.dumps({"format": 99}))
     assert f"{file} has format 99" in cli(command, "run=run", status=2)
+
+
+@pytest.mark.parametrize("kept", sorted(Path(__file__).parent.glob("v*/walk")))
+def test_a_kept_walk_forward_compares_and_trades_as_it_did(cli, kept):
+    walk = Path(shutil.copytree(kept, "walk"))
+    cli("compare", "runs=walk", "out=found")
+    info = json.loads((walk / "walkforward.json").read_text())
+    (walk / "walkforward.json").write_text(json.dumps(info | {"finished": False}))
+    cli("resume", "run=walk")
+    now, saved = (pd.read_csv(each / "equity.csv")["agent"].tolist() for each in (walk, kept))
+    assert now == pytest.approx(saved, rel=1e-6) and len(set(saved)) > 10

@@ -74,16 +74,17 @@ def test_pathwise_gradients_agree_with_finite_differences(objective):
     assert torch.autograd.gradcheck(utility, actions.requires_grad_(), fast_mode=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("aversion", [1.0, 3.0])
 def test_pathwise_recovers_mertons_fraction(aversion):
     # A mean of 0.002 and a variance of 0.0025 give 0.8 over the risk aversion.
     noise = np.random.default_rng(0).normal(size=(20_000, 1))
     bars = hourly_bars(0.002 + 0.05 * (noise - noise.mean()) / noise.std(), 0 * noise)
-    base = TradingEnv(bars, broker=Broker(fee=0, leverage=2), num_envs=1024)
+    base = TradingEnv(bars, broker=Broker(fee=0, leverage=2), num_envs=2048)
     env = base.append_transform(transforms.AccountState()).append_transform(transforms.LogReturn())
     torch.manual_seed(0)
     options = {} if aversion == 1 else {"objective": "mean_variance", "risk_aversion": aversion}
     learner = losses.Pathwise(horizon=8, lr=0.01, **options).learner(env)
-    policy = Trainer(learner, env, frames=800_000).run()
+    policy = Trainer(learner, env, frames=4_000_000).run()
     held = env.rollout(5, policy)["action"][:, -1].mean().item()
     assert held == pytest.approx(0.8 / aversion, rel=0.1)

@@ -77,8 +77,8 @@ def test_it_learns_from_workers(chosen):
         *chosen.split(),
         "audit=false",
         "loss.lr=0.005",
-        "frames=100000",
-        "validate_every=100000",
+        "frames=200000",
+        "validate_every=200000",
     ) as run:
         assert planted.score(run.trainer.run(), run.env, 0.01, 0.1, bars=2000) > 0.75
 

@@ -111,7 +111,9 @@ def _without_mixed_scales(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def _without_repeats(rows: pd.DataFrame, parts: list[Rows]) -> pd.DataFrame:
-    if not rows.duplicated(["time", "asset"]).any():
+    times = pd.Index(rows["time"])
+    rising = times.is_monotonic_increasing and times.is_unique
+    if rising or not rows.duplicated(["time", "asset"]).any():
         return rows
     rows = rows.drop_duplicates()
     if (clash := rows.duplicated(["time", "asset"])).any():

@@ -40,7 +40,9 @@ def read_rows(table: Table, how: Reading) -> Rows:
     columns = name_columns(table, how.columns or {})
     labels = [roles.get("close", roles.get("bid")) for roles in columns.assets.values()]
     cells = table.frame[labels]
-    table = _where(table, (cells.notna() & ~cells.isin(EMPTY)).any(axis="columns"))
+    blank = cells.select_dtypes(exclude="number").isin(EMPTY)
+    blank = blank.reindex(columns=cells.columns, fill_value=False)
+    table = _where(table, (cells.notna() & ~blank).any(axis="columns"))
     if table.frame.empty:
         raise nothing
     times, utc = read_times(table, columns.time, how)

@@ -54,8 +54,10 @@ def read_times(
     column = table.frame[labels[0]]
     if len(labels) > 1:
         column = _joined(column, table.frame[labels[1]])
-    # A panel repeats each time once per asset.
-    codes, distinct = pd.factorize(column, use_na_sentinel=False)
+    codes: Any = np.arange(len(column))
+    distinct: Any = column.array
+    if not column.head(20_000).is_unique:  # a panel repeats each time once per asset
+        codes, distinct = pd.factorize(column, use_na_sentinel=False)
 
     def bad(which: pd.Series, problem: str) -> UserError:
         row = column.index[np.argmax(which.to_numpy()[codes])]
