@@ -52,3 +52,8 @@ def test_a_custom_network_and_loss(tmp_path):
 
 def test_the_generated_tables_are_current():
     assert generate.PAGE.read_text(encoding="utf-8") == generate.page(), "python -m docs.generate"
+
+
+@pytest.mark.slow
+def test_stable_baselines_learns_the_planted_market(tmp_path):
+    assert "An edge: " in python(EXAMPLES / "stable_baselines.py", cwd=tmp_path).stdout

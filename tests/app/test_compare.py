@@ -91,3 +91,14 @@ def test_a_real_sweep_finds_an_edge_only_where_there_is_one(cli, market):
     grid = ("loss=pathwise,ppo", "seed=0,1", "frames=200000", "env.short=true")
     cli("train", "-m", f"data={market}", *grid, "out=sweep")
     assert (compared(cli, "sweep")["verdict"] == "edge") == (market == "planted")
+
+
+def test_a_back_test_on_bars_that_the_policy_has_seen_is_no_evidence(tiny_run):
+    earlier = "data.test_start=2000-01-05"
+    assert "not out of sample" in str(tt.verdict(tt.backtest(tiny_run, earlier)))
+    assert tt.verdict(tt.backtest(tiny_run, earlier, "data.seed=1")).p_value is not None
+
+
+def test_a_copy_of_a_run_counts_once(cli, sweep):
+    shutil.copytree(next(Path(shutil.copytree(sweep, "twice")).glob("seed*")), "twice/z_copy")
+    assert compared(cli, "twice") == compared(cli, sweep)

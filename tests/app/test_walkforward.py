@@ -154,3 +154,25 @@ def test_compare_chooses_among_walks_before_their_test_period(cli, walked):
 def test_bad_settings_are_refused_before_anything_is_written(cli, prices, typed, message):
     assert message in cli(*WALK, prices, *typed.split(), "out=bad", status=2)
     assert not Path("bad").exists()
+
+
+def test_each_candidate_takes_the_keys_that_it_has(cli, prices):
+    typed = ("loss.demonstrations=equal_weight", "loss.clip=0.1", "loss.lr=0.002")
+    walk = [each for each in WALK if not each.startswith("collector")]
+    cli(*walk, prices, "test_bars=60", "candidates=[ppo,bc]", *typed, "out=both")
+    ppo, bc = json.loads(Path("both/walkforward.json").read_text())["settings"][
+        "candidates"
+    ].values()
+    assert (ppo["clip"], ppo["lr"], bc["lr"]) == (0.1, 0.002, 0.002) and "clip" not in bc
+    assert "None of the candidates has loss.tau" in cli(*BOTH, prices, "loss.tau=0.1", status=2)
+
+
+def test_a_teacher_that_knows_later_bars_is_refused(cli, walked, prices):
+    teacher = ("loss=bc", f"loss.demonstrations={walked}")
+    walk = [each for each in WALK if not each.startswith("collector")]
+    assert "learnt from bars up to 2021-10-31" in cli(*walk, prices, *teacher, status=2)
+
+
+def test_a_fold_is_not_called_damaged_or_changed(cli, walked):
+    assert "is one fold" in cli("compare", f"runs={walked / 'folds'}", status=2)
+    assert "has changed" not in cli("backtest", f"run={walked / 'folds/001/ppo'}")

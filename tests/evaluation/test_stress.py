@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
-from tests.helpers import bars_of, trade
+from tests.helpers import bars_of, random_bars, trade
+from trl_trading.envs import Brackets
+from trl_trading.evaluation import summary
 
 RNG = np.random.default_rng(0)
 RETURNS = RNG.normal(0, 0.002, 500)
@@ -51,3 +53,8 @@ def test_random_policies_match_the_agents_turnover_and_exposure(found):
     for name in "turnover", "exposure":
         own = found.metrics[name]["agent"]
         assert found.stress["random"]["median"][name] == pytest.approx(own, rel=0.03)
+
+
+def test_trades_within_a_bar_are_not_said_to_be_matched():
+    result = trade(random_bars(), [2] * 119, scheme=Brackets(stops=(0.001,), takes=(0.001,)))
+    assert "no fair match" in summary.stresses(result)[0]

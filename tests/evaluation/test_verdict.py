@@ -36,7 +36,7 @@ def test_the_verdict_on_a_sweep_is_calibrated():
 def test_neither_cash_nor_leverage_is_an_edge(drift, weight, terms):
     result = trade(market(drift), [weight] * 300, **terms)
     assert result.equity["agent"].iloc[-1] > result.equity["buy_and_hold"].iloc[-1]
-    assert tt.verdict(result).verdict != "edge"
+    assert tt.verdict(result).verdict == "no_evidence"
     assert ("in disguise" if weight else "never traded") in " ".join(summary.remarks(result))
 
 
@@ -46,6 +46,15 @@ def test_a_fixed_holding_of_buy_and_hold_is_neither_better_nor_worse(seed, weigh
     bars = random_bars(seed=seed, bars=200, volatility=0.01)
     result = trade(bars, [weight / 3], leverage=2, fee=0.001, cash_rate=rate, loan_rate=rate)
     assert "just as a holding of buy-and-hold" in str(tt.verdict(result))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_nor_is_a_leverage_that_is_kept_up_at_the_next_open(seed):
+    bars = random_bars(seed=seed, bars=200, assets=1, volatility=0.005)
+    result = trade(bars, [2.0] * 199, leverage=3, cash_rate=0.05 * (seed % 2))
+    assert "just as a holding of buy-and-hold" in str(result.verdict)
+    assert result.metrics["alpha"]["agent"] == pytest.approx(result.verdict.edge)
+    assert result.stress["edge_one_bar_later"] < 0.03 and result.stress["extra_fee"] is None
 
 
 def test_buying_more_the_lower_the_price_is_seldom_taken_for_an_edge():
@@ -85,6 +94,7 @@ def test_odd_accounts_have_defined_figures_and_a_report(tmp_path, close, weight)
     for name in "metrics", "verdict", "stress":
         json.loads((tmp_path / f"{name}.json").read_text(), parse_constant=pytest.fail)
     assert result.verdict.verdict != "edge"
+    assert "n/a" not in " ".join([*summary.remarks(result), *summary.stresses(result)])
     report = Report("Odd")
     report.result(result)
     report.stress(result)

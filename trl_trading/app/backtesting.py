@@ -14,7 +14,7 @@ from trl_trading.app.config import Config, compose_from, register
 from trl_trading.app.overrides import key_of
 from trl_trading.app.policy_folder import SavedPolicy
 from trl_trading.app.process import isolated
-from trl_trading.app.restore import on_test_period
+from trl_trading.app.restore import on_test_period, seen_until
 from trl_trading.data import Bars, Period
 from trl_trading.envs import Pieces
 from trl_trading.envs.wrapping import trading_env
@@ -82,10 +82,12 @@ def _of_policy(
     with isolated(config.seed, config.threads):
         policy, env = on_test_period(saved, config, bars, transforms)
         if bars is None and config.data == saved.config.data and (run / "run.json").is_file():
-            changed = trading_env(env).bars.fingerprint() != runs.Run(run).info["data_hash"]
-            if changed:
+            panel = trading_env(env).bars  # a fold had only those before its test period
+            hashes = (each.fingerprint() for each in (panel, panel.head(env.period.start)))
+            if runs.Run(run).info["data_hash"] not in hashes:
                 log.warning("The data has changed since this run was trained.")
-        return evaluate(policy, env, index=sources.make_index(config))
+        outcome = evaluate(policy, env, index=sources.make_index(config))
+    return replace(outcome, seen_until=seen_until(saved, config, outcome.equity.index[0]))
 
 
 def write(outcome: Result, folder: Path, config: Config, what: str) -> None:

@@ -88,6 +88,27 @@ COMMANDS = {
         ("compare runs=runs/sweep",),
         {"runs": None},
     ),
+    "orders": Command(
+        "ordering",
+        "say what to trade after the newest bar, for given holdings or a paper account",
+        (
+            "orders run=runs/first data.path=prices.csv holdings=mine.csv",
+            "orders run=runs/first data.path=prices.csv account=paper.db",
+        ),
+        {"run": None, "holdings": None, "account": None},
+    ),
+    "paper": Command(
+        "papering",
+        "advance a paper account over the bars that it has not seen",
+        ("paper run=runs/first account=paper.db data.path=prices.csv out=runs/paper",),
+        {"run": None, "account": None, "start": None},
+    ),
+    "export": Command(
+        "exporting",
+        "write a policy through torch.export and as ONNX, for use without this package",
+        ("export run=runs/first out=exported",),
+        {"run": None},
+    ),
 }
 
 

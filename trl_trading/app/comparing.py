@@ -20,7 +20,10 @@ from trl_trading.evaluation.report import Report
 from trl_trading.evaluation.result import AGENT, MARKET
 
 log = logging.getLogger(__name__)
-_COSTS = ("fee", "sell_fee", "min_fee", "spread", "impact", "fill")
+_COSTS = (
+    *("fee", "sell_fee", "min_fee", "spread", "impact", "fill", "max_volume_share"),
+    *("cash_rate", "loan_rate", "borrow_rate", "funding_rate"),
+)
 _SHOWN_CONFIGS = 20
 
 
@@ -64,9 +67,10 @@ def _check_alike(trials: dict[str, Trial], valid: dict[str, pd.DataFrame]) -> No
             differ = "test periods"
         else:
             continue
+        walks = ", or give walk-forwards one valid_bars=" * (other.test == other.folder)
         raise UserError(
             f"{first} and {name} have different {differ}, so their figures cannot be compared. "
-            "Put runs on the same data and periods into a folder of their own."
+            f"Put runs on the same data and periods into a folder of their own{walks}."
         )
 
 

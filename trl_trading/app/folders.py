@@ -30,12 +30,12 @@ def choose(out: str | None, label: str, also: Iterable[str] = ()) -> Path:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, wait: bool = False) -> Iterator[None]:
     """Make the folder, and be the one process that writes it. The lock dies with the process."""
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / ".lock")
     try:
-        lock.acquire(blocking=False)
+        lock.acquire(blocking=wait)
     except Timeout:
         raise UserError(f"Another process is writing {folder}. Wait for it, or stop it.") from None
     try:

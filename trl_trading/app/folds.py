@@ -69,13 +69,20 @@ class Walk:
             if start < 0 or stop < 2:
                 raise UserError(
                     f"The {first} bars before {bars.label(first)} are too few for the first fold's "
-                    "windows and gaps. Lower train_bars or valid_bars, or raise data.test_start."
+                    f"windows and gaps. Raise data.test_start, or lower {self._lengths()}."
                 )
             fit = range(start, stop)
             folds.append(
                 Fold(Period("train", start, stop, fit), Period("valid", middle, end, fit), rows)
             )
         return folds
+
+    def _lengths(self) -> str:
+        names = [
+            *["train_bars"] * bool(self.train_bars),
+            "valid_bars" if self.valid_bars else "test_bars",
+        ]
+        return " or ".join(names)
 
 
 def make_job(config: Config, bars: Bars, fold: Fold, folder: Path) -> Job:

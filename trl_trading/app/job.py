@@ -42,7 +42,8 @@ class Job:
         self.logger = targets.build(config.logger, "logger", Logger)
         self.logger.check()
         self.env = self.task.env
-        recipe = parts.make_recipe(config, lambda name: find_teacher(name, self.env))
+        unseen = task.market.get("test_start")
+        recipe = parts.make_recipe(config, lambda name: find_teacher(name, self.env, unseen))
         self.trainer = Trainer(
             recipe.learner(self.env, parts.make_encoder(config)),
             self.env,

@@ -35,6 +35,8 @@ def launch(
 ) -> int:
     """Run the command `name` once, or once for each combination of a sweep."""
     typed = [protect(each, sweeping) for each in overrides]
+    if value_of(overrides, "candidates"):  # each takes the keys that it has, later
+        typed = [f"++{each}" if each.startswith("loss.") else each for each in typed]
     primary = _primary(name, overrides)
     flags = ["--cfg", show] if show else []
     if config_dir is not None:
@@ -64,13 +66,19 @@ def launch(
 def _primary(name: str, overrides: list[str]) -> str:
     """The config that the overrides apply to: a saved run's, or the defaults."""
     arguments = COMMANDS[name].arguments
-    given = [key for key in ("run", "actions") if key in arguments and value_of(overrides, key)]
-    scope.check(" ".join([name, *(f"{key}=" for key in given[:1])]), map(key_of, overrides))
+    inputs = ("run", "actions", "holdings")
+    given = [key for key in inputs if key in arguments and value_of(overrides, key)]
+    both = "actions" in given and "run" in given  # which the command itself refuses
+    scope.check(" ".join([name, *(f"{k}=" for k in given if not both)]), map(key_of, overrides))
     if "run" in given:
         from trl_trading.app.runs import saved_config
+        from trl_trading.live import store
 
-        saved = saved_config(str(value_of(overrides, "run")))
-        return register("saved_run", vars(saved) | arguments, ["launch"])
+        saved = vars(saved_config(str(value_of(overrides, "run"))))
+        if "account" in arguments and (account := value_of(overrides, "account")):
+            head, _ = store.read(Path(account).expanduser())
+            saved = saved | (head.terms["settings"] if head else {})
+        return register("saved_run", saved | arguments, ["launch"])
     return register(f"{name}_command", arguments, ["config"]) if arguments else "config"
 
 
@@ -82,6 +90,7 @@ def _run(
     config = Config(**node)
     if (names := arguments.get("candidates")) is not None:
         arguments["candidates"] = _losses(names, overrides, config_dir)
+        config = replace(config, loss=next(iter(arguments["candidates"].values())))
     if out is not None:
         config = replace(config, out=str(out))
     # `python -m` puts the working folder on the path, for `_target_`; a console script does not.
@@ -98,10 +107,16 @@ def _losses(names: object, overrides: list[str], config_dir: str | None) -> dict
         raise UserError("candidates should list different losses, as in candidates=[ppo,a2c].")
     if value_of(overrides, "loss"):
         raise UserError("candidates takes the place of loss=. Give one of the two.")
-    typed = [each for each in overrides if key_of(each).startswith("loss.")]
+
+    def node(name: str, *typed: str) -> Node:
+        return resolved(compose_from("config", [f"loss={name}", *typed], config_dir))["loss"]
+
+    known = {name: node(name) for name in map(str, names)}
+    typed = {each: key_of(each).split(".")[1] for each in overrides if key_of(each)[:5] == "loss."}
+    for key in set(typed.values()).difference(*known.values()):
+        raise UserError(f"None of the candidates has loss.{key}. Drop it, or add one that does.")
     return {
-        name: resolved(compose_from("config", [f"loss={name}", *typed], config_dir))["loss"]
-        for name in map(str, names)
+        name: node(name, *(o for o, key in typed.items() if key in known[name])) for name in known
     }
 
 

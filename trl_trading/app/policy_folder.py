@@ -31,7 +31,7 @@ class SavedPolicy:
 
     Attributes:
         config: of the run that trained it.
-        market: the `assets`, `bar_seconds`, `valid_start` and `test_start` that it was trained on.
+        market: its data's `assets`, `bar_seconds`, `start`, `valid_start` and `test_start`.
         passed: the classes of the transforms that were passed in Python, after the config's.
         members: for an ensemble, the `loss` node of each.
     """

@@ -12,6 +12,7 @@ from trl_trading.app.policy_folder import SavedPolicy
 from trl_trading.data import Bars, Period
 from trl_trading.data.periods import row_at
 from trl_trading.envs import Pieces
+from trl_trading.envs.episodes import Episodes
 from trl_trading.errors import UserError
 from trl_trading.policies import Policy, Specs
 from trl_trading.policies.specs import Key, Shape
@@ -29,10 +30,7 @@ def on_test_period(
     changeable: Kinds = (Overlay,),
 ) -> tuple[Policy, TransformedEnv]:
     """The policy, and an env from the time its test period began, with its fitted statistics."""
-    if not saved.market:
-        raise UserError("This policy was trained on a gymnasium env, which has no back-test.")
-    policy = saved.policy()
-    panel = _matched(sources.make_bars(config, bars), saved, policy.any_universe)
+    panel = matched(sources.make_bars(config, bars), saved)
     start = sources.data_use(config).test_start or saved.market["test_start"]
     with targets.under("data"):
         row = row_at(panel, start, "test_start")
@@ -41,15 +39,29 @@ def on_test_period(
             f"The data ends at {panel.label(-1)}, so it has no test period: that starts at "
             f"{start}, after the bars that the policy learnt from. Use later data."
         )
-    if panel.times[row] < pd.Timestamp(saved.market["test_start"]):
-        log.warning(
-            f"The policy was trained and chosen on bars before {saved.market['test_start']}. "
-            "Results before then are not out of sample."
-        )
     period = Period("test", row, len(panel), range(row))
+    return on_period(saved, config, panel, period, Pieces(), transforms, changeable)
+
+
+def on_period(
+    saved: SavedPolicy,
+    config: Config,
+    bars: Bars,
+    period: Period,
+    episodes: Episodes,
+    transforms: Sequence[Transform] = (),
+    changeable: Kinds = (Overlay,),
+) -> tuple[Policy, TransformedEnv]:
     pipeline = restored_transforms(saved, config, transforms, changeable)
-    env = parts.market_env(config, panel, period, pipeline, Pieces())
-    return fitted(saved, policy, Specs.of(env)).to(env.device), env
+    env = parts.market_env(config, bars, period, pipeline, episodes)
+    return fitted(saved, saved.policy(), Specs.of(env)).to(env.device), env
+
+
+def seen_until(saved: SavedPolicy, config: Config, start: pd.Timestamp) -> str | None:
+    """Where the bars that the policy learnt from end, if a result from `start` includes some."""
+    is_new_market = config.data.get("seed") != saved.config.data.get("seed")
+    end = saved.market["test_start"]
+    return end if start < pd.Timestamp(end) and not is_new_market else None
 
 
 def restored_transforms(
@@ -107,24 +119,34 @@ def fitted(saved: SavedPolicy, policy: Policy, specs: Specs) -> Policy:
     return saved.policy(specs.seeing({key: specs.observations[key] for key in before}))
 
 
-def _matched(bars: Bars, saved: SavedPolicy, any_universe: bool) -> Bars:
+def matched(bars: Bars, saved: SavedPolicy) -> Bars:
     """The bars with the policy's assets in the policy's order."""
+    if not saved.market:
+        raise UserError("This policy was trained on a gymnasium env. Use one from a market.")
     size = pd.Timedelta(seconds=saved.market["bar_seconds"])
-    if bars.bar_size != size:
+    if bars.bar_size != size and len(bars) > 2:
         raise UserError(
             f"The policy was trained on bars of {size}, but these are of {bars.bar_size}. "
             "Use data with the same bar size."
         )
     known = saved.market["assets"]
-    if any_universe or len(known) == len(bars.assets) == 1:
+    if len(known) == len(bars.assets) == 1:
+        return bars
+    if set(bars.assets) - set(known) and saved.policy().any_universe:
         return bars
     if not set(known) & set(bars.assets):
         raise UserError(
             f"The data has none of the policy's assets ({', '.join(known[:8])}). Use data with "
             "those, or train policy=eiie or policy=attention, which trade any."
         )
+    return limited(bars, known, "The policy")
+
+
+def limited(bars: Bars, known: Sequence[str], whose: str) -> Bars:
+    if len(known) == len(bars.assets) == 1:  # a file's one asset is named after the file
+        return Bars(bars.times, known, {name: bars.array(name) for name in bars.fields}, bars.stamp)
     if lacking := [asset for asset in known if asset not in bars.assets]:
         log.warning(f"The data lacks {', '.join(lacking)}, which cannot be traded.")
     if extra := [asset for asset in bars.assets if asset not in known]:
-        log.warning(f"The policy does not know {', '.join(extra)}, which are left out.")
+        log.warning(f"{whose} does not know {', '.join(extra)}, which are left out.")
     return bars.with_assets(known)

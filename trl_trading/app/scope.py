@@ -12,8 +12,13 @@ _LEARNING = (*_BUDGET, "audit", "loss*", "policy*")
 _EPISODES = ("env.episode_bars", "env.start_days", "env.start_at", "env.max_gap")
 _SAVED = (*_LEARNING, *_EPISODES, "seed", "data.valid_start", "data.features")
 _GIVEN = (*_SAVED, "data.test_start", "env.decide_every", *(f"transforms.{n}*" for n in SHIPPED))
+_LIVE = (*_SAVED, "transforms.reward*", "data.test_start")
 
 _UNUSED = {
+    "orders run=": (*_LIVE, "data.index"),
+    "orders run= holdings=": (*_LIVE, "data.index", "env.cash", "env.holdings"),
+    "paper run=": _LIVE,
+    "Trading-v0": (*_LEARNING, "seed", "out"),
     "backtest run=": (*_SAVED, "transforms.reward*"),
     "backtest actions=": _GIVEN,
     "resume run=": ("out", "audit"),
@@ -28,6 +33,7 @@ _UNUSED = {
 # These commands take few keys, so the ones that they use are listed instead.
 _ONLY = {
     "data": ("data", "data.*", "out"),
+    "export run=": ("run", "out"),
     "compare": ("runs", "out"),
     "download": ("vendor", "data.assets", "data.bar", "data.start", "data.end", "out"),
 }

@@ -100,8 +100,10 @@ class Sweep:
         outcomes = [json.loads(file.read_text()) for file in sorted(self._outcomes.glob("*.json"))]
         rows = {o["name"]: self._figures(o["name"]) for o in outcomes if not o["error"]}
         if any(rows.values()):
-            ranked = pd.DataFrame(rows, dtype=float).T.sort_values("score", ascending=False)
-            console.say(f"\nValidation figures of the runs in {self.folder}, best first:")
+            table = pd.DataFrame(rows, dtype=float).T
+            by = "sharpe" if "sharpe" in table else "score"  # scores may be in different units
+            ranked = table.sort_values(by, ascending=False)
+            console.say(f"\nValidation figures of the runs in {self.folder}, by {by}:")
             console.table(ranked.map(lambda value: "n/a" if math.isnan(value) else f"{value:.4g}"))
         if rows and self.command in ("train", "walkforward"):
             console.say(f"For a verdict: trl-trading compare {shlex.quote(f'runs={self.folder}')}")

@@ -63,6 +63,7 @@ class MarketTask:
         self.market: dict[str, Any] = {
             "assets": bars.assets,
             "bar_seconds": bars.bar_size.total_seconds(),
+            "start": bars.label(0),
             "valid_start": bars.label(periods.valid.start),
             "test_start": bars.label(periods.test.start)
             if self._tested

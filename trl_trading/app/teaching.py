@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pandas as pd
 import torch
 from torchrl.envs import EnvBase
 
@@ -16,12 +17,19 @@ from trl_trading.policies import Specs
 from trl_trading.transforms import Normalize
 
 
-def find_teacher(name: str, env: EnvBase) -> Teacher:
+def find_teacher(name: str, env: EnvBase, test_start: str | None) -> Teacher:
     """A baseline's name, a run or policy folder, or an actions file."""
     if name in BASELINES:
         return Teacher(as_agent(BASELINES[name], trading_env(env)))
     if (path := Path(name).expanduser()).is_dir():
-        return _from_policy(SavedPolicy.open(path), env)
+        saved = SavedPolicy.open(path)
+        theirs = saved.market.get("test_start")
+        if theirs and test_start and pd.Timestamp(theirs) > pd.Timestamp(test_start):
+            raise UserError(
+                f"The teacher in {path} learnt from bars up to {theirs}, so it would pass on what "
+                f"it knows of the test period, from {test_start}. Train it on earlier bars."
+            )
+        return _from_policy(saved, env)
     if not path.is_file():
         raise UserError(
             f"There is no teacher {name!r}. Give an actions file, a run folder, or one of "

@@ -1,6 +1,7 @@
 """The runs under a folder, read as trials of a search."""
 
 import json
+import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,8 @@ from trl_trading.app import runs, walking
 from trl_trading.app.identity import identity
 from trl_trading.errors import UserError
 from trl_trading.evaluation.result import excess_returns
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -27,9 +30,14 @@ class Trial:
 
     folder: Path
     settings: dict[str, Any]
+    seed: int
     data_hash: str
     valid: list[Path]
     test: Path
+
+    def repeats(self, other: "Trial") -> bool:
+        same = ("seed", "data_hash", "settings")
+        return all(getattr(self, name) == getattr(other, name) for name in same)
 
     def equity(self, result: Path) -> pd.DataFrame:
         return _read(result / "equity.csv")
@@ -62,6 +70,8 @@ def find_trials(root: Path) -> tuple[dict[str, Trial], list[str]]:
             name = Path(folder).relative_to(root).as_posix().removeprefix(".") or root.name
             if (trial := _trial(Path(folder))) is None:
                 failed.add(name)
+            elif twin := next((n for n, other in found.items() if trial.repeats(other)), None):
+                log.warning(f"{name} has the config, seed and data of {twin}, so it is left out.")
             else:
                 found[name] = trial
     if not found:
@@ -83,8 +93,10 @@ def _trial(folder: Path) -> Trial | None:
         return None
     if info["data_hash"] is None:
         raise UserError(f"{folder} is a run on a gymnasium env, which has no edge. Move it away.")
-    del settings["seed"]
-    return Trial(folder, settings, info["data_hash"], valid, test)
+    if not test.exists() and (folder / "networks").is_dir():
+        raise UserError(f"{folder} is one fold, with no test. Give the walk-forward's own folder.")
+    seed = settings.pop("seed")
+    return Trial(folder, settings, seed, info["data_hash"], valid, test)
 
 
 def _read(path: Path) -> pd.DataFrame:

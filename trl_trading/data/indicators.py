@@ -42,8 +42,9 @@ def indicator(bars: Bars, name: str, scale_free: bool = False) -> np.ndarray:
     return np.where(bars.priced, result, np.nan)
 
 
-def check_name(name: str) -> None:
-    _parse(name)
+def lookback(name: str) -> int:
+    """The length of the longest average in an indicator."""
+    return {"macd": 26, "boll_ub": 20, "boll_lb": 20}.get(name) or _parse(name)[1]
 
 
 def turbulence(bars: Bars, length: int = 252) -> np.ndarray:

@@ -50,8 +50,8 @@ def split(bars: Bars, valid_start: str | None = None, test_start: str | None = N
         raise UserError(
             f"The {total} bars from {bars.label(0)} to {bars.label(-1)} leave {valid} for "
             f"training, {max(test - valid, 0)} for validation and {total - test} for the test, "
-            "and each period needs at least 2. Use more data, or put data.valid_start before "
-            "data.test_start and both inside that span."
+            "and each period needs at least 2. Use more data, or put data.test_start inside that "
+            "span, and after any data.valid_start."
         )
     fit = range(valid)
     return Periods(

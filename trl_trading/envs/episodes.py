@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Annotated, Literal, NamedTuple, get_args
+from typing import Annotated, ClassVar, Literal, NamedTuple, get_args
 
 import numpy as np
 from pydantic import Field
@@ -23,6 +23,8 @@ class Plan(NamedTuple):
 
 
 class Episodes(ABC):
+    fewest_bars: ClassVar[int] = 2
+
     @abstractmethod
     def plan(self, bars: Bars, first: int, last: int, decide_every: int) -> Plan:
         """Episodes that lie within rows `first` to `last`, both included."""
@@ -39,6 +41,15 @@ class Pieces(Episodes):
         length = max((last - first) // self.count, 1)
         starts = np.minimum(first + length * np.arange(self.count), last - length)
         return Plan(starts, length, random=False)
+
+
+class Onward(Episodes):
+    """One episode to the newest bar, which may be its first."""
+
+    fewest_bars = 1
+
+    def plan(self, bars: Bars, first: int, last: int, decide_every: int) -> Plan:
+        return Plan(np.array([first]), last - first, random=False)
 
 
 @checked

@@ -27,6 +27,8 @@ def check_transforms(env: TradingEnv, transforms: Sequence[Transform]) -> None:
                 f"{name} would keep statistics per account, which no back-test could use. "
                 "Give it reduce_batch_dims=true."
             )
+        if env.episodes.fewest_bars < 2:  # there may be no bar to try a step on
+            continue
         try:
             with torch.random.fork_rng([]), torch.no_grad():
                 _try(env, [independent(each) for each in transforms[:count]], name)

@@ -107,6 +107,18 @@ class Simulator:
             journal.mark(state)
         return state
 
+    def preview(self, state: State, orders: Orders, real: Tensor) -> tuple[State, Orders, Fill]:
+        """The next bar's volume is not known yet, so it caps nothing."""
+        state = state._replace(position=state.position * real, price=state.price / real)
+        placed = self._overrule(state, orders._replace(quantity=orders.quantity * real), True)
+        assert placed is not None
+        quote = self.market.quote(state.bar, state.price)
+        if quote.volume is not None:
+            quote = quote._replace(volume=real * quote.volume.where(quote.volume > 0, torch.inf))
+        terms = self.terms._replace(max_volume_share=None)
+        fill = ledger.execute(state.account, placed.quantity, quote, terms, placed.reason)
+        return state, placed, fill
+
     def _overrule(self, state: State, orders: Orders | None, explain: bool) -> Orders | None:
         """Replace the orders of accounts that must hold nothing by exits."""
         forced = state.halted

@@ -22,6 +22,7 @@ from trl_trading.envs.schemes import ActionScheme, Weights
 from trl_trading.envs.simulator import Simulator
 from trl_trading.envs.state import ORDER_KEYS, Orders, State
 from trl_trading.errors import OptionError, UserError
+from trl_trading.ledger import Fill
 from trl_trading.options import Count, checked
 
 _PERIOD_NAMES = {"train": "training", "valid": "validation"}
@@ -115,7 +116,21 @@ class TradingEnv(EnvBase):
 
     def set_state(self, saved: TensorDictBase) -> None:
         self._generator.set_state(saved["generator"].cpu())
-        self._adopt(State(**saved["accounts"].to(self.device)))
+        self.adopt(State(**saved["accounts"].to(self.device)))
+
+    def adopt(self, state: State) -> None:
+        """Go on from these accounts, with a new journal."""
+        self._state = state
+        self._bars_left = int((state.end - state.bar).min())
+        self.journal = Journal(self.market, state) if self.record else None
+
+    def preview(self, orders: Orders, real: Tensor) -> tuple[State, Orders, Fill]:
+        """The accounts, the orders that the rules leave, and how they would fill at this close.
+
+        Args:
+            real: `[A]`, the real shares in each unit. All three are given in those.
+        """
+        return self._simulator.preview(self.state, orders, real)
 
     def state_in(self, tensordict: TensorDictBase) -> State:
         """The accounts of any `[B]` steps of this env, as far as their entries tell."""
@@ -194,17 +209,12 @@ class TradingEnv(EnvBase):
         else:
             chosen = chosen.reshape(-1, 1)
             state = State(*(_pick(chosen, *pair) for pair in zip(state, self._state, strict=True)))  # type: ignore[arg-type]
-        self._adopt(state)
+        self.adopt(state)
         return chosen
 
     def _set_seed(self, seed: int | None) -> None:
         if seed is not None:
             self._generator.manual_seed(seed)
-
-    def _adopt(self, state: State) -> None:
-        self._state = state
-        self._bars_left = int((state.end - state.bar).min())
-        self.journal = Journal(self.market, state) if self.record else None
 
     def _observe(self, entries: dict[str, Tensor]) -> TensorDict:
         state = self.state
@@ -220,11 +230,12 @@ class TradingEnv(EnvBase):
         period, bars = self.period, self.bars
         first, last = max(period.start, history), period.stop - 1
         name = _PERIOD_NAMES.get(period.name, period.name)
-        if last <= first:
+        if last - first + 1 < (fewest := self.episodes.fewest_bars):
             needs = f"{cause} needs {history} earlier bars and" if history else "trading needs"
+            lower = f", or lower {cause}" * (history > 0 and fewest > 1)
             raise UserError(
                 f"Too few bars: the {name} period ends on bar {period.stop} of {len(bars)}, but "
-                f"{needs} two to trade on. Use more data{f', or lower {cause}' * bool(history)}."
+                f"{needs} {'two' if fewest > 1 else 'one'} to trade on. Use more history{lower}."
             )
         if self.broker.holdings:
             held = self._simulator.holdings.numpy(force=True) != 0

@@ -50,7 +50,7 @@ def result_from(
     env: TradingEnv, own: Track, positions: np.ndarray, index: Bars | None, judged: bool = True
 ) -> Result:
     """The result of an account in `env` that held these `[bar, asset]` units."""
-    copies = rivals.Copies(env, own, positions) if judged else None
+    copies = rivals.Copies(env, own, positions) if judged and len(positions) > 1 else None
     tracks = {AGENT: own} | rivals.run_rivals(env, own.rows, copies)
     if index is not None:
         tracks[rivals.INDEX] = rivals.run_index(env, own, index)
@@ -72,6 +72,10 @@ def result_from(
     filled = own.orders["quantity"] != 0
     trades = own.orders.loc[filled, ["time", "asset", "quantity", "price", "cost", "reason"]]
     unfilled = own.orders.loc[~filled, ["time", "asset", "ordered", "reason"]]
+    excess = excess_returns(equity, weights, env.broker.cash_rate, env.broker.loan_rate)
+    if pd.notna(plain := metrics["alpha"][AGENT]):  # its copies have the same cheap loans
+        edge = stats.regress(*excess.to_numpy().T)[0] * env.bars.bars_per_year
+        metrics.loc[metrics.index.isin([AGENT, *rivals.Copies.names]), "alpha"] += edge - plain
     result = Result(
         equity=equity,
         trades=trades.reset_index(drop=True),
@@ -79,10 +83,11 @@ def result_from(
         weights=weights,
         metrics=metrics.loc[shown],
         bars_per_year=env.bars.bars_per_year,
-        excess=excess_returns(equity, weights, env.broker.cash_rate, env.broker.loan_rate),
+        excess=excess,
         prices=env.bars["close"].iloc[own.rows],
+        judged=judged,
     )
-    return replace(result, stress=stress_of(env, own, result, metrics)) if judged else result
+    return replace(result, stress=stress_of(env, own, result, metrics)) if copies else result
 
 
 def _figures(

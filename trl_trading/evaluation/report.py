@@ -67,7 +67,8 @@ class Report:
         """The verdict and the pictures of a judged period, with any validation drawn before it."""
         self.verdict(verdict := result.verdict)
         self.text(f"{summary.span(result)}.", *summary.remarks(result))
-        equity = result.equity
+        if len(equity := result.equity) == 1:
+            return
         if validation is not None:
             periods = {"validation": validation.equity.index[0], "test": equity.index[0]}
             self.chart(charts.equity([validation.equity, equity], periods))
@@ -98,7 +99,8 @@ class Report:
         self._body.append(f"<div class=wide>{_months(equity.iloc[:, 0])}</div>")
 
     def stress(self, result: Result) -> None:
-        assert result.stress is not None
+        if result.stress is None:
+            return
         self.heading("Stress")
         self.text(*summary.stresses(result))
         regimes = "By the volatility of buy-and-hold just before, in thirds of the period:"

@@ -36,7 +36,9 @@ class Result:
         metrics: a row for the agent and for each baseline; NaN where a figure is undefined.
         excess: what the edge is measured on; see `excess_returns`.
         prices: each asset's closes.
-        stress: the content of `stress.json`; None for a period that can have no verdict.
+        judged: false for a period that the agent was chosen on, which can have no verdict.
+        stress: the content of `stress.json`; None for such a period, or for a single bar.
+        seen_until: where the bars end that the agent learnt from, if that is after the start.
     """
 
     equity: pd.DataFrame
@@ -47,17 +49,24 @@ class Result:
     bars_per_year: float
     excess: pd.DataFrame
     prices: pd.DataFrame
+    judged: bool
     stress: dict[str, Any] | None = None
+    seen_until: str | None = None
 
     @cached_property
     def verdict(self) -> "Verdict":
-        from trl_trading.stats.verdict import judge  # its libraries take a second to import
+        from trl_trading.stats.verdict import Verdict, judge  # slow to import
 
-        if self.stress is None:
+        if not self.judged:
             raise UserError("The policy was chosen on this period. Judge it on the test period.")
-        return judge(
-            self.excess[AGENT].to_numpy(), self.excess[MARKET].to_numpy(), self.bars_per_year
-        )
+        if self.seen_until is not None:
+            return Verdict(
+                "no_evidence",
+                "No evidence of an edge: the policy was trained and chosen on bars before "
+                f"{self.seen_until}, so this is not out of sample. Judge it from then on.",
+            )
+        own, market = (self.excess[name].to_numpy() for name in (AGENT, MARKET))
+        return judge(own, market, self.bars_per_year)
 
     def metrics_json(self) -> dict[str, Any]:
         figures = {

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from trl_trading.data import Bars, Period
-from trl_trading.envs import Broker, Orders, Pieces, TradingEnv, Weights
+from trl_trading.envs import Broker, Orders, TradingEnv, Weights
+from trl_trading.envs.episodes import Onward
 from trl_trading.envs.journal import Track
 from trl_trading.errors import UserError
 from trl_trading.evaluation.baselines import BASELINES, Baseline
@@ -68,7 +69,7 @@ def run_rivals(
         scheme=Weights(),
         broker=replace(broker, lot_size=lot, no_trade_band=0.0),
         rules=(),
-        episodes=Pieces(),
+        episodes=Onward(),
         num_envs=len(names),
         decide_every=1,
         record=True,

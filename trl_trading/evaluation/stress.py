@@ -10,6 +10,7 @@ from trl_trading.envs import TradingEnv
 from trl_trading.envs.journal import Track
 from trl_trading.evaluation.result import AGENT, MARKET, Result
 from trl_trading.evaluation.rivals import LATE, RANDOM
+from trl_trading.stats import holding
 from trl_trading.stats.metrics import FLAT, defined
 
 _REGIME_BARS = 20
@@ -26,6 +27,8 @@ def stress_of(
     """
     own, market = (result.excess[name].to_numpy() for name in (AGENT, MARKET))
     alpha, beta = stats.regress(own, market)
+    holds = holding.only_holds(own, market, result.bars_per_year)
+    has_edge = alpha > FLAT and not holds
 
     def drag(costs: np.ndarray) -> float:
         """By how much these costs, one for each order, would lower alpha."""
@@ -35,21 +38,20 @@ def stress_of(
 
     per_fee = drag(track.orders["value"].to_numpy())
     fee = env.broker.fee if isinstance(env.broker.fee, int | float) else None
-    extra_fee = alpha / per_fee if alpha > FLAT and per_fee > FLAT else None
+    extra_fee = alpha / per_fee if has_edge and per_fee > FLAT else None
     capital = None
     impact = _impact(env, track)
-    if alpha > FLAT and impact is not None and (now := drag(impact)) > FLAT:
+    if has_edge and impact is not None and (now := drag(impact)) > FLAT:
         # As a share of equity, impact grows with the square root of the capital.
         capital = track.equity[0] * (alpha / now + bool(env.broker.impact)) ** 2
     random, sharpe = metrics.loc[RANDOM], metrics["sharpe"][AGENT]
     edges = pd.Series(own - beta * market, result.excess.index)
-    is_copy = min(own.std(), market.std()) > FLAT and np.corrcoef(own, market)[0, 1] > 0.99
     return {
         "extra_fee": extra_fee,
         "break_even_fee": None if fee is None or extra_fee is None else fee + extra_fee,
         "edge_one_bar_later": defined(metrics["alpha"][LATE]),
         "break_even_capital": defined(capital),
-        "tracks_buy_and_hold": bool(is_copy),
+        "tracks_buy_and_hold": holding.tracks(own, market) or holds,
         "random": {
             "count": len(random),
             "beaten": int((random["sharpe"].fillna(0) < sharpe).sum()),

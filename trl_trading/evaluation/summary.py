@@ -5,6 +5,7 @@ import math
 import pandas as pd
 
 from trl_trading.evaluation.result import AGENT, MARKET, Result
+from trl_trading.stats.metrics import FEWEST_RETURNS
 
 MAIN = {
     "total_return": ("Total return", "{:+z,.1%}"),
@@ -51,7 +52,7 @@ def formatted(table: pd.DataFrame, columns: dict[str, tuple[str, str]]) -> pd.Da
 
 def figures(result: Result, columns: dict[str, tuple[str, str]] = MAIN) -> pd.DataFrame:
     table = result.metrics.copy()
-    if result.stress is not None and not result.trades.empty:
+    if result.stress is not None and _is_stressed(result):
         table.loc["random (median)"] = pd.Series(result.stress["random"]["median"], dtype=float)
     return formatted(table, columns)
 
@@ -71,7 +72,7 @@ def remarks(result: Result) -> list[str]:
         outcome = "level with" if abs(lead) < 5e-5 else "ahead of" if lead > 0 else "behind"
         fills = f"{len(result.trades):,} fill{'s' * (len(result.trades) != 1)}"
         said = [f"The agent ended {outcome} buy-and-hold, after {fills}."]
-    if result.stress is not None and result.stress["tracks_buy_and_hold"]:
+    if _is_stressed(result) and (result.stress or {})["tracks_buy_and_hold"]:
         beta = show(result.metrics["beta"][AGENT], "{:.2f}")
         said.append(f"It is only buy-and-hold in disguise, at {beta} times the size.")
     cut = result.trades["reason"][result.trades["reason"] != "order"]
@@ -83,15 +84,20 @@ def remarks(result: Result) -> list[str]:
 
 
 def stresses(result: Result) -> list[str]:
-    if (stress := result.stress) is None or result.trades.empty:
+    if (stress := result.stress) is None or not _is_stressed(result):
         return []
-    edge = result.metrics["alpha"][AGENT]
+    edge, random = result.metrics["alpha"][AGENT], stress["random"]
     now, late = (show(v, "{:+z,.1%}") for v in (edge, stress["edge_one_bar_later"]))
     said = [
-        f"Its Sharpe ratio beats {stress['random']['beaten']} of {stress['random']['count']} "
-        "random policies with about its turnover and exposure.",
+        f"Its Sharpe ratio beats {random['beaten']} of {random['count']} random policies with "
+        "about its turnover and exposure.",
         f"Filled one bar later, the edge goes from {now} to {late} a year.",
     ]
+    if random["median"]["turnover"] < 0.75 * result.metrics["turnover"][AGENT]:
+        said = [
+            "Many of its trades open and close within a bar, which the random and the late "
+            "accounts cannot copy, so their figures are no fair match."
+        ]
     if stress["extra_fee"] is None:
         return [*said, "There is no edge for higher fees or impact to take away."]
     if (fee := stress["break_even_fee"]) is None:
@@ -99,5 +105,10 @@ def stresses(result: Result) -> list[str]:
     else:
         said.append(f"The edge vanishes at a fee of {fee:.3g}.")
     if (capital := stress["break_even_capital"]) is None:
-        return [*said, "Without volume, the capital at which impact would eat it is unknown."]
+        return [*said, "The capital at which impact would eat it is unknown: that needs volume."]
     return [*said, f"Impact would eat it at a capital of about {float(f'{capital:.2g}'):,.0f}."]
+
+
+def _is_stressed(result: Result) -> bool:
+    """Whether the stress figures have enough behind them to be told."""
+    return not result.trades.empty and len(result.excess) >= FEWEST_RETURNS and bool(result.stress)

@@ -74,7 +74,7 @@ class Recurrent(Encoder):
 
     def _advance(self, inputs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         batch, after = inputs.shape[:-1], []
-        signal, state = inputs.reshape(batch.numel(), -1), state.reshape(batch.numel(), -1)
+        signal, state = inputs.reshape(-1, inputs.shape[-1]), state.reshape(-1, self.state_size)
         for cell, part in zip(self.cells, state.split(self._sizes, -1), strict=True):
             if isinstance(cell, nn.LSTMCell):
                 signal, store = cell(signal, part.chunk(2, -1))

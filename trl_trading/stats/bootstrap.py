@@ -6,10 +6,9 @@ import numpy as np
 from arch.bootstrap import CircularBlockBootstrap
 from scipy.stats import t as student
 
-from trl_trading.stats.metrics import FLAT, regress
+from trl_trading.stats.metrics import FEWEST_RETURNS, FLAT, regress
 
 LEVEL = 0.05  # of one-sided tests; so intervals are of 90%
-FEWEST_RETURNS = 30
 _DRAWS = 1000
 _MOST_ROWS = 2000
 

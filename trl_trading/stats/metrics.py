@@ -6,6 +6,7 @@ import numpy as np
 
 # Returns that vary by less than this are constant but for rounding.
 FLAT = 1e-12
+FEWEST_RETURNS = 30  # that are tested
 
 
 def simple_returns(equity: np.ndarray) -> np.ndarray:
@@ -53,6 +54,9 @@ def summarize(
         traded: `[bars - 1]`, the value bought and sold from each close to the next.
         costs: all trading costs, in the account's currency.
     """
+    if len(equity) == 1:
+        flat = summarize(equity.repeat(2), bars_per_year)
+        return dict.fromkeys(flat) | {"total_return": 0.0, "max_drawdown": 0.0, "costs": 0.0}
     returns = simple_returns(equity)
     excess, years = returns - cash_returns, len(returns) / bars_per_year
     growth, fall = equity[-1] / equity[0], drawdown(equity).max()

@@ -7,8 +7,8 @@ import numpy as np
 from arch.bootstrap import SPA
 from scipy.stats import kurtosis, norm, skew
 
-from trl_trading.stats.bootstrap import FEWEST_RETURNS, block_size, pooled
-from trl_trading.stats.metrics import FLAT
+from trl_trading.stats.bootstrap import block_size, pooled
+from trl_trading.stats.metrics import FEWEST_RETURNS, FLAT
 
 _PARTS = 12
 

@@ -6,8 +6,9 @@ from typing import Any, Literal
 import numpy as np
 from scipy.stats import norm
 
-from trl_trading.stats.bootstrap import FEWEST_RETURNS, LEVEL, Estimate, estimate
-from trl_trading.stats.metrics import FLAT, regress
+from trl_trading.stats.bootstrap import LEVEL, Estimate, estimate
+from trl_trading.stats.holding import only_holds
+from trl_trading.stats.metrics import FEWEST_RETURNS, FLAT
 from trl_trading.stats.selection import probabilistic_sharpe
 
 _POWER = 0.8
@@ -57,7 +58,7 @@ def judge(excess: np.ndarray, market: np.ndarray, bars_per_year: float) -> Verdi
         "sharpe_interval": ratio,
         "probabilistic_sharpe": probabilistic_sharpe(excess),
     }
-    if _only_holds(excess, market):
+    if only_holds(excess, market, bars_per_year):
         said = "No evidence of an edge: the account moved just as a holding of buy-and-hold does."
         return Verdict("no_evidence", f"{said} More data would not change that.", 0.5, **figures)
     errors_needed = float(norm.isf(LEVEL) + norm.ppf(_POWER))
@@ -73,19 +74,6 @@ def judge(excess: np.ndarray, market: np.ndarray, bars_per_year: float) -> Verdi
     return Verdict(
         verdict, said, edge.p_value, edge_interval=edge.interval, years_needed=needed, **figures
     )
-
-
-def _only_holds(excess: np.ndarray, market: np.ndarray) -> bool:
-    """Whether the account is a fixed amount of buy-and-hold, and cash or a loan.
-
-    Its exposure then drifts with the price, which gives it an alpha on any one path.
-    """
-    alpha, beta = regress(excess, market)
-    if (unexplained := (excess - beta * market).std()) < FLAT:
-        return abs(alpha) < FLAT
-    own, theirs = np.log1p(np.stack([excess, market]).clip(min=FLAT - 1)).cumsum(1)
-    held = market * np.exp(np.append(0, theirs - own)[:-1].clip(-30, 30))
-    return bool((excess - regress(excess, held)[1] * held).std() < 0.2 * unexplained)
 
 
 def percent(value: float) -> str:

@@ -31,10 +31,12 @@ class MarketFeature(Observation):
     Attributes:
         standardized: whether `Normalize` rescales it.
         pairwise: whether its last axis runs over the assets too.
+        lookback: the bars that one value needs. `orders` refuses a shorter history.
     """
 
     standardized: ClassVar[bool] = True
     pairwise: ClassVar[bool] = False
+    lookback = 1
     _table: Tensor
 
     def __init__(self, name: str, window: Count | None = None) -> None:

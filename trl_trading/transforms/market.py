@@ -48,8 +48,7 @@ class Indicators(MarketFeature):
         name: str = "indicators",
     ) -> None:
         super().__init__(name)
-        for each in names:
-            indicators.check_name(each)
+        self.lookback = max(map(indicators.lookback, names))
         self.names, self.scale_free = names, scale_free
 
     def compute(self, bars: Bars) -> Values:
@@ -74,7 +73,7 @@ class Turbulence(MarketFeature):
 
     def __init__(self, bars: Several = 252, name: str = "turbulence") -> None:
         super().__init__(name)
-        self.bars = bars
+        self.bars, self.lookback = bars, bars + 2
 
     def compute(self, bars: Bars) -> Values:
         return indicators.turbulence(bars, self.bars)
@@ -91,7 +90,7 @@ class AverageGradients(MarketFeature):
         name: str = "gradients",
     ) -> None:
         super().__init__(name, window)
-        self.lengths = lengths
+        self.lengths, self.lookback = lengths, max(lengths)
 
     def compute(self, bars: Bars) -> Values:
         averages = [indicators.indicator(bars, f"close_{length}_sma") for length in self.lengths]
@@ -127,7 +126,7 @@ class Ranks(MarketFeature):
         name: str = "ranks",
     ) -> None:
         super().__init__(name)
-        self.horizons = horizons
+        self.horizons, self.lookback = horizons, max(horizons) + 1
 
     def compute(self, bars: Bars) -> Values:
         close = bars["close"]
@@ -147,7 +146,7 @@ class Covariance(MarketFeature):
 
     def __init__(self, bars: Several = 60, name: str = "covariance") -> None:
         super().__init__(name)
-        self.bars = bars
+        self.bars, self.lookback = bars, bars + 1
 
     def compute(self, bars: Bars) -> Values:
         if (values := bars.priced.size * len(bars.assets)) > _MOST_VALUES:
@@ -178,6 +177,7 @@ class TimeFrame(MarketFeature):
                 f"TimeFrame's bar ({self.bar}) should be a multiple of the data's "
                 f"({bars.bar_size}), and longer. Change it."
             )
+        self.lookback = self.size * (self.bar // bars.bar_size)
         monday = pd.Timestamp("1970-01-05")
         ends = monday + (bars.closed_at - monday).ceil(self.bar)
         coarse = bars["close"].groupby(ends).last()

@@ -1,0 +1,1 @@
+"""Orders for the newest bar, paper accounts, and policies for use elsewhere."""

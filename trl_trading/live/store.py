@@ -1,0 +1,141 @@
+"""A paper account's SQLite file. `docs/live.md` describes its tables."""
+
+import json
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+
+from trl_trading import storage
+from trl_trading.errors import UserError
+from trl_trading.live.desk import Snapshot
+
+FORMAT = 1
+_APPLICATION = int.from_bytes(b"trlt")
+_WAIT_SECONDS = 120
+# Each table's columns. All are numbers, but for these.
+_TEXT = ("time", "asset", "reason")
+TABLES = {
+    "bars": ("time", "asset", "open", "high", "low", "close", "volume"),
+    "decisions": ("time", "asset", "quantity", "target_weight"),
+    "fills": ("time", "asset", "quantity", "price", "cost", "reason", "ordered", "value", "step"),
+    "positions": ("time", "asset", "quantity"),
+    "equity": ("time", "equity", "gross"),
+    "adjustments": ("time", "asset", "ratio"),
+}
+_RESCALE = (
+    "UPDATE bars SET open = open * :r, high = high * :r, low = low * :r, close = close * :r,"
+    " volume = volume / :r",
+    "UPDATE fills SET quantity = quantity / :r, ordered = ordered / :r, price = price * :r",
+    "UPDATE positions SET quantity = quantity / :r",
+)
+
+
+@dataclass(frozen=True)
+class Head:
+    """All that an account needs to go on.
+
+    Attributes:
+        revision: how many times it has been written.
+        terms: what stays the same for its life: its `policy`, `assets`, `start` and `settings`.
+        last: the newest bar that it has seen.
+    """
+
+    revision: int
+    terms: dict[str, Any]
+    last: pd.Timestamp
+    snapshot: Snapshot
+
+
+class Overtaken(Exception):
+    """Another process has written the account since this one read it."""
+
+
+def read(path: Path, *tables: str) -> tuple[Head | None, dict[str, pd.DataFrame]]:
+    """The account and these tables as of one moment; None if there is no account yet."""
+    if not path.exists():
+        return None, {}
+    with _transaction(path, "DEFERRED") as db:
+        head = _head(db, path)
+        return head, {name: _table(db, name) for name in tables if head is not None}
+
+
+def write(
+    path: Path, head: Head, ratios: pd.Series, rows: dict[str, tuple[pd.DataFrame, str]]
+) -> None:
+    """Record one call, whole or not at all.
+
+    Args:
+        ratios: by asset, the factor that brings recorded prices to the vendor's present scale.
+        rows: by table, the rows to add, and an SQL condition for those that they replace.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with _transaction(path, "IMMEDIATE") as db:
+        if (before := _head(db, path)) is None:
+            _create(db)
+        if head.revision != (before.revision if before else 0) + 1:
+            raise Overtaken
+        for statement in _RESCALE:
+            changes = [{"a": asset, "r": ratio} for asset, ratio in ratios.items()]
+            db.executemany(f"{statement} WHERE asset = :a", changes)
+        for name, (table, replaced) in rows.items():
+            table = table.reindex(columns=list(TABLES[name]))
+            table["time"] = table["time"].map(str)
+            db.execute(f"DELETE FROM {name} WHERE {replaced}")
+            marks = ", ".join("?" * table.shape[1])
+            db.executemany(f"INSERT INTO {name} VALUES ({marks})", table.itertuples(index=False))
+        times = (str(head.last), str(head.snapshot.time))
+        db.execute("DELETE FROM account")
+        db.execute(
+            "INSERT INTO account VALUES (?, ?, ?, ?, ?)",
+            (head.revision, json.dumps(head.terms), *times, save(head.snapshot.tensors)),
+        )
+
+
+@contextmanager
+def _transaction(path: Path, kind: str) -> Iterator[sqlite3.Connection]:
+    try:
+        with closing(sqlite3.connect(path, _WAIT_SECONDS, isolation_level=None)) as db:
+            db.execute(f"BEGIN {kind}")
+            yield db
+            db.execute("COMMIT")
+    except (sqlite3.Error, SafetensorError, pd.errors.DatabaseError) as error:
+        raise UserError(
+            f"Cannot use the paper account {path}: {error}. Nothing was changed. Check the path "
+            "and the free space, or restore it from a copy."
+        ) from error
+
+
+def _head(db: sqlite3.Connection, path: Path) -> Head | None:
+    if not db.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
+        return None  # which a kill during its first call leaves
+    if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION:
+        raise UserError(f"{path} is another program's database. Name a new file for the account.")
+    storage.check_format(path, db.execute("PRAGMA user_version").fetchone()[0], FORMAT)
+    revision, terms, last, decided, tensors = db.execute("SELECT * FROM account").fetchone()
+    snapshot = Snapshot(pd.Timestamp(decided), load(tensors))
+    return Head(revision, json.loads(terms), pd.Timestamp(last), snapshot)
+
+
+def _table(db: sqlite3.Connection, name: str) -> pd.DataFrame:
+    kinds = {column: "str" if column in _TEXT else "float64" for column in TABLES[name]}
+    table = pd.read_sql_query(f"SELECT * FROM {name} ORDER BY rowid", db).astype(kinds)
+    return table.assign(time=pd.to_datetime(table["time"], format="ISO8601").dt.as_unit("us"))
+
+
+def _create(db: sqlite3.Connection) -> None:
+    db.execute(f"PRAGMA application_id = {_APPLICATION}")
+    db.execute(f"PRAGMA user_version = {FORMAT}")
+    db.execute(
+        "CREATE TABLE account (revision INTEGER, terms TEXT, last TEXT, decided TEXT, state BLOB)"
+    )
+    for name, columns in TABLES.items():
+        typed = ", ".join(f"{each} {'TEXT' if each in _TEXT else 'REAL'}" for each in columns)
+        db.execute(f"CREATE TABLE {name} ({typed})")
+        db.execute(f"CREATE INDEX {name}_by_time ON {name} (time)")
