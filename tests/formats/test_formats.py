@@ -53,3 +53,15 @@ def test_a_kept_walk_forward_compares_and_trades_as_it_did(cli, kept):
     cli("resume", "run=walk")
     now, saved = (pd.read_csv(each / "equity.csv")["agent"].tolist() for each in (walk, kept))
     assert now == pytest.approx(saved, rel=1e-6) and len(set(saved)) > 10
+
+
+@pytest.mark.parametrize("kept", sorted(Path(__file__).parent.glob("v*/paper.db")))
+def test_a_kept_paper_account_goes_on_as_the_back_test_does(cli, kept):
+    # It traded the first half of this run's test period.
+    shutil.copy(kept, "paper.db")
+    run = kept.parent / "ppo_lstm"
+    assert "took 12 new bars" in cli("paper", f"run={run}", "account=paper.db", "out=paper")
+    now, saved = (
+        pd.read_csv(each / "equity.csv")["agent"] for each in (Path("paper"), run / "test")
+    )
+    assert now.tolist() == pytest.approx(saved.tolist(), rel=1e-6)

@@ -95,8 +95,8 @@ def _trial(folder: Path) -> Trial | None:
         raise UserError(f"{folder} is a run on a gymnasium env, which has no edge. Move it away.")
     if not test.exists() and (folder / "networks").is_dir():
         raise UserError(f"{folder} is one fold, with no test. Give the walk-forward's own folder.")
-    seed = settings.pop("seed")
-    return Trial(folder, settings, seed, info["data_hash"], valid, test)
+    del settings["seed"]
+    return Trial(folder, settings, config.seed, info["data_hash"], valid, test)
 
 
 def _read(path: Path) -> pd.DataFrame:
