@@ -17,6 +17,7 @@ def test_composing_modules(tmp_path):
     assert "buy_and_hold" in python(EXAMPLES / "compose_modules.py", cwd=tmp_path).stdout
 
 
+@pytest.mark.slow
 def test_a_custom_transform_from_a_script(tmp_path):
     done = python(EXAMPLES / "custom_transform.py", cwd=tmp_path)
     assert done.stderr == ""
@@ -45,6 +46,7 @@ def test_a_sweep(tmp_path):
     assert runs == [f"transforms.window.size-{w}_seed-{s}" for w in (16, 4) for s in (0, 1)]
 
 
+@pytest.mark.slow
 def test_a_custom_network_and_loss(tmp_path):
     assert python(EXAMPLES / "custom_loss.py", cwd=tmp_path).stderr == ""
     assert len(list(tmp_path.glob("runs/*_robustppo_gated/report.html"))) == 1

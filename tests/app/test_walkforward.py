@@ -156,6 +156,7 @@ def test_bad_settings_are_refused_before_anything_is_written(cli, prices, typed,
     assert not Path("bad").exists()
 
 
+@pytest.mark.slow
 def test_each_candidate_takes_the_keys_that_it_has(cli, prices):
     typed = ("loss.demonstrations=equal_weight", "loss.clip=0.1", "loss.lr=0.002")
     walk = [each for each in WALK if not each.startswith("collector")]

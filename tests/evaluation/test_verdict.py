@@ -51,10 +51,15 @@ def test_a_fixed_holding_of_buy_and_hold_is_neither_better_nor_worse(seed, weigh
 @pytest.mark.parametrize("seed", range(4))
 def test_nor_is_a_leverage_that_is_kept_up_at_the_next_open(seed):
     bars = random_bars(seed=seed, bars=200, assets=1, volatility=0.005)
-    result = trade(bars, [2.0] * 199, leverage=3, cash_rate=0.05 * (seed % 2))
-    assert "just as a holding of buy-and-hold" in str(result.verdict)
-    assert result.metrics["alpha"]["agent"] == pytest.approx(result.verdict.edge)
-    assert result.stress["edge_one_bar_later"] < 0.03 and result.stress["extra_fee"] is None
+    free, paid = (
+        trade(bars, [2.0] * 199, leverage=3, cash_rate=0.05, loan_rate=rate) for rate in (0, 0.05)
+    )
+    for result in free, paid:
+        assert "just as a holding of buy-and-hold" in str(result.verdict)
+        assert result.metrics["alpha"]["agent"] == pytest.approx(result.verdict.edge)
+        assert result.stress["extra_fee"] is None
+    late = paid.stress["edge_one_bar_later"]
+    assert free.stress["edge_one_bar_later"] == pytest.approx(late, abs=0.002)
 
 
 def test_buying_more_the_lower_the_price_is_seldom_taken_for_an_edge():

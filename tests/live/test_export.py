@@ -87,6 +87,7 @@ def test_every_loss_and_policy_exports(cli, runs):
     python("-W", "ignore", "-c", ELSEWHERE, *folders)
 
 
+@pytest.mark.slow
 def test_the_scaler_of_a_gymnasium_env_is_inside(cli):
     scaler = "{_target_:torchrl.envs.ObservationNorm,loc:1.0,scale:3.0,in_keys:[observation]}"
     small = ("env=gym", "env.id=Pendulum-v1", "frames=256", "collector.frames_per_batch=256")

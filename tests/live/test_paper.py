@@ -19,7 +19,9 @@ ACCOUNT = "account=paper.db"
 PRICES = ["open", "high", "low", "close"]
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(k, marks=[pytest.mark.slow] * (k not in ("mlp", "lstm"))) for k in KINDS]
+)
 def test_one_bar_at_a_time_is_the_back_test(cli, runs, kind):
     for row in range(FIRST, 100):
         cli("paper", f"run={runs(kind)}", ACCOUNT, upto(row), *["out=paper"] * (row in (FIRST, 99)))

@@ -40,6 +40,7 @@ def test_a_config_file_holds_the_defaults_of_its_constructor(loss):
     assert written == dataclasses.asdict(LOSSES[loss]())
 
 
+@pytest.mark.slow
 def test_every_loss_and_policy_acts_the_same_in_a_new_process(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     expected = {}
@@ -67,7 +68,7 @@ def test_a_gymnasium_env_trains_through_the_same_loop(cli, loss, policy, name):
     chosen = (f"env.id={name}", f"loss={loss}", f"policy={policy}", "validate_every=128")
     assert "A mean return of" in cli("train", "env=gym", *chosen, *sizes, "out=run")
     assert OmegaConf.load("run/config.yaml").loss.gamma == 0.99
-    assert "gymnasium env" in cli("backtest", "run=run", status=2)
+    assert "not on env=gym" in cli("backtest", "run=run", status=2)
 
 
 @pytest.mark.parametrize(

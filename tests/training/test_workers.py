@@ -94,7 +94,7 @@ def test_sync_workers_repeat_and_take_a_gymnasium_env(cli):
 @pytest.mark.parametrize(
     ("collector", "victim"),
     [
-        ("sync", "worker"),
+        pytest.param("sync", "worker", marks=slow),
         pytest.param("async", "worker", marks=slow),
         pytest.param("sync", "parent", marks=slow),
         pytest.param("async", "parent", marks=slow),

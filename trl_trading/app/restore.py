@@ -121,8 +121,6 @@ def fitted(saved: SavedPolicy, policy: Policy, specs: Specs) -> Policy:
 
 def matched(bars: Bars, saved: SavedPolicy) -> Bars:
     """The bars with the policy's assets in the policy's order."""
-    if not saved.market:
-        raise UserError("This policy was trained on a gymnasium env. Use one from a market.")
     size = pd.Timedelta(seconds=saved.market["bar_seconds"])
     if bars.bar_size != size and len(bars) > 2:
         raise UserError(

@@ -29,7 +29,9 @@ def is_gym(config: Config) -> bool:
 
 def make_source(config: Config) -> Source:
     if is_gym(config):
-        raise UserError("This works on a market, not on env=gym. Use a trading env.")
+        raise UserError(
+            "This works on a market, not on env=gym. Use a trading env, or a run on one."
+        )
     node = dict(config.data)
     targets.take(node, DataUse)
     return targets.build(node, "data", Source)
