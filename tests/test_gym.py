@@ -7,6 +7,7 @@ from stable_baselines3.common.env_checker import check_env as check_for_sb3
 import trl_trading as tt
 import trl_trading.gym
 from tests.helpers import frame, random_frame
+from trl_trading.transforms import market_feature
 
 ID = "trl_trading/Trading-v0"
 BARE = ["transforms.window=null", "transforms.indicators=null", "env.fee=0", "env.cash=1000"]
@@ -84,3 +85,9 @@ def test_a_function_gets_the_back_test_and_the_verdict(tmp_path):
 def test_keys_without_effect_are_refused(override):
     with pytest.raises(tt.UserError, match="no effect"):
         gymnasium.make(ID, overrides=[override])
+
+
+def test_a_leak_is_refused():
+    leak = market_feature(lambda bars: bars["close"].pct_change().shift(-1))(name="leak")
+    with pytest.raises(tt.UserError, match="leak"):
+        trl_trading.gym.backtest(lambda seen: np.ones(3), bars=random_frame(), transforms=[leak])

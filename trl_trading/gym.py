@@ -14,7 +14,7 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase, Transform
 
 from trl_trading import keys
-from trl_trading.app import backtesting, folders, parts, scope, sources
+from trl_trading.app import auditing, backtesting, folders, parts, scope, sources
 from trl_trading.app.config import Config, compose
 from trl_trading.app.overrides import key_of
 from trl_trading.data import Bars
@@ -53,7 +53,10 @@ class _View:
         return {key: step[key].numpy(force=True).flatten() for key in (keys.BAR, keys.EQUITY)}
 
     def act(self, step: TensorDictBase, action: Any) -> TensorDictBase:
-        values, specs = np.asarray(action, dtype=float), self.specs
+        try:
+            values, specs = np.asarray(action, dtype=float), self.specs
+        except (TypeError, ValueError):
+            raise UserError(f"{action!r} is not an array. Return the action alone.") from None
         is_valid = np.isin(values, range(specs.choices)) if specs.choices else np.isfinite(values)
         if values.size != len(step) * specs.actions or not is_valid.all():
             raise UserError(f"The action {action} is not of {self.actions}. Check the agent.")
@@ -80,11 +83,13 @@ class _Accounts(_View):
         if render_mode not in (None, *_METADATA["render_modes"]):
             raise UserError(f"render_mode={render_mode!r} is not supported. Use 'rgb_array'.")
         config = _config(overrides, f"env.num_envs={count}")
-        super().__init__(parts.make_env(config, split, bars=bars, transforms=transforms))
+        super().__init__(_audited_env(config, split, bars, transforms))
         self.step = self.env.reset()
         self.sketches = [Sketch(self.base.bars) for _ in range(count * bool(render_mode))]
 
-    def restart(self, random: np.random.Generator) -> None:
+    def restart(self, random: np.random.Generator, options: dict[str, Any] | None) -> None:
+        if options:
+            raise UserError("reset takes no options. Give the env overrides when you make it.")
         self.env.set_seed(int(random.integers(2**62)))
         self.step = self.env.reset()
         self._sketch()
@@ -126,7 +131,7 @@ class TradingGym(gymnasium.Env):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
-        self._accounts.restart(self.np_random)
+        self._accounts.restart(self.np_random, options)
         return self._seen()
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
@@ -159,10 +164,8 @@ class TradingVectorGym(VectorEnv):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
-        if options:
-            raise UserError("reset takes no options: accounts restart by themselves. Drop them.")
         super().reset(seed=seed)
-        self._accounts.restart(self.np_random)
+        self._accounts.restart(self.np_random, options)
         self._ended[:] = False
         return self._seen()
 
@@ -193,10 +196,12 @@ def backtest(
     Args:
         overrides: those of the env that it was trained on. With "out=..." it writes.
     """
+    if not all(isinstance(each, str) for each in overrides):
+        raise UserError("Give each override by itself, as in backtest(agent, *overrides).")
     out = [each for each in overrides if key_of(each) == "out"]
     config = _config([each for each in overrides if each not in out], *out)
     folder = None if config.out is None else folders.choose(config.out, "", result.FILES)
-    view = _View(parts.make_env(config, "test", bars=bars, transforms=transforms))
+    view = _View(_audited_env(config, "test", bars, transforms))
     outcome = evaluate(
         lambda step: view.act(step, agent(view.observe(step)[0])),
         view.env,
@@ -205,6 +210,15 @@ def backtest(
     if folder is not None:
         backtesting.write(outcome, folder, config, "Back-test")
     return outcome
+
+
+def _audited_env(
+    config: Config, split: str, bars: Data, transforms: Sequence[Transform]
+) -> EnvBase:
+    panel = sources.make_bars(config, bars)
+    if config.audit:
+        auditing.before_training(config, panel, transforms)
+    return parts.make_env(config, split, bars=panel, transforms=transforms)
 
 
 def _config(overrides: Sequence[str], *own: str) -> Config:

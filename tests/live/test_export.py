@@ -8,7 +8,7 @@ from tensordict import TensorDict
 from torchrl.envs import ExplorationType, set_exploration_type
 
 import trl_trading as tt
-from tests.helpers import python
+from tests.helpers import ROOT, python
 from tests.live.common import scramble
 from tests.losses.parts import LOSSES, POLICIES, settings
 from trl_trading.app.runs import saved_config
@@ -72,6 +72,10 @@ def test_exports_act_the_same_without_this_package(cli, runs):
     assert inputs["returns"]["shape"] == ["batch", 3, 8, 1] and inputs["memory"]["shape"][1] == 16
     assert inputs["returns"]["normalised_inside"] and not inputs["account"]["normalised_inside"]
     assert [each["name"] for each in described["outputs"]] == ["action", "next_memory"]
+    assert inputs["indicators"]["features"][0] == "macd"
+    assert not any(
+        str(ROOT).encode() in file.read_bytes() for file in Path("lstm").glob("policy.*")
+    )
     assert described["assets"] == ["A", "B", "C"]
     assert "already holds" in cli("export", f"run={runs('mlp')}", "out=mlp", status=2)
 

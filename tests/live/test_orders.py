@@ -125,6 +125,8 @@ def test_other_bars_and_missing_features_are_refused(cli, run):
     cli("train", *small, "data.path=prices.csv", "data.features=[extra]", "out=seeing")
     blind = upto(99, TABLE.drop(columns="extra"))
     assert "no numeric column 'extra'" in cli("orders", "run=seeing", blind, status=2)
+    stopped = TABLE.assign(extra=TABLE["extra"].where(TABLE["time"] < TIMES[90]))
+    assert "extra is empty after 2021-04-03" in cli("orders", "run=seeing", upto(99, stopped))
 
 
 @pytest.mark.parametrize(
@@ -133,7 +135,10 @@ def test_other_bars_and_missing_features_are_refused(cli, run):
         ("asset,quantity\ncash,1\nZ,1\n", "holds Z, for which the policy has no price"),
         ("asset,quantity\nA,1\n", "no row for cash"),
         ("asset,quantity\ncash,1000\nA,-1\n", "is short of A"),
-        ("asset,quantity\ncash,1\nA,some\n", "'A, some' is not an asset and a number"),
+        ("asset,quantity\ncash,1\nA,some\n", "'A,some' is not an asset and its units"),
+        ("asset,quantity\ncash,25,000\n", "'cash,25,000' is not"),
+        ("asset,quantity\ncash,1\nA,40%\n", "'A,40%' is not"),
+        ("asset,quantity\ncash,1\nA,$5000\n", "'A,$5000' is not"),
         ("asset,quantity\ncash,0\n", "nothing to trade with"),
         ("cash,1\n", "no column of quantities"),
         ("", "held.csv"),
@@ -148,7 +153,9 @@ def test_bad_holdings_are_refused(cli, run, text, message):
     "content",
     [
         "\ufeffAsset;Quantity\r\nCash;50.000,50\r\nB;12,5\r\n;\r\n".encode(),
-        'Symbol\tName\tShares\nB\tBee\t10\nB\tBee\t2.5\ncash\t\t"$50,000.50"\n'.encode("utf-16"),
+        "Mine, today\nName\tSymbol\tShares\nBee\tB\t10\nBee\tB\t2.5\n\tcash\t$50,000.50\n".encode(
+            "utf-16"
+        ),
         "xlsx",
     ],
 )

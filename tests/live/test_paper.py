@@ -12,7 +12,19 @@ import pytest
 import trl_trading as tt
 from tests.app.interrupt import started
 from tests.helpers import python
-from tests.live.common import FIRST, KINDS, START, TABLE, TIMES, assert_same, records, upto
+from tests.live.common import (
+    FIRST,
+    KINDS,
+    SMALL,
+    START,
+    STOP,
+    TABLE,
+    TIMES,
+    WHOLE,
+    assert_same,
+    records,
+    upto,
+)
 from trl_trading.live import store
 
 ACCOUNT = "account=paper.db"
@@ -71,6 +83,44 @@ def test_a_split_or_a_dividend_leaves_the_value_right(cli, runs, kind, factor):
     assert f"A was re-adjusted by a factor of {factor}," in said and "Past bars" not in said
     assert_same("paper", tt.backtest(runs(kind)))
     assert "re-adjusted" not in cli(*paper)
+
+
+@pytest.mark.parametrize("late", [1, 3])
+def test_a_split_that_is_adjusted_late_gives_the_units_that_were_due(cli, run, late):
+    # A splits in four on bar 92, which the vendor first shows as a fall.
+    raw, before = TABLE.copy(), (TABLE["asset"] == "A") & (TABLE["time"] < TIMES[92])
+    raw.loc[before, PRICES] *= 4
+    cli("paper", run, ACCOUNT, START, upto(91 + late, raw))
+    equity, positions = records("paper.db", "equity", "positions")
+    held = positions.set_index(["asset", "time"])["quantity"]["A", str(TIMES[91])]
+    assert "Past bars" not in cli("paper", run, ACCOUNT, upto(91 + late))
+    close = TABLE[TABLE["asset"] == "A"].set_index("time")["close"][TIMES[92 : 92 + late]]
+    gained = records("paper.db", "equity")[0]["equity"] - equity["equity"]
+    assert held > 0 and gained.tolist() == pytest.approx([0] * 4 + (3 * held * close).tolist())
+    cli("paper", run, ACCOUNT, "out=paper")
+    assert pd.read_csv("paper/equity.csv")["agent"].pct_change().abs().max() < 0.1
+
+
+def test_a_held_asset_that_has_left_the_file_is_refused(cli, run):
+    cli("paper", run, ACCOUNT, START, upto(91))
+    without = upto(92, TABLE[TABLE["asset"] != "A"])
+    assert "holds A, for which the data has no price" in cli(
+        "paper", run, ACCOUNT, without, status=2
+    )
+
+
+def test_another_assets_file_is_refused_and_a_runs_own_end_is_not_kept(cli):
+    for name in "AB":
+        WHOLE[WHOLE["asset"] == name].to_csv(f"{name}.csv", index=False)
+    cli("train", *SMALL.split(), "data.path=A.csv", "data.end=2021-04-01", "out=one")
+    assert "close of 2021-04-13" in cli("paper", "run=one", ACCOUNT)
+    assert "another asset's" in cli("paper", "run=one", ACCOUNT, "data.path=B.csv", status=2)
+
+
+def test_a_line_that_adds_an_overlay_can_run_every_day(cli, runs, run):
+    for row in 93, 99:
+        cli("paper", run, ACCOUNT, START, upto(row), *STOP.split(), "out=paper")
+    assert_same("paper", tt.backtest(runs("mlp"), *STOP.split()))
 
 
 @pytest.mark.parametrize("change", ["corrected", "dropped"])

@@ -89,6 +89,7 @@ def show_orders(desk: Desk) -> pd.DataFrame:
     """Print the orders for after the newest bar, with any warning about the data."""
     base, orders = desk.base, desk.orders()
     checks.warn_if_stale(base.bars)
+    checks.warn_if_lapsed(desk.env)
     checks.warn_if_strange(desk.env, desk.step)
     state, when = base.state, "at that close" if base.broker.fill == "close" else "at the next open"
     console.say(

@@ -37,6 +37,8 @@ def launch(
     typed = [protect(each, sweeping) for each in overrides]
     if value_of(overrides, "candidates"):  # each takes the keys that it has, later
         typed = [f"++{each}" if each.startswith("loss.") else each for each in typed]
+    if value_of(overrides, "account"):  # it keeps what its first call added
+        typed = [f"+{each}" if each.startswith("+transforms.") else each for each in typed]
     primary = _primary(name, overrides)
     flags = ["--cfg", show] if show else []
     if config_dir is not None:
@@ -75,6 +77,8 @@ def _primary(name: str, overrides: list[str]) -> str:
         from trl_trading.live import store
 
         saved = vars(saved_config(str(value_of(overrides, "run"))))
+        if "account" in arguments and "end" in saved["data"]:  # these want the newest bar
+            saved = saved | {"data": saved["data"] | {"end": None}}
         if "account" in arguments and (account := value_of(overrides, "account")):
             head, _ = store.read(Path(account).expanduser())
             saved = saved | (head.terms["settings"] if head else {})

@@ -15,7 +15,7 @@ from trl_trading.evaluation.result import as_text
 from trl_trading.live import store
 from trl_trading.live.desk import Desk
 from trl_trading.live.holdings import read_holdings
-from trl_trading.live.paper import Update
+from trl_trading.live.paper import RESTATED, Update
 from trl_trading.policies import Policy
 from trl_trading.transforms import AccountHistory, Feedback, MarketFeature
 
@@ -56,10 +56,10 @@ def _from_holdings(saved: SavedPolicy, config: Config, holdings: str | None) -> 
 
 
 def _from_account(saved: SavedPolicy, config: Config, path: Path) -> Desk:
-    head, tables = store.read(path, "bars")
+    head, tables = store.read(path, *RESTATED)
     if head is None:
         raise UserError(f"There is no paper account at {path}. Start one with `paper`.")
-    update = Update(desks.resumed_desk(saved, config, path, head), head, tables["bars"])
+    update = Update(desks.resumed_desk(saved, config, path, head), head, tables)
     update.warn()
     if update.new_bars:
         console.say("The account is behind the data. These orders follow what `paper` will record.")

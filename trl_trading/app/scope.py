@@ -18,7 +18,7 @@ _UNUSED = {
     "orders run=": (*_LIVE, "data.index"),
     "orders run= holdings=": (*_LIVE, "data.index", "env.cash", "env.holdings"),
     "paper run=": _LIVE,
-    "Trading-v0": (*_LEARNING, "seed", "out"),
+    "Trading-v0": (*_BUDGET, "loss*", "policy*", "seed", "out"),
     "backtest run=": (*_SAVED, "transforms.reward*"),
     "backtest actions=": _GIVEN,
     "resume run=": ("out", "audit"),

@@ -57,4 +57,7 @@ def make_periods(config: Config, bars: Bars) -> Periods:
 def make_index(config: Config) -> Bars | None:
     if (path := data_use(config).index) is None:
         return None
-    return load_bars(path, stamp=config.data.get("stamp", "start"), bar=config.data.get("bar"))
+    try:
+        return load_bars(path, stamp=config.data.get("stamp", "start"), bar=config.data.get("bar"))
+    except UserError as error:
+        raise UserError(f"data.index: {error} Or do without it: data.index=null.") from error

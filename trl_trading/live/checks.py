@@ -11,7 +11,7 @@ from trl_trading import keys
 from trl_trading.data import Bars, clock
 from trl_trading.envs.wrapping import pipeline, trading_env
 from trl_trading.errors import UserError
-from trl_trading.transforms import MarketFeature, Normalize
+from trl_trading.transforms import Columns, MarketFeature, Normalize
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,12 @@ def check_history(env: EnvBase, row: int, trained_from: pd.Timestamp) -> None:
     base = trading_env(env)
     needs = {"The pipeline": int(base.plan.starts[0]) + 1}
     if base.bars.times[0] > trained_from:
-        features = (each for each in pipeline(env) if isinstance(each, MarketFeature))
+        features = [each for each in pipeline(env) if isinstance(each, MarketFeature)]
+        for each in (each for each in features if not each.known[row]):
+            raise UserError(
+                f"The feature {each.name!r} has no value at {base.bars.label(row)}: too short a "
+                "history, or an empty column. Use data that starts earlier and has it."
+            )
         needs |= {f"The feature {f.name!r}": f.lookback + (f.window or 1) - 1 for f in features}
     who, most = max(needs.items(), key=lambda item: item[1])
     if most > row + 1:
@@ -40,6 +45,17 @@ def warn_if_stale(bars: Bars) -> None:
             f"The data is stale: its newest bar, {bars.label(-1)}, is {age / clock.DAY:,.0f} days "
             "old. Download newer bars."
         )
+
+
+def warn_if_lapsed(env: EnvBase) -> None:
+    """Name the columns that have been empty for longer than ever before."""
+    bars = trading_env(env).bars
+    for name in (
+        name for each in pipeline(env) if isinstance(each, Columns) for name in each.names
+    ):
+        filled = np.flatnonzero(~np.isnan(bars.array(name)).all(1))
+        if len(filled) > 1 and len(bars) - filled[-1] > np.diff(filled).max():
+            log.warning(f"{name} is empty after {bars.label(filled[-1])}, so that value is used.")
 
 
 def warn_if_strange(env: EnvBase, step: TensorDictBase) -> None:

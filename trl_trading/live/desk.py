@@ -43,11 +43,12 @@ class Desk:
         """Make a new account's first decision."""
         self._decide(self.step)
 
-    def restore(self, snapshot: Snapshot, ratios: np.ndarray) -> None:
+    def restore(self, snapshot: Snapshot, ratios: np.ndarray, owed: np.ndarray) -> None:
         """Go on from a snapshot of the env's first bar.
 
         Args:
             ratios: `[asset]`, the factor by which the vendor has rescaled past prices since.
+            owed: `[asset]`, units to add after that, for a split that the vendor showed late.
         """
         tensors = TensorDict(snapshot.tensors, device=self.base.device).unflatten_keys("/")
         now, ratio = self.base.state, self.base.market.tensor(ratios)
@@ -59,9 +60,12 @@ class Desk:
         if state.entry is not None and state.stopped_at is not None:
             stopped_at = torch.where(state.stopped_at < 0, -1, state.stopped_at + shift)
             state = state._replace(entry=state.entry * ratio, stopped_at=stopped_at)
+        if owed.any():
+            state = _credited(state, self.base.market.tensor(owed))
         self.base.adopt(state)
         self.step = TensorDict(tensors["step"].to_dict(), [1], self.base.device)
         self.step.update({keys.BAR: state.bar, keys.POSITION: state.position})
+        self.step.set(keys.EQUITY, state.equity)
         for number, transform in self._remembering():
             if (memory := tensors.get(("transforms", number), None)) is not None:
                 transform.load_state_dict(memory.to_dict(), strict=False)
@@ -115,6 +119,7 @@ class Desk:
             **{name: v for name in ("stop", "take") if (v := getattr(asked, name)) is not None},
         }
         table = pd.DataFrame({name: v[0].numpy(force=True) + 0.0 for name, v in columns.items()})
+        table.loc[table["quantity"] == 0, table.columns.intersection(["stop", "take"])] = np.nan
         if not base.broker.short:
             table["target_weight"] = table["target_weight"].clip(lower=0)
         table.loc[~base.market.listed[row], "price"] = np.nan
@@ -139,6 +144,15 @@ class Desk:
             for number, each in enumerate(pipeline(self.env))
             if not is_shipped(each) and not hasattr(each, "frozen_copy")
         ]
+
+
+def _credited(state: State, units: Tensor) -> State:
+    position = state.position + units
+    equity = state.equity + (units * state.price).sum(-1, keepdim=True)
+    if state.entry is not None:  # what was paid stays the same
+        diluted = (position * state.position > 0) & (units != 0)
+        state = state._replace(entry=state.entry * (state.position / position).where(diluted, 1.0))
+    return state._replace(position=position, equity=equity, peak=state.peak.maximum(equity))
 
 
 def real_units(bars: Bars, row: int) -> np.ndarray:

@@ -16,7 +16,7 @@ from trl_trading import keys, storage
 from trl_trading.errors import UserError
 from trl_trading.policies import Policy
 from trl_trading.policies.specs import Key
-from trl_trading.transforms import Normalize
+from trl_trading.transforms import Columns, Indicators, Normalize
 
 FORMAT = 1
 FILES = ("policy.pt2", "policy.onnx", "export.json")
@@ -50,6 +50,7 @@ class Plain(nn.Module):
 
     Attributes:
         inputs: an example of each, by name.
+        sources: the transform that writes each.
         scaled: the names of those that are normalised inside.
     """
 
@@ -60,6 +61,7 @@ class Plain(nn.Module):
         self.scalers = nn.ModuleList(_scalers(key, transforms) for key in self._keys)
         self.inputs = {_name(key): torch.zeros(2, *s) for key, s in specs.observations.items()}
         self.scaled = {n for n, s in zip(self.inputs, self.scalers, strict=True) if len(s)}  # type: ignore[arg-type]
+        self.sources = {_name(key): each for each in transforms for key in each.out_keys or ()}
         self.outputs = [keys.ACTION]
         if specs.assets is not None:
             self.inputs[keys.TRADABLE] = torch.ones(2, specs.assets, dtype=torch.bool)
@@ -89,6 +91,8 @@ def export(plain: Plain, folder: Path, described: dict[str, Any]) -> None:
         noisy.setLevel(logging.ERROR)
         with torch.no_grad(), warnings.catch_warnings(action="ignore"):
             program = torch.export.export(plain.eval(), examples, dynamic_shapes=shapes)
+            for node in program.graph.nodes:  # it would show the paths of this installation
+                node.meta.pop("stack_trace", None)
             torch.export.save(program, archive)
             names: Any = {"input_names": list(plain.inputs), "output_names": plain.outputs}
             model = torch.onnx.export(program, verbose=False, **names)
@@ -106,20 +110,22 @@ def export(plain: Plain, folder: Path, described: dict[str, Any]) -> None:
     with torch.no_grad():
         outputs = dict(zip(plain.outputs, plain(*examples), strict=True))
     inputs = [
-        _describe(name, value) | {"normalised_inside": name in plain.scaled}
+        _describe(name, value, plain.sources.get(name))
+        | {"normalised_inside": name in plain.scaled}
         for name, value in plain.inputs.items()
     ]
     content = {"inputs": inputs, "outputs": [_describe(*pair) for pair in outputs.items()]}
     storage.write_json(folder / "export.json", {"format": FORMAT, **content, **described})
 
 
-def _describe(name: str, value: Tensor) -> dict[str, Any]:
-    return {
-        "name": name,
-        "shape": ["batch", *value.shape[1:]],
-        "dtype": str(value.dtype).removeprefix("torch."),
-        "meaning": _MEANINGS.get(name, "what the transform of this name computes"),
-    }
+def _describe(name: str, value: Tensor, source: Transform | None = None) -> dict[str, Any]:
+    kind = str(value.dtype).removeprefix("torch.")
+    described = {"name": name, "shape": ["batch", *value.shape[1:]], "dtype": kind}
+    if source is None:
+        return described | {"meaning": _MEANINGS.get(name, "the env's observation")}
+    meaning = " ".join((type(source).__doc__ or "").partition("Args:")[0].split()[:80])
+    named = {"features": source.names} if isinstance(source, Columns | Indicators) else {}
+    return described | {"transform": type(source).__name__, "meaning": meaning, **named}
 
 
 def _name(key: Key) -> str:

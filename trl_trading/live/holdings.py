@@ -1,6 +1,7 @@
 """Reading what a user holds."""
 
 import json
+import re
 from pathlib import Path
 
 import pandas as pd
@@ -11,6 +12,7 @@ from trl_trading.data.files import SHEETS
 from trl_trading.data.numbers import decimal_mark, parse_numbers
 from trl_trading.errors import UserError
 from trl_trading.live.desk import real_units
+from trl_trading.options import suggest
 
 _QUANTITY = ("quantity", "qty", "shares", "units", "position")
 _FORM = "It should have the columns asset and quantity, and a row named cash."
@@ -27,7 +29,7 @@ def read_holdings(path: Path, bars: Bars, short: bool) -> tuple[float, dict[str,
     if unknown := [asset for asset in held.index if asset not in close]:
         raise UserError(
             f"{path} holds {', '.join(unknown)}, for which the policy has no price. Add it to the "
-            "data if the policy knows it, or else leave it out of the holdings."
+            f"data, or leave it out. {suggest(unknown[0], [str(name) for name in close.index])}"
         )
     if not short and (held < 0).any():
         raise UserError(
@@ -53,16 +55,20 @@ def _quantities(path: Path) -> pd.Series:
     if not is_header.any():
         raise UserError(f"{path} has no column of quantities. {_FORM}")
     header, rows = rows[is_header].iloc[0], rows[is_header.cummax() & ~is_header]
-    assets = [c for c, label in header.items() if names.role(label) == "asset"]
+    labels = header.sort_values(key=lambda texts: texts.map(names.plain) == "name", kind="stable")
+    assets = [c for c, label in labels.items() if names.role(label) == "asset"]
     if not assets:
         raise UserError(f"{path} has no column of assets. {_FORM}")
     quantity = next(c for name in _QUANTITY for c, v in header.items() if names.plain(v) == name)
     rows = rows[(rows[[assets[0], quantity]] != "").any(axis="columns")]
     cells = rows[quantity]
     numbers, _ = parse_numbers(cells, decimal_mark(cells.tolist(), separator, str(path)))
-    if (bad := numbers.isna() | (rows[assets[0]] == "")).any():
-        line = ", ".join(rows[bad].iloc[0])
-        raise UserError(f"In {path}, {line!r} is not an asset and a number. Correct that row.")
+    is_money = cells.str.contains(names.CURRENCY) & (rows[assets[0]].str.lower() != "cash")
+    spills = (rows.loc[:, header == ""] != "").any(axis="columns") & (header.iloc[0] != "")
+    bad = numbers.isna() | (rows[assets[0]] == "") | cells.str.contains("%") | is_money | spills
+    if bad.any():
+        line = separator.join(rows[bad].iloc[0]).rstrip(separator)
+        raise UserError(f"In {path}, {line!r} is not an asset and its units. Correct that row.")
     return numbers.groupby(rows[assets[0]].str.removeprefix("'")).sum()
 
 
@@ -71,7 +77,8 @@ def _rows(path: Path) -> tuple[pd.DataFrame, str]:
         return pd.read_excel(path, header=None, dtype=str, na_filter=False, engine="calamine"), ","
     content = path.read_bytes()
     encoding = json.detect_encoding(content)
-    separator = max(";\t|,", key=content.decode(encoding).partition("\n")[0].count)
+    header = re.search(f"(?i).*({'|'.join(_QUANTITY)}).*", content.decode(encoding))
+    separator = max(",;\t|", key=(header[0] if header else "").count)
     options = {"header": None, "names": range(32), "dtype": str, "na_filter": False}
     rows = pd.read_csv(path, sep=separator, encoding=encoding, **options)  # type: ignore[call-overload]
     return rows.loc[:, (rows.fillna("") != "").any()], separator

@@ -10,11 +10,13 @@ import pandas as pd
 from trl_trading.data import Bars
 from trl_trading.envs import TradingEnv
 from trl_trading.envs.journal import Track
+from trl_trading.errors import UserError
 from trl_trading.live import store
-from trl_trading.live.desk import Desk
-from trl_trading.live.revisions import Revisions, find_revisions
+from trl_trading.live.desk import Desk, Snapshot
+from trl_trading.live.revisions import Adjustment, find_revisions, restate
 
 log = logging.getLogger(__name__)
+RESTATED = ("bars", "fills", "positions", "equity")
 _BARS_BEFORE = 20  # recorded from before the start, to tell a split from a correction
 
 
@@ -23,20 +25,20 @@ class Update:
 
     Args:
         desk: at the account's last decision, or at the first bar of a new account.
-        seen: its table of bars.
+        tables: those in `RESTATED`, as `store.read` gives them.
     """
 
-    def __init__(self, desk: Desk, head: store.Head | None, seen: pd.DataFrame | None) -> None:
-        self.desk, self.head, self.bars = desk, head, desk.base.bars
-        self.revisions = Revisions(pd.Series(1.0, list(self.bars.assets)), pd.DataFrame())
-        self._decisions = []
-        if head is None or seen is None:
+    def __init__(
+        self, desk: Desk, head: store.Head | None, tables: dict[str, pd.DataFrame]
+    ) -> None:
+        self.desk, self.head, self.bars, self._tables = desk, head, desk.base.bars, dict(tables)
+        self.adjustments: list[Adjustment] = []
+        self.changed, self._decisions = pd.DataFrame(), []
+        if head is None:
             desk.begin()
             self._decisions.append(desk.orders())
         else:
-            self.revisions = find_revisions(seen, self.bars)
-            desk.restore(head.snapshot, self.revisions.ratios.to_numpy())
-        self._seen_from = None if seen is None else seen["time"].min()
+            self._restore(head.snapshot)
         self.snapshot = desk.snapshot()
         for _ in desk.advance():
             self._decisions.append(desk.orders())
@@ -50,56 +52,77 @@ class Update:
         last = self.bars.times[self.track.rows.start] if self.head is None else self.head.last
         return int((self.bars.times > last).sum())
 
-    @property
-    def rescaled(self) -> pd.Series:
-        return self.revisions.ratios[self.revisions.ratios != 1]
-
     def warn(self) -> None:
-        for asset, ratio in self.rescaled.items():
+        for asset, ratio, _ in self.adjustments:
             log.warning(
                 f"The history of {asset} was re-adjusted by a factor of {ratio:.6g}, as after a "
                 "split or a dividend. Its position is rescaled to keep its value."
             )
-        if len(changed := self.revisions.changed):
-            time, asset = changed.iloc[0]
+        if len(self.changed):
+            time, asset = self.changed.iloc[0]
             log.warning(
-                f"Past bars have changed since the account saw them: {len(changed):,}, from "
+                f"Past bars have changed since the account saw them: {len(self.changed):,}, from "
                 f"{asset} at {str(time).removesuffix(' 00:00:00')}. Its past fills stand."
             )
 
-    def save(self, path: Path, terms: dict[str, Any], steps_before: int) -> None:
+    def save(self, path: Path, terms: dict[str, Any]) -> None:
         """Raises `store.Overtaken` if the account is no longer the one that was read."""
         head, bars, track = self.head, self.bars, self.track
-        if head and not (self.new_bars or len(self.rescaled) or len(self.revisions.changed)):
+        if head and not (self.new_bars or self.adjustments or len(self.changed)):
             return
         times = bars.times[track.rows]
-        since = self._seen_from or bars.times[max(track.rows.start - _BARS_BEFORE, 0)]
-        if head is not None and self.revisions.changed.empty:
-            since = head.last
-        since = max(since, bars.times[0])
-        seen = bars.to_frame()
+        step = int((self._tables["equity"]["time"] < times[0]).sum()) if head else 0
         equity = pd.DataFrame({"time": times, "equity": track.equity, "gross": track.gross})
         row, column = np.nonzero(self._positions)
         held = {"time": times[row], "asset": np.array(bars.assets)[column]}
         positions = pd.DataFrame(held).assign(quantity=self._positions[row, column])
         decisions = pd.concat([self.desk.orders()[:0], *self._decisions])
-        fills = track.orders.assign(step=track.orders["step"] + steps_before)
-        rows = {
-            "bars": (seen[seen["time"] >= since], f"time >= '{since}'"),
+        adjustments = pd.DataFrame(self.adjustments, columns=list(Adjustment._fields))
+        rows = [(name, "1", self._tables[name]) for name in RESTATED if self.adjustments]
+        rows += [
+            ("bars", *self._seen()),
             # Between two decisions, the bars since the first are traded again.
-            "equity": (equity, f"time >= '{times[0]}'"),
-            "positions": (positions, f"time >= '{times[0]}'"),
-            "fills": (fills, f"step >= {steps_before}"),
-            "decisions": (decisions.assign(time=pd.to_datetime(decisions["decided_at"])), "0"),
-            "adjustments": (
-                self.rescaled.rename_axis("asset").reset_index(name="ratio").assign(time=times[-1]),
-                "0",
-            ),
-        }
+            ("equity", f"time >= '{times[0]}'", equity),
+            ("positions", f"time >= '{times[0]}'", positions),
+            ("fills", f"step >= {step}", track.orders.assign(step=track.orders["step"] + step)),
+            ("decisions", "0", decisions.assign(time=pd.to_datetime(decisions["decided_at"]))),
+            ("adjustments", "0", adjustments.assign(time=times[-1])),
+        ]
         revision = (head.revision if head else 0) + 1
-        store.write(
-            path, store.Head(revision, terms, times[-1], self.snapshot), self.rescaled, rows
-        )
+        store.write(path, store.Head(revision, terms, times[-1], self.snapshot), rows)
+
+    def _restore(self, snapshot: Snapshot) -> None:
+        assets, seen, base = list(self.bars.assets), self._tables["bars"], self.desk.base
+        held = snapshot.tensors["state/position"][0].numpy() != 0
+        if (unpriced := held & ~base.market.listed[int(base.state.bar)]).any():
+            name = assets[unpriced.argmax()]
+            raise UserError(f"The account holds {name}, for which the data has no price. Add it.")
+        self.adjustments, self.changed = find_revisions(seen, self.bars)
+        if len(assets) == 1 and len(self.changed) > max(len(seen) / 2, 3):
+            raise UserError(
+                f"Most of these bars differ from those of {assets[0]} that the account has seen, "
+                "so they seem to be another asset's. Check data.path."
+            )
+        ratios, owed = np.ones(len(assets)), np.zeros(len(assets))
+        for each in self.adjustments:
+            index, units = assets.index(each.asset), restate(self._tables, each)
+            if each.until > snapshot.time:
+                ratios[index] = each.ratio
+            else:
+                owed[index] = units
+        self.desk.restore(snapshot, ratios, owed)
+
+    def _seen(self) -> tuple[str, pd.DataFrame]:
+        """Which recorded bars to delete, and the bars to record."""
+        now = self.bars.to_frame()
+        if self.head is None:
+            since = self.bars.times[max(self.track.rows.start - _BARS_BEFORE, 0)]
+            return "0", now[now["time"] >= since]
+        if self.changed.empty and not self.adjustments:
+            return "0", now[now["time"] > self.head.last]
+        old = self._tables["bars"]
+        gone = (old["time"] < self.bars.times[0]) | ~old["asset"].isin(now["asset"].unique())
+        return "1", pd.concat([old[gone], now[now["time"] >= old["time"].min()]])
 
 
 def recorded(tables: dict[str, pd.DataFrame], env: TradingEnv) -> tuple[Track, np.ndarray]:

@@ -29,12 +29,6 @@ TABLES = {
     "equity": ("time", "equity", "gross"),
     "adjustments": ("time", "asset", "ratio"),
 }
-_RESCALE = (
-    "UPDATE bars SET open = open * :r, high = high * :r, low = low * :r, close = close * :r,"
-    " volume = volume / :r",
-    "UPDATE fills SET quantity = quantity / :r, ordered = ordered / :r, price = price * :r",
-    "UPDATE positions SET quantity = quantity / :r",
-)
 
 
 @dataclass(frozen=True)
@@ -66,14 +60,11 @@ def read(path: Path, *tables: str) -> tuple[Head | None, dict[str, pd.DataFrame]
         return head, {name: _table(db, name) for name in tables if head is not None}
 
 
-def write(
-    path: Path, head: Head, ratios: pd.Series, rows: dict[str, tuple[pd.DataFrame, str]]
-) -> None:
+def write(path: Path, head: Head, rows: list[tuple[str, str, pd.DataFrame]]) -> None:
     """Record one call, whole or not at all.
 
     Args:
-        ratios: by asset, the factor that brings recorded prices to the vendor's present scale.
-        rows: by table, the rows to add, and an SQL condition for those that they replace.
+        rows: a table's name, an SQL condition for rows to delete from it, and rows to add.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     with _transaction(path, "IMMEDIATE") as db:
@@ -81,10 +72,7 @@ def write(
             _create(db)
         if head.revision != (before.revision if before else 0) + 1:
             raise Overtaken
-        for statement in _RESCALE:
-            changes = [{"a": asset, "r": ratio} for asset, ratio in ratios.items()]
-            db.executemany(f"{statement} WHERE asset = :a", changes)
-        for name, (table, replaced) in rows.items():
+        for name, replaced, table in rows:
             table = table.reindex(columns=list(TABLES[name]))
             table["time"] = table["time"].map(str)
             db.execute(f"DELETE FROM {name} WHERE {replaced}")
@@ -101,7 +89,7 @@ def write(
 @contextmanager
 def _transaction(path: Path, kind: str) -> Iterator[sqlite3.Connection]:
     try:
-        with closing(sqlite3.connect(path, _WAIT_SECONDS, isolation_level=None)) as db:
+        with closing(sqlite3.connect(path.absolute(), _WAIT_SECONDS, isolation_level=None)) as db:
             db.execute(f"BEGIN {kind}")
             yield db
             db.execute("COMMIT")

@@ -64,6 +64,7 @@ class MarketFeature(Observation):
         values = self._as_array(self.compute(env.bars), env.bars)
         if scaler is not None:
             values = scaler.standardize(self.name, values, env.period.fit, self.pairwise)
+        self.known = ~np.isnan(values).reshape(len(values), -1).all(1)  # by bar
         self._table = torch.from_numpy(self._lay_out(values)).to(env.device)
         self._features, self._source = values.shape[1:], (env.bars, statistics)
 

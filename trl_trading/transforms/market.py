@@ -19,7 +19,7 @@ _MOST_VALUES = 2**28
 
 @checked
 class ReturnWindow(MarketFeature):
-    """Each asset's last `size` log returns. No account trades before there are that many."""
+    """Each asset's last `size` log returns, oldest first. Trading waits for that many."""
 
     def __init__(self, size: Count = 8, name: str = "returns") -> None:
         super().__init__(name, window=size)
