@@ -88,7 +88,7 @@ def test_a_run_ends_with_the_verdict_of_its_back_test(cli):
 @pytest.mark.slow
 @pytest.mark.parametrize("market", ["noise", "planted"])
 def test_a_real_sweep_finds_an_edge_only_where_there_is_one(cli, market):
-    grid = ("loss=pathwise,ppo", "seed=0,1", "frames=200000", "env.short=true")
+    grid = ("loss=pathwise,ppo", "seed=0,1", "frames=100000", "env.short=true", "data.bars=25000")
     cli("train", "-m", f"data={market}", *grid, "out=sweep")
     assert (compared(cli, "sweep")["verdict"] == "edge") == (market == "planted")
 

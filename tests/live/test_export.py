@@ -55,12 +55,9 @@ def exported(cli, run, out):
     bars, rows = env.base_env.bars, seen["bar"]
     for each in env.transform:
         if getattr(each, "standardized", False):
-            values = np.asarray(each.compute(bars), dtype="f4")
-            if each.window:
-                values = np.stack([values[rows - lag] for lag in range(each.window)[::-1]], -1)
-                seen[each.name] = values[..., None]
-            else:
-                seen[each.name] = values[rows].reshape(seen[each.name].shape)
+            values = each._as_array(each.compute(bars), bars).astype("f4")
+            window = [values[rows - lag] for lag in range(each.window or 1)[::-1]]
+            seen[each.name] = np.stack(window, -2).reshape(seen[each.name].shape)
     np.savez(f"{out}/seen.npz", **seen)
     return out
 
