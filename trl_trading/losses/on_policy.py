@@ -68,7 +68,9 @@ class ActorCritic(Learner):
             self.gae(rollout)
         advantage = rollout.get(keys.ADVANTAGE)
         deviation = advantage.std(correction=0).clamp_min(1e-8)
-        rollout.set(keys.ADVANTAGE, (advantage - advantage.mean()) / deviation)
+        # A constant baseline is free of bias only on the draws of the policy that is updated.
+        baseline = 0 if lagging else advantage.mean()
+        rollout.set(keys.ADVANTAGE, (advantage - baseline) / deviation)
         learned = (keys.DRAW, keys.LOG_PROB, keys.ADVANTAGE, keys.VALUE_TARGET)
         read = self.transition_keys if len(self.terms) else self.policy.in_keys
         return rollout.select(*read, keys.MEMORY_BEFORE, *learned, strict=False)
