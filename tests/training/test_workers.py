@@ -1,5 +1,7 @@
 import os
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -11,7 +13,7 @@ from torch.testing import assert_close
 
 import trl_trading as tt
 from benchmarks import planted
-from benchmarks.common import job
+from benchmarks.common import ROOT, job
 from tests.app.interrupt import started, wait_for
 from tests.losses.parts import market, settings, trainer
 from trl_trading.training import Async, Sync
@@ -56,7 +58,10 @@ def test_v_trace_scales_the_advantage_by_the_clipped_ratio():
     ends = torch.ones(3, 1, 1, dtype=torch.bool)
     steps["next"].update(TensorDict(reward=ends.float(), done=ends, terminated=ends))
     steps["log_prob"] -= torch.tensor([[0.5], [1], [2]]).log()
-    assert_close(learner.prepare(steps, True)["value_target"].flatten(), torch.tensor([0.5, 1, 1]))
+    prepared = learner.prepare(steps, True)
+    assert_close(prepared["value_target"].flatten(), torch.tensor([0.5, 1, 1]))
+    # Their deviation is 1 / sqrt(18). Each did better than its value, so none may turn negative.
+    assert_close(prepared["advantage"].flatten(), torch.tensor([0.5, 1, 1]) * 18**0.5)
 
 
 @slow
@@ -124,6 +129,19 @@ def test_no_process_is_left_behind(tmp_path, collector, victim):
     if victim == "worker":
         frames = tt.Run(tmp_path / "run").info["frames"] + 64
         assert tt.resume(tmp_path / "run", f"frames={frames}", quiet=True).info["finished"]
+
+
+@slow
+def test_a_script_that_keeps_its_trainer_still_exits():
+    script = """
+import gc
+from tests.losses.parts import market, trainer
+from trl_trading.training import Async
+gc.disable()
+kept = trainer(market(num_envs=16), collector=Async(workers=2))
+kept.run()
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, timeout=180)
 
 
 def test_accounts_are_shared_evenly(cli):

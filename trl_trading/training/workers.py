@@ -89,6 +89,7 @@ class _Workers(Stream):
                     process.join()
             with suppress(Exception):
                 self._collector.shutdown(timeout=1)
+            self._sharing.shutdown()  # left to its finaliser, it can hang the interpreter's exit
             self._collector = None
             torch.set_num_threads(threads)
 
@@ -96,12 +97,13 @@ class _Workers(Stream):
         accounts = self._env.batch_size.numel() // self._count
         seeds = torch.randint(2**31, (self._count,)).tolist()
         self._theirs = copy.deepcopy(self._policy).cpu().requires_grad_(False)
+        # Workers read `_theirs` in place. The other way waits minutes for one that is dead.
+        self._sharing = SharedMemWeightSyncScheme(atomic=False)
         options = {
             "frames_per_batch": accounts * self._steps * (1 if self.lagging else self._count),
             "num_threads": torch.get_num_threads(),
             "trust_policy": True,
-            # Workers read `_theirs` in place. The other way waits minutes for one that is dead.
-            "weight_sync_schemes": {"policy": SharedMemWeightSyncScheme(atomic=False)},
+            "weight_sync_schemes": {"policy": self._sharing},
             "auto_register_policy_transforms": False,
         }
         envs = _worker_envs(self._env, accounts, seeds)
