@@ -8,6 +8,7 @@ from tests.helpers import random_bars, random_frame
 from tests.losses.parts import POLICIES, market, settings, trainer
 from trl_trading.policies import Specs
 from trl_trading.policies.distributions import Bounds, Choices, Gaussian, Squashed
+from trl_trading.policies.encoder import Dense
 from trl_trading.transforms import Feedback
 
 
@@ -110,3 +111,12 @@ def test_the_distributions_agree_with_torchs():
     logits = torch.randn(2, 3)
     counts = torch.nn.functional.one_hot(Choices(logits, None).sample((20_000,))).float().mean(0)
     assert_close(counts, logits.softmax(-1), atol=0.015, rtol=0)
+
+
+def test_tanh_layers_agree_with_torch():
+    layers, values = Dense(1, [1], "tanh"), torch.linspace(-60, 60, 2401)[:, None].requires_grad_()
+    torch.nn.init.ones_(layers.inlet.weight)
+    ours, theirs = layers(values), layers.inlet(values).tanh()
+    assert_close(ours, theirs, rtol=0, atol=1e-6)
+    slopes = (torch.autograd.grad(each.sum(), values) for each in (ours, theirs))
+    assert_close(*slopes, rtol=0, atol=1e-6)

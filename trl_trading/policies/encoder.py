@@ -15,8 +15,15 @@ from trl_trading.policies.specs import Key, Specs
 
 Widths = Annotated[tuple[Count, ...], Field(min_length=1)]
 Activation = Literal["tanh", "relu", "silu"]
+
+
+def _tanh(values: Tensor) -> Tensor:
+    """`torch.tanh` to within rounding, and several times faster on a CPU."""
+    return 2 * torch.sigmoid(2 * values) - 1
+
+
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "tanh": torch.tanh,
+    "tanh": _tanh,
     "relu": torch.relu,
     "silu": nn.functional.silu,
 }
