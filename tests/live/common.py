@@ -39,11 +39,11 @@ def trained(kind, home):
     return scramble(tt.train(tt.compose(*chosen.split()), quiet=True).path)
 
 
-def scramble(run):
+def scramble(run, size=0.5):
     """Give a run large weights, so that its trades depend on all that it sees."""
     generator, file = torch.Generator().manual_seed(0), run / "policy" / "weights.safetensors"
     weights = sorted(load_file(file).items())
-    save_file({k: 0.5 * torch.randn(v.shape, generator=generator) for k, v in weights}, file)
+    save_file({k: size * torch.randn(v.shape, generator=generator) for k, v in weights}, file)
     return run
 
 

@@ -83,7 +83,7 @@ def test_every_loss_and_policy_exports(cli, runs):
     for index, loss in enumerate(LOSSES):
         policy = list(POLICIES)[index % len(POLICIES)]
         cli("train", *settings(loss), f"policy={policy}", f"out={loss}")
-        scramble(Path(loss))
+        scramble(Path(loss), 0.15 if policy == "attention" else 0.5)  # more pins it to a bound
         folders.append(exported(cli, loss, f"{loss}_{policy}"))
     python("-W", "ignore", "-c", ELSEWHERE, *folders)
 
