@@ -54,7 +54,8 @@ def test_so_it_is_with_a_new_process_each_time(cli, runs, kind):
 
 
 def test_a_new_account_starts_at_the_newest_bar_and_a_second_call_changes_nothing(cli, run):
-    cli("paper", run, ACCOUNT, "env.cash=5000", "out=paper")
+    assert "Sharpe" not in cli("paper", run, ACCOUNT, "env.cash=5000", "out=paper")
+    assert "One bar, " in Path("paper/report.html").read_text()
     assert pd.read_csv("paper/equity.csv")["agent"].tolist() == [5000]
     assert json.loads(Path("paper/metrics.json").read_text())["agent"]["sharpe"] is None
     before = Path("paper.db").read_bytes()

@@ -90,5 +90,6 @@ def _write_result(
         seen = restore.seen_until(saved, config, outcome.equity.index[0])
         outcome = replace(outcome, seen_until=seen)
         backtesting.write(outcome, folder, config, "Paper account")
-    console.result("Since its start", outcome)
+    if len(outcome.equity) > 1:
+        console.result("Since its start", outcome)
     console.say(f"\nWrote {folder}. Open {folder / 'report.html'}.")

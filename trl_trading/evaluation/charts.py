@@ -59,8 +59,9 @@ def trials(table: pd.DataFrame) -> go.Figure:
     figure = _figure("Validation Sharpe ratio")
     labels = table["run"].map(escape)
     figure.add_scatter(x=table["rank"], y=table["sharpe"], text=labels, mode="markers", name="run")
+    configs = table["rank"].max()
     return figure.update_layout(showlegend=False, hovermode="closest").update_xaxes(
-        title="Config, by rank", dtick=max(table["rank"].max() // 15, 1)
+        title="Config, by rank", dtick=max(configs // 15, 1), range=[0.5, configs + 0.5]
     )
 
 
@@ -91,7 +92,7 @@ def trades(prices: pd.DataFrame, fills: pd.DataFrame) -> go.Figure:
         }
         for a in assets
     ]
-    menu = {"buttons": buttons, "x": 0.01, "xanchor": "left", "y": 0.99}
+    menu = {"buttons": buttons, "x": 1, "xanchor": "right", "y": 1.02, "yanchor": "bottom"}
     return figure.update_layout(updatemenus=[menu] if len(assets) > 1 else [])
 
 

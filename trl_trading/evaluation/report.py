@@ -88,6 +88,7 @@ class Report:
             self.chart(charts.weights(result.weights))
         if not result.trades.empty:
             self.heading("Trades and costs")
+            self.text("Prices are adjusted for later splits and dividends, where the data is.")
             self.chart(charts.trades(result.prices, result.trades))
             self.chart(charts.costs(result.trades))
 

@@ -59,6 +59,8 @@ def figures(result: Result, columns: dict[str, tuple[str, str]] = MAIN) -> pd.Da
 
 def span(result: Result) -> str:
     first, last = result.equity.index[[0, -1]].astype(str)
+    if first == last:
+        return f"One bar, {first}"
     return f"{first} to {last}, {len(result.equity):,} bars at {result.bars_per_year:,.0f} a year"
 
 
