@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 import trl_trading as tt
 from tests.helpers import random_frame
 
+PRICES = ["open", "high", "low", "close"]
 WHOLE = random_frame(bars=100)
 TIMES = WHOLE["time"][:100].tolist()
 FIRST = 88  # of the test period

@@ -5,10 +5,9 @@ import pandas as pd
 import pytest
 
 import trl_trading as tt
-from tests.live.common import FIRST, START, TABLE, TIMES, records, upto
+from tests.live.common import FIRST, PRICES, START, TABLE, TIMES, records, upto
 
 FREE = ("env.fee=0", "env.spread=0", "env.min_fee=0", "env.impact=0", "env.cash_rate=0")
-PRICES = ["open", "high", "low", "close"]
 
 
 def ordered(cli, *typed):

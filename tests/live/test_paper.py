@@ -15,6 +15,7 @@ from tests.helpers import python
 from tests.live.common import (
     FIRST,
     KINDS,
+    PRICES,
     SMALL,
     START,
     STOP,
@@ -28,7 +29,6 @@ from tests.live.common import (
 from trl_trading.live import store
 
 ACCOUNT = "account=paper.db"
-PRICES = ["open", "high", "low", "close"]
 
 
 @pytest.mark.parametrize(

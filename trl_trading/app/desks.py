@@ -10,7 +10,7 @@ from trl_trading.app import console, restore, sources
 from trl_trading.app.config import Config
 from trl_trading.app.identity import identity
 from trl_trading.app.policy_folder import SavedPolicy
-from trl_trading.data import Bars, Period
+from trl_trading.data import Bars, Period, clock
 from trl_trading.envs import derive
 from trl_trading.envs.episodes import Onward
 from trl_trading.errors import UserError
@@ -60,13 +60,13 @@ def resumed_desk(saved: SavedPolicy, config: Config, path: Path, head: Head) -> 
     for key in sorted(before["identity"].keys() & now["identity"].keys()):
         if (was := before["identity"][key]) != now["identity"][key]:
             raise UserError(f"{path} has {key}={was} for good. Leave that as it is, or {anew}.")
-    bars, last = make_bars(saved, config, head), str(head.last).removesuffix(" 00:00:00")
+    bars, last = make_bars(saved, config, head), clock.label(head.last)
     if bars.times[-1] < head.last:
         raise UserError(
             f"The data ends at {bars.label(-1)}, but {path} has seen {last}. Use newer data."
         )
     if head.snapshot.time not in bars.times:
-        decided = str(head.snapshot.time).removesuffix(" 00:00:00")
+        decided = clock.label(head.snapshot.time)
         raise UserError(
             f"The data lacks the bar at {decided}, where {path} last decided. Use data with it."
         )

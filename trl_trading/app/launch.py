@@ -74,12 +74,13 @@ def _primary(name: str, overrides: list[str]) -> str:
     scope.check(" ".join([name, *(f"{k}=" for k in given if not both)]), map(key_of, overrides))
     if "run" in given:
         from trl_trading.app.runs import saved_config
-        from trl_trading.live import store
 
         saved = vars(saved_config(str(value_of(overrides, "run"))))
         if "account" in arguments and "end" in saved["data"]:  # these want the newest bar
             saved = saved | {"data": saved["data"] | {"end": None}}
         if "account" in arguments and (account := value_of(overrides, "account")):
+            from trl_trading.live import store
+
             head, _ = store.read(Path(account).expanduser())
             saved = saved | (head.terms["settings"] if head else {})
         return register("saved_run", saved | arguments, ["launch"])
@@ -117,7 +118,8 @@ def _losses(names: object, overrides: list[str], config_dir: str | None) -> dict
 
     known = {name: node(name) for name in map(str, names)}
     typed = {each: key_of(each).split(".")[1] for each in overrides if key_of(each)[:5] == "loss."}
-    for key in set(typed.values()).difference(*known.values()):
+    if unknown := set(typed.values()).difference(*known.values()):
+        key = min(unknown)
         raise UserError(f"None of the candidates has loss.{key}. Drop it, or add one that does.")
     return {
         name: node(name, *(o for o, key in typed.items() if key in known[name])) for name in known

@@ -12,7 +12,7 @@ from torchrl.envs import Transform
 
 from trl_trading.app import auditing, console, parts, sources
 from trl_trading.app.config import Config
-from trl_trading.data import Bars, Periods
+from trl_trading.data import Bars, Periods, clock
 from trl_trading.envs.wrapping import trading_env
 from trl_trading.errors import UserError
 from trl_trading.evaluation import Result, Validation, evaluate
@@ -67,7 +67,7 @@ class MarketTask:
             "valid_start": bars.label(periods.valid.start),
             "test_start": bars.label(periods.test.start)
             if self._tested
-            else str(bars.times[-1] + bars.bar_size).removesuffix(" 00:00:00"),
+            else clock.label(bars.times[-1] + bars.bar_size),
         }
 
     def introduce(self) -> None:

@@ -14,6 +14,11 @@ def are_dates(times: pd.DatetimeIndex) -> bool:
     return bool(times.is_normalized)
 
 
+def label(time: pd.Timestamp) -> str:
+    """A time as text, without the clock at midnight."""
+    return str(time).removesuffix(" 00:00:00")
+
+
 def bar_size(times: pd.DatetimeIndex) -> pd.Timedelta:
     """The commonest step between bars, and the shortest of those that tie."""
     if len(times) < 2:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from trl_trading.data import clock
 from trl_trading.data.bars import ADJUSTMENT, PRICES
 from trl_trading.data.columns import Columns, name_columns
 from trl_trading.data.names import EMPTY, ROLES
@@ -75,7 +76,7 @@ def adjusted(rows: Rows) -> pd.DataFrame:
 
 
 def describe(row: pd.Series) -> str:
-    return f"{row['asset']} at {str(row['time']).removesuffix(' 00:00:00')}"
+    return f"{row['asset']} at {clock.label(row['time'])}"
 
 
 def _asset_rows(

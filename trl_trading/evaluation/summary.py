@@ -1,6 +1,7 @@
 """A result in words and formatted figures, for the terminal and the report alike."""
 
 import math
+from typing import Any
 
 import pandas as pd
 
@@ -52,8 +53,8 @@ def formatted(table: pd.DataFrame, columns: dict[str, tuple[str, str]]) -> pd.Da
 
 def figures(result: Result, columns: dict[str, tuple[str, str]] = MAIN) -> pd.DataFrame:
     table = result.metrics.copy()
-    if result.stress is not None and _is_stressed(result):
-        table.loc["random (median)"] = pd.Series(result.stress["random"]["median"], dtype=float)
+    if stress := _stress_to_tell(result):
+        table.loc["random (median)"] = pd.Series(stress["random"]["median"], dtype=float)
     return formatted(table, columns)
 
 
@@ -74,7 +75,7 @@ def remarks(result: Result) -> list[str]:
         outcome = "level with" if abs(lead) < 5e-5 else "ahead of" if lead > 0 else "behind"
         fills = f"{len(result.trades):,} fill{'s' * (len(result.trades) != 1)}"
         said = [f"The agent ended {outcome} buy-and-hold, after {fills}."]
-    if _is_stressed(result) and (result.stress or {})["tracks_buy_and_hold"]:
+    if (stress := _stress_to_tell(result)) and stress["tracks_buy_and_hold"]:
         beta = show(result.metrics["beta"][AGENT], "{:.2f}")
         said.append(f"It is only buy-and-hold in disguise, at {beta} times the size.")
     cut = result.trades["reason"][result.trades["reason"] != "order"]
@@ -86,7 +87,7 @@ def remarks(result: Result) -> list[str]:
 
 
 def stresses(result: Result) -> list[str]:
-    if (stress := result.stress) is None or not _is_stressed(result):
+    if not (stress := _stress_to_tell(result)):
         return []
     edge, random = result.metrics["alpha"][AGENT], stress["random"]
     now, late = (show(v, "{:+z,.1%}") for v in (edge, stress["edge_one_bar_later"]))
@@ -111,6 +112,6 @@ def stresses(result: Result) -> list[str]:
     return [*said, f"Impact would eat it at a capital of about {float(f'{capital:.2g}'):,.0f}."]
 
 
-def _is_stressed(result: Result) -> bool:
-    """Whether the stress figures have enough behind them to be told."""
-    return not result.trades.empty and len(result.excess) >= FEWEST_RETURNS and bool(result.stress)
+def _stress_to_tell(result: Result) -> dict[str, Any] | None:
+    """The stress figures, if they have enough behind them."""
+    return None if result.trades.empty or len(result.excess) < FEWEST_RETURNS else result.stress

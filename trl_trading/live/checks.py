@@ -22,9 +22,9 @@ def check_history(env: EnvBase, row: int, trained_from: pd.Timestamp) -> None:
     needs = {"The pipeline": int(base.plan.starts[0]) + 1}
     if base.bars.times[0] > trained_from:
         features = [each for each in pipeline(env) if isinstance(each, MarketFeature)]
-        for each in (each for each in features if not each.known[row]):
+        if unknown := [each.name for each in features if not each.known[row]]:
             raise UserError(
-                f"The feature {each.name!r} has no value at {base.bars.label(row)}: too short a "
+                f"The feature {unknown[0]!r} has no value at {base.bars.label(row)}: too short a "
                 "history, or an empty column. Use data that starts earlier and has it."
             )
         needs |= {f"The feature {f.name!r}": f.lookback + (f.window or 1) - 1 for f in features}
@@ -50,9 +50,8 @@ def warn_if_stale(bars: Bars) -> None:
 def warn_if_lapsed(env: EnvBase) -> None:
     """Name the columns that have been empty for longer than ever before."""
     bars = trading_env(env).bars
-    for name in (
-        name for each in pipeline(env) if isinstance(each, Columns) for name in each.names
-    ):
+    columns = [name for each in pipeline(env) if isinstance(each, Columns) for name in each.names]
+    for name in columns:
         filled = np.flatnonzero(~np.isnan(bars.array(name)).all(1))
         if len(filled) > 1 and len(bars) - filled[-1] > np.diff(filled).max():
             log.warning(f"{name} is empty after {bars.label(filled[-1])}, so that value is used.")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from trl_trading.data import Bars
+from trl_trading.data import Bars, clock
 from trl_trading.envs import TradingEnv
 from trl_trading.envs.journal import Track
 from trl_trading.errors import UserError
@@ -62,7 +62,7 @@ class Update:
             time, asset = self.changed.iloc[0]
             log.warning(
                 f"Past bars have changed since the account saw them: {len(self.changed):,}, from "
-                f"{asset} at {str(time).removesuffix(' 00:00:00')}. Its past fills stand."
+                f"{asset} at {clock.label(time)}. Its past fills stand."
             )
 
     def save(self, path: Path, terms: dict[str, Any]) -> None:
