@@ -8,10 +8,10 @@ train: .venv/.installed
 	$(BIN)/trl-trading train $(ARGS)
 
 test: lint
-	$(BIN)/pytest -n 2 -m "not slow"
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
 
 test-all: test .venv/.installed-extras
-	$(BIN)/pytest -n 2 -m slow
+	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -19,7 +19,7 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: .venv/.installed .bench/.installed
+bench: .venv/.installed .bench/finrl/.installed .bench/torchtrade/.installed
 	$(BIN)/python -m benchmarks.speed
 
 .venv/.installed: pyproject.toml constraints.txt
@@ -35,10 +35,16 @@ bench: .venv/.installed .bench/.installed
 	$(PIP) --editable ".[tensorboard,wandb,joblib,slurm,ray,optuna,yahoo,crypto]"
 	touch $@
 
-# The peers get an environment of their own. FinRL's env is one file, so its many
+# Each peer gets an environment of its own. FinRL's env is one file, so its many
 # dependencies are left out.
-.bench/.installed: constraints.txt
-	$(PYTHON) -m venv .bench
-	.bench/bin/python -m pip install --quiet --constraint constraints.txt torch stable-baselines3
-	.bench/bin/python -m pip install --quiet --no-deps finrl
+.bench/finrl/.installed: constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --constraint constraints.txt torch stable-baselines3
+	$(@D)/bin/python -m pip install --quiet --no-deps finrl
+	touch $@
+
+# It needs an older TorchRL than ours, so only torch is held to the same version.
+.bench/torchtrade/.installed: constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet "$$(grep ^torch== constraints.txt)" torchtrade
 	touch $@

@@ -17,9 +17,10 @@ ROOT = Path(__file__).parents[1]
 
 
 @contextmanager
-def peers():
-    """A function that runs a job of `peers.py`, in the environment that `make bench` installs."""
-    command = [ROOT / ".bench" / "bin" / "python", ROOT / "benchmarks" / "peers.py"]
+def peers(name="finrl"):
+    """A function that runs a job of `peers/NAME_jobs.py`, where `make bench` installed its peer."""
+    script = ROOT / "benchmarks" / "peers" / f"{name}_jobs.py"
+    command = [ROOT / ".bench" / name / "bin" / "python", script]
     one_thread = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=one_thread, **pipes) as process:

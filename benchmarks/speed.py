@@ -1,74 +1,68 @@
-"""Env steps and PPO frames a second on 30 assets, beside FinRL's numpy env. One thread.
+"""Ours beside the peers on the same work, in turn, on one thread.
 
-python -m benchmarks.speed [--alone] [--device cuda]
+python -m benchmarks.speed [WORD] [--alone] [--device cuda] [--compile] [--accounts N]
 """
 
 import argparse
-import time
-from contextlib import nullcontext
+from contextlib import ExitStack
+from functools import partial
 from statistics import median
 
 import torch
 
-import trl_trading as tt
-from benchmarks.common import job, peers
-
-# Whole shares, and 8 features and 2 numbers of the account per asset: 300 in all.
-WORK = (
-    *("data=noise", "data.bars=3400", "data.num_assets=30", "data.features=[]"),
-    *("env=shares", "env.cash=1e6", "transforms.window=null"),
-    "transforms.indicators.names=[macd,boll_ub,boll_lb,rsi_30,cci_30,dx_30,close_30_sma,close_60_sma]",
-)
-PPO = ("loss.batch_size=1024", "loss.epochs=4", "policy.activation=tanh", "frames=131072")
-DEFAULT_ENV = ("data=noise", "data.bars=3400", "data.features=[]")
+from benchmarks import work
+from benchmarks.common import peers
+from benchmarks.limit import ppo_limit
 
 
-def env_steps(*overrides, steps=300):
-    """With random actions, fees, observations and resets."""
-    env = tt.make_env(tt.compose(*overrides))
-    step = env.reset()
-    started = time.perf_counter()
-    for _ in range(steps):
-        _, step = env.step_and_maybe_reset(env.rand_action(step))
-    step["equity"].sum().item()  # waits for a GPU
-    return steps * env.num_envs / (time.perf_counter() - started)
-
-
-def ppo_frames(*overrides):
-    with job(*overrides) as built:
-        built.trainer.validate = None
-        built.trainer.run()
-        return built.trainer.frames / built.trainer.seconds
+def rows(finrl, torchtrade, args):
+    """The name of each work, our rate, the peer's name and its rate."""
+    on = (f"device={args.device}", f"compile={args.compile}")
+    for accounts in 256, 4096:
+        ours = partial(work.env_steps, *work.ONE_ASSET, *on, f"env.num_envs={accounts}")
+        theirs = partial(torchtrade, "env_steps", accounts=accounts)
+        yield f"env steps, 1 asset, {accounts:,} accounts", ours, "TorchTrade", theirs
+    many, env = (*on, f"env.num_envs={args.accounts}"), partial(finrl, "env_steps")
+    ours = partial(work.env_steps, *work.SHARES, *many)
+    yield f"env steps, 30 assets, {args.accounts:,} accounts", ours, "FinRL", env
+    ours = partial(work.backtest_steps, *work.SHARES, *on)
+    yield "back-test steps, one account, 30 assets", ours, "FinRL", env
+    ours = partial(work.result_bars, *work.PPO, *on)
+    yield "bars of a whole result, with a network", ours, "FinRL", partial(finrl, "policy_steps")
+    ppo, theirs = partial(work.frames, *work.PPO, *many), partial(finrl, "ppo_frames")
+    yield "PPO frames", ppo, "FinRL", theirs
+    yield "PPO frames", ppo, "the limit", partial(ppo_limit, args.accounts, 4, args.device)
+    for width in 64, 256:
+        ours, sb3 = (
+            partial(work.sac_updates, width, *on),
+            partial(finrl, "sac_updates", width=width),
+        )
+        yield f"SAC updates, layers of {width}", ours, "Stable-Baselines3", sb3
+    yield "pathwise frames", partial(work.frames, *work.PATHWISE, *many), "FinRL's PPO", theirs
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("word", nargs="?", default="", help="only the work with this in its name")
     parser.add_argument("--alone", action="store_true", help="leave the peers out")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--accounts", type=int, default=1024, help="with 30 assets")
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
     torch.set_num_threads(1)
-    on = f"device={args.device}"
-    work = {
-        "env steps, 30 assets, 1,024 accounts": (
-            lambda: env_steps(*WORK, on, "env.num_envs=1024"),
-            "env_steps",
-        ),
-        "PPO frames, 30 assets": (lambda: ppo_frames(*WORK, *PPO, on), "ppo_frames"),
-        "env steps, default env, 1 asset, 256 accounts": (
-            lambda: env_steps(*DEFAULT_ENV, on),
-            None,
-        ),
-    }
-    print("| work, per second | ours | FinRL | ratio |\n| --- | --- | --- | --- |")
-    with nullcontext() if args.alone else peers() as ask:
-        for name, (ours, theirs) in work.items():
-            rounds = [(ours(), ask and theirs and ask(theirs)) for _ in range(args.repeats + 1)]
-            mine, others = zip(*rounds[1:], strict=True)  # the first round warms up
-            peer = (
-                f"{median(others):,.0f} | {median(mine) / median(others):.1f}" if others[0] else "|"
-            )
-            print(f"| {name} | {median(mine):,.0f} | {peer} |", flush=True)
+    print("| work, per second | ours | peer | its rate | ratio |\n" + "| --- " * 5 + "|")
+    with ExitStack() as stack:
+        askers = [
+            (lambda *_, **__: torch.nan) if args.alone else stack.enter_context(peers(name))
+            for name in ("finrl", "torchtrade")
+        ]
+        for name, ours, peer, theirs in rows(*askers, args):
+            if args.word in name:
+                rounds = [(ours(), theirs()) for _ in range(args.repeats + 1)]
+                mine, other = map(median, zip(*rounds[1:], strict=True))  # the first warms up
+                figures = f"{mine:,.0f} | {peer} | {other:,.0f} | {mine / other:.3g}"
+                print(f"| {name} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,21 @@
-"""Write the tables of the manual that come from the code: `python -m docs.generate`."""
+"""Write the files that come from the code: `python -m docs.generate`."""
 
+import inspect
+import json
 import re
 from pathlib import Path
 
+from pydantic import ConfigDict, TypeAdapter
+from torchrl.envs import Transform
+
 import trl_trading as tt
-from trl_trading.app import parts
+from trl_trading import data, envs, losses, policies, training, transforms
+from trl_trading.app import parts, precheck, sources
 from trl_trading.app.config import CONF, Config
+from trl_trading.data.source import Source
 from trl_trading.policies import Specs
+from trl_trading.training.collectors import Collection
+from trl_trading.training.loggers import Logger
 
 PAGE = Path(__file__).parent / "learning.md"
 SCHEMES = ("weights", "shares", "positions", "signals", "brackets")
@@ -17,7 +26,7 @@ ENVS["gym, discrete"] = ("env=gym", "env.id=CartPole-v1")
 
 def compatibility():
     """Ask each loss and each policy whether it takes each env."""
-    envs = [tt.make_env(tt.compose(*chosen, "env.num_envs=1")) for chosen in ENVS.values()]
+    made = [tt.make_env(tt.compose(*chosen, "env.num_envs=1")) for chosen in ENVS.values()]
 
     def cell(group, config, env):
         try:
@@ -33,7 +42,7 @@ def compatibility():
     for group in ("loss", "policy"):
         for option in sorted(f"{group}={file.stem}" for file in (CONF / group).glob("*.yaml")):
             config = Config.of(tt.compose(option))
-            rows.append([f"`{option}`", *(cell(group, config, env) for env in envs)])
+            rows.append([f"`{option}`", *(cell(group, config, env) for env in made)])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
@@ -42,5 +51,44 @@ def page():
     return re.sub(block, f"\n{compatibility()}\n\n", PAGE.read_text(encoding="utf-8"))
 
 
+def schemas(*classes):
+    """Pydantic's core schema of each option, where that is plain data."""
+    found = {}
+    for name, option in (p for cls in classes for p in inspect.signature(cls).parameters.items()):
+        if name in ("self", "specs") or option.kind in (option.VAR_POSITIONAL, option.VAR_KEYWORD):
+            continue
+        adapter = TypeAdapter(option.annotation, config=ConfigDict(arbitrary_types_allowed=True))
+        try:
+            found[name] = json.loads(json.dumps(_bare(adapter.core_schema)))
+        except TypeError:
+            found[name] = None
+    return found
+
+
+def _bare(schema):
+    if isinstance(schema, dict):
+        return {key: _bare(value) for key, value in schema.items() if key != "metadata"}
+    return list(map(_bare, schema)) if isinstance(schema, list) else schema
+
+
+def options():
+    """What `trl_trading.app.precheck` reads, a part to a line."""
+    own = schemas(envs.TradingEnv.__init__)
+    account = {n: own[n] for n in ("num_envs", "decide_every")} | schemas(*parts.ACCOUNT_PARTS)
+    table = {"account": {"options": account}, "use": {"options": schemas(sources.DataUse)}}
+    kinds = (losses.Recipe, losses.Term, policies.Encoder, Collection, Logger, Transform, envs.Gym)
+    shared = {envs.ActionScheme: "account", Source: "use"} | dict.fromkeys(kinds)
+    for module in data, envs, losses, policies, training, transforms:
+        for name in module.__all__:
+            cls = getattr(module, name)
+            for kind, beside in shared.items():
+                if inspect.isclass(cls) and issubclass(cls, kind) and not inspect.isabstract(cls):
+                    taken = schemas(cls.__init__)
+                    table[f"{module.__name__}.{name}"] = {"beside": beside, "options": taken}
+    lines = (f"{json.dumps(name)}: {json.dumps(part)}" for name, part in table.items())
+    return "{\n" + ",\n".join(lines) + "\n}\n"
+
+
 if __name__ == "__main__":
+    precheck.FILE.write_text(options(), encoding="utf-8")
     PAGE.write_text(page(), encoding="utf-8")

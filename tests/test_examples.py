@@ -54,6 +54,7 @@ def test_a_custom_network_and_loss(tmp_path):
 
 def test_the_generated_tables_are_current():
     assert generate.PAGE.read_text(encoding="utf-8") == generate.page(), "python -m docs.generate"
+    assert generate.precheck.FILE.read_text(encoding="utf-8") == generate.options()
 
 
 @pytest.mark.slow

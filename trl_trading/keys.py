@@ -33,6 +33,7 @@ VALUE_TARGET = "value_target"
 ACTION_VALUE = "action_value"  # per choice
 CHOSEN_VALUE = "chosen_action_value"
 Q_VALUE = "state_action_value"
+FLAT = "flat"  # all of an encoder's observations side by side
 FEATURES = "features"  # what a recurrent encoder makes of the episode so far
 MEMORY = "memory"  # a recurrent encoder's state after this observation
 MEMORY_BEFORE = "memory_before"  # and before it

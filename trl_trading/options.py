@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Annotated, Any, TypeVar
 
 from pydantic import ConfigDict, Field, ValidationError, validate_call
+from pydantic_core import CoreConfig, SchemaValidator, core_schema
 
 from trl_trading.errors import OptionError
 
@@ -24,6 +25,7 @@ _Class = TypeVar("_Class", bound=type)
 _CONFIG = ConfigDict(
     arbitrary_types_allowed=True, allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True
 )
+_CORE = CoreConfig(allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
 def checked(cls: _Class) -> _Class:
@@ -41,6 +43,17 @@ def checked(cls: _Class) -> _Class:
 
     cls.__init__ = init  # type: ignore[misc]
     return cls
+
+
+def check_option(name: str, value: Any, schema: dict[str, Any]) -> None:
+    """Raise what `checked` would for one option, given pydantic's core schema of it."""
+    named = core_schema.typed_dict_schema(
+        {name: core_schema.typed_dict_field(schema)}, config=_CORE
+    )  # type: ignore[arg-type]
+    try:
+        SchemaValidator(named, _CORE).validate_python({name: value})
+    except ValidationError as error:
+        raise _explain(error, []) from None
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

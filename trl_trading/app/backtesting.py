@@ -11,7 +11,7 @@ from torchrl.envs import Transform, TransformedEnv
 
 from trl_trading.app import console, folders, parts, runs, scope, sources
 from trl_trading.app.config import Config, compose_from, register
-from trl_trading.app.overrides import key_of
+from trl_trading.app.overrides import key_of, protect
 from trl_trading.app.policy_folder import SavedPolicy
 from trl_trading.app.process import isolated
 from trl_trading.app.restore import on_test_period, seen_until
@@ -41,7 +41,7 @@ def backtest(
     """
     scope.check("backtest run=", [key_of(each) for each in overrides])
     name = register("saved_run", vars(runs.saved_config(run)), ["launch"])
-    config = Config.of(compose_from(name, overrides))
+    config = Config.of(compose_from(name, [*map(protect, overrides)]))
     if transforms is None:
         transforms = run.transforms if isinstance(run, runs.Run) else ()
     folder = None if config.out is None else folders.choose(config.out, "", result.FILES)

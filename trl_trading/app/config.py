@@ -38,6 +38,7 @@ class Config:
     seed: Annotated[int, Field(ge=0, lt=2**63)]
     device: str
     threads: Count
+    compile: bool = False
     frames: Count | None
     validate_every: Count | None
     checkpoint_every: Count | None
@@ -67,7 +68,7 @@ def compose(*overrides: str, config_dir: str | Path | None = None) -> DictConfig
     Args:
         config_dir: a folder with options of your own, laid out like `conf/`.
     """
-    cfg = compose_from("config", overrides, config_dir)
+    cfg = compose_from("config", [*map(protect, overrides)], config_dir)
     Config.of(cfg)
     return cfg
 
@@ -75,7 +76,8 @@ def compose(*overrides: str, config_dir: str | Path | None = None) -> DictConfig
 def compose_from(
     name: str, overrides: Sequence[str], config_dir: str | Path | None = None
 ) -> DictConfig:
-    typed = [protect(each) for each in overrides]
+    """`overrides` are in Hydra's grammar; see `protect`."""
+    typed = list(overrides)
     if config_dir is not None:
         typed.append(f'hydra.searchpath=["file://{check_config_dir(config_dir)}"]')
     host = GlobalHydra.instance().hydra

@@ -51,6 +51,7 @@ class Job:
             collector=targets.build(config.collector, "collector", Collection),
             validate=self.task.validation(recipe),
             validate_every=config.validate_every,
+            compile=config.compile,
         )
         self.config = runs.portable(replace(config, frames=self.trainer.budget, out=str(folder)))
         self._checkpoints = Checkpoints(folder / "checkpoint")

@@ -26,6 +26,7 @@ from trl_trading.app.config import (
     resolved,
 )
 from trl_trading.app.overrides import key_of, protect, value_of
+from trl_trading.app.precheck import precheck
 from trl_trading.app.sweep import Sweep
 from trl_trading.errors import UserError
 
@@ -43,14 +44,16 @@ def launch(
     flags = ["--cfg", show] if show else []
     if config_dir is not None:
         flags += ["--config-dir", str(check_config_dir(config_dir))]
-    if not sweeping or show:
-        # The work is done outside Hydra, which would add a line of its own to any error.
+    if show:
+        _hydra(primary, lambda cfg: None, [*flags, *typed])
+        return 0
+    if not sweeping:
+        # Not through `hydra.main`, which composes twice and adds a line of its own to any error.
         for key in map(key_of, overrides):
-            if key.startswith(("hydra/launcher", "hydra/sweeper")) and not show:
+            if key.startswith("hydra") and key != "hydra.searchpath":
                 raise UserError(f"{key} has an effect only on a sweep. Add -m.")
-        composed: list[DictConfig] = []
-        _hydra(primary, lambda cfg: composed.append(cfg), [*flags, *typed])
-        return (_run(name, resolved(composed[0]), overrides, config_dir) or 0) if composed else 0
+        node = resolved(compose_from(primary, typed, config_dir))
+        return _run(name, node, overrides, config_dir) or 0
 
     if name == "resume":
         raise UserError("To resume a sweep, run its `train -m` command again.")
@@ -96,6 +99,7 @@ def _run(
     if (names := arguments.get("candidates")) is not None:
         arguments["candidates"] = _losses(names, overrides, config_dir)
         config = replace(config, loss=next(iter(arguments["candidates"].values())))
+    precheck(vars(config))
     if out is not None:
         config = replace(config, out=str(out))
     # `python -m` puts the working folder on the path, for `_target_`; a console script does not.
@@ -114,7 +118,8 @@ def _losses(names: object, overrides: list[str], config_dir: str | None) -> dict
         raise UserError("candidates takes the place of loss=. Give one of the two.")
 
     def node(name: str, *typed: str) -> Node:
-        return resolved(compose_from("config", [f"loss={name}", *typed], config_dir))["loss"]
+        chosen = [f"loss={name}", *map(protect, typed)]
+        return resolved(compose_from("config", chosen, config_dir))["loss"]
 
     known = {name: node(name) for name in map(str, names)}
     typed = {each: key_of(each).split(".")[1] for each in overrides if key_of(each)[:5] == "loss."}

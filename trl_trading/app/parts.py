@@ -15,6 +15,7 @@ from trl_trading.app.sources import data_use, is_gym, make_bars, make_periods
 from trl_trading.data import Bars, Period, Periods
 from trl_trading.envs.episodes import Episodes
 from trl_trading.envs.fitness import check_transforms
+from trl_trading.envs.lean import LeanEnv
 from trl_trading.envs.rules import Rule
 from trl_trading.envs.wrapping import frozen
 from trl_trading.errors import OptionError, UserError
@@ -25,6 +26,7 @@ from trl_trading.policies.networks import EncoderFactory
 from trl_trading.transforms import Columns, Feedback
 
 _RULES: tuple[Any, ...] = (envs.FlattenAt, envs.MaxDrawdown, envs.ProfitTarget, envs.MaxTurbulence)
+ACCOUNT_PARTS = (envs.Broker, envs.RandomEpisodes, *_RULES)
 
 
 def make_env(
@@ -97,7 +99,7 @@ def market_env(
     node = dict(config.env)
     with targets.under("env"):
         scheme = targets.find(node, "env", envs.ActionScheme)
-        takers = (envs.Broker, envs.RandomEpisodes, *_RULES, scheme)
+        takers = (*ACCOUNT_PARTS, scheme)
         names = ["num_envs", "decide_every", *(n for t in takers for n in signature(t).parameters)]
         for name in targets.options(node).keys() - set(names):
             raise OptionError(name, f" is not an option. {suggest(name, names)}")
@@ -120,7 +122,7 @@ def market_env(
             **own,
         )
         check_transforms(base, transforms)
-        env = TransformedEnv(base, Compose(*transforms).to(base.device))
+        env = LeanEnv(base, Compose(*transforms).to(base.device))
         # Build the tables and plan the episodes now, so that bad input is refused at once.
         _ = env.observation_spec, env.state_spec, base.plan
     return env

@@ -7,7 +7,15 @@ from trl_trading.errors import UserError
 
 SHIPPED = ("window", "indicators", "columns", "account", "normalize", "reward")
 
-_BUDGET = ("frames", "validate_every", "checkpoint_every", "collector*", "logger*", "env.num_envs")
+_BUDGET = (
+    "frames",
+    "validate_every",
+    "checkpoint_every",
+    "collector*",
+    "logger*",
+    "env.num_envs",
+    "compile",
+)
 _LEARNING = (*_BUDGET, "audit", "loss*", "policy*")
 _EPISODES = ("env.episode_bars", "env.start_days", "env.start_at", "env.max_gap")
 _SAVED = (*_LEARNING, *_EPISODES, "seed", "data.valid_start", "data.features")

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from torchrl.envs import Compose, TransformedEnv
+from torchrl.envs import Compose
 
 from trl_trading import storage
 from trl_trading.app import auditing, console, folders, parts, runs, sources
@@ -24,6 +24,7 @@ from trl_trading.app.process import Signals, isolated
 from trl_trading.app.restore import restored_transforms
 from trl_trading.data import Period
 from trl_trading.envs import Pieces
+from trl_trading.envs.lean import LeanEnv
 from trl_trading.envs.wrapping import pipeline, trading_env
 from trl_trading.errors import Stopped, UserError
 from trl_trading.evaluation import Result, charts, summary
@@ -173,7 +174,7 @@ class WalkForward:
         for number, fold in enumerate(self.folds):
             saved, policy = self._policy(number)
             transforms = Compose(*restored_transforms(saved, saved.config)).to(base.device)
-            env = TransformedEnv(base, transforms)
+            env = LeanEnv(base, transforms)
             if not fold.trades:
                 replace(saved, folder=self.folder / "policy").write(policy, env)
                 continue

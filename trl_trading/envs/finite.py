@@ -15,7 +15,7 @@ _FROM_POLICY = (keys.ACTION, keys.DRAW, keys.LOG_PROB, keys.ACTION_VALUE, keys.M
 def check_finite(steps: TensorDictBase, env: EnvBase) -> None:
     """Raise if `[accounts, time]` steps hold a NaN or an infinity, and name the earliest."""
     values = {k: v for k, v in steps.items(True, True) if v.is_floating_point()}
-    if torch.stack([value.sum(dtype=torch.float64) for value in values.values()]).isfinite().all():
+    if torch.stack([value.sum().double() for value in values.values()]).isfinite().all():
         return
     found = []
     for key, value in values.items():
@@ -28,6 +28,8 @@ def check_finite(steps: TensorDictBase, env: EnvBase) -> None:
             )
             time, account, *rest = places[0].tolist()
             found.append(((time, stage, name != keys.ACTION), name, after, account, rest, value))
+    if not found:  # it was only a sum that overflowed
+        return
     (time, *_), name, after, account, rest, value = min(found, key=lambda each: each[0])
     where = ""
     if isinstance(base := unwrap(env), TradingEnv):

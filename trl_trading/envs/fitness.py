@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torchrl.envs import Compose, Transform, TransformedEnv
 
+from trl_trading.envs.lean import LeanEnv
 from trl_trading.envs.trading import TradingEnv
 from trl_trading.envs.wrapping import independent, is_shipped, rewrap
 from trl_trading.errors import UserError
@@ -43,7 +44,7 @@ def check_transforms(env: TradingEnv, transforms: Sequence[Transform]) -> None:
 
 
 def _try(base: TradingEnv, transforms: list[Transform], name: str) -> None:
-    training = TransformedEnv(base.replace(num_envs=3), Compose(*transforms).to(base.device))
+    training = LeanEnv(base.replace(num_envs=3), Compose(*transforms).to(base.device))
     _step(training, name)
     _step(rewrap(training, base.replace(num_envs=2)), name)
 

@@ -37,6 +37,7 @@ class Journal:
         self._market, self._first, self._closes = market, int(state.bar[0]), 0
         self._marks: list[tuple[Tensor, ...]] = []
         self._fills: list[tuple[Tensor, ...]] = []
+        self._steps: list[int] = []  # of each of those fills
         self._packed_marks: list[list[np.ndarray]] = []
         self._packed_fills = [np.zeros((0, 9))]
         self.last_reasons: Tensor | None = None  # of the latest decision's fills
@@ -49,9 +50,16 @@ class Journal:
         self._closes += 1
 
     def trade(self, bar: Tensor, asked: Tensor, fill: Fill) -> None:
-        reason = torch.as_tensor(fill.reason, device=asked.device).expand_as(asked)
-        step = torch.full_like(bar, self._closes - 1)
-        self._fills.append((bar, step, asked, fill.quantity, fill.price, fill.cost, reason))
+        reason = fill.reason
+        if not isinstance(reason, Tensor):
+            reason = torch.full_like(asked, reason or Reason.ORDER)
+        self._fills.append((bar, asked, fill.quantity, fill.price, fill.cost, reason))
+        self._steps.append(self._closes - 1)
+
+    def decide(self, bar: Tensor, asked: Tensor, fill: Fill) -> None:
+        """Note the fill of a decision's orders."""
+        self.trade(bar, asked, fill)
+        self.last_reasons = self._fills[-1][-1]
 
     def positions(self) -> np.ndarray:
         """`[bar, asset]`: the first account's, in units."""
@@ -87,11 +95,12 @@ class Journal:
             gross = np.abs(position * price).sum(-1)
             self._packed_marks.append([equity[..., 0], gross, position[:, 0].copy()])
         if self._fills:
-            bar, step, asked, quantity, price, cost, reason = _stacked(self._fills)
+            bar, asked, quantity, price, cost, reason = _stacked(self._fills)
             places = np.nonzero((quantity != 0) | ((asked != 0) & (reason != Reason.ORDER)))
             order = np.lexsort((places[2], quantity[places] > 0, places[0]))
             event, account, asset = at = tuple(index[order] for index in places)
-            when = (each[event, account] for each in (bar, step))
+            when = bar[event, account], np.array(self._steps)[event]
+            self._steps.clear()
             values = (each[at] for each in (reason, asked, quantity, price, cost))
             self._packed_fills.append(np.stack([account, asset, *when, *values], 1))
 

@@ -14,6 +14,7 @@ from trl_trading.envs.market import Market
 from trl_trading.envs.state import Orders, State
 from trl_trading.errors import OptionError, UserError
 from trl_trading.ledger import Reason
+from trl_trading.ledger.types import surely_all
 from trl_trading.options import Count, Positive, checked
 
 Distances = Annotated[tuple[Annotated[float, Field(gt=0, lt=1)], ...], Field(min_length=1)]
@@ -81,9 +82,11 @@ class Weights(ActionScheme):
                     f"={value:g} is more than env.leverage={broker.leverage:g} allows. "
                     "Lower it, or raise the leverage.",
                 )
-        self._high = market.tensor([float(min(limit, self._gross)) for limit in limits])
-        self._low = -self._high if broker.short else torch.zeros_like(self._high)
-        return Bounded(self._low.float(), self._high.float(), dtype=torch.float32)
+        high = torch.tensor([min(limit, self._gross) for limit in limits], dtype=torch.float64)
+        low = -high if broker.short else torch.zeros_like(high)
+        self._low, self._high = low.to(market.device), high.to(market.device)
+        self._can_exceed = sum(limits) > self._gross
+        return Bounded(low.float(), high.float(), dtype=torch.float32)
 
     def orders(self, action: Tensor, state: State) -> Orders:
         return Orders(state.orders_for(self._limited(action, state)))
@@ -101,9 +104,14 @@ class Weights(ActionScheme):
         return self._gross / (len(self._high) + 1)
 
     def _limited(self, action: Tensor, state: State) -> Tensor:
-        weights = action.double().clamp(self._low, self._high) * state.tradable
-        stuck = (state.weights.abs() * ~state.tradable).sum(-1, keepdim=True)
-        free = (self._gross - stuck).clamp_min(1e-12)
+        weights = action.double().clamp(self._low, self._high)
+        free: Tensor | float = self._gross
+        if not surely_all(state.tradable):
+            weights = weights * state.tradable
+            stuck = (state.weights.abs() * ~state.tradable).sum(-1, keepdim=True)
+            free = (self._gross - stuck).clamp_min(1e-12)
+        elif not self._can_exceed:
+            return weights
         # Not `maximum`: at a tie it halves the gradient.
         gross = weights.abs().sum(-1, keepdim=True)
         return weights * (free / torch.where(gross > free, gross, free))
@@ -122,7 +130,7 @@ class Shares(ActionScheme):
 
     def orders(self, action: Tensor, state: State) -> Orders:
         # The nudge makes 0.29 of 100 shares 29, where floating point says 28.999...
-        return Orders((action.double().clamp(-1, 1) * (self.max_shares * (1 + 1e-12))).trunc())
+        return Orders(action.clamp(-1, 1).double().mul_(self.max_shares * (1 + 1e-12)).trunc_())
 
     def imitate(self, quantity: Tensor, state: State, spec: TensorSpec) -> Tensor:
         return (quantity / self.max_shares).clamp(-1, 1)

@@ -10,10 +10,12 @@ from trl_trading import ledger
 from trl_trading.envs.broker import Broker, per_asset
 from trl_trading.envs.journal import Journal
 from trl_trading.envs.market import Market
+from trl_trading.envs.plain import PlainBar
 from trl_trading.envs.rules import Rule
 from trl_trading.envs.state import Orders, State
 from trl_trading.errors import OptionError
 from trl_trading.ledger import Fill, Quote, Range, Reason, Terms, Triggers
+from trl_trading.ledger.types import may_hold, surely_all
 
 
 class Simulator:
@@ -54,6 +56,12 @@ class Simulator:
             [(why, market.tensor(when[i])) for why, when in schedules if when[i] is not None]
             for i in range(3)
         )
+        # Whether an account can end before its bars do.
+        debts = broker.on_margin or broker.cash < 0 or broker.funding_rate or broker.min_fee
+        ending = any(type(rule).ends is not Rule.ends for rule in rules)
+        self.can_halt = bool(debts or ending or market.delisted is not None)
+        at_close = broker.fill == "close"
+        self.plain = PlainBar(market, self.terms, at_close) if self._is_plain() else None
 
     def open(self, bar: Tensor, end: Tensor, brackets: bool) -> State:
         """New accounts at the close of `bar` (`[B]`), able to hold stops if `brackets`."""
@@ -73,8 +81,21 @@ class Simulator:
 
     def advance(self, state: State, orders: Orders | None, journal: Journal | None) -> State:
         """Fill the orders decided at `state`'s close, and go on to the next close."""
-        market, bar, coming = self.market, state.bar, state.bar + 1
         orders = self._overrule(state, orders, explain=journal is not None)
+        if self.plain is not None and _fuses(state, orders):
+            state = self.plain(state, orders, journal)
+        else:
+            state = self._pass_bar(state, orders, journal)
+        for rule in self.rules:
+            if (ends := rule.ends(state)) is not None:
+                halted = state.halted.masked_fill(ends & (state.halted == 0), rule.reason)
+                state = state._replace(halted=halted)
+        if journal is not None:
+            journal.mark(state)
+        return state
+
+    def _pass_bar(self, state: State, orders: Orders | None, journal: Journal | None) -> State:
+        market, bar, coming = self.market, state.bar, state.bar + 1
         if orders is not None and self.broker.fill == "close":
             state = self._trade(state, orders, bar, market.quote(bar, state.price), journal)
             orders = None
@@ -102,10 +123,7 @@ class Simulator:
             usual = ledger.trading_cost(gone, closing._replace(volume=None), self.terms)
             fill = Fill(gone, closing.price, haircut + usual, Reason.DELISTED)
             state = self._book(state, coming, fill, journal)
-        state = self._mark(state, coming, closing)
-        if journal is not None:
-            journal.mark(state)
-        return state
+        return self._mark(state, coming, closing)
 
     def preview(self, state: State, orders: Orders, real: Tensor) -> tuple[State, Orders, Fill]:
         """The next bar's volume is not known yet, so it caps nothing."""
@@ -124,24 +142,27 @@ class Simulator:
         forced = state.halted
         for why, due in self._after_decision:
             forced = torch.where(due[state.bar] & (forced == 0), why, forced)
+        overruled = may_hold(forced)
         if orders is None:
-            if not forced.any():
+            if not overruled:
                 return None
             orders = Orders(torch.zeros_like(state.position))
-        exits = forced > 0
-        quantity = torch.where(exits, -state.position, orders.quantity) * state.tradable
-        if not explain:
-            return orders._replace(quantity=quantity, reason=None)
-        reason = torch.where(exits, forced, 0 if orders.reason is None else orders.reason)
-        return orders._replace(quantity=quantity, reason=reason.expand_as(quantity))
+        quantity, reason = orders.quantity, forced if orders.reason is None else orders.reason
+        if overruled:
+            exits = forced > 0
+            quantity = torch.where(exits, -state.position, quantity)
+            reason = torch.where(exits, forced, reason)
+        if not surely_all(state.tradable):
+            quantity = quantity * state.tradable
+        quantity = quantity.double()
+        return Orders(quantity, reason.expand_as(quantity) if explain else None, *orders[2:])
 
     def _trade(
         self, state: State, orders: Orders, bar: Tensor, quote: Quote, journal: Journal | None
     ) -> State:
         fill = ledger.execute(state.account, orders.quantity, quote, self.terms, orders.reason)
         if journal is not None:
-            journal.trade(bar, orders.quantity, fill)
-            journal.last_reasons = torch.as_tensor(fill.reason)
+            journal.decide(bar, orders.quantity, fill)
         before, (cash, position) = state.position, ledger.settle(state.account, fill)
         state = state._replace(cash=cash, position=position)
         if state.entry is None or state.stop is None or state.take is None:
@@ -235,9 +256,8 @@ class Simulator:
 
     def _mark(self, state: State, bar: Tensor, closing: Quote) -> State:
         equity = ledger.equity(state.account, closing.price)
-        # A liquidation at exactly zero leaves rounding noise of either sign.
-        ruined = equity <= 1e-12 * state.equity
-        state = state._replace(
+        ruined = equity <= ledger.RUINED * state.equity
+        return state._replace(
             bar=bar,
             price=closing.price,
             tradable=closing.live,
@@ -245,17 +265,30 @@ class Simulator:
             peak=torch.maximum(state.peak, equity),
             halted=state.halted.masked_fill(ruined, Reason.RUIN),
         )
-        for rule in self.rules:
-            if (ends := rule.ends(state)) is not None:
-                halted = state.halted.masked_fill(ends & (state.halted == 0), rule.reason)
-                state = state._replace(halted=halted)
-        return state
+
+    def _is_plain(self) -> bool:
+        """Whether every bar is the plain case that the ledger has a fused loop for."""
+        market, terms = self.market, self.terms
+        costs = terms.min_fee or terms.min_trade or terms.no_trade_band or self._accrues
+        tables = (market.volume, market.spread, market.delisted)
+        return (
+            market.device.type == "cpu"
+            and not (terms.short or terms.leverage != 1 or costs or self._at_open or self._at_close)
+            and all(table is None for table in tables)
+        )
 
     def _per_asset(
         self, option: str, value: float | dict[str, float], rest: float | None = None
     ) -> Tensor:
         values = per_asset(option, value, self.market.bars.assets, rest)
         return self.market.tensor(np.array(values, dtype=float))
+
+
+def _fuses(state: State, orders: Orders | None) -> bool:
+    """The fused loop knows no stops, and passes no gradient."""
+    asked = orders is not None and orders.quantity.requires_grad
+    traced = asked or state.equity.requires_grad or torch.compiler.is_compiling()
+    return state.entry is None and not traced
 
 
 def _triggers(state: State, prices: Range) -> Triggers:

@@ -1,5 +1,6 @@
 """The accounts at a bar's close, and what they ask for next."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,11 @@ from trl_trading import keys
 from trl_trading.ledger import Account
 
 ORDER_KEYS = (keys.ORDER, keys.ORDER_REASON, keys.ORDER_STOP, keys.ORDER_TAKE)
+
+
+def solvent(equity: Tensor) -> Tensor:
+    """`equity` to divide by: infinite for a ruined account."""
+    return torch.threshold(equity, 0, torch.inf)
 
 
 class State(NamedTuple):
@@ -38,7 +44,10 @@ class State(NamedTuple):
     @property
     def weights(self) -> Tensor:
         """`[B, A]`: each position as a fraction of equity; 0 for a ruined account."""
-        return self.position * self.price / torch.where(self.equity > 0, self.equity, torch.inf)
+        return self.position * self.price / solvent(self.equity)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "State":
+        return State(*(None if each is None else function(each) for each in self))  # type: ignore[arg-type]
 
     def orders_for(self, weights: Tensor) -> Tensor:
         """`[B, A]`: the units that bring the positions to `weights`, at this close."""

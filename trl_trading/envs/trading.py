@@ -1,7 +1,7 @@
 """The one trading env."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -20,9 +20,10 @@ from trl_trading.envs.market import Market
 from trl_trading.envs.rules import Rule
 from trl_trading.envs.schemes import ActionScheme, Weights
 from trl_trading.envs.simulator import Simulator
-from trl_trading.envs.state import ORDER_KEYS, Orders, State
+from trl_trading.envs.state import ORDER_KEYS, Orders, State, solvent
 from trl_trading.errors import OptionError, UserError
 from trl_trading.ledger import Fill
+from trl_trading.ledger.types import can_look, may_hold
 from trl_trading.options import Count, checked
 
 _PERIOD_NAMES = {"train": "training", "valid": "validation"}
@@ -86,6 +87,8 @@ class TradingEnv(EnvBase):
         self._generator = torch.Generator().manual_seed(seed)
         self._state: State | None = None
         self._bars_left = 0
+        self._compiled: Callable[..., State] | None = None
+        self._no_flags = torch.zeros(4, num_envs, 1, dtype=torch.bool, device=self.device)
         self._make_specs()
 
     def replace(self, **changes: Any) -> "TradingEnv":
@@ -95,6 +98,21 @@ class TradingEnv(EnvBase):
         if not changes.keys() & {"bars", "scheme", "broker", "rules", "device"}:
             arguments["simulator"] = self._simulator
         return TradingEnv(**arguments | changes)
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether steps without a gradient take the ledger's fused loop."""
+        return self._simulator.plain is not None and not self.brackets
+
+    def compile_ledger(self, **options: Any) -> None:
+        """Step through `torch.compile(..., **options)`, for this env and none derived from it."""
+        compiled = torch.compile(self._simulator.advance, dynamic=False, **options)
+
+        def advance(state: State, orders: Orders | None, journal: Journal | None) -> State:
+            # A CUDA graph overwrites its outputs when it runs again.
+            return compiled(state, orders, journal).map(torch.clone)
+
+        self._compiled = advance
 
     def require_history(self, bars: int, cause: str) -> None:
         """Decide only on rows with `bars` earlier ones; `cause` is the option that needs them."""
@@ -118,10 +136,20 @@ class TradingEnv(EnvBase):
         self._generator.set_state(saved["generator"].cpu())
         self.adopt(State(**saved["accounts"].to(self.device)))
 
-    def adopt(self, state: State) -> None:
-        """Go on from these accounts, with a new journal."""
+    def detach(self) -> None:
+        """Cut the accounts off from any gradient."""
+        self._state = self.state.map(Tensor.detach)
+
+    def may_be_done(self) -> bool:
+        """False if no episode has ended. A GPU is asked only if accounts can end early."""
+        halted = self.state.halted
+        asks = can_look(halted) or self._simulator.can_halt
+        return not self._bars_left or (asks and may_hold(halted))
+
+    def adopt(self, state: State, bars_left: int | None = None) -> None:
+        """Go on from these accounts, with a new journal. Their fewest `bars_left` saves a look."""
         self._state = state
-        self._bars_left = int((state.end - state.bar).min())
+        self._bars_left = int((state.end - state.bar).min()) if bars_left is None else bars_left
         self.journal = Journal(self.market, state) if self.record else None
 
     def preview(self, orders: Orders, real: Tensor) -> tuple[State, Orders, Fill]:
@@ -155,12 +183,13 @@ class TradingEnv(EnvBase):
         if not self._bars_left:
             raise UserError("An account has run out of bars. Reset the accounts that are done.")
         self.path.clear()
-        for _ in range(min(self.decide_every, self._bars_left)):
-            state = self._simulator.advance(state, orders, self.journal)
+        bars = min(self.decide_every, self._bars_left)
+        for _ in range(bars):
+            state = (self._compiled or self._simulator.advance)(state, orders, self.journal)
             self.path.append(state)
             orders = None
-            self._bars_left -= 1
-        self._state = state
+        # Not by assignment, which on a module takes as long as the ledger.
+        vars(self).update(_state=state, _bars_left=self._bars_left - bars)
         return state
 
     def __getstate__(self) -> dict[str, Any]:
@@ -174,13 +203,15 @@ class TradingEnv(EnvBase):
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         before = self.state.equity
         state = self.trade(self.orders(tensordict))
-        terminated = state.halted > 0
-        truncated = (state.bar >= state.end).unsqueeze(-1)
-        reward = (state.equity - before) / torch.where(before > 0, before, torch.inf)
+        reward = (state.equity - before) / solvent(before)
+        first, done, terminated, truncated = self._no_flags.clone().unbind()
+        if self.may_be_done():
+            terminated, truncated = state.halted > 0, (state.bar >= state.end).unsqueeze(-1)
+            done = terminated | truncated
         entries = {
             keys.REWARD: reward.clamp_min(-1).float(),
-            keys.IS_INIT: torch.zeros_like(terminated),
-            keys.DONE: terminated | truncated,
+            keys.IS_INIT: first,
+            keys.DONE: done,
             keys.TERMINATED: terminated,
             keys.TRUNCATED: truncated,
         }
@@ -205,11 +236,10 @@ class TradingEnv(EnvBase):
         start = torch.from_numpy(plan.starts)[picks].to(self.device)
         state = self._simulator.open(start, start + plan.length, self.brackets)
         if chosen is None or self._state is None:
-            chosen = torch.ones_like(state.halted, dtype=torch.bool)
-        else:
-            chosen = chosen.reshape(-1, 1)
-            state = State(*(_pick(chosen, *pair) for pair in zip(state, self._state, strict=True)))  # type: ignore[arg-type]
-        self.adopt(state)
+            self.adopt(state, plan.length)
+            return torch.ones_like(state.halted, dtype=torch.bool)
+        chosen = chosen.reshape(-1, 1)
+        self.adopt(State(*(_pick(chosen, *pair) for pair in zip(state, self._state, strict=True))))  # type: ignore[arg-type]
         return chosen
 
     def _set_seed(self, seed: int | None) -> None:
@@ -221,7 +251,7 @@ class TradingEnv(EnvBase):
         entries[keys.BAR], entries[keys.TRADABLE] = state.bar, state.tradable
         entries[keys.CASH], entries[keys.EQUITY] = state.cash, state.equity
         entries[keys.POSITION] = state.position
-        return TensorDict._new_unsafe(entries, self.batch_size, self.device)
+        return TensorDict._new_unsafe(entries, self.batch_size, self.device, nested=False)
 
     @cached_property
     def plan(self) -> Plan:

@@ -6,6 +6,7 @@ from typing import Any
 from torch.nn.parameter import UninitializedBuffer, is_lazy
 from torchrl.envs import CatFrames, Compose, EnvBase, Transform, TransformedEnv
 
+from trl_trading.envs.lean import LeanEnv
 from trl_trading.envs.trading import TradingEnv
 from trl_trading.errors import UserError
 
@@ -47,7 +48,7 @@ def derive(env: EnvBase, **changes: Any) -> TransformedEnv:
 
 def rewrap(env: EnvBase, base: EnvBase) -> TransformedEnv:
     """`base` under copies of `env`'s transforms as they are now."""
-    return TransformedEnv(base, Compose(*map(frozen, pipeline(env))))
+    return LeanEnv(base, Compose(*map(frozen, pipeline(env))))
 
 
 def is_shipped(transform: Transform) -> bool:

@@ -8,12 +8,13 @@ from typing import Literal
 import numpy as np
 import torch
 from torch import Tensor
-from torchrl.envs import Compose, Transform, TransformedEnv
+from torchrl.envs import Compose, Transform
 
 from trl_trading import keys
 from trl_trading.data import Bars, Period
 from trl_trading.data.bars import PRICES
 from trl_trading.envs import Pieces, TradingEnv
+from trl_trading.envs.lean import LeanEnv
 from trl_trading.envs.state import ORDER_KEYS
 from trl_trading.transforms import MarketFeature, Normalize
 
@@ -40,7 +41,7 @@ def audit(env: TradingEnv, pipeline: Pipeline, cuts: int = 6) -> list[Finding]:
         cuts: how many to spread over the bars. More are put where a value is missing, since that
             is where a back-fill shows.
     """
-    probe = TransformedEnv(env.replace(episodes=Pieces()), Compose(*pipeline().values()))
+    probe = LeanEnv(env.replace(episodes=Pieces()), Compose(*pipeline().values()))
     probe.reset()
     first = int(probe.base_env.plan.starts[0])
     leaks: dict[tuple[str, str], Finding] = {}
@@ -77,7 +78,7 @@ class _Trial:
             episodes=Pieces(),
             num_envs=2,
         )
-        env = TransformedEnv(base, Compose(*transforms).to(base.device))
+        env = LeanEnv(base, Compose(*transforms).to(base.device))
         torch.manual_seed(0)
         with torch.no_grad():
             steps = env.rollout(_DECISIONS, break_when_any_done=False)

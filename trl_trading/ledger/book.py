@@ -5,6 +5,10 @@ from torch import Tensor
 
 from trl_trading.ledger.types import Account, Fill
 
+# A liquidation at exactly zero leaves rounding noise of either sign, so an account is ruined once
+# it has this fraction of its equity of the bar before.
+RUINED = 1e-12
+
 
 def equity(account: Account, price: Tensor) -> Tensor:
     """`[B, 1]`: cash plus positions at `price`."""

@@ -8,7 +8,7 @@ from trl_trading.ledger.rationing import ration, whole_lots
 from trl_trading.ledger.types import Account, Fill, Quote, Reason, Terms
 
 # An order for less than this fraction of equity is rounding noise, not a wish to trade.
-_DUST = 1e-10
+DUST = 1e-10
 
 
 class _Order:
@@ -42,7 +42,7 @@ def execute(
     """
     position, price = account.position, quote.price
     worth = account.cash + (position * price).sum(-1, keepdim=True)
-    noise = (quantity.abs() * price < _DUST * worth) & (quantity != -position)
+    noise = (quantity.abs() * price < DUST * worth) & (quantity != -position)
     # Dust is dropped from the value alone: the gradient at "no trade" is still wanted.
     order = _Order(quantity - quantity.detach() * noise, reason)
     order.drop(~quote.live, Reason.NO_PRICE)
@@ -125,7 +125,7 @@ def _fit_account(
         return torch.add(part.abs() * price, cost, alpha=terms.leverage)
 
     # What is left after an earlier cut is rounding noise too.
-    room = room.masked_fill(room < _DUST * worth, 0.0)
+    room = room.masked_fill(room < DUST * worth, 0.0)
     why = Reason.LEVERAGE if terms.short or terms.leverage != 1 else Reason.CASH
     rationed = closing + ration(opening, room, need, terms, linear)
     order.cut(rationed, why)

@@ -7,7 +7,24 @@ currency. Quantities are in units of the asset and positive for a buy or a long 
 from enum import IntEnum
 from typing import NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
+
+
+def can_look(tensor: Tensor) -> bool:
+    """Whether reading its values is free: it neither waits for a GPU nor cuts a compiled graph."""
+    return tensor.is_cpu and not torch.compiler.is_compiling()
+
+
+def surely_all(flags: Tensor) -> bool:
+    """True only if it is free to see that none of `flags` is zero."""
+    return can_look(flags) and np.count_nonzero(flags.numpy()) == flags.numel()
+
+
+def may_hold(flags: Tensor) -> bool:
+    """False only if it is free to see that all of `flags` are zero."""
+    return not can_look(flags) or bool(np.count_nonzero(flags.numpy()))
 
 
 class Reason(IntEnum):

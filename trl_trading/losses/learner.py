@@ -1,5 +1,6 @@
 """A loss module with its optimiser, and the recipe that builds one."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -140,14 +141,18 @@ class Learner(nn.Module):
 
     def losses(self, batch: TensorDictBase) -> Metrics:
         outputs = self.loss(batch).items()
-        return {name: value.sum() for name, value in outputs if value.numel() == 1}
+        return {n: v.sum() if v.ndim else v for n, v in outputs if v.numel() == 1}
 
     def descend(self, metrics: Metrics) -> None:
         losses = {name: value for name, value in metrics.items() if name.startswith("loss")}
-        self.optimizer.zero_grad()
+        for weight in self._weights:
+            weight.grad = None
         self.backward(losses)
-        norm = nn.utils.clip_grad_norm_(self._weights, self.recipe.max_grad_norm, foreach=True)
+        gradients = [weight.grad for weight in self._weights if weight.grad is not None]
+        norm = torch.stack(torch._foreach_norm(gradients)).norm()
         require_finite(losses | {"gradient": norm})
+        if (excess := (norm.item() + 1e-6) / self.recipe.max_grad_norm) > 1:
+            torch._foreach_div_(gradients, excess)
         self.optimizer.step()
         if self.recipe.sparsity:
             stepped = (weight for weight in self._inputs if weight.grad is not None)
@@ -155,7 +160,7 @@ class Learner(nn.Module):
         self.updates += 1
 
     def backward(self, losses: Metrics) -> None:
-        torch.stack(list(losses.values())).sum().backward()
+        torch.autograd.backward([each for each in losses.values() if each.requires_grad])
 
     def snapshot(self) -> dict[str, Any]:
         """All that changes in training."""
@@ -176,14 +181,14 @@ def inlets(module: nn.Module) -> list[nn.Parameter]:
 def shrink_inputs(weights: Iterable[Tensor], step: float | Tensor) -> None:
     """The group lasso's proximal step, with each input's outgoing weights as a group."""
     for weight in weights:
-        size = weight.square().mean(-2, keepdim=True).sqrt()
-        weight.mul_((1 - step / size.clamp_min(1e-12)).clamp_min(0))
+        inverse_size = (weight * weight).mean(-2, keepdim=True).rsqrt_().clamp_max_(1e12)
+        weight.addcmul_(weight, inverse_size.mul_(step).clamp_max_(1), value=-1)
 
 
 def require_finite(values: Metrics) -> None:
-    if not torch.stack([value.detach().float() for value in values.values()]).isfinite().all():
-        name = next(name for name, value in values.items() if not value.float().isfinite())
-        raise UserError(
-            f"Training stopped because {name!r} is {values[name].item()}. No weight was changed by "
-            "it. Lower loss.lr or transforms.reward.scale."
-        )
+    for name, value in values.items():
+        if not math.isfinite(number := value.item()):
+            raise UserError(
+                f"Training stopped because {name!r} is {number}. No weight was changed by it. "
+                "Lower loss.lr or transforms.reward.scale."
+            )

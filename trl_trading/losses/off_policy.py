@@ -11,6 +11,7 @@ from torchrl.objectives import DDPGLoss, DiscreteSACLoss, LossModule, SACLoss, S
 
 from trl_trading import keys
 from trl_trading.errors import OptionError
+from trl_trading.losses.lean_sac import LeanSACLoss
 from trl_trading.losses.learner import Learner, Metrics, Recipe
 from trl_trading.losses.returns import n_step
 from trl_trading.options import Count, NonNegative, Positive, Share, Unit, checked
@@ -67,8 +68,14 @@ class Replayer(Learner):
 
     def place(self, device: torch.device | str) -> "Replayer":
         super().place(device)
-        has_targets = any(name.startswith("target_") for name, _ in self.loss.named_children())
-        self._targets = SoftUpdate(self.loss, tau=self.recipe.tau) if has_targets else None
+        self._targets, self._sources = [], []
+        for name, targets in self.loss.named_children():
+            if name.startswith("target_"):
+                SoftUpdate(self.loss, tau=self.recipe.tau)  # or the loss warns that it has none
+                sources = getattr(self.loss, name.removeprefix("target_"))
+                for key, target in targets.items(True, True):
+                    self._targets.append(target.data)
+                    self._sources.append(sources.get(key).data)
         return self
 
     def update(self, batch: TensorDictBase) -> Metrics:
@@ -79,8 +86,8 @@ class Replayer(Learner):
 
     def follow(self) -> None:
         """Move the target networks."""
-        if self._targets is not None:
-            self._targets.step()
+        if self._targets:
+            torch._foreach_lerp_(self._targets, self._sources, self.recipe.tau)
 
     def encode(self, batch: TensorDictBase) -> TensorDictBase:
         if self.policy.memory is None:
@@ -141,7 +148,7 @@ class SAC(OffPolicy):
         if specs.choices is None:
             actor = SquashedActor(networks.encoder())
             critic = QValue(networks.encoder(with_action=True))
-            loss = SACLoss(actor, critic, target_entropy=specs.actions * entropy, **shared)
+            loss = LeanSACLoss(actor, critic, target_entropy=specs.actions * entropy, **shared)
             _ = loss.target_entropy  # becomes a buffer when first read, and so part of the state
             return Replayer(self, networks.policy(actor), loss)
         chooser = StochasticActor(networks.encoder())

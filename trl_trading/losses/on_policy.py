@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
+from torch.nn.functional import mse_loss
 from torchrl.objectives import A2CLoss, ClipPPOLoss, LossModule, ReinforceLoss
 from torchrl.objectives.value import GAE
 from torchrl.objectives.value.functional import vtrace_advantage_estimate
@@ -60,8 +61,7 @@ class ActorCritic(Learner):
         """
         if self.policy.memory is not None:
             self.policy.memory.unroll(rollout)
-        self.critic(rollout)
-        self.critic(rollout.get("next"))
+        self._value(rollout)
         if lagging:
             self._correct_lag(rollout)
         else:
@@ -74,6 +74,16 @@ class ActorCritic(Learner):
         learned = (keys.DRAW, keys.LOG_PROB, keys.ADVANTAGE, keys.VALUE_TARGET)
         read = self.transition_keys if len(self.terms) else self.policy.in_keys
         return rollout.select(*read, keys.MEMORY_BEFORE, *learned, strict=False)
+
+    def _value(self, rollout: TensorDictBase) -> None:
+        """Within an episode, the value after one step is the value before the next."""
+        after = rollout.get("next")
+        later = self.critic(rollout).get(keys.VALUE).roll(-1, 1)
+        ends = after.get(keys.DONE)[..., 0].clone()
+        ends[:, -1] = True
+        last = ends.nonzero(as_tuple=True)
+        later[last] = self.critic(after.select(*self.critic.in_keys)[last]).get(keys.VALUE)
+        after.set(keys.VALUE, later)
 
     def _correct_lag(self, rollout: TensorDictBase) -> None:
         after = rollout.get("next")
@@ -103,7 +113,7 @@ class PPO(OnPolicy):
     entropy: NonNegative = 0.0
 
     def objective(self, actor: StochasticActor, critic: Value) -> LossModule:
-        return ClipPPOLoss(
+        return _LeanPPOLoss(
             actor,
             critic,
             clip_epsilon=self.clip,
@@ -114,6 +124,29 @@ class PPO(OnPolicy):
             log_explained_variance=False,
             functional=False,
         )
+
+
+class _LeanPPOLoss(ClipPPOLoss):
+    """`ClipPPOLoss` as `PPO` sets it up, without the cases and figures that it has no use for."""
+
+    def forward(self, batch: TensorDictBase) -> TensorDictBase:
+        batch = self.actor_network.encoder.gathered(batch.copy())
+        dist, advantage = self.actor_network.get_dist(batch), batch.get(keys.ADVANTAGE)[..., 0]
+        log_ratio = dist.log_prob(batch.get(keys.DRAW)) - batch.get(keys.LOG_PROB)
+        low, high = self._clip_bounds
+        # The lesser of the clipped gain and the plain one.
+        kept = torch.where(advantage > 0, log_ratio.clamp_max(high), log_ratio.clamp_min(low))
+        value = self.critic_network(batch).get(keys.VALUE)
+        outputs = {
+            "loss_objective": -(kept.exp() * advantage).mean(),
+            "loss_critic": self.critic_coeff * mse_loss(value, batch.get(keys.VALUE_TARGET)),
+            "kl_approx": -log_ratio.detach().mean(),
+            "clip_fraction": ((log_ratio < low) | (log_ratio > high)).float().mean(),
+        }
+        if self.entropy_bonus:
+            entropy = dist.entropy().mean()
+            outputs |= {"entropy": entropy.detach(), "loss_entropy": -self.entropy_coeff * entropy}
+        return TensorDict(outputs)
 
 
 @checked

@@ -62,8 +62,8 @@ class Bounds(nn.Module):
     def log_slope(self, draw: Tensor) -> Tensor:
         """The log of `squash`'s slope, in units of `width`."""
         inner = self._inner(draw)
-        log_sech2 = 2 * (math.log(2) - inner - nn.functional.softplus(-2 * inner))
-        return log_sech2 + (self.radius * self.gain / self.width).log()
+        log_2cosh = nn.functional.softplus(inner, beta=2).mul(2) - inner
+        return (4 * self.radius * self.gain / self.width).log().sub(log_2cosh, alpha=2)
 
     def _inner(self, draw: Tensor) -> Tensor:
         return torch.addcmul(self.offset, self.gain, draw)
@@ -92,7 +92,8 @@ class Gaussian(Distribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         score = (value - self.loc) * (-self.log_scale).exp()
-        return masked(-0.5 * score**2 - (self.log_scale + _LOG_ROOT_TAU), self.mask).sum(-1)
+        each = torch.addcmul(-_LOG_ROOT_TAU - self.log_scale, score, score, value=-0.5)
+        return masked(each, self.mask).sum(-1)
 
     def entropy(self) -> Tensor:
         each = (self.log_scale + (0.5 + _LOG_ROOT_TAU)).expand_as(self.loc)
@@ -118,13 +119,15 @@ class Squashed(Distribution):
         return self.rsample_and_log_prob(sample_shape)[0]
 
     def rsample_and_log_prob(self, sample_shape: _Size = ()) -> tuple[Tensor, Tensor]:
-        draw = self.draws.rsample(sample_shape)
-        return masked(self.bounds.squash(draw), self.draws.mask), self._log_prob(draw)
+        loc, log_scale, mask = self.draws.loc, self.draws.log_scale, self.draws.mask
+        noise = torch.randn_like(loc.expand(*sample_shape, *loc.shape))
+        draw = torch.addcmul(loc, log_scale.exp(), noise)
+        surprise = torch.addcmul(self.bounds.log_slope(draw) + log_scale, noise, noise, value=0.5)
+        log_prob = masked(-_LOG_ROOT_TAU - surprise, mask).sum(-1)
+        return masked(self.bounds.squash(draw), mask), log_prob
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return self._log_prob(self.bounds.unsquash(value))
-
-    def _log_prob(self, draw: Tensor) -> Tensor:
+        draw = self.bounds.unsquash(value)
         slope = masked(self.bounds.log_slope(draw), self.draws.mask).sum(-1)
         return self.draws.log_prob(draw) - slope
 

@@ -10,6 +10,7 @@ from pydantic import Field
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from trl_trading import keys
 from trl_trading.options import Count, checked
 from trl_trading.policies.specs import Key, Specs
 
@@ -19,7 +20,7 @@ Activation = Literal["tanh", "relu", "silu"]
 
 def _tanh(values: Tensor) -> Tensor:
     """`torch.tanh` to within rounding, and several times faster on a CPU."""
-    return 2 * torch.sigmoid(2 * values) - 1
+    return torch.rsub((values * 2).sigmoid_(), -1, alpha=-2)
 
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -48,6 +49,10 @@ class Encoder(nn.Module):
 
     def forward(self, tensordict: TensorDictBase) -> Tensor:
         raise NotImplementedError
+
+    def gathered(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """`tensordict` with the work done that several calls on it would repeat."""
+        return tensordict
 
     def size(self, names: Iterable[Key] | None = None) -> int:
         """How many numbers `flat` gives."""
@@ -88,5 +93,9 @@ class MLP(Encoder):
         super().__init__(specs)
         self.layers, self.width = Dense(self.size(), hidden, activation), hidden[-1]
 
+    def gathered(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return tensordict.copy().set(keys.FLAT, self.flat(tensordict))
+
     def forward(self, tensordict: TensorDictBase) -> Tensor:
-        return self.layers(self.flat(tensordict))
+        flat = tensordict.get(keys.FLAT, None)
+        return self.layers(self.flat(tensordict) if flat is None else flat)

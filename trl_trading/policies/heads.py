@@ -8,6 +8,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.envs.utils import exploration_type
 
 from trl_trading import keys
+from trl_trading.ledger.types import surely_all
 from trl_trading.policies.distributions import Bounds, Choices, Gaussian, masked
 from trl_trading.policies.encoder import Encoder
 
@@ -27,7 +28,9 @@ class Head(TensorDictModuleBase):
         self.out_keys = out_keys
 
     def mask(self, tensordict: TensorDictBase) -> Tensor | None:
-        return tensordict.get(keys.TRADABLE) if self._masks else None
+        """None if it would mask nothing."""
+        mask = tensordict.get(keys.TRADABLE) if self._masks else None
+        return None if mask is None or surely_all(mask) else mask
 
     def pooled(self, features: Tensor, tensordict: TensorDictBase) -> Tensor:
         """`[*batch, width]`: a per-asset encoder's features averaged over the tradable assets."""

@@ -82,12 +82,19 @@ class QValue(Head):
         super().__init__(encoder, [keys.Q_VALUE])
         self.readout, self.bounds = nn.Linear(encoder.width, 1), Bounds(self.specs)
 
+    def inputs(self, tensordict: TensorDictBase, action: Tensor) -> TensorDictBase:
+        """What the encoder sees."""
+        scaled = (action.reshape(*tensordict.shape, -1) - self.bounds.center) / self.bounds.width
+        seen = tensordict.select(*self.in_keys, strict=False)
+        seen.set(keys.ACTION, masked(scaled, self.mask(tensordict)).unsqueeze(-1))
+        return self.encoder.gathered(seen)
+
+    def value(self, inputs: TensorDictBase) -> Tensor:
+        return self.readout(self.pooled(self.encoder(inputs), inputs))
+
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        action = tensordict.get(keys.ACTION).reshape(*tensordict.shape, -1)
-        scaled = masked((action - self.bounds.center) / self.bounds.width, self.mask(tensordict))
-        seen = tensordict.copy().set(keys.ACTION, scaled.unsqueeze(-1))
-        value = self.readout(self.pooled(self.encoder(seen), tensordict))
-        return tensordict.set(keys.Q_VALUE, value)
+        inputs = self.inputs(tensordict, tensordict.get(keys.ACTION))
+        return tensordict.set(keys.Q_VALUE, self.value(inputs))
 
 
 class QuadraticQ(DeterministicActor):

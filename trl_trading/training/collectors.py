@@ -1,24 +1,17 @@
 """Gathering experience."""
 
-import warnings
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
-from tensordict import TensorDict, TensorDictBase
-from torchrl.envs import EnvBase
+import torch
+from tensordict import TensorDictBase
+from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
-from trl_trading.envs import TradingEnv
-from trl_trading.envs.gym import replayable
-from trl_trading.envs.wrapping import unwrap
 from trl_trading.errors import UserError
 from trl_trading.options import Count, checked
 from trl_trading.policies import Policy
-
-with warnings.catch_warnings():
-    # TorchRL warns about its own deprecated classes as it defines them.
-    warnings.filterwarnings("ignore", ".*inherits from WeightUpdaterBase", DeprecationWarning)
-    from torchrl import collectors as torchrl_collectors
+from trl_trading.training.stepping import Stepper
 
 
 class Stream(ABC):
@@ -41,8 +34,8 @@ class Stream(ABC):
     def restore(self, saved: dict[str, Any]) -> None:  # noqa: B027
         """Go on from a `snapshot`."""
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:  # noqa: B027
+        """Release what the stream holds."""
 
 
 @checked
@@ -73,7 +66,7 @@ class Collection(ABC):
 
 
 class Single(Collection):
-    """TorchRL's `Collector`, in this process."""
+    """In this process."""
 
     def open(self, env: EnvBase, policy: Policy, steps: int) -> Stream:
         return _InProcess(env, policy, steps)
@@ -81,37 +74,14 @@ class Single(Collection):
 
 class _InProcess(Stream):
     def __init__(self, env: EnvBase, policy: Policy, steps: int) -> None:
-        self._env = env
-        self._collector = torchrl_collectors.Collector(
-            env,
-            policy,
-            frames_per_batch=steps * env.batch_size.numel(),
-            trust_policy=True,
-            use_buffers=True,
-            track_traj_ids=False,
-            auto_register_policy_transforms=False,
-        )
+        self._stepper, self._steps = Stepper(env, policy), steps
 
     def next(self) -> TensorDictBase:
-        # The tensors are reused by the next call, which saves copying them.
-        rollout = self._collector.rollout().copy()
-        rollout.names = None
-        return rollout
+        with torch.no_grad(), set_exploration_type(ExplorationType.RANDOM):
+            return self._stepper.take(self._steps)
 
     def snapshot(self) -> dict[str, Any]:
-        step = self._collector._carrier.to_dict()
-        if isinstance(base := unwrap(self._env), TradingEnv):
-            return {"env": base.get_state().to_dict(), "step": step}
-        return {"episodes": [each.snapshot() for each in replayable(base)], "step": step}
+        return self._stepper.snapshot()
 
     def restore(self, saved: dict[str, Any]) -> None:
-        if isinstance(base := unwrap(self._env), TradingEnv):
-            base.set_state(TensorDict(saved["env"]))
-        else:
-            for each, episode in zip(replayable(base), saved["episodes"], strict=True):
-                each.restore(episode)
-        step = TensorDict(saved["step"], base.batch_size).to(base.device or "cpu")
-        self._collector._carrier = step.clear_device_()
-
-    def close(self) -> None:
-        self._collector.shutdown(close_env=False)
+        self._stepper.restore(saved)

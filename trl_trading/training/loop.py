@@ -16,6 +16,7 @@ from trl_trading.options import Count, checked
 from trl_trading.policies import Policy
 from trl_trading.training import randomness
 from trl_trading.training.collectors import Collection, Single
+from trl_trading.training.compiling import compile_parts
 from trl_trading.training.supply import open_source
 
 Row = dict[str, float]
@@ -31,6 +32,7 @@ class Trainer:
         frames: the budget, in steps of all accounts. It is rounded up to whole batches.
         validate: gives figures for a policy, among them a "score". Without it the last is kept.
         validate_every: frames between validations; by default a twentieth of the budget.
+        compile: run the ledger and the loss through `torch.compile`, as CUDA graphs on a GPU.
 
     Attributes:
         curve: a row of figures for each validation.
@@ -46,12 +48,16 @@ class Trainer:
         collector: Collection | None = None,
         validate: Callable[[Policy], Row] | None = None,
         validate_every: Count | None = None,
+        compile: bool = False,
     ) -> None:
         self.learner, self.env, self.validate = learner, env, validate
         self._device = env.device or torch.device("cpu")
         self.budget = frames or learner.recipe.usual_frames
         self.every = validate_every or math.ceil(self.budget / _VALIDATIONS)
-        self.source = open_source(env, learner, collector or Single())
+        collector = collector or Single()
+        if compile:
+            compile_parts(learner, env, collector)
+        self.source = open_source(env, learner, collector)
         self.frames, self.seconds = 0, 0.0
         self.curve: list[Row] = []
         self.best: dict[str, Any] = {}

@@ -20,6 +20,7 @@ from trl_trading.losses.teachers import required
 from trl_trading.training.collectors import Collection
 from trl_trading.training.replay import Memory
 from trl_trading.training.sources import Collected, Source
+from trl_trading.training.stepping import Stepper
 
 _SEQUENCE = 16  # steps in a stored item, for a recurrent policy
 _UPDATES_PER_ROUND = 8
@@ -123,14 +124,11 @@ def demonstrate(env: EnvBase, learner: Learner, recipe: Offline | DQfD, length: 
     accounts, chunk = env.batch_size.numel(), max(length, _SEQUENCE)
     chunks = math.ceil(recipe.demonstration_frames / accounts / chunk)
     memory = Memory(env, chunks * accounts * chunk // length)
-    step, dtype = env.reset(), env.action_spec.dtype
+    stepper, dtype = Stepper(env, teacher.act), env.action_spec.dtype
     for _ in range(chunks):
-        taken = []
-        for _ in range(chunk):
-            with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
-                done, step = env.step_and_maybe_reset(teacher.act(step))
-            taken.append(done.set(keys.ACTION, done.get(keys.ACTION).to(dtype)))
-        steps = TensorDict.stack(taken, 1).exclude(keys.MEMORY, keys.MEMORY_BEFORE)
+        with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
+            steps = stepper.take(chunk).exclude(keys.MEMORY, keys.MEMORY_BEFORE)
+        steps.set(keys.ACTION, steps.get(keys.ACTION).to(dtype))
         check_finite(steps, env)
         steps = _trimmed(steps.update(learner.labels(steps)), learner)
         if (recurrent := learner.policy.memory) is not None:

@@ -11,9 +11,22 @@ from torchrl.envs import EnvBase
 
 from trl_trading import keys
 from trl_trading.envs.wrapping import is_shipped, pipeline
+from trl_trading.training.sources import take
 from trl_trading.transforms import MarketFeature
 
 logging.getLogger("torchrl").addFilter(lambda record: "LazyTensorStorage" not in str(record.msg))
+
+
+def by_bar(env: EnvBase) -> list[MarketFeature]:
+    """The features that can be gathered again from a step's bar, and so need no storing."""
+    transforms = pipeline(env)
+    return [
+        feature
+        for index, feature in enumerate(transforms)
+        # A later transform of the user's may change the entry.
+        if isinstance(feature, MarketFeature)
+        and all(is_shipped(t) or isinstance(t, MarketFeature) for t in transforms[index + 1 :])
+    ]
 
 
 class Memory:
@@ -26,14 +39,7 @@ class Memory:
     """
 
     def __init__(self, env: EnvBase, capacity: int, priority: float = 0.0) -> None:
-        transforms = pipeline(env)
-        self._features = [
-            feature
-            for index, feature in enumerate(transforms)
-            # A later transform of the user's may change the entry, and then it has to be stored.
-            if isinstance(feature, MarketFeature)
-            and all(is_shipped(t) or isinstance(t, MarketFeature) for t in transforms[index + 1 :])
-        ]
+        self._features = by_bar(env)
         self._sampler = _Prioritized(capacity, priority) if priority else None
         self._buffer = ReplayBuffer(
             storage=LazyTensorStorage(capacity, device=env.device or "cpu"),
@@ -51,8 +57,9 @@ class Memory:
 
     def sample(self, count: int, correction: float = 1.0) -> TensorDictBase:
         """`correction`, from 0 to 1, is how fully the weights undo the bias of priorities."""
-        batch, info = self._buffer.sample(count, return_info=True)
-        batch, self._sampled = batch.copy(), info["index"]
+        storage = self._buffer.storage
+        self._sampled, info = self._buffer.sampler.sample(storage, count)
+        batch = take(storage._storage, self._sampled)
         for part in batch, batch.get("next"):
             for feature in self._features:
                 part.set(feature.name, feature.gather(part.get(keys.BAR)))

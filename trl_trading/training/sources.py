@@ -83,13 +83,14 @@ class Rollouts(Collected):
             data = data.reshape(-1)
         count = min(math.ceil(self.frames / recipe.batch_size), len(data))
         for _ in range(recipe.epochs):
-            for rows in torch.randperm(len(data)).tensor_split(count):
+            for rows in torch.randperm(len(data)).to(self.env.device).tensor_split(count):
                 yield take(data, rows)
 
 
 def take(data: TensorDictBase, rows: torch.Tensor) -> TensorDictBase:
     """`data[rows]`, several times faster."""
+    rows = rows.to(data.device or rows.device)
     return data._fast_apply(
-        lambda value: value.index_select(0, rows.to(value.device)),
+        lambda value: value.index_select(0, rows),
         batch_size=torch.Size([len(rows), *data.batch_size[1:]]),
     )

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+import warnings
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -20,7 +21,12 @@ from trl_trading.envs.wrapping import frozen, pipeline, unwrap
 from trl_trading.errors import UserError
 from trl_trading.options import Count, checked
 from trl_trading.policies import Policy
-from trl_trading.training.collectors import Collection, Stream, torchrl_collectors
+from trl_trading.training.collectors import Collection, Stream
+
+with warnings.catch_warnings():
+    # TorchRL warns about its own deprecated classes as it defines them.
+    warnings.filterwarnings("ignore", ".*inherits from WeightUpdaterBase", DeprecationWarning)
+    from torchrl import collectors as torchrl_collectors
 
 
 class WorkerError(UserError):

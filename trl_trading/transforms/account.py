@@ -6,6 +6,7 @@ from torch import Tensor
 
 from trl_trading import keys
 from trl_trading.envs import MaxDrawdown, ProfitTarget
+from trl_trading.envs.state import solvent
 from trl_trading.options import Count, checked
 from trl_trading.transforms.base import Observation
 
@@ -31,14 +32,18 @@ class AccountState(Observation):
     def observe(self, tensordict: TensorDictBase) -> Tensor:
         env = self.env
         state = env.state
-        columns = [state.weights / env.broker.leverage, state.tradable]
+        weights, leverage = state.weights, env.broker.leverage
+        columns = [weights if leverage == 1 else weights / leverage]
         if env.scheme.brackets:
             assert state.entry is not None and state.stop is not None and state.take is not None
             gain = state.position.sign() * (state.price / state.entry - 1)
             columns += [gain / torch.where(d != 0, d, torch.inf) for d in (-state.stop, state.take)]
         columns += [rule.progress(state).expand_as(state.price) for rule in self._rules]
         # An account on the edge of ruin has weights without bound.
-        return torch.stack([column.float() for column in columns], -1).clamp(-5, 5)
+        first, *rest = (column.float().clamp(-5, 5) for column in columns)
+        if rest:
+            return torch.stack([first, state.tradable.float(), *rest], -1)
+        return torch.view_as_real(torch.complex(first, state.tradable.float()))  # a faster `stack`
 
 
 @checked
@@ -62,7 +67,7 @@ class AccountHistory(Observation):
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
         rows, before = [tensordict.get(self.name)], tensordict.get(keys.EQUITY)
         for state in self.env.path:
-            gain = 100 * (state.equity - before) / torch.where(before > 0, before, torch.inf)
+            gain = 100 * (state.equity - before) / solvent(before)
             pair = torch.broadcast_tensors(state.weights / self.env.broker.leverage, gain)
             rows.append(torch.stack(pair, -1).float().clamp(-20, 20).unsqueeze(-2))
             before = state.equity

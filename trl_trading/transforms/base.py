@@ -17,6 +17,7 @@ class TradingTransform(Transform):
     """A transform that reads its `TradingEnv`, as `self.env`."""
 
     env: TradingEnv
+    lean, inverts = True, False  # see `LeanEnv`
 
     def prepare(self) -> None:
         """Check the options against `self.env`, and compute what can be computed ahead."""

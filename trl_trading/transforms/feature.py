@@ -38,6 +38,7 @@ class MarketFeature(Observation):
     pairwise: ClassVar[bool] = False
     lookback = 1
     _table: Tensor
+    _starts: Tensor | None  # the row of the table where each asset's windows begin
 
     def __init__(self, name: str, window: Count | None = None) -> None:
         super().__init__(name)
@@ -58,14 +59,14 @@ class MarketFeature(Observation):
         scaler = next((t for t in others if isinstance(t, Normalize) and self.standardized), None)
         statistics = None if scaler is None else scaler.statistics
         # A clone for another period of the same bars shares the table.
-        if self._source[0] is env.bars and self._source[1] is statistics:
-            self._table = self._table.to(env.device)
+        shared = self._source[0] is env.bars and self._source[1] is statistics
+        if shared and self._table.device == env.device:
             return
         values = self._as_array(self.compute(env.bars), env.bars)
         if scaler is not None:
             values = scaler.standardize(self.name, values, env.period.fit, self.pairwise)
         self.known = ~np.isnan(values).reshape(len(values), -1).all(1)  # by bar
-        self._table = torch.from_numpy(self._lay_out(values)).to(env.device)
+        self._lay_out(values, env.device)
         self._features, self._source = values.shape[1:], (env.bars, statistics)
 
     @property
@@ -79,20 +80,22 @@ class MarketFeature(Observation):
 
     def gather(self, bar: Tensor) -> Tensor:
         """`[*bar.shape, *shape]`: the feature at each of these rows."""
-        table, rows = self._table, bar.reshape(-1)
-        if self.window is not None:
-            assets, length, features = table.shape
-            rows = rows[:, None] + torch.arange(0, assets * length, length, device=bar.device)
-            # Overlapping views, each one asset's window in one contiguous run.
-            table = table.view(-1).unfold(0, self.window * features, features)
-        return table.index_select(0, rows.view(-1)).view(*bar.shape, *self.shape)
+        if self.window is None and bar.ndim == 1:
+            return self._table.index_select(0, bar)
+        rows = bar if self._starts is None else bar.unsqueeze(-1) + self._starts
+        return self._table.index_select(0, rows.flatten()).view(*bar.shape, *self.shape)
 
-    def _lay_out(self, values: np.ndarray) -> np.ndarray:
+    def _lay_out(self, values: np.ndarray, device: torch.device) -> None:
         table = np.nan_to_num(values).astype(np.float32, order="C")
         if self.window is None:
-            return table
-        padding = [(0, 0), (self.window - 1, 0), (0, 0)]
-        return np.ascontiguousarray(np.pad(table.swapaxes(0, 1), padding))
+            self._table, self._starts = torch.from_numpy(table).to(device), None
+            return
+        table = np.pad(table.swapaxes(0, 1), [(0, 0), (self.window - 1, 0), (0, 0)])
+        assets, length, features = table.shape
+        # Overlapping views, each one asset's window in one contiguous run.
+        whole = torch.from_numpy(table.ravel()).to(device)
+        self._table = whole.unfold(0, self.window * features, features)
+        self._starts = torch.arange(assets, device=device) * length if assets > 1 else None
 
     def _as_array(self, values: Values, bars: Bars) -> np.ndarray:
         """`[time, asset, feature]`, or `[time, feature]` for the whole market."""

@@ -22,6 +22,8 @@ from trl_trading.transforms.base import TradingTransform
 class Overlay(TradingTransform):
     """Subclass this and write `adjust`."""
 
+    inverts = True
+
     @abstractmethod
     def adjust(self, orders: Orders, state: State) -> Orders:
         """The orders to place instead, from what is known at `state`'s close."""

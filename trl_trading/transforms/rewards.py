@@ -11,6 +11,7 @@ from torchrl.data import Composite
 
 from trl_trading import keys
 from trl_trading.data.indicators import log_returns
+from trl_trading.envs.state import solvent
 from trl_trading.envs.wrapping import pipeline
 from trl_trading.errors import UserError
 from trl_trading.options import NonNegative, Positive, Share, Unit, checked, suggest
@@ -23,8 +24,7 @@ _RUIN = 1e-4
 def growth(before: TensorDictBase, after: TensorDictBase) -> Tensor:
     """`[B, 1]`: equity after a step over equity before it; 1 for an account already ruined."""
     start, end = before.get(keys.EQUITY), after.get(keys.EQUITY)
-    solvent = start > 0
-    return torch.where(solvent, end / torch.where(solvent, start, 1.0), 1.0).clamp_min(_RUIN)
+    return (end / solvent(start)).masked_fill(start <= 0, 1.0).clamp_min(_RUIN)
 
 
 @checked
@@ -50,8 +50,8 @@ class Reward(TradingTransform):
                 )
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
-        reward = self.scale * self.reward(tensordict, next_tensordict)
-        return next_tensordict.set(keys.REWARD, reward.float())
+        reward = (self.scale * self.reward(tensordict, next_tensordict)).float()
+        return next_tensordict.set(keys.REWARD, reward if reward.ndim == 2 else reward[:, None])
 
 
 class LogReturn(Reward):
@@ -161,7 +161,7 @@ class Penalty(TradingTransform):
         """`[B, 1]`, for the step from `before` to `after`."""
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
-        cost = self.weight * self.penalty(tensordict, next_tensordict)
+        cost = self.weight * self.penalty(tensordict, next_tensordict).reshape(-1, 1)
         return next_tensordict.set(keys.REWARD, next_tensordict.get(keys.REWARD) - cost.float())
 
 
@@ -179,8 +179,7 @@ class TurnoverPenalty(Penalty):
     def penalty(self, before: TensorDictBase, after: TensorDictBase) -> Tensor:
         change = after.get(keys.POSITION) - before.get(keys.POSITION)
         value = (change.abs() * self.env.market.close[before.get(keys.BAR)]).sum(-1, keepdim=True)
-        equity = before.get(keys.EQUITY)
-        return value / torch.where(equity > 0, equity, torch.inf)
+        return value / solvent(before.get(keys.EQUITY))
 
 
 @checked

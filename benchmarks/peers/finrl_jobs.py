@@ -1,4 +1,4 @@
-"""The peers' side. It runs in their own environment: a job per line in, a figure per line out."""
+"""FinRL and Stable-Baselines3, in their own environment: a job per line in, a figure out."""
 
 import importlib.util
 import json
@@ -9,7 +9,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import torch
-from stable_baselines3 import PPO
+from stable_baselines3 import PPO, SAC
 
 ASSETS, FEATURES, BARS = 30, 8, 2000
 
@@ -46,6 +46,25 @@ def ppo_frames(frames=6144):
     started = time.perf_counter()
     model.learn(frames)
     return model.num_timesteps / (time.perf_counter() - started)
+
+
+def policy_steps(steps=1500):
+    """A back-test as FinRL runs it: the trained network acts on one account."""
+    env = finrl_env()
+    model, (seen, _) = PPO("MlpPolicy", env, device="cpu"), env.reset()
+    started = time.perf_counter()
+    for _ in range(steps):
+        seen = env.step(model.predict(seen, deterministic=True)[0])[0]
+    return steps / (time.perf_counter() - started)
+
+
+def sac_updates(width, updates=100):
+    layers = {"net_arch": [width, width]}
+    model = SAC("MlpPolicy", finrl_env(), 1e-3, 4096, 2048, policy_kwargs=layers, device="cpu")
+    model.learn(2048)
+    started = time.perf_counter()
+    model.train(updates, batch_size=256)
+    return updates / (time.perf_counter() - started)
 
 
 class Planted(gym.Env):
@@ -91,7 +110,9 @@ def planted_ppo(path, seed, target, most_frames=400_000):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    jobs = {job.__name__: job for job in (env_steps, ppo_frames, planted_ppo)}
+    jobs = {
+        job.__name__: job for job in (env_steps, policy_steps, ppo_frames, sac_updates, planted_ppo)
+    }
     for line in sys.stdin:
         name, arguments = json.loads(line)
         print(json.dumps(jobs[name](**arguments)), flush=True)

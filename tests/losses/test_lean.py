@@ -1,0 +1,82 @@
+"""Our shorter versions of TorchRL's parts give what TorchRL's do."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torchrl.objectives import ClipPPOLoss, SACLoss, SoftUpdate
+
+from tests.losses.parts import market, trainer
+from trl_trading.training.workers import torchrl_collectors
+
+
+def outputs_and_gradients(forward, loss, batch):
+    torch.manual_seed(1)
+    outputs = forward(loss, batch := batch.copy())
+    losses = {name: value for name, value in outputs.items() if name.startswith("loss")}
+    weights = [weight for weight in loss.parameters() if weight.requires_grad]
+    gradients = torch.autograd.grad(sum(losses.values()), weights, materialize_grads=True)
+    return outputs, losses, gradients, batch.get("td_error", None)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "scheme", "options"),
+    [
+        (ClipPPOLoss, "weights", {"loss": "ppo", "clip": 0.01, "lr": 0.01}),
+        (ClipPPOLoss, "positions", {"loss": "ppo", "entropy": 0.1, "policy": "eiie"}),
+        (SACLoss, "weights", {"loss": "sac"}),
+        (SACLoss, "shares", {"loss": "sac", "n_steps": 3, "priority": 0.6, "policy": "attention"}),
+    ],
+)
+def test_a_lean_loss_equals_torchrls(theirs, scheme, options):
+    training = trainer(market(scheme, leverage=30), **options)
+    for _ in range(2):
+        for batch in training.source.round():
+            training.learner.update(batch)
+    loss = training.learner.loss
+    lean, *ours = outputs_and_gradients(type(loss).forward, loss, batch)
+    full, *expected = outputs_and_gradients(theirs.forward, loss, batch)
+    assert type(loss) is not theirs
+    assert_close(ours, expected, rtol=1e-4, atol=1e-5)
+    assert_close(lean.to_dict(), full.select(*lean.keys()).to_dict(), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("loss", ["sac", "td3"])
+def test_targets_follow_as_with_torchrls_updater(loss):
+    ours, theirs = (trainer(market(), loss).learner for _ in range(2))
+    updater = SoftUpdate(theirs.loss, tau=theirs.recipe.tau)
+    for learner in ours, theirs:
+        with torch.no_grad():
+            for weight in learner.optimized():
+                weight += 1
+    ours.follow()
+    updater.step()
+    tensors = [
+        {k: v for k, v in each.state_dict().items() if torch.is_tensor(v)}
+        for each in (ours, theirs)
+    ]
+    assert_close(*tensors)
+
+
+@pytest.mark.parametrize("policy", ["mlp", "lstm"])
+def test_the_collector_and_its_values_equal_torchrls(policy):
+    stream = trainer(market(leverage=30), policy=policy).source.stream
+    ours = [stream.next().clone() for _ in range(2)]
+    env = market(leverage=30)
+    learner = trainer(market(leverage=30), policy=policy).learner
+    collector = torchrl_collectors.Collector(
+        env,
+        learner.policy,
+        frames_per_batch=ours[0].numel(),
+        trust_policy=True,
+        use_buffers=True,
+        track_traj_ids=False,
+        auto_register_policy_transforms=False,
+    )
+    for rollout in ours:
+        theirs = collector.rollout()
+        assert rollout["next", "done"].any()
+        for key in "action", "log_prob", "returns", "is_init", "next":
+            assert (rollout[key] == theirs[key]).all(), key
+    learner.prepare(rollout, lagging=False)
+    after = rollout["next"]
+    assert_close(after["state_value"], learner.critic(after.copy())["state_value"])
