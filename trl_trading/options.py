@@ -47,9 +47,8 @@ def checked(cls: _Class) -> _Class:
 
 def check_option(name: str, value: Any, schema: dict[str, Any]) -> None:
     """Raise what `checked` would for one option, given pydantic's core schema of it."""
-    named = core_schema.typed_dict_schema(
-        {name: core_schema.typed_dict_field(schema)}, config=_CORE
-    )  # type: ignore[arg-type]
+    fields = {name: core_schema.typed_dict_field(schema)}
+    named = core_schema.typed_dict_schema(fields, config=_CORE)
     try:
         SchemaValidator(named, _CORE).validate_python({name: value})
     except ValidationError as error:

@@ -72,7 +72,7 @@ def named_transforms(config: Config, extra: Sequence[Transform] = ()) -> dict[st
     made = {
         f"transforms.{name}": targets.build(node, f"transforms.{name}", Transform)
         for name, node in (config.transforms or {}).items()
-        if node is not None and not _is_unused(node)
+        if node is not None and not targets.is_unused(node)
     }
     for index, transform in enumerate(extra):
         if not isinstance(transform, Transform):
@@ -169,7 +169,3 @@ def make_device(name: str) -> torch.device:
     if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
         raise UserError(f"device={name} was asked for, but torch sees no such GPU. Use device=cpu.")
     return torch.device(name)
-
-
-def _is_unused(node: Node) -> bool:
-    return node == {"_target_": "trl_trading.transforms.Columns", "names": []}

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from trl_trading.app.targets import options, under
+from trl_trading.app.targets import is_unused, options, under
 from trl_trading.errors import OptionError
 from trl_trading.options import check_option, suggest
 
@@ -34,5 +34,5 @@ def precheck(node: Mapping[str, Any], key: str = "") -> None:
                 if value is not None and known[name] is not None:
                     check_option(name, value, known[name])
     for name, value in node.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and not is_unused(value):
             precheck(value, f"{key}.{name}".removeprefix("."))

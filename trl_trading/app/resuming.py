@@ -11,6 +11,7 @@ from trl_trading.app import console, folders, parts, runs, walking
 from trl_trading.app.config import Config, compose_from, register
 from trl_trading.app.identity import check_same, identity
 from trl_trading.app.job import Job
+from trl_trading.app.overrides import protect
 from trl_trading.app.process import isolated
 from trl_trading.app.tasks import make_task
 from trl_trading.errors import UserError

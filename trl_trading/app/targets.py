@@ -37,6 +37,10 @@ def options(node: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in node.items() if name != "_target_"}
 
 
+def is_unused(node: Mapping[str, Any]) -> bool:
+    return node == {"_target_": "trl_trading.transforms.Columns", "names": []}
+
+
 def take(node: dict[str, Any], part: Any) -> dict[str, Any]:
     """Remove and return the keys that are `part`'s."""
     return {f.name: node.pop(f.name) for f in fields(part) if f.name in node}

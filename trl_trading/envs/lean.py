@@ -55,7 +55,7 @@ class LeanEnv(TransformedEnv):
         return done, self.maybe_reset(following) if way.base.may_be_done() else following
 
     def empty_cache(self) -> None:
-        vars(self).pop("_way", None)
+        self.__dict__.pop("_way", None)
         super().empty_cache()
 
     def _short_way(self, tensordict: TensorDictBase) -> _Way | None:

@@ -10,6 +10,7 @@ from trl_trading.envs.state import Orders, State
 from trl_trading.ledger import Fill, Terms, fused
 
 _UNRECORDED = np.empty((0, 0, 0))
+_CHANGING = ("bar", "cash", "position", "price", "tradable", "equity", "peak", "halted")
 
 
 class PlainBar:
@@ -45,8 +46,8 @@ class PlainBar:
                 fill = Fill(filled, price, cost, reason)
                 journal.decide(torch.from_numpy(rows), orders.quantity, fill)
         marked = fused.mark(cash, position, coming, market.close.numpy(), live, *before)
-        new = [*map(torch.from_numpy, (coming, cash, position, *marked))]
-        state = State(new[0], state.end, *new[1:6], state.initial, *new[6:])
+        new = map(torch.from_numpy, (coming, cash, position, *marked))
+        state = state._replace(**dict(zip(_CHANGING, new, strict=True)))
         self._last = (state, (coming, cash, position, *marked[2:]))
         return state
 

@@ -189,7 +189,7 @@ class TradingEnv(EnvBase):
             self.path.append(state)
             orders = None
         # Not by assignment, which on a module takes as long as the ledger.
-        vars(self).update(_state=state, _bars_left=self._bars_left - bars)
+        self.__dict__.update(_state=state, _bars_left=self._bars_left - bars)
         return state
 
     def __getstate__(self) -> dict[str, Any]:

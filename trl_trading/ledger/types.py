@@ -13,8 +13,9 @@ from torch import Tensor
 
 
 def can_look(tensor: Tensor) -> bool:
-    """Whether reading its values is free: it neither waits for a GPU nor cuts a compiled graph."""
-    return tensor.is_cpu and not torch.compiler.is_compiling()
+    """Whether reading its values is free: it neither waits for a GPU nor cuts a traced graph."""
+    traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    return tensor.is_cpu and not traced
 
 
 def surely_all(flags: Tensor) -> bool:
