@@ -27,14 +27,14 @@ def rows(finrl, torchtrade, args):
     yield f"env steps, 30 assets, {args.accounts:,} accounts", ours, "FinRL", env
     ours = partial(work.backtest_steps, *work.SHARES, *on)
     yield "back-test steps, one account, 30 assets", ours, "FinRL", env
-    ours = partial(work.result_bars, *work.PPO, *on)
+    ours = partial(work.result_bars, *work.PPO, on[0])
     yield "bars of a whole result, with a network", ours, "FinRL", partial(finrl, "policy_steps")
     ppo, theirs = partial(work.frames, *work.PPO, *many), partial(finrl, "ppo_frames")
     yield "PPO frames", ppo, "FinRL", theirs
     yield "PPO frames", ppo, "the limit", partial(ppo_limit, args.accounts, 4, args.device)
     for width in 64, 256:
         ours, sb3 = (
-            partial(work.sac_updates, width, *on),
+            partial(work.sac_updates, width, on[0]),
             partial(finrl, "sac_updates", width=width),
         )
         yield f"SAC updates, layers of {width}", ours, "Stable-Baselines3", sb3

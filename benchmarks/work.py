@@ -34,9 +34,16 @@ def _random(env):
     )
 
 
-def env_steps(*overrides, steps=504):
+def env_steps(*overrides):
+    env = tt.make_env(config := tt.compose(*overrides))
+    if config.compile and not env.base_env.is_fused:
+        env.base_env.compile_ledger(mode="reduce-overhead")
+        steps_of(env, 3)
+    return steps_of(env)
+
+
+def steps_of(env, steps=504):
     """With random actions, fees, observations and resets."""
-    env = tt.make_env(tt.compose(*overrides))
     step, act = env.reset(), _random(env)
     started = time.perf_counter()
     for _ in range(steps):
