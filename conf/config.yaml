@@ -9,6 +9,12 @@ defaults:
   - optional tuned@loss: ${env}/${loss}  # the loss's settings for another kind of env
   - collector: single
   - logger: csv
+  - preset: null  # docs/presets.md
+  # What a preset sets for one option alone, so that it leaks into no other.
+  - optional tuned/data: ${preset}/${data}
+  - optional tuned/env: ${preset}/${env}
+  - optional tuned/policy: ${preset}/${policy}
+  - optional tuned/loss: ${preset}/${loss}
 
 seed: 0
 device: cpu

@@ -1,6 +1,7 @@
 defaults: [common, _self_]
 _target_: trl_trading.data.Files
-path: null    # a file, folder or glob; null is the bundled sample
+path: null    # a file, folder or glob; null takes the sample
+sample: stocks  # bundled daily stocks, or a random walk: fx by the minute, crypto by the hour
 adjust: true  # put prices and volume on the scale of the adjusted close
 stamp: start  # whether the file's times mark a bar's start or its end
 bar: null     # make bars of this length, such as 1min, from ticks or shorter bars

@@ -7,4 +7,5 @@ env:
   _target_: trl_trading.envs.Gym
   id: ???
   num_envs: 8
+  video: false  # film an episode of the test
   options: {}  # passed to gymnasium.make

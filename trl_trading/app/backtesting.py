@@ -40,7 +40,7 @@ def backtest(
         transforms: those that were passed to `train`; a `Run` from `train` has them already.
     """
     scope.check("backtest run=", [key_of(each) for each in overrides])
-    name = register("saved_run", vars(runs.saved_config(run)), ["launch"])
+    name = register("saved_run", vars(runs.saved_config(run)), ["launch", "_self_"])
     config = Config.of(compose_from(name, [*map(protect, overrides)]))
     if transforms is None:
         transforms = run.transforms if isinstance(run, runs.Run) else ()

@@ -12,7 +12,7 @@ from trl_trading import storage
 from trl_trading.app import console, folders
 from trl_trading.app.config import Config
 from trl_trading.app.runs import provenance, saved_config
-from trl_trading.app.trials import Trial, find_trials
+from trl_trading.app.trials import Trial, at_common_times, find_trials
 from trl_trading.errors import UserError
 from trl_trading.evaluation import charts, summary
 from trl_trading.evaluation.comparison import Comparison, compare
@@ -32,13 +32,14 @@ def command(config: Config, runs: str | None) -> None:
         raise UserError("Say which runs to compare, with runs=DIR.")
     folder = folders.choose(config.out, "compare", ("compare.json",))
     trials, failed = find_trials(Path(runs).expanduser())
+    trials = at_common_times(trials)
     valid = {name: trial.excess(*trial.valid) for name, trial in trials.items()}
     _check_alike(trials, valid)
     found = compare(
         _configs(trials),
         valid,
         lambda name: trials[name].excess(trials[name].test),
-        next(iter(trials.values())).metrics["bars_per_year"],
+        next(iter(trials.values())).bars_per_year,
         len(failed),
     )
     picked = {name: trials[name] for name in found.seeds.index}
@@ -59,7 +60,7 @@ def _check_alike(trials: dict[str, Trial], valid: dict[str, pd.DataFrame]) -> No
     (first, one), *others = trials.items()
     times = one.equity(one.test).index
     for name, other in others:
-        if other.data_hash != one.data_hash:
+        if not other.has_data_of(one):
             differ = "data"
         elif not valid[name].index.equals(valid[first].index):
             differ = "validation periods"

@@ -15,6 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import Field
 
+from trl_trading.app.commands import COMMANDS
 from trl_trading.app.overrides import escape, protect
 from trl_trading.errors import UserError
 from trl_trading.options import Count, checked, suggest
@@ -54,7 +55,14 @@ class Config:
 
     @classmethod
     def of(cls, cfg: "Config | Mapping[Any, Any]") -> "Config":
-        return cfg if isinstance(cfg, Config) else cls(**resolved(cfg))
+        if isinstance(cfg, Config):
+            return cfg
+        node = resolved(cfg)
+        if walking := sorted(node.keys() & COMMANDS["walkforward"].arguments):
+            raise UserError(
+                f"This config sets {' and '.join(walking)}, so it is for `walkforward`. Use that."
+            )
+        return cls(**node)
 
     def to_yaml(self) -> str:
         return OmegaConf.to_yaml(literal(vars(self)))
@@ -91,7 +99,7 @@ def compose_from(
 
 def register(name: str, node: Node, defaults: Sequence[str]) -> str:
     """Make `node` a config that overrides can be composed onto, and return its name."""
-    ConfigStore.instance().store(name, {"defaults": [*defaults, "_self_"], **literal(node)})
+    ConfigStore.instance().store(name, {"defaults": [*defaults], **literal(node)})
     return name
 
 

@@ -18,7 +18,7 @@ def command(config: Config) -> None:
     source = sources.make_source(config)
     with targets.under("data"):
         if isinstance(source, Files):
-            bars, columns = load.read(source.path, source)
+            bars, columns = load.read(source.origin(), source)
         else:
             bars, columns = source.load(), []
     more = len(bars.assets) - _NAMED_ASSETS

@@ -21,6 +21,7 @@ from trl_trading.app.teaching import find_teacher
 from trl_trading.errors import UserError
 from trl_trading.evaluation import Result, charts, summary
 from trl_trading.evaluation.report import Report
+from trl_trading.losses.terms import StudentLoss
 from trl_trading.training import Trainer
 from trl_trading.training.checkpoints import Checkpoints
 from trl_trading.training.collectors import Collection
@@ -135,6 +136,9 @@ class Job:
         policy = trainer.kept()
         saved = SavedPolicy(self.folder / "policy", self.config, policy.specs, market, self.passed)
         saved.write(policy, self.env)
+        for term in trainer.learner.terms.values():
+            if isinstance(term, StudentLoss):
+                saved.as_student(term.hidden).write(term.policy, self.env)
         self._write_curve()
         results = self.task.judge(policy, self.folder)
         if "test" in results:

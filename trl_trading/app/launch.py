@@ -22,6 +22,7 @@ from trl_trading.app.config import (
     check_config_dir,
     compose_from,
     explained,
+    literal,
     register,
     resolved,
 )
@@ -36,7 +37,7 @@ def launch(
 ) -> int:
     """Run the command `name` once, or once for each combination of a sweep."""
     typed = [protect(each, sweeping) for each in overrides]
-    if value_of(overrides, "candidates"):  # each takes the keys that it has, later
+    if name == "walkforward":  # of any candidates, each takes the keys that it has, later
         typed = [f"++{each}" if each.startswith("loss.") else each for each in typed]
     if value_of(overrides, "account"):  # it keeps what its first call added
         typed = [f"+{each}" if each.startswith("+transforms.") else each for each in typed]
@@ -86,8 +87,8 @@ def _primary(name: str, overrides: list[str]) -> str:
 
             head, _ = store.read(Path(account).expanduser())
             saved = saved | (head.terms["settings"] if head else {})
-        return register("saved_run", saved | arguments, ["launch"])
-    return register(f"{name}_command", arguments, ["config"]) if arguments else "config"
+        return register("saved_run", saved | arguments, ["launch", "_self_"])
+    return register(f"{name}_command", arguments, ["_self_", "config"]) if arguments else "config"
 
 
 def _run(
@@ -95,7 +96,7 @@ def _run(
 ) -> int | None:
     command = COMMANDS[name]
     arguments = {key: node.pop(key) for key in command.arguments}
-    config = Config(**node)
+    config = Config.of(literal(node))
     if (names := arguments.get("candidates")) is not None:
         arguments["candidates"] = _losses(names, overrides, config_dir)
         config = replace(config, loss=next(iter(arguments["candidates"].values())))
@@ -115,10 +116,12 @@ def _losses(names: object, overrides: list[str], config_dir: str | None) -> dict
     if not (isinstance(names, list) and names and len({*map(str, names)}) == len(names)):
         raise UserError("candidates should list different losses, as in candidates=[ppo,a2c].")
     if value_of(overrides, "loss"):
-        raise UserError("candidates takes the place of loss=. Give one of the two.")
+        raise UserError("candidates takes the place of loss=. Drop loss=, or set candidates=null.")
+
+    preset = [each for each in overrides if key_of(each) == "preset"]
 
     def node(name: str, *typed: str) -> Node:
-        chosen = [f"loss={name}", *map(protect, typed)]
+        chosen = [*preset, f"loss={name}", *map(protect, typed)]
         return resolved(compose_from("config", chosen, config_dir))["loss"]
 
     known = {name: node(name) for name in map(str, names)}

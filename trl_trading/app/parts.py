@@ -11,19 +11,20 @@ from torchrl.envs import Compose, InitTracker, Transform, TransformedEnv
 from trl_trading import envs
 from trl_trading.app import targets
 from trl_trading.app.config import Config, Node
+from trl_trading.app.process import isolated
 from trl_trading.app.sources import data_use, is_gym, make_bars, make_periods
 from trl_trading.data import Bars, Period, Periods
 from trl_trading.envs.episodes import Episodes
 from trl_trading.envs.fitness import check_transforms
 from trl_trading.envs.lean import LeanEnv
 from trl_trading.envs.rules import Rule
-from trl_trading.envs.wrapping import frozen
+from trl_trading.envs.wrapping import frozen, independent
 from trl_trading.errors import OptionError, UserError
 from trl_trading.losses import Recipe, Teacher, Term
 from trl_trading.options import suggest
 from trl_trading.policies import Encoder, Specs
 from trl_trading.policies.networks import EncoderFactory
-from trl_trading.transforms import Columns, Feedback
+from trl_trading.transforms import Columns, Feedback, Standardize
 
 _RULES: tuple[Any, ...] = (envs.FlattenAt, envs.MaxDrawdown, envs.ProfitTarget, envs.MaxTurbulence)
 ACCOUNT_PARTS = (envs.Broker, envs.RandomEpisodes, *_RULES)
@@ -49,13 +50,22 @@ def make_env(
         raise UserError(f"split={split!r} is not a period. {suggest(split, Periods._fields)}")
     config = Config.of(cfg)
     if is_gym(config):
-        with targets.under("env"):
-            base = make_gym(config).make(config.seed, make_device(config.device))
-        return TransformedEnv(base, Compose(InitTracker(), *make_transforms(config, transforms)))
+        return gym_env(config, make_transforms(config, transforms))
     panel = make_bars(config, bars)
     period = getattr(make_periods(config, panel), split)
     pipeline = make_transforms(config, transforms)
     return market_env(config, panel, period, pipeline, None if split == "train" else envs.Pieces())
+
+
+def gym_env(config: Config, transforms: Sequence[Transform]) -> TransformedEnv:
+    gym, device = make_gym(config), make_device(config.device)
+    with targets.under("env"):
+        for index, each in enumerate(transforms):
+            if isinstance(each, Standardize):
+                earlier = Compose(*map(independent, transforms[:index]))
+                with isolated(config.seed, config.threads, device):
+                    each.fit(TransformedEnv(gym.make(config.seed, device), earlier))
+        return TransformedEnv(gym.make(config.seed, device), Compose(InitTracker(), *transforms))
 
 
 def make_gym(config: Config) -> envs.Gym:

@@ -71,6 +71,15 @@ class SavedPolicy:
         content |= {"market": self.market, "passed": self.passed, "members": self.members}
         storage.write_json(self.folder / "policy.json", content)
 
+    def as_student(self, hidden: Sequence[int]) -> "SavedPolicy":
+        """The folder beside this one for a `Student`'s network, which is that of `loss=bc`."""
+        network = {"_target_": "trl_trading.policies.MLP", "hidden": list(hidden)}
+        config = replace(self.config, policy=network, loss={"_target_": "trl_trading.losses.BC"})
+        if self.config.policy.get("feedback"):
+            seen = {"feedback": {"_target_": "trl_trading.transforms.Feedback"}}
+            config = replace(config, transforms=(config.transforms or {}) | seen)
+        return replace(self, folder=self.folder.with_name("student"), config=config)
+
     def policy(self, specs: Specs | None = None) -> Policy:
         """The network on the CPU, for the specs it was trained on or for others that fit."""
         with isolated():

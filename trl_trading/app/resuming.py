@@ -28,7 +28,7 @@ def resume(
     Args:
         transforms: those that were passed to `train`; a `Run` from `train` has them already.
     """
-    name = register("saved_run", vars(runs.saved_config(run)), ["launch"])
+    name = register("saved_run", vars(runs.saved_config(run)), ["launch", "_self_"])
     config = Config.of(compose_from(name, [*map(protect, overrides)]))
     if config.out is not None:
         raise UserError("A run is resumed in place, so out has no effect. Leave it out.")

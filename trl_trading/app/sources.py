@@ -7,6 +7,7 @@ import pandas as pd
 from trl_trading.app import targets
 from trl_trading.app.config import Config
 from trl_trading.data import Bars, Periods, load_bars, split
+from trl_trading.data.grid import on_grid
 from trl_trading.data.source import Source
 from trl_trading.errors import UserError
 from trl_trading.options import checked
@@ -40,7 +41,11 @@ def make_source(config: Config) -> Source:
 def make_bars(config: Config, given: Bars | pd.DataFrame | None = None) -> Bars:
     source = make_source(config)
     with targets.under("data"):
-        return source.load() if given is None else source.instead(given)
+        bars = source.load() if given is None else source.instead(given)
+    if not isinstance(every := config.env.get("decide_every"), str):
+        return bars
+    with targets.under("env"):
+        return on_grid(bars, every)
 
 
 def data_use(config: Config) -> DataUse:

@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 from torchrl.envs import Transform
 
-from trl_trading.app import auditing, console, parts, sources
+from trl_trading.app import auditing, console, parts, sources, targets
 from trl_trading.app.config import Config
 from trl_trading.data import Bars, Periods, clock
 from trl_trading.envs.wrapping import trading_env
@@ -18,6 +18,7 @@ from trl_trading.errors import UserError
 from trl_trading.evaluation import Result, Validation, evaluate
 from trl_trading.evaluation.episodes import EpisodeReturn
 from trl_trading.evaluation.rivals import aligned_index
+from trl_trading.evaluation.video import Camera
 from trl_trading.losses import Recipe
 from trl_trading.policies import Policy
 
@@ -93,7 +94,11 @@ class GymTask:
     ) -> None:
         if bars is not None:
             raise UserError("bars have no effect on env=gym. Leave them out.")
-        self.env, self._gym = parts.make_env(config, transforms=transforms), parts.make_gym(config)
+        self._gym, self._camera = parts.make_gym(config), None
+        if self._gym.video:
+            with targets.under("env"):
+                self._camera = Camera(self._gym, config.seed, parts.make_device(config.device))
+        self.env = parts.make_env(config, transforms=transforms)
         self.passed = [type(each).__name__ for each in transforms]
         self.data_hash: str | None = None
         self.market: dict[str, Any] = {}
@@ -114,4 +119,6 @@ class GymTask:
             figures = {"agent": {"mean_return": score, "episodes": episodes}}
             (folder / name / "metrics.json").write_text(json.dumps(figures, indent=2) + "\n")
             outcomes[name] = f"A mean return of {score:,.1f} over {episodes} episodes."
+        if self._camera is not None:
+            self._camera.film(policy, self.env, folder / "test" / "video.mp4")
         return outcomes

@@ -14,7 +14,7 @@ from trl_trading.app.process import isolated
 from trl_trading.app.tasks import make_task
 from trl_trading.data import Bars
 
-_WRITTEN = ("valid", "test", "curve.csv", "tensorboard", runs.OWN_BARS)
+_WRITTEN = ("valid", "test", "curve.csv", "tensorboard", "student", runs.OWN_BARS)
 
 
 def train(

@@ -74,7 +74,8 @@ class WalkForward:
             auditing.before_training(config, self.bars, ())
         with isolated(config.seed, config.threads, parts.make_device(config.device)):
             env = parts.market_env(config, self.bars, test, parts.make_transforms(config), Pieces())
-            self.folds = walk.folds(self.bars, test.start, trading_env(env).decide_every)
+            base = trading_env(env)
+            self.folds = walk.folds(self.bars, base.decision_from(test.start), base.decide_every)
             for each in self.configs.values():
                 policy = make_job(each, self.bars, self.folds[0], folder).trainer.learner.policy
         if walk.ensemble == "average":

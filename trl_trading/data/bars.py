@@ -103,9 +103,7 @@ class Bars:
     @cached_property
     def closed_at(self) -> pd.DatetimeIndex:
         """When each bar closes, and so becomes known."""
-        # A daily bar's date names the whole day, whichever end it is said to mark.
-        stamped_at_close = self.stamp == "end" and not clock.are_dates(self.times)
-        return self.times if stamped_at_close else self.times + self.bar_size
+        return clock.closing(self.times, self.bar_size, self.stamp)
 
     def label(self, row: int) -> str:
         """The time of a row as text, without the clock for daily bars."""

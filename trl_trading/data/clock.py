@@ -27,6 +27,11 @@ def bar_size(times: pd.DatetimeIndex) -> pd.Timedelta:
     return pd.Timedelta(steps[counts.argmax()])
 
 
+def closing(times: pd.DatetimeIndex, size: pd.Timedelta, stamp: str) -> pd.DatetimeIndex:
+    """When bars close. A date names the whole day, whichever end it is said to mark."""
+    return times if stamp == "end" and not are_dates(times) else times + size
+
+
 def years_between(times: pd.DatetimeIndex) -> np.ndarray:
     """Calendar years from each time to the next; one shorter than `times`."""
     return np.diff(times.to_numpy()) / YEAR.to_timedelta64()

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 
@@ -14,6 +14,7 @@ from trl_trading.data.reading import Reading
 from trl_trading.data.rows import Rows, adjusted, describe, read_rows
 from trl_trading.data.series import with_series
 from trl_trading.data.source import Source
+from trl_trading.data.synthetic import random_walk
 from trl_trading.data.tables import from_frame, read_tables
 from trl_trading.errors import UserError
 from trl_trading.options import checked
@@ -41,9 +42,16 @@ class Files(Reading, Source):
     """The arguments of `load_bars`, as a part that a config can name."""
 
     path: str | None = None
+    sample: Literal["stocks", "fx", "crypto"] = "stocks"
 
     def load(self) -> Bars:
-        return read(self.path, self)[0]
+        return read(self.origin(), self)[0]
+
+    def origin(self) -> str | pd.DataFrame | None:
+        """What `read` is given."""
+        if self.path is not None or self.sample == "stocks":
+            return self.path
+        return random_walk(self.sample)
 
     def instead(self, given: Bars | pd.DataFrame) -> Bars:
         if isinstance(given, pd.DataFrame):

@@ -62,6 +62,21 @@ class Delayed(Source):
         return hourly_bars(returns, signal)
 
 
+def random_walk(market: str) -> pd.DataFrame:
+    """A table with nothing to predict: two weeks of "fx" minutes, or a year of "crypto" hours."""
+    if market == "fx":
+        times = pd.date_range("2024-01-01", "2024-01-12 23:59", freq="min")
+        times, first, volatility = times[times.day_of_week < 5], 1.1, 0.0001
+    else:
+        times = pd.date_range("2023-01-01", "2023-12-31 23:00", freq="h")
+        first, volatility = 20_000.0, 0.006
+    moves = np.random.default_rng(0).normal(0, volatility / 2, (len(times), 4))
+    path = first * np.cumprod(1 + moves).reshape(moves.shape)
+    path = np.column_stack([np.append(first, path[:-1, -1]), path])
+    prices = {"open": path[:, 0], "high": path.max(1), "low": path.min(1), "close": path[:, -1]}
+    return pd.DataFrame({"time": times, "asset": f"RANDOM_{market.upper()}", **prices})
+
+
 def hourly_bars(returns: np.ndarray, signal: np.ndarray) -> Bars:
     """Bars with these `[time, asset]` simple returns, from a price of 100."""
     close = 100 * np.cumprod(np.maximum(1 + returns, 0.01), axis=0)

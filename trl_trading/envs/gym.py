@@ -1,6 +1,7 @@
 """Any gymnasium env, batched."""
 
 import json
+import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,11 +21,13 @@ class Gym:
 
     Attributes:
         options: passed to `gymnasium.make`.
+        video: whether a run films an episode of its test.
     """
 
     id: str
     num_envs: Count = 8
     options: dict[str, Any] = field(default_factory=dict)
+    video: bool = False
 
     def make(self, seed: int, device: torch.device | str = "cpu") -> EnvBase:
         env = SerialEnv(self.num_envs, self._one, device=device)
@@ -37,9 +40,13 @@ class Gym:
             env = gymnasium.make(self.id, **self.options)
         except (gymnasium.error.Error, ImportError, TypeError) as error:
             reason = str(error).splitlines()[0]
+            if "mujoco" in reason.lower():
+                reason = "MuJoCo is missing. Install trl-trading with its extra [mujoco]."
             raise OptionError("id", f"={self.id} cannot be made: {reason}") from error
         flat = gymnasium.wrappers.FlattenObservation(env)
-        floats = gymnasium.wrappers.DtypeObservation(flat, "float32")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*precision lowered by casting")  # as it is meant to
+            floats = gymnasium.wrappers.DtypeObservation(flat, "float32")
         return GymWrapper(Replayable(floats), categorical_action_encoding=True)
 
 

@@ -12,7 +12,7 @@ from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
 from trl_trading import keys
-from trl_trading.data import Bars, Period
+from trl_trading.data import Bars, Period, grid
 from trl_trading.envs.broker import Broker
 from trl_trading.envs.episodes import Episodes, Plan, RandomEpisodes
 from trl_trading.envs.journal import Journal
@@ -24,7 +24,7 @@ from trl_trading.envs.state import ORDER_KEYS, Orders, State, solvent
 from trl_trading.errors import OptionError, UserError
 from trl_trading.ledger import Fill
 from trl_trading.ledger.types import can_look, may_hold
-from trl_trading.options import Count, checked
+from trl_trading.options import Count, Duration, checked
 
 _PERIOD_NAMES = {"train": "training", "valid": "validation"}
 
@@ -42,6 +42,8 @@ class TradingEnv(EnvBase):
         scheme: how an action becomes orders; `Weights()` by default.
         broker: cash, costs and limits; `Broker()` by default.
         episodes: where accounts start; `RandomEpisodes()` by default.
+        decide_every: a number of bars, or a duration such as "1h" to decide on the hour. That
+            needs bars without missing rows, which `trl_trading.data.grid.on_grid` makes.
         record: keep a `journal` of every close and order since the last reset.
         simulator: for `replace` alone, which shares one that is already built.
     """
@@ -58,7 +60,7 @@ class TradingEnv(EnvBase):
         rules: Sequence[Rule] = (),
         episodes: Episodes | None = None,
         num_envs: Count = 1,
-        decide_every: Count = 1,
+        decide_every: Count | Duration = 1,
         device: torch.device | str = "cpu",
         seed: int = 0,
         record: bool = False,
@@ -71,7 +73,12 @@ class TradingEnv(EnvBase):
         self.broker = broker or Broker()
         self.rules = tuple(rules)
         self.episodes = episodes or RandomEpisodes()
-        self.num_envs, self.decide_every, self.record = num_envs, decide_every, record
+        self.num_envs, self.record, self._every = num_envs, record, decide_every
+        if isinstance(decide_every, str):
+            self._due = grid.decisions(bars, decide_every)
+            self.decide_every = self._due.step
+        else:
+            self._due, self.decide_every = range(len(bars)), decide_every
         self._simulator = simulator or Simulator(
             Market(bars, self.broker, self.device),
             self.broker,
@@ -93,8 +100,9 @@ class TradingEnv(EnvBase):
 
     def replace(self, **changes: Any) -> "TradingEnv":
         """A new env like this one, but for the constructor arguments given."""
-        names = "bars period scheme broker rules episodes num_envs decide_every device record"
+        names = "bars period scheme broker rules episodes num_envs device record"
         arguments = {name: getattr(self, name) for name in names.split()}
+        arguments["decide_every"] = self._every
         if not changes.keys() & {"bars", "scheme", "broker", "rules", "device"}:
             arguments["simulator"] = self._simulator
         return TradingEnv(**arguments | changes)
@@ -113,6 +121,10 @@ class TradingEnv(EnvBase):
             return compiled(state, orders, journal).map(torch.clone)
 
         self._compiled = advance
+
+    def decision_from(self, row: int) -> int:
+        """The first row from `row` on that an episode can start on, or else the last such row."""
+        return min(row + (self._due.start - row) % self._due.step, self._due[-1])
 
     def require_history(self, bars: int, cause: str) -> None:
         """Decide only on rows with `bars` earlier ones; `cause` is the option that needs them."""
@@ -259,6 +271,7 @@ class TradingEnv(EnvBase):
         history, cause = self._history
         period, bars = self.period, self.bars
         first, last = max(period.start, history), period.stop - 1
+        first = self.decision_from(first) if first <= last else first
         name = _PERIOD_NAMES.get(period.name, period.name)
         if last - first + 1 < (fewest := self.episodes.fewest_bars):
             needs = f"{cause} needs {history} earlier bars and" if history else "trading needs"
@@ -275,7 +288,8 @@ class TradingEnv(EnvBase):
                     f" has an asset with no price yet at {bars.label(first)}, where the {name} "
                     "period starts. Take it out, or start later.",
                 )
-        return self.episodes.plan(bars, first, last, self.decide_every)
+        plan = self.episodes.plan(bars, first, last, self.decide_every)
+        return plan._replace(starts=plan.starts - (plan.starts - first) % self._due.step)
 
     def _make_specs(self) -> None:
         accounts, assets = self.num_envs, len(self.bars.assets)

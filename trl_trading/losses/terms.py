@@ -14,6 +14,9 @@ from trl_trading import keys
 from trl_trading.errors import UserError
 from trl_trading.losses.teachers import Teacher, required
 from trl_trading.options import Count, Positive, Unit, checked
+from trl_trading.policies import MLP, Policy, StochasticActor
+from trl_trading.policies.distributions import masked
+from trl_trading.policies.encoder import Widths
 from trl_trading.policies.heads import Head
 
 if TYPE_CHECKING:
@@ -82,12 +85,42 @@ class _ImitationLoss(TermLoss):
 
     def forward(self, batch: TensorDictBase) -> TensorDictBase:
         errors = self.actor.mismatch(self.actor.predict(batch), batch.get(self.key))
-        if (mask := self.actor.mask(batch)) is not None:
-            errors = errors * mask
+        errors = masked(errors, self.actor.mask(batch))
         if (known := self.teacher.bars) is not None:
             bar = batch.get(keys.BAR).unsqueeze(-1)
             errors = errors * ((bar >= known.start) & (bar < known.stop))
         return TensorDict(loss=errors.mean())
+
+
+@checked
+@dataclass(frozen=True, kw_only=True)
+class Student(Term):
+    """Train a second, dense network of `hidden` to act as the learner's policy does.
+
+    The policy itself is not changed by it. A run saves it as the policy folder `student`.
+    """
+
+    hidden: Widths = (16,)
+
+    def build(self, learner: "Learner") -> TermLoss:
+        if any(isinstance(each, StudentLoss) for each in learner.terms.values()):
+            raise UserError("A run has one Student. Drop the other.")
+        return StudentLoss(learner, self.hidden)
+
+
+class StudentLoss(TermLoss):
+    def __init__(self, learner: "Learner", hidden: tuple[int, ...]) -> None:
+        super().__init__(learner)
+        self.hidden = hidden
+        self.policy = Policy(StochasticActor(MLP(learner.policy.specs, hidden)), None)
+
+    def forward(self, batch: TensorDictBase) -> TensorDictBase:
+        student = self.policy.actor
+        with torch.no_grad():
+            wanted = self.actor.predict(batch)
+        action = wanted.argmax(-1) if student.specs.discrete else wanted
+        errors = student.mismatch(student.predict(batch), action)
+        return TensorDict(loss=masked(errors, student.mask(batch)).mean())
 
 
 class RewardPrediction(Term):

@@ -69,6 +69,7 @@ class _Workers(Stream):
         self.lagging, self.continuous = lagging, not lagging
         self._env, self._policy, self._steps, self._count = env, policy, steps, count
         self._collector: Any = None
+        self._sharing: Any = None
 
     def next(self) -> TensorDictBase:
         try:
@@ -95,9 +96,11 @@ class _Workers(Stream):
                     process.join()
             with suppress(Exception):
                 self._collector.shutdown(timeout=1)
-            self._sharing.shutdown()  # left to its finaliser, it can hang the interpreter's exit
             self._collector = None
             torch.set_num_threads(threads)
+        if self._sharing is not None:  # also after a failed start
+            self._sharing.shutdown()  # left to its finaliser, it can hang the interpreter's exit
+            self._sharing = None
 
     def _start(self) -> None:
         accounts = self._env.batch_size.numel() // self._count

@@ -30,6 +30,7 @@ from trl_trading.transforms.rewards import (
     Reward,
     TurnoverPenalty,
 )
+from trl_trading.transforms.standardize import Standardize
 
 __all__ = [
     "AccountHistory",
@@ -56,6 +57,7 @@ __all__ = [
     "Ranks",
     "ReturnWindow",
     "Reward",
+    "Standardize",
     "StopLoss",
     "TimeFrame",
     "Turbulence",

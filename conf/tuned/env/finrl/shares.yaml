@@ -1,0 +1,3 @@
+# @package _global_
+env:
+  max_shares: 10000
