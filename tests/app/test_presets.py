@@ -243,18 +243,11 @@ def test_standardize_gives_a_gymnasium_env_unit_observations_and_refuses_a_marke
 @pytest.mark.skipif(not find_spec("mujoco"), reason="the extra is not installed")
 def test_the_humanoid_trains_on_workers_and_is_filmed_without_a_warning(tmp_path):
     sizes = ("frames=512", "validate_every=512", "collector.frames_per_batch=256", "env.num_envs=2")
-    done = python(
-        "-m",
-        "trl_trading",
-        "train",
-        "preset=humanoid",
-        *sizes,
-        "out=run",
-        cwd=tmp_path,
-        check=False,
-    )
+    known = "-Wignore:Creating:DeprecationWarning"  # TorchRL's own, as a worker imports it
+    command = ("-m", "trl_trading", "train", "preset=humanoid", *sizes, "out=run")
+    done = python(known, *command, cwd=tmp_path, check=False)
     if "needs EGL" in done.stderr:
         pytest.skip("there is no EGL to draw with")
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr) == (0, "") and "WARNING" not in done.stdout
     assert (tmp_path / "run" / "test" / "video.mp4").stat().st_size > 10_000
     assert list((tmp_path / "run" / "tensorboard").glob("events*"))

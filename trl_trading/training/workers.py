@@ -120,7 +120,7 @@ class _Workers(Stream):
             self._collector = torchrl_collectors.MultiAsyncCollector(envs, self._theirs, **options)
         else:
             sync = torchrl_collectors.MultiSyncCollector
-            self._collector = sync(envs, self._theirs, cat_results=0, **options)
+            self._collector = sync(envs, self._theirs, cat_results=0, use_buffers=True, **options)
         self._collector.set_seed(seeds[0])
         self._batches = iter(self._collector)
 
