@@ -177,6 +177,34 @@ def test_a_duration_decides_on_the_hour_whatever_minutes_are_missing():
     assert (env.bars.closed_at[env.reset()["bar"].numpy()].minute == 0).all()
 
 
+@pytest.mark.slow
+def test_orders_and_paper_accounts_keep_to_the_hour(cli):
+    table = with_missing_minutes(15)
+    table.to_csv("fx.csv", index=False)
+    table[:-10].to_csv("early.csv", index=False)
+    cli("train", *brief("btgym_unreal"), "data.path=fx.csv", "out=run")
+    assert "14:59" in cli("orders", "run=run", "out=orders")
+    assert "nothing is decided" in cli("orders", "run=run", "data.path=early.csv", status=2)
+    account = ("paper", "run=run", "account=paper.db")
+    cli(*account, "data.path=early.csv", "start=2024-01-01 12:59")
+    cli(*account, "out=paper")
+    paper, tested = (pd.read_csv(f"{each}/equity.csv")["agent"] for each in ("paper", "run/test"))
+    assert paper.tolist() == pytest.approx(tested.tolist())
+
+
+@pytest.mark.slow
+def test_standardize_is_saved_and_exported_with_the_policy(cli):
+    added = "+transforms.s._target_=trl_trading.transforms.Standardize"
+    chosen = ("env=gym", "env.id=Pendulum-v1", "env.num_envs=2", "frames=256", added)
+    cli("train", *chosen, "out=run")
+    cli("export", "run=run", "out=out")
+    env = tt.make_env(tt.compose(*chosen))
+    raw = env.base_env.reset()
+    (action,) = torch.export.load("out/policy.pt2").module()(raw["observation"])
+    expected = tt.load_policy("run")(env.transform[1](raw))["action"]
+    assert action.flatten().tolist() == pytest.approx(expected.flatten().tolist(), abs=1e-6)
+
+
 def test_a_duration_that_the_bars_cannot_keep_is_refused(cli):
     assert "whole number of bars of 1d" in cli("train", "env.decide_every=1h", status=2)
     assert "does not divide a day" in cli("train", "env.decide_every=1w", status=2)

@@ -13,6 +13,7 @@ from trl_trading.app.policy_folder import SavedPolicy
 from trl_trading.data import Bars, Period, clock
 from trl_trading.envs import derive
 from trl_trading.envs.episodes import Onward
+from trl_trading.envs.wrapping import trading_env
 from trl_trading.errors import UserError
 from trl_trading.evaluation import summary
 from trl_trading.live import checks
@@ -47,6 +48,12 @@ def make_desk(saved: SavedPolicy, config: Config, bars: Bars, row: int) -> Desk:
     """A desk at `row`, for an account that has yet to begin or be restored."""
     period = Period("newest", row, len(bars), range(row))
     policy, env = restore.on_period(saved, config, bars, period, Onward())
+    if (due := trading_env(env).decision_from(row)) != row:
+        raise UserError(
+            f"With env.decide_every={config.env['decide_every']}, nothing is decided at the close "
+            f"of {bars.label(row)}. Ask again when such a bar as {bars.label(due)} is the newest, "
+            "or start a paper account there with start=."
+        )
     checks.check_history(env, row, pd.Timestamp(saved.market.get("start", bars.times[0])))
     return Desk(derive(env, num_envs=1, record=True), policy)
 

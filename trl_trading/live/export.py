@@ -16,7 +16,7 @@ from trl_trading import keys, storage
 from trl_trading.errors import UserError
 from trl_trading.policies import Policy
 from trl_trading.policies.specs import Key
-from trl_trading.transforms import Columns, Indicators, Normalize
+from trl_trading.transforms import Columns, Indicators, Normalize, Standardize
 
 FORMAT = 1
 FILES = ("policy.pt2", "policy.onnx", "export.json")
@@ -28,7 +28,7 @@ _MEANINGS = {
 }
 
 
-class Standardize(nn.Module):
+class _Scaler(nn.Module):
     """What `Normalize` does to a feature's table."""
 
     mean: Tensor
@@ -135,7 +135,7 @@ def _name(key: Key) -> str:
 def _scalers(key: Key, transforms: Sequence[Transform]) -> nn.Sequential:
     """The scalers that an observation ends with. Any other transform of it must come outside."""
     found: list[nn.Module] = [
-        Standardize(each.statistics[key], each.clip)
+        _Scaler(each.statistics[key], each.clip)
         for each in transforms
         if isinstance(each, Normalize) and isinstance(key, str) and key in each.statistics
     ]
@@ -146,7 +146,9 @@ def _scalers(key: Key, transforms: Sequence[Transform]) -> nn.Sequential:
         if isinstance(each, ObservationNorm):
             loc, scale = each.loc, each.scale
             pair = (loc, scale) if each.standard_normal else (-loc / scale, 1 / scale)
-            found.append(Standardize(torch.stack(torch.broadcast_tensors(*pair)), torch.inf))
+            found.append(_Scaler(torch.stack(torch.broadcast_tensors(*pair)), torch.inf))
+        elif isinstance(each, Standardize):
+            found.append(_Scaler(each.statistics[str(key)], each.clip))
         elif type(each).__name__ != "DoubleToFloat":
             found.clear()
     return nn.Sequential(*found)

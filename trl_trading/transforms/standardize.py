@@ -25,20 +25,27 @@ class Standardize(Transform):
         clip: the most deviations that a value may lie from the mean.
     """
 
-    moments: Tensor
-
     def __init__(self, steps: Count = 200, clip: Positive = 10.0) -> None:
         super().__init__(in_keys=[_KEY], out_keys=[_KEY])
         self.steps, self.clip = steps, clip
+        self.statistics: dict[str, Tensor] = {}  # as `Normalize` keeps them
 
     def fit(self, env: EnvBase) -> None:
         seen = env.rollout(self.steps, break_when_any_done=False).get(_KEY).flatten(0, 1)
         deviation = seen.std(0, correction=0)
         deviation = torch.where(deviation > 1e-6, deviation, 1.0)
-        self.register_buffer("moments", torch.stack([seen.mean(0), deviation]))
+        self.statistics = {_KEY: torch.stack([seen.mean(0), deviation]).cpu()}
+
+    def get_extra_state(self) -> dict[str, Tensor]:
+        return dict(self.statistics)
+
+    def set_extra_state(self, state: dict[str, Tensor]) -> None:
+        self.statistics = dict(state)
 
     def _apply_transform(self, observation: Tensor) -> Tensor:
-        mean, deviation = self.moments
+        if not self.statistics:
+            raise UserError("Standardize has no statistics yet. Call its fit(env) first.")
+        mean, deviation = self.statistics[_KEY].to(observation.device)
         return ((observation - mean) / deviation).clamp(-self.clip, self.clip)
 
     def _reset(self, tensordict: TensorDictBase, fresh: TensorDictBase) -> TensorDictBase:
