@@ -38,18 +38,20 @@ def answer_seconds(*arguments):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    stepping()
-    markets = [(f"data.bars={bars}",) for bars in (2000, 2_000_000)]
-    markets += [("data.bars=2000", f"data.num_assets={assets}") for assets in (30, 300, 3000)]
-    timers, memory = zip(*(stepping(*each) for each in markets), strict=True)
-    for market, step, size in zip(markets, interleaved(*timers, repeats=7), memory, strict=True):
-        print(f"{' '.join(market)}: {step:.2f} ms a step, {size:.0f} MB", flush=True)
     for name, chosen in {
         "the default run": ("frames=32768",),
         "PPO on 30 assets": (*work.PPO, "frames=32768"),
         "with layers of 512": (*work.PPO, "frames=8192", "policy.hidden=[512,512]"),
     }.items():
-        one, two = interleaved(*(partial(work.frames, *chosen, f"threads={n}") for n in (1, 2)))
+        one, two = interleaved(
+            *(partial(work.frames, *chosen, f"threads={n}") for n in (1, 2)), repeats=2
+        )
         print(f"Two threads against one, {name}: {two / one:.2f}", flush=True)
     for arguments in ["--help"], ["train", "env.fee=-1"]:
         print(f"{' '.join(arguments)}: {interleaved(partial(answer_seconds, *arguments))[0]:.2f} s")
+    stepping()
+    markets = [(f"data.bars={bars}",) for bars in (2000, 2_000_000)]
+    markets += [("data.bars=2000", f"data.num_assets={assets}") for assets in (30, 300, 3000)]
+    timers, memory = zip(*(stepping(*each) for each in markets), strict=True)
+    for market, step, size in zip(markets, interleaved(*timers), memory, strict=True):
+        print(f"{' '.join(market)}: {step:.2f} ms a step, {size:.0f} MB", flush=True)
