@@ -9,7 +9,6 @@ import time
 from functools import partial
 from statistics import median
 
-import psutil
 import torch
 
 import trl_trading as tt
@@ -22,12 +21,13 @@ def interleaved(*jobs, repeats=3):
 
 
 def stepping(*overrides):
-    """A function that gives the milliseconds of a step, and the MB that the env added."""
-    before = psutil.Process().memory_info().rss
+    """A function that gives the milliseconds of a step, and the MB of the env's tables."""
     env = tt.make_env(tt.compose(*work.NOISE, *overrides))
     rate = partial(work.steps_of, env, 30)
     rate()
-    return lambda: 1000 * env.num_envs / rate(), (psutil.Process().memory_info().rss - before) / 1e6
+    held = [v for part in (env.market, *env.transform) for v in vars(part).values()]
+    size = sum(each.untyped_storage().nbytes() for each in held if torch.is_tensor(each))
+    return lambda: 1000 * env.num_envs / rate(), size / 1e6
 
 
 def answer_seconds(*arguments):
@@ -54,4 +54,4 @@ if __name__ == "__main__":
     markets += [("data.bars=2000", f"data.num_assets={assets}") for assets in (30, 300, 3000)]
     timers, memory = zip(*(stepping(*each) for each in markets), strict=True)
     for market, step, size in zip(markets, interleaved(*timers), memory, strict=True):
-        print(f"{' '.join(market)}: {step:.2f} ms a step, {size:.0f} MB", flush=True)
+        print(f"{' '.join(market)}: {step:.2f} ms a step, {size:.1f} MB", flush=True)

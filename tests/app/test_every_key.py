@@ -106,9 +106,19 @@ def test_no_key_is_left_out():
     keys = {key for file in CONF.glob("env/*.yaml") for key in OmegaConf.load(file)}
     assert keys - {"defaults", "_target_", "id", "env"} == set(ENV)
     bases = {"MarketFeature", "Observation", "Overlay", "Penalty", "Reward", "market_feature"}
-    for name in set(T.__all__) - bases:
+    for name in set(T.__all__) - bases - {"Standardize"}:  # which has the next test
         options = set(inspect.signature(getattr(T, name)).parameters) - {"name"}
         assert options == set(OPTIONS.get(name, ())), name
+
+
+def test_the_options_of_standardize_take_effect():
+    def seen(steps, clip):
+        config = tt.compose("env=gym", "env.id=Pendulum-v1", "env.num_envs=2")
+        return tt.make_env(config, transforms=[T.Standardize(steps, clip)]).reset()["observation"]
+
+    assert set(inspect.signature(T.Standardize).parameters) == {"steps", "clip"}
+    assert not seen(5, 10).equal(seen(9, 10))
+    assert seen(5, 0.25).abs().max() == 0.25
 
 
 @pytest.mark.parametrize("key", ENV)
