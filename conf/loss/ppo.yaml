@@ -2,7 +2,7 @@ _target_: trl_trading.losses.PPO
 lr: 0.0005
 schedule: linear
 max_grad_norm: 1.0
-sparsity: 0.15
+sparsity: 0.3
 terms: {}
 gamma: 0.9
 lmbda: 0.5

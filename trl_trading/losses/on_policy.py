@@ -109,6 +109,7 @@ class ActorCritic(Learner):
 class PPO(OnPolicy):
     """Proximal policy optimisation, with a clipped objective."""
 
+    sparsity: NonNegative = 0.3  # at half of this it memorises a few years of daily bars
     clip: Positive = 0.2
     entropy: NonNegative = 0.0
 
