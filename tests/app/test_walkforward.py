@@ -104,7 +104,7 @@ def test_parallel_folds_that_are_killed_resume_to_the_same_result(cli, walked, p
 def test_a_finished_walk_is_left_alone_and_a_changed_one_refused(cli, walked, prices):
     assert "is finished" in cli(*BOTH, prices, f"out={walked}")
     assert "gap was 5" in cli(*BOTH, prices, "gap=3", f"out={walked}", status=2)
-    assert "has no test period" in cli("backtest", f"run={walked}", status=2)
+    assert "has no test period" in cli("backtest", f"run={walked / 'policy'}", status=2)
 
 
 def test_a_warm_start_goes_on_from_the_fold_before_on_a_rolling_window(cli, prices):
@@ -177,3 +177,48 @@ def test_a_teacher_that_knows_later_bars_is_refused(cli, walked, prices):
 def test_a_fold_is_not_called_damaged_or_changed(cli, walked):
     assert "is one fold" in cli("compare", f"runs={walked / 'folds'}", status=2)
     assert "has changed" not in cli("backtest", f"run={walked / 'folds/001/ppo'}")
+
+
+def test_a_back_test_of_a_walk_trades_each_folds_policy_again(walked):
+    whole = read(walked, "equity")["agent"].tolist()
+    assert tt.backtest(walked).equity["agent"].tolist() == pytest.approx(whole)
+    shorter = tt.backtest(walked, f"data.end={TABLE['time'][269].date()}")
+    assert shorter.equity["agent"].tolist() == pytest.approx(whole[:30])
+    trades = tt.backtest(walked, "env.spread=0.002").trades
+    value = trades["quantity"].abs() * trades["price"]
+    assert trades["cost"].tolist() == pytest.approx((0.002 * value).tolist())
+
+
+def test_a_back_test_of_a_walk_starts_and_ends_with_the_policy_of_that_time(walked):
+    start = f"data.test_start={TABLE['time'][265].date()}"
+    second = walked / "folds" / "002" / read(walked, "folds")["chosen"][2]
+    one, other = (tt.backtest(run, start).equity["agent"].tolist() for run in (walked, second))
+    assert one[:16] == pytest.approx(other[:16]) and one[16] != pytest.approx(other[16], rel=1e-9)
+
+    later = TABLE[TABLE["time"] > TABLE["time"][289]]
+    longer = pd.concat([TABLE, later.assign(time=later["time"] + pd.Timedelta(days=10))])
+    start = f"data.test_start={longer['time'].max().date() - pd.Timedelta(days=9)}"
+    one, other = (tt.backtest(run, start, bars=longer) for run in (walked, walked / "policy"))
+    assert len(one.equity) == 10 and one.equity.equals(other.equity)
+    early = tt.backtest(walked, f"data.test_start={TABLE['time'][200].date()}")
+    assert "not out of sample" in early.verdict.sentence
+
+
+def test_compare_trades_the_pick_again_under_other_terms(cli, walked):
+    said = cli("compare", f"runs={walked.parent}", "env.fill=close", "env.fee=0.01", "out=found")
+    alone = tt.backtest(walked, "env.fill=close", "env.fee=0.01")
+    found = json.loads(Path("found/compare.json").read_text())
+    assert found["edge"] == pytest.approx(alone.verdict.edge, abs=1e-6)
+    assert found["edge"] < json.loads((walked / "verdict.json").read_text())["edge"]
+    assert found["overrides"] == ["env.fill=close", "env.fee=0.01"] and "with env.fill" in said
+    runs = f"runs={walked.parent}"
+    assert "has no effect" in cli("compare", runs, "env.num_envs=2", status=2)
+    assert "cannot sweep env.fee" in cli("compare", "-m", runs, "env.fee=0,0.1", status=2)
+    assert "Did you mean" in cli("compare", runs, "env.fea=0", "out=none", status=2)
+    assert not Path("none").exists()
+
+
+def test_only_a_walk_forward_resumes_with_jobs(cli, walked, tiny_run):
+    assert "is finished" in cli("resume", f"run={walked}", "jobs=2")
+    assert "jobs=0 is not valid" in cli("resume", f"run={walked}", "jobs=0", status=2)
+    assert "only on a walk-forward" in cli("resume", f"run={tiny_run.path}", "jobs=2", status=2)

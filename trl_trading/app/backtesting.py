@@ -9,21 +9,24 @@ from pathlib import Path
 import pandas as pd
 from torchrl.envs import Transform, TransformedEnv
 
-from trl_trading.app import console, folders, parts, runs, scope, sources
-from trl_trading.app.config import Config, compose_from, register
-from trl_trading.app.overrides import key_of, protect
+from trl_trading import storage
+from trl_trading.app import console, folders, folds, parts, relay, runs, scope, sources
+from trl_trading.app.config import Config
+from trl_trading.app.overrides import key_of
 from trl_trading.app.policy_folder import SavedPolicy
 from trl_trading.app.process import isolated
-from trl_trading.app.restore import on_test_period, seen_until
+from trl_trading.app.restore import first_test_row, matched, on_test_period, seen_until
 from trl_trading.data import Bars, Period
 from trl_trading.envs import Pieces
 from trl_trading.envs.wrapping import trading_env
 from trl_trading.errors import UserError
 from trl_trading.evaluation import Result, evaluate, replay, result
+from trl_trading.evaluation.backtest import result_of
 from trl_trading.evaluation.report import Report
 from trl_trading.transforms import Overlay
 
 log = logging.getLogger(__name__)
+_CHANGED = "The data has changed since this run was trained."
 
 
 def backtest(
@@ -34,14 +37,15 @@ def backtest(
 ) -> Result:
     """Back-test a saved policy from the start of its test period, beside the baselines.
 
+    In a walk-forward's folder, each fold's policy trades its own window again.
+
     Args:
         overrides: as on the command line, such as "env.fee=0.002". With "out=..." it writes.
         bars: data to use instead of the run's.
         transforms: those that were passed to `train`; a `Run` from `train` has them already.
     """
     scope.check("backtest run=", [key_of(each) for each in overrides])
-    name = register("saved_run", vars(runs.saved_config(run)), ["launch", "_self_"])
-    config = Config.of(compose_from(name, [*map(protect, overrides)]))
+    config = runs.changed_config(run, overrides)
     if transforms is None:
         transforms = run.transforms if isinstance(run, runs.Run) else ()
     folder = None if config.out is None else folders.choose(config.out, "", result.FILES)
@@ -78,6 +82,9 @@ def replay_env(config: Config) -> TransformedEnv:
 def _of_policy(
     run: Path, config: Config, bars: Bars | pd.DataFrame | None, transforms: Sequence[Transform]
 ) -> Result:
+    run = run.expanduser()
+    if (run / folds.FILE).is_file():
+        return _of_walk(run, config, bars, transforms)
     saved = SavedPolicy.open(run)
     with isolated(config.seed, config.threads):
         policy, env = on_test_period(saved, config, bars, transforms)
@@ -85,8 +92,24 @@ def _of_policy(
             panel = trading_env(env).bars  # a fold had only those before its test period
             hashes = (each.fingerprint() for each in (panel, panel.head(env.period.start)))
             if runs.Run(run).info["data_hash"] not in hashes:
-                log.warning("The data has changed since this run was trained.")
+                log.warning(_CHANGED)
         outcome = evaluate(policy, env, index=sources.make_index(config))
+    return replace(outcome, seen_until=seen_until(saved, config, outcome.equity.index[0]))
+
+
+def _of_walk(
+    run: Path, config: Config, bars: Bars | pd.DataFrame | None, transforms: Sequence[Transform]
+) -> Result:
+    data_hash = storage.read_json(run / folds.FILE, folds.FORMAT)["data_hash"]
+    legs = relay.read_legs(run)
+    saved = legs[0].members[0]
+    panel = matched(sources.make_bars(config, bars), saved)
+    if bars is None and config.data == saved.config.data and panel.fingerprint() != data_hash:
+        log.warning(_CHANGED)
+    with isolated(config.seed, config.threads):
+        first = first_test_row(config, panel, legs[0].start)
+        env = relay.trade(legs, config, panel, first, transforms)
+        outcome = result_of(env, index=sources.make_index(config))
     return replace(outcome, seen_until=seen_until(saved, config, outcome.equity.index[0]))
 
 

@@ -33,11 +33,11 @@ COMMANDS = {
         "resuming",
         "continue a run in place, to its own budget or a larger one",
         ("resume run=runs/first", "resume run=runs/first frames=2000000"),
-        {"run": None},
+        {"run": None, "jobs": None},
     ),
     "backtest": Command(
         "backtesting",
-        "back-test a saved policy on its test period, or replay given actions",
+        "back-test a run or a walk-forward on its test period, or replay given actions",
         ("backtest run=runs/first env.fee=0.002", "backtest actions=mine.csv data.path=prices.csv"),
         {"run": None, "actions": None},
     ),
@@ -85,7 +85,7 @@ COMMANDS = {
     "compare": Command(
         "comparing",
         "rank a sweep's runs on validation, and say whether the best is more than luck",
-        ("compare runs=runs/sweep",),
+        ("compare runs=runs/sweep", "compare runs=runs/sweep env.spread=0.0005"),
         {"runs": None},
     ),
     "orders": Command(

@@ -18,6 +18,7 @@ from trl_trading.evaluation import charts, summary
 from trl_trading.evaluation.comparison import Comparison, compare
 from trl_trading.evaluation.report import Report
 from trl_trading.evaluation.result import AGENT, MARKET
+from trl_trading.evaluation.rivals import INDEX
 
 log = logging.getLogger(__name__)
 _COSTS = (
@@ -27,31 +28,34 @@ _COSTS = (
 _SHOWN_CONFIGS = 20
 
 
-def command(config: Config, runs: str | None) -> None:
+def command(config: Config, runs: str | None, terms: list[str]) -> None:
+    """`terms` are overrides under which the pick trades its test period again."""
     if runs is None:
         raise UserError("Say which runs to compare, with runs=DIR.")
-    folder = folders.choose(config.out, "compare", ("compare.json",))
+    folder = folders.choose(config.out, "compare", ("compare.json", "test"))
     trials, failed = find_trials(Path(runs).expanduser())
     trials = at_common_times(trials)
     valid = {name: trial.excess(*trial.valid) for name, trial in trials.items()}
     _check_alike(trials, valid)
-    found = compare(
-        _configs(trials),
-        valid,
-        lambda name: trials[name].excess(trials[name].test),
-        next(iter(trials.values())).bars_per_year,
-        len(failed),
-    )
+
+    def test(name: str) -> pd.DataFrame:
+        if terms:
+            trials[name] = trials[name].retested(terms, folder / "test" / name)
+        return trials[name].excess(trials[name].test)
+
+    bars_per_year = next(iter(trials.values())).bars_per_year
+    found = compare(_configs(trials), valid, test, bars_per_year, len(failed))
+    changed = f" with {' '.join(terms)}" * bool(terms)
     picked = {name: trials[name] for name in found.seeds.index}
     folder.mkdir(parents=True, exist_ok=True)
-    _write_report(folder / "report.html", f"The runs in {Path(runs).name}", found, picked)
-    storage.write_json(folder / "compare.json", _content(found, failed))
+    _write_report(folder / "report.html", f"The runs in {Path(runs).name}{changed}", found, picked)
+    storage.write_json(folder / "compare.json", _content(found, failed) | {"overrides": terms})
     console.say("Validation Sharpe ratios, over each config's seeds:")
     console.table(_ranking(found).head(_SHOWN_CONFIGS))
     if failed:
         console.say(f"Unfinished, but counted as trials: {', '.join(failed)}.")
     console.say("\n".join(_search(found)))
-    console.say(f"\nThe pick, {found.runs['config'][0]}, in the test period:")
+    console.say(f"\nThe pick, {found.runs['config'][0]}, in the test period{changed}:")
     console.table(_seeds(picked))
     console.say(f"\n{found.verdict}\n\nWrote {folder}. Open {folder / 'report.html'}.")
 
@@ -120,7 +124,9 @@ def _seeds(picked: dict[str, Trial]) -> pd.DataFrame:
     others = next(iter(picked.values())).metrics
     rows = {name: row for name, row in others.items() if name not in (AGENT, "bars_per_year")}
     table = pd.concat([table, pd.DataFrame(rows, dtype=float).T])
-    return summary.formatted(table, summary.MAIN | {"alpha": summary.MORE["alpha"]})
+    shown = summary.formatted(table, summary.MAIN | {"alpha": summary.MORE["alpha"]})
+    verdicts = pd.Series({name: trial.verdict for name, trial in picked.items()})
+    return shown.assign(Verdict=verdicts).fillna("")
 
 
 def _search(found: Comparison) -> list[str]:
@@ -164,11 +170,11 @@ def _write_report(path: Path, title: str, found: Comparison, picked: dict[str, T
         "weights, trades, costs and stress."
     )
     curves = pd.DataFrame({name: t.equity(t.test)[AGENT] for name, t in picked.items()})
-    market = best.equity(best.test)[MARKET]
-    report.chart(charts.seeds(curves, market))
+    markets = best.equity(best.test).filter([MARKET, INDEX])
+    report.chart(charts.seeds(curves, markets))
     report.table(_seeds(picked))
     mean = curves.mean(axis="columns")
-    report.course(pd.DataFrame({"mean": mean, MARKET: market}))
+    report.course(pd.DataFrame({"mean": mean, MARKET: markets[MARKET]}))
     report.heading("The search, on validation")
     report.text(*_search(found))
     report.chart(charts.trials(found.runs))

@@ -18,6 +18,7 @@ from trl_trading.errors import OptionError, UserError
 from trl_trading.options import Count, Natural, checked
 from trl_trading.training.checkpoints import Checkpoints
 
+FILE, FORMAT, TABLE = "walkforward.json", 1, "folds.csv"
 _USUAL_FOLDS = 4
 
 
@@ -83,6 +84,11 @@ class Walk:
             "valid_bars" if self.valid_bars else "test_bars",
         ]
         return " or ".join(names)
+
+
+def home(folder: Path, number: int, candidate: str) -> Path:
+    """The run folder of a candidate in the fold `number`, which counts from 0."""
+    return folder / "folds" / f"{number + 1:03}" / candidate
 
 
 def make_job(config: Config, bars: Bars, fold: Fold, folder: Path) -> Job:

@@ -36,12 +36,16 @@ def launch(
     name: str, overrides: list[str], sweeping: bool, config_dir: str | None, show: str | None
 ) -> int:
     """Run the command `name` once, or once for each combination of a sweep."""
-    typed = [protect(each, sweeping) for each in overrides]
+    terms = _terms(overrides) if name == "compare" else []
+    if terms and sweeping:
+        raise UserError(f"compare cannot sweep {key_of(terms[0])}. Run it once for each value.")
+    scope.check("backtest run=", map(key_of, terms))
+    typed = [protect(each, sweeping) for each in overrides if each not in terms]
     if name == "walkforward":  # of any candidates, each takes the keys that it has, later
         typed = [f"++{each}" if each.startswith("loss.") else each for each in typed]
     if value_of(overrides, "account"):  # it keeps what its first call added
         typed = [f"+{each}" if each.startswith("+transforms.") else each for each in typed]
-    primary = _primary(name, overrides)
+    primary = _primary(name, [each for each in overrides if each not in terms])
     flags = ["--cfg", show] if show else []
     if config_dir is not None:
         flags += ["--config-dir", str(check_config_dir(config_dir))]
@@ -67,6 +71,11 @@ def launch(
     with sweep.recording():
         _hydra(primary, job, [*flags, "--multirun", *typed, *sweep.settings])
     return sweep.report()
+
+
+def _terms(overrides: list[str]) -> list[str]:
+    """The overrides of `compare` that apply to the runs' own configs."""
+    return [each for each in overrides if key_of(each).startswith(("env.", "data.", "transforms."))]
 
 
 def _primary(name: str, overrides: list[str]) -> str:
@@ -100,6 +109,8 @@ def _run(
     if (names := arguments.get("candidates")) is not None:
         arguments["candidates"] = _losses(names, overrides, config_dir)
         config = replace(config, loss=next(iter(arguments["candidates"].values())))
+    if name == "compare":
+        arguments["terms"] = _terms(overrides)
     precheck(vars(config))
     if out is not None:
         config = replace(config, out=str(out))

@@ -31,16 +31,22 @@ def on_test_period(
 ) -> tuple[Policy, TransformedEnv]:
     """The policy, and an env from the time its test period began, with its fitted statistics."""
     panel = matched(sources.make_bars(config, bars), saved)
-    start = sources.data_use(config).test_start or saved.market["test_start"]
-    with targets.under("data"):
-        row = row_at(panel, start, "test_start")
-    if row > len(panel) - 2:
-        raise UserError(
-            f"The data ends at {panel.label(-1)}, so it has no test period: that starts at "
-            f"{start}, after the bars that the policy learnt from. Use later data."
-        )
+    row = first_test_row(config, panel, saved.market["test_start"])
     period = Period("test", row, len(panel), range(row))
     return on_period(saved, config, panel, period, Pieces(), transforms, changeable)
+
+
+def first_test_row(config: Config, bars: Bars, usual: str) -> int:
+    """The row of `data.test_start` or, without one, of the time `usual`."""
+    start = sources.data_use(config).test_start or usual
+    with targets.under("data"):
+        row = row_at(bars, start, "test_start")
+    if row > len(bars) - 2:
+        raise UserError(
+            f"The data ends at {bars.label(-1)}, so it has no test period: that starts at "
+            f"{start}, after the bars that the policy learnt from. Use later data."
+        )
+    return row
 
 
 def on_period(

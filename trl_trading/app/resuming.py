@@ -7,11 +7,10 @@ from pathlib import Path
 
 from torchrl.envs import Transform
 
-from trl_trading.app import console, folders, parts, runs, walking
-from trl_trading.app.config import Config, compose_from, register
+from trl_trading.app import console, folders, folds, parts, runs, walking
+from trl_trading.app.config import Config
 from trl_trading.app.identity import check_same, identity
 from trl_trading.app.job import Job
-from trl_trading.app.overrides import protect
 from trl_trading.app.process import isolated
 from trl_trading.app.tasks import make_task
 from trl_trading.errors import UserError
@@ -28,8 +27,7 @@ def resume(
     Args:
         transforms: those that were passed to `train`; a `Run` from `train` has them already.
     """
-    name = register("saved_run", vars(runs.saved_config(run)), ["launch", "_self_"])
-    config = Config.of(compose_from(name, [*map(protect, overrides)]))
+    config = runs.changed_config(run, overrides)
     if config.out is not None:
         raise UserError("A run is resumed in place, so out has no effect. Leave it out.")
     if transforms is None:
@@ -39,19 +37,25 @@ def resume(
     return runs.Run(folder, tuple(transforms))
 
 
-def command(config: Config, run: str | None) -> None:
+def command(config: Config, run: str | None, jobs: int | None) -> None:
     if run is None:
         raise UserError("Say which run to resume, with run=DIR.")
-    go_on(Path(run).expanduser(), config)
+    go_on(Path(run).expanduser(), config, jobs=jobs)
 
 
 def go_on(
-    folder: Path, config: Config, transforms: Sequence[Transform] = (), quiet: bool = False
+    folder: Path,
+    config: Config,
+    transforms: Sequence[Transform] = (),
+    quiet: bool = False,
+    jobs: int | None = None,
 ) -> None:
     if not (folder / "config.yaml").is_file():
         raise UserError(f"{folder} is not a run folder. Give the folder that `train` wrote.")
-    if (folder / walking.FILE).is_file():
-        return walking.go_on(folder, config, quiet)
+    if (folder / folds.FILE).is_file():
+        return walking.go_on(folder, config, quiet, jobs)
+    if jobs is not None:
+        raise UserError("jobs has an effect only on a walk-forward. Leave it out.")
     device = parts.make_device(config.device)
     with folders.locked(folder), isolated(config.seed, config.threads, device):
         saved = runs.saved_config(folder)

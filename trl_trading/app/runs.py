@@ -2,6 +2,7 @@
 
 import os
 import platform
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from importlib.metadata import version
@@ -12,7 +13,8 @@ from omegaconf import OmegaConf
 from torchrl.envs import Transform
 
 from trl_trading import storage
-from trl_trading.app.config import Config, Node
+from trl_trading.app.config import Config, Node, compose_from, register
+from trl_trading.app.overrides import protect
 from trl_trading.app.policy_folder import SavedPolicy
 from trl_trading.errors import UserError
 from trl_trading.evaluation.baselines import BASELINES
@@ -75,6 +77,12 @@ def saved_config(path: str | os.PathLike[str]) -> Config:
     if (folder / OWN_BARS).is_file():
         config = replace(config, data=config.data | {"path": str(folder / OWN_BARS)})
     return replace(config, out=None)
+
+
+def changed_config(path: str | os.PathLike[str], overrides: Sequence[str]) -> Config:
+    """The saved config, with overrides as they are typed on the command line."""
+    name = register("saved_run", vars(saved_config(path)), ["launch", "_self_"])
+    return Config.of(compose_from(name, [*map(protect, overrides)]))
 
 
 def portable(config: Config) -> Config:

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from pathlib import Path
@@ -11,7 +12,8 @@ from typing import Any
 import pandas as pd
 
 from trl_trading import storage
-from trl_trading.app import runs, walking
+from trl_trading.app import folds, runs
+from trl_trading.app.backtesting import backtest
 from trl_trading.app.identity import identity
 from trl_trading.app.policy_folder import SavedPolicy
 from trl_trading.data import clock
@@ -94,6 +96,18 @@ class Trial:
         ]
         return sum(parts[1:], parts[0]) / len(parts)
 
+    def retested(self, overrides: Sequence[str], out: Path) -> "Trial":
+        """With its test period traded again under these overrides, and the result in `out`."""
+        backtest(self.folder, *overrides, f"out={out}")
+        env = runs.changed_config(self.folder, overrides).env
+        rates = {f"env.{name}_rate": env[f"{name}_rate"] for name in ("cash", "loan")}
+        return replace(self, test=out, settings=self.settings | rates)
+
+    @property
+    def verdict(self) -> str:
+        file = self.test / "verdict.json"
+        return json.loads(file.read_text())["verdict"] if file.is_file() else ""
+
     @property
     def metrics(self) -> dict[str, Any]:
         return json.loads((self.test / "metrics.json").read_text())
@@ -109,7 +123,7 @@ def find_trials(root: Path) -> tuple[dict[str, Trial], list[str]]:
     }
     for folder, inner, files in os.walk(root, followlinks=True):
         inner.sort()
-        if {"run.json", walking.FILE} & set(files):
+        if {"run.json", folds.FILE} & set(files):
             inner.clear()
             name = Path(folder).relative_to(root).as_posix().removeprefix(".") or root.name
             if (trial := _trial(Path(folder))) is None:
@@ -141,10 +155,10 @@ def at_common_times(trials: dict[str, Trial]) -> dict[str, Trial]:
 def _trial(folder: Path) -> Trial | None:
     config = runs.saved_config(folder)
     settings = identity(config, None, []) | {"frames": config.frames}
-    if (folder / walking.FILE).is_file():
-        info = storage.read_json(folder / walking.FILE, walking.FORMAT)
+    if (folder / folds.FILE).is_file():
+        info = storage.read_json(folder / folds.FILE, folds.FORMAT)
         settings |= {name: value for name, value in info["settings"].items() if name != "jobs"}
-        valid = [folder / "folds" / "001" / name / "valid" for name in info["first_choice"] or ()]
+        valid = [folds.home(folder, 0, name) / "valid" for name in info["first_choice"] or ()]
         test = folder
     else:
         info, valid, test = runs.Run(folder).info, [folder / "valid"], folder / "test"

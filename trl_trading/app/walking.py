@@ -12,30 +12,31 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from torchrl.envs import Compose
 
 from trl_trading import storage
-from trl_trading.app import auditing, console, folders, parts, runs, sources
+from trl_trading.app import auditing, console, folders, parts, relay, runs, sources
 from trl_trading.app.config import Config
-from trl_trading.app.folds import Fold, Walk, is_finished, make_job, train_fold
+from trl_trading.app.folds import (
+    FILE,
+    FORMAT,
+    TABLE,
+    Fold,
+    Walk,
+    home,
+    is_finished,
+    make_job,
+    train_fold,
+)
 from trl_trading.app.identity import check_same, identity
 from trl_trading.app.policy_folder import SavedPolicy
 from trl_trading.app.process import Signals, isolated
-from trl_trading.app.restore import restored_transforms
-from trl_trading.data import Period
 from trl_trading.envs import Pieces
-from trl_trading.envs.lean import LeanEnv
 from trl_trading.envs.wrapping import pipeline, trading_env
 from trl_trading.errors import Stopped, UserError
 from trl_trading.evaluation import Result, charts, summary
 from trl_trading.evaluation.backtest import result_of
 from trl_trading.evaluation.report import Report
 from trl_trading.evaluation.rivals import aligned_index
-from trl_trading.evaluation.rollout import play
-from trl_trading.policies import Policy
-from trl_trading.policies.ensemble import Ensemble
-
-FILE, FORMAT = "walkforward.json", 1
 
 
 def command(config: Config, quiet: bool = False, **settings: Any) -> None:
@@ -51,8 +52,9 @@ def in_sweep(config: Config, **settings: Any) -> None:
     command(config, quiet=True, **settings)
 
 
-def go_on(folder: Path, config: Config, quiet: bool) -> None:
-    walk = Walk(**storage.read_json(folder / FILE, FORMAT)["settings"])
+def go_on(folder: Path, config: Config, quiet: bool, jobs: int | None = None) -> None:
+    settings = storage.read_json(folder / FILE, FORMAT)["settings"]
+    walk = Walk(**settings | ({} if jobs is None else {"jobs": jobs}))
     WalkForward(config, walk, folder, quiet).run()
 
 
@@ -110,7 +112,7 @@ class WalkForward:
                 result = self._trade()
             result.save(folder)
             table = self._table(result)
-            table.to_csv(folder / "folds.csv")
+            table.to_csv(folder / TABLE)
             self._write_report(result, table)
             self._write_info(finished=True)
         if not self.quiet:
@@ -119,7 +121,7 @@ class WalkForward:
             console.say(f"\nWrote {folder}. Open {folder / 'report.html'}.")
 
     def _home(self, number: int, name: str) -> Path:
-        return self.folder / "folds" / f"{number + 1:03}" / name
+        return home(self.folder, number, name)
 
     def _train(self) -> None:
         walk, count = self.walk, len(self.folds)
@@ -158,29 +160,17 @@ class WalkForward:
         best = max(sharpes, key=lambda name: sharpes[name] or 0.0)
         return [best] if self.walk.ensemble == "best" else list(sharpes)
 
-    def _policy(self, number: int) -> tuple[SavedPolicy, Policy]:
-        saved = [SavedPolicy.open(self._home(number, name)) for name in self._chosen(number)]
-        if len(saved) == 1:
-            return saved[0], saved[0].policy()
-        members = [each.config.loss for each in saved]
-        return replace(saved[0], members=members), Ensemble([each.policy() for each in saved])
-
     def _trade(self) -> Result:
         """Run one account through all the folds, and save the last one's policy."""
-        first = self.folds[0].trades.start
-        period = Period("test", first, len(self.bars), range(first))
-        base = trading_env(parts.market_env(self.config, self.bars, period, (), Pieces()))
-        base = base.replace(num_envs=1, record=True)
-        base.carries_over = True
+        config, legs = self.config, []
         for number, fold in enumerate(self.folds):
-            saved, policy = self._policy(number)
-            transforms = Compose(*restored_transforms(saved, saved.config)).to(base.device)
-            env = LeanEnv(base, transforms)
-            if not fold.trades:
-                replace(saved, folder=self.folder / "policy").write(policy, env)
-                continue
-            for _ in play(env, policy.to(base.device), len(fold.trades)):
-                pass
+            members = [SavedPolicy.open(self._home(number, name)) for name in self._chosen(number)]
+            start = fold.trades.start if fold.trades else len(self.bars) - 1
+            legs.append(relay.Leg(self.bars.label(start), members))
+        base = relay.trade(legs, config, self.bars, self.folds[0].trades.start)
+        losses = [each.config.loss for each in members] if len(members) > 1 else []
+        newest = replace(members[0], folder=self.folder / "policy", members=losses)
+        newest.write(*legs[-1].on(base, config))
         return result_of(base, index=self.index)
 
     def _table(self, result: Result) -> pd.DataFrame:
@@ -209,7 +199,7 @@ class WalkForward:
         report.table(_shown(table))
         report.heading("Learning curves of the policies that were chosen")
         homes = [self._home(n, name) for n in range(len(table)) for name in self._chosen(n)]
-        report.chart(charts.learning([pd.read_csv(home / "curve.csv") for home in homes]))
+        report.chart(charts.learning([pd.read_csv(each / "curve.csv") for each in homes]))
         report.stress(result)
         settings = json.dumps(vars(self.walk), indent=2)
         facts = runs.provenance(self.config, self.bars.fingerprint(), Folds=settings)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -53,8 +54,14 @@ def turbulence(bars: Bars, length: int = 252) -> np.ndarray:
     It is NaN until there are that many. An asset counts once it has returns on half of them.
     """
     returns = np.expm1(log_returns(bars).to_numpy())
-    result = np.full(len(bars), np.nan)
-    if len(bars) <= length + 1:
+    return _distances(returns.tobytes(), len(bars.assets), length).copy()
+
+
+@lru_cache(maxsize=1)  # a rule and a feature both ask, for each candidate of a fold
+def _distances(content: bytes, assets: int, length: int) -> np.ndarray:
+    returns = np.frombuffer(content).reshape(-1, assets)
+    result = np.full(len(returns), np.nan)
+    if len(returns) <= length + 1:
         return result
     windows = np.lib.stride_tricks.sliding_window_view(returns[1:], length + 1, axis=0)
     chunk = max(2**22 // windows[0].size, 1)

@@ -45,8 +45,8 @@ def equity(accounts: Sequence[pd.DataFrame], periods: Mapping[str, pd.Timestamp]
     return figure.update_yaxes(type="log") if low > 0 and high > 20 * low else figure
 
 
-def seeds(curves: pd.DataFrame, market: pd.Series) -> go.Figure:
-    figure = equity([pd.concat([curves.mean(axis="columns").rename("mean"), market], axis=1)], {})
+def seeds(curves: pd.DataFrame, markets: pd.DataFrame) -> go.Figure:
+    figure = equity([pd.concat([curves.mean(axis="columns").rename("mean"), markets], axis=1)], {})
     for rank, (_, curve) in enumerate(curves.iloc[:, :20].items()):
         curve, line = _extremes(curve), {"color": "#1f5fbf55", "width": 1}
         style = {"name": "each seed", "legendgroup": "seeds", "showlegend": not rank, "line": line}

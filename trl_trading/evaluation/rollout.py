@@ -18,7 +18,7 @@ def play(env: EnvBase, agent: Agent, bars: int | None = None) -> Iterator[Tensor
     """Each step of an episode, or of its first `bars`. An account that ends stays in, in cash."""
     base = trading_env(env)
     step = env.reset()
-    for _ in range(math.ceil((bars or base.plan.length) / base.decide_every)):
+    for _ in range(math.ceil((base.plan.length if bars is None else bars) / base.decide_every)):
         with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
             step = env.step(agent(step))
         following = step.get("next")
