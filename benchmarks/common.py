@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import trl_trading as tt
-from trl_trading.app.config import Config
-from trl_trading.app.job import Job
-from trl_trading.app.parts import make_device
-from trl_trading.app.process import isolated
-from trl_trading.app.tasks import make_task
+from trl_trading.app.assembly.parts import make_device
+from trl_trading.app.assembly.process import isolated
+from trl_trading.app.config.compose import Config
+from trl_trading.app.work.job import Job
+from trl_trading.app.work.tasks import make_task
 
 ROOT = Path(__file__).parents[1]
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from benchmarks import planted
 from benchmarks.common import job, peers
-from trl_trading.app.config import CONF
+from trl_trading.app.config.compose import CONF
 from trl_trading.data import Planted
 from trl_trading.envs import Gym
 from trl_trading.evaluation.episodes import EpisodeReturn

@@ -10,8 +10,9 @@ from torchrl.envs import Transform
 
 import trl_trading as tt
 from trl_trading import data, envs, losses, policies, training, transforms
-from trl_trading.app import parts, precheck, sources
-from trl_trading.app.config import CONF, Config
+from trl_trading.app.assembly import parts, sources
+from trl_trading.app.config import precheck
+from trl_trading.app.config.compose import CONF, Config
 from trl_trading.data.source import Source
 from trl_trading.policies import Specs
 from trl_trading.training.collectors import Collection

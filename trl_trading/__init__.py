@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 from trl_trading.errors import UserError
 
 if TYPE_CHECKING:
-    from trl_trading.app.backtesting import backtest
-    from trl_trading.app.config import compose
-    from trl_trading.app.parts import make_env
-    from trl_trading.app.resuming import resume
-    from trl_trading.app.runs import Run, load_policy
-    from trl_trading.app.train import train
+    from trl_trading.app.assembly.parts import make_env
+    from trl_trading.app.commands.resume import resume
+    from trl_trading.app.commands.train import train
+    from trl_trading.app.config.compose import compose
+    from trl_trading.app.stored.runs import Run, load_policy
+    from trl_trading.app.work.backtesting import backtest
     from trl_trading.data import Bars, load_bars
     from trl_trading.evaluation.result import verdict
 
@@ -32,14 +32,14 @@ __all__ = [
 # Importing torch takes seconds, so each name is loaded when it is first used.
 _HOMES = {
     "Bars": "data",
-    "Run": "app.runs",
-    "backtest": "app.backtesting",
-    "compose": "app.config",
+    "Run": "app.stored.runs",
+    "backtest": "app.work.backtesting",
+    "compose": "app.config.compose",
     "load_bars": "data",
-    "load_policy": "app.runs",
-    "make_env": "app.parts",
-    "resume": "app.resuming",
-    "train": "app.train",
+    "load_policy": "app.stored.runs",
+    "make_env": "app.assembly.parts",
+    "resume": "app.commands.resume",
+    "train": "app.commands.train",
     "verdict": "evaluation.result",
 }
 

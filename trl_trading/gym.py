@@ -14,9 +14,12 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase, Transform
 
 from trl_trading import keys
-from trl_trading.app import auditing, backtesting, folders, parts, scope, sources
-from trl_trading.app.config import Config, compose
-from trl_trading.app.overrides import key_of
+from trl_trading.app.assembly import auditing, parts, sources
+from trl_trading.app.config import scope
+from trl_trading.app.config.compose import Config, compose
+from trl_trading.app.config.overrides import key_of
+from trl_trading.app.stored import folders
+from trl_trading.app.work import backtesting
 from trl_trading.data import Bars
 from trl_trading.envs.wrapping import trading_env
 from trl_trading.errors import UserError

@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 import trl_trading as tt
 from tests.helpers import random_frame
 from trl_trading import transforms as T
-from trl_trading.app.config import CONF
+from trl_trading.app.config.compose import CONF
 from trl_trading.envs import Broker, RandomEpisodes
 
 MARGIN = "env.leverage=10"

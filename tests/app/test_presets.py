@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 import trl_trading as tt
 from tests.app.interrupt import stopped_run
 from tests.helpers import SHARED, needs_shared, python, random_frame
-from trl_trading.app.config import CONF
+from trl_trading.app.config.compose import CONF
 from trl_trading.data.synthetic import random_walk
 from trl_trading.envs import Pieces, derive
 from trl_trading.evaluation.rollout import play

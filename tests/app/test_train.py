@@ -12,8 +12,8 @@ from tensordict.nn import TensorDictModule
 import trl_trading as tt
 from tests.evaluation import leaky
 from tests.helpers import SHARED, TINY, needs_shared, python, random_frame
-from trl_trading.app.config import Config
-from trl_trading.app.parts import make_bars
+from trl_trading.app.assembly.parts import make_bars
+from trl_trading.app.config.compose import Config
 
 ON_A_FILE = [each for each in TINY if not each.startswith("data")]
 

@@ -7,7 +7,7 @@ import pytest
 import trl_trading as tt
 from tests.helpers import SHARED, account, bars_of, fills, needs_shared, trade, values
 from trl_trading.envs import Shares, Weights
-from trl_trading.evaluation import replay
+from trl_trading.evaluation.replay import replay
 
 NAN = np.nan
 

@@ -9,7 +9,8 @@ import trl_trading as tt
 from tests.helpers import account, bars_of, fills, scripted, trade
 from trl_trading.data import Period
 from trl_trading.envs import MaxDrawdown, Shares, Weights
-from trl_trading.evaluation import Validation, replay
+from trl_trading.evaluation import Validation
+from trl_trading.evaluation.replay import replay
 from trl_trading.transforms import LogReturn
 
 NAN = np.nan

@@ -8,7 +8,7 @@ from torchrl.envs import Compose, TransformedEnv
 
 from tests.helpers import random_bars
 from trl_trading import envs, losses, policies, transforms
-from trl_trading.app.config import CONF
+from trl_trading.app.config.compose import CONF
 from trl_trading.evaluation.baselines import BASELINES, as_agent
 from trl_trading.training import Trainer
 

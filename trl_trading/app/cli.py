@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from trl_trading.app.commands import COMMANDS, usage
+from trl_trading.app.usage import COMMANDS, usage
 from trl_trading.errors import Stopped, UserError
 
 

@@ -13,9 +13,8 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from trl_trading.app import scope
-from trl_trading.app.commands import COMMANDS
-from trl_trading.app.config import (
+from trl_trading.app.config import scope
+from trl_trading.app.config.compose import (
     CONF,
     Config,
     Node,
@@ -26,9 +25,10 @@ from trl_trading.app.config import (
     register,
     resolved,
 )
-from trl_trading.app.overrides import key_of, protect, value_of
-from trl_trading.app.precheck import precheck
+from trl_trading.app.config.overrides import key_of, protect, value_of
+from trl_trading.app.config.precheck import precheck
 from trl_trading.app.sweep import Sweep
+from trl_trading.app.usage import COMMANDS
 from trl_trading.errors import UserError
 
 
@@ -86,7 +86,7 @@ def _primary(name: str, overrides: list[str]) -> str:
     both = "actions" in given and "run" in given  # which the command itself refuses
     scope.check(" ".join([name, *(f"{k}=" for k in given if not both)]), map(key_of, overrides))
     if "run" in given:
-        from trl_trading.app.runs import saved_config
+        from trl_trading.app.stored.runs import saved_config
 
         saved = vars(saved_config(str(value_of(overrides, "run"))))
         if "account" in arguments and "end" in saved["data"]:  # these want the newest bar
@@ -117,7 +117,7 @@ def _run(
     # `python -m` puts the working folder on the path, for `_target_`; a console script does not.
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)
-    module = import_module(f"trl_trading.app.{command.module}")
+    module = import_module(f"trl_trading.app.commands.{name}")
     work = module.command if out is None else getattr(module, "in_sweep", module.command)
     return work(config, **arguments)
 

@@ -17,8 +17,8 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from trl_trading.app.config import explained
-from trl_trading.app.overrides import key_of, protect, value_of
+from trl_trading.app.config.compose import explained
+from trl_trading.app.config.overrides import key_of, protect, value_of
 from trl_trading.errors import Stopped, UserError
 
 _SHOWN = ("sharpe", "total_return", "max_drawdown", "turnover")

@@ -1,8 +1,7 @@
 """Back-tests, baselines, comparisons and reports."""
 
 from trl_trading.evaluation.backtest import evaluate
-from trl_trading.evaluation.replay import replay
 from trl_trading.evaluation.result import Result
 from trl_trading.evaluation.validation import Validation
 
-__all__ = ["Result", "Validation", "evaluate", "replay"]
+__all__ = ["Result", "Validation", "evaluate"]

@@ -1,0 +1,1 @@
+"""From a `Config` to the bars, env and learner that it describes."""

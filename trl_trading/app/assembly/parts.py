@@ -1,0 +1,181 @@
+"""Building the data, the env and the learner that a config describes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from inspect import signature
+from typing import Any
+
+import pandas as pd
+import torch
+from torchrl.envs import Compose, InitTracker, Transform, TransformedEnv
+
+from trl_trading import envs
+from trl_trading.app.assembly.process import isolated
+from trl_trading.app.assembly.sources import data_use, is_gym, make_bars, make_periods
+from trl_trading.app.config import targets
+from trl_trading.app.config.compose import Config, Node
+from trl_trading.data import Bars, Period, Periods
+from trl_trading.envs.episodes import Episodes
+from trl_trading.envs.fitness import check_transforms
+from trl_trading.envs.lean import LeanEnv
+from trl_trading.envs.rules import Rule
+from trl_trading.envs.wrapping import frozen, independent
+from trl_trading.errors import OptionError, UserError
+from trl_trading.losses import Recipe, Teacher, Term
+from trl_trading.options import suggest
+from trl_trading.policies import Encoder, Specs
+from trl_trading.policies.networks import EncoderFactory
+from trl_trading.transforms import Columns, Feedback, Standardize
+
+_RULES: tuple[Any, ...] = (envs.FlattenAt, envs.MaxDrawdown, envs.ProfitTarget, envs.MaxTurbulence)
+ACCOUNT_PARTS = (envs.Broker, envs.RandomEpisodes, *_RULES)
+
+
+def make_env(
+    cfg: Mapping[Any, Any] | Config,
+    split: str = "train",
+    *,
+    bars: Bars | pd.DataFrame | None = None,
+    transforms: Sequence[Transform] = (),
+) -> TransformedEnv:
+    """The env of a config, with `env.num_envs` accounts.
+
+    On "train" they start at random; on "valid" and "test" each runs through the whole period.
+    Statistics are fitted on the training period in every case.
+
+    Args:
+        bars: data to use instead of the config's.
+        transforms: appended to the config's.
+    """
+    if split not in Periods._fields:
+        raise UserError(f"split={split!r} is not a period. {suggest(split, Periods._fields)}")
+    config = Config.of(cfg)
+    if is_gym(config):
+        return gym_env(config, make_transforms(config, transforms))
+    panel = make_bars(config, bars)
+    period = getattr(make_periods(config, panel), split)
+    pipeline = make_transforms(config, transforms)
+    return market_env(config, panel, period, pipeline, None if split == "train" else envs.Pieces())
+
+
+def gym_env(config: Config, transforms: Sequence[Transform]) -> TransformedEnv:
+    gym, device = make_gym(config), make_device(config.device)
+    with targets.under("env"):
+        for index, each in enumerate(transforms):
+            if isinstance(each, Standardize):
+                earlier = Compose(*map(independent, transforms[:index]))
+                with isolated(config.seed, config.threads, device):
+                    each.fit(TransformedEnv(gym.make(config.seed, device), earlier))
+        return TransformedEnv(gym.make(config.seed, device), Compose(InitTracker(), *transforms))
+
+
+def make_gym(config: Config) -> envs.Gym:
+    if config.data:
+        raise UserError("data has no effect on env=gym. Leave it out.")
+    return targets.build(config.env, "env", envs.Gym)
+
+
+def make_transforms(config: Config, extra: Sequence[Transform] = ()) -> list[Transform]:
+    return list(named_transforms(config, extra).values())
+
+
+def named_transforms(config: Config, extra: Sequence[Transform] = ()) -> dict[str, Transform]:
+    made = {
+        f"transforms.{name}": targets.build(node, f"transforms.{name}", Transform)
+        for name, node in (config.transforms or {}).items()
+        if node is not None and not targets.is_unused(node)
+    }
+    for index, transform in enumerate(extra):
+        if not isinstance(transform, Transform):
+            raise UserError(f"{transform!r} is not a TorchRL Transform. Pass an instance of one.")
+        is_free = transform.__dict__.get("_container") is None
+        made[f"transforms[{index}]"] = transform if is_free else frozen(transform)
+    shown = {name for each in made.values() if isinstance(each, Columns) for name in each.names}
+    if hidden := [name for name in data_use(config).features if name not in shown]:
+        raise UserError(
+            f"data.features has {hidden[0]!r}, but no transform shows it. Leave transforms.columns "
+            "as it is, or drop data.features."
+        )
+    return made | {"policy.feedback": Feedback()} if config.policy.get("feedback") else made
+
+
+def market_env(
+    config: Config,
+    bars: Bars,
+    period: Period,
+    transforms: Sequence[Transform],
+    episodes: Episodes | None = None,
+) -> TransformedEnv:
+    """Share the flat keys of `env` out among the parts that take them."""
+    node = dict(config.env)
+    with targets.under("env"):
+        scheme = targets.find(node, "env", envs.ActionScheme)
+        takers = (*ACCOUNT_PARTS, scheme)
+        names = ["num_envs", "decide_every", *(n for t in takers for n in signature(t).parameters)]
+        for name in targets.options(node).keys() - set(names):
+            raise OptionError(name, f" is not an option. {suggest(name, names)}")
+        own = {name: node.pop(name) for name in ("num_envs", "decide_every") if name in node}
+        broker = envs.Broker(**targets.take(node, envs.Broker))
+        random_episodes = envs.RandomEpisodes(**targets.take(node, envs.RandomEpisodes))
+        rules: list[Rule] = []
+        for rule in _RULES:
+            if given := {k: v for k, v in targets.take(node, rule).items() if v is not None}:
+                rules.append(rule(**given))
+        base = envs.TradingEnv(
+            bars,
+            period,
+            scheme=targets.build(node, "env", envs.ActionScheme),
+            broker=broker,
+            rules=rules,
+            episodes=episodes or random_episodes,
+            device=make_device(config.device),
+            seed=config.seed,
+            **own,
+        )
+        check_transforms(base, transforms)
+        env = LeanEnv(base, Compose(*transforms).to(base.device))
+        # Build the tables and plan the episodes now, so that bad input is refused at once.
+        _ = env.observation_spec, env.state_spec, base.plan
+    return env
+
+
+def make_recipe(config: Config, teacher: Callable[[str], Teacher] | None = None) -> Recipe:
+    """The loss. Without `teacher`, which finds one by name, it can only rebuild its policy."""
+
+    def taught(node: Node, key: str) -> Node:
+        name = node.get(key)
+        return node | {key: teacher(name)} if teacher and isinstance(name, str) else node
+
+    node = taught(config.loss, "demonstrations")
+    if isinstance(terms := node.get("terms"), dict):
+        node = node | {
+            "terms": {
+                name: targets.build(taught(term, "teacher"), f"loss.terms.{name}", Term)
+                for name, term in terms.items()
+                if teacher and isinstance(term, dict)
+            }
+        }
+        for name in (name for name, term in terms.items() if not isinstance(term, dict | None)):
+            raise UserError(f"loss.terms.{name} names no class. Write +loss.terms.{name}._target_=")
+    return targets.build(node, "loss", Recipe)
+
+
+def make_encoder(config: Config) -> EncoderFactory:
+    def encoder(specs: Specs) -> Encoder:
+        return targets.build(config.policy, "policy", Encoder, specs)
+
+    return encoder
+
+
+def label(config: Config) -> str:
+    """The loss and the network, such as "ppo_mlp"."""
+    network = targets.find(config.policy, "policy", Encoder).__name__.lower()
+    return f"{make_recipe(config).name}_{network}"
+
+
+def make_device(name: str) -> torch.device:
+    kind, _, index = name.partition(":")
+    if name != "cpu" and not (kind == "cuda" and (index or "0").isdigit()):
+        raise UserError(f"device={name} is not supported. Use cpu, cuda or cuda:N.")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise UserError(f"device={name} was asked for, but torch sees no such GPU. Use device=cpu.")
+    return torch.device(name)

@@ -1,0 +1,23 @@
+"""`walkforward`: retraining and trading forward."""
+
+from pathlib import Path
+from typing import Any
+
+from trl_trading.app.assembly import parts
+from trl_trading.app.config.compose import Config
+from trl_trading.app.stored import folders
+from trl_trading.app.work.folds import FILE, Walk
+from trl_trading.app.work.walking import WalkForward
+
+
+def command(config: Config, quiet: bool = False, **settings: Any) -> None:
+    settings["candidates"] = settings["candidates"] or {parts.make_recipe(config).name: config.loss}
+    walk = Walk(**settings)
+    folder = Path(config.out or "").expanduser()
+    if config.out is None or not (folder / FILE).is_file():
+        folder = folders.choose(config.out, "walkforward", ("folds",))
+    WalkForward(config, walk, folder, quiet).run()
+
+
+def in_sweep(config: Config, **settings: Any) -> None:
+    command(config, quiet=True, **settings)

@@ -1,0 +1,1 @@
+"""Run folders and policy folders: choosing, writing and opening them."""

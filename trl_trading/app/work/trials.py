@@ -1,0 +1,180 @@
+"""The runs under a folder, read as trials of a search."""
+
+import json
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from trl_trading import storage
+from trl_trading.app.config.identity import identity
+from trl_trading.app.stored import runs
+from trl_trading.app.stored.policy_folder import SavedPolicy
+from trl_trading.app.work import folds
+from trl_trading.app.work.backtesting import backtest
+from trl_trading.data import clock
+from trl_trading.errors import UserError
+from trl_trading.evaluation.result import excess_returns
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A finished run or walk-forward.
+
+    Attributes:
+        settings: by dotted key, all that makes it what it is, but for its seed.
+        valid: the result folders to choose on. Of a walk-forward those are the first fold's,
+            since later ones lie in its test period.
+        at: the closing times to read results at; by default all.
+    """
+
+    folder: Path
+    settings: dict[str, Any]
+    seed: int
+    data_hash: str
+    valid: list[Path]
+    test: Path
+    at: pd.DatetimeIndex | None = None
+
+    def repeats(self, other: "Trial") -> bool:
+        same = ("seed", "data_hash", "settings")
+        return all(getattr(self, name) == getattr(other, name) for name in same)
+
+    def has_data_of(self, other: "Trial") -> bool:
+        """The same bars, or bars of another size that were read from the same place."""
+        if self.settings.get("data.bar") == other.settings.get("data.bar"):
+            return self.data_hash == other.data_hash
+        one, two = (runs.saved_config(each.folder).data | {"bar": None} for each in (self, other))
+        return one | {"features": None} == two | {"features": None}
+
+    def equity(self, result: Path) -> pd.DataFrame:
+        return self._table(result / "equity.csv")
+
+    @cached_property
+    def bar(self) -> pd.Timedelta:
+        return pd.Timedelta(seconds=SavedPolicy.open(self.folder).market["bar_seconds"])
+
+    @property
+    def bars_per_year(self) -> float:
+        """Of the rows that `equity` gives."""
+        return self.metrics["bars_per_year"] / (1 if self.at is None else self._decide_every)
+
+    def decisions(self) -> pd.DatetimeIndex:
+        """The closing times at which it decided, in validation and in the test."""
+        periods = (_read(each / "equity.csv") for each in (self.valid[0], self.test))
+        valid, test = (self._closes(each)[:: self._decide_every] for each in periods)
+        return valid.union(test)
+
+    @property
+    def _decide_every(self) -> int:
+        every = self.settings["env.decide_every"]
+        return clock.duration(every) // self.bar if isinstance(every, str) else every
+
+    def _closes(self, table: pd.DataFrame) -> pd.DatetimeIndex:
+        times = pd.DatetimeIndex(table.index)
+        return clock.closing(times, self.bar, self.settings.get("data.stamp", "start"))
+
+    def _table(self, path: Path) -> pd.DataFrame:
+        table = _read(path)
+        if self.at is None:
+            return table
+        table = table.set_axis(self._closes(table))
+        return table[table.index.isin(self.at)]
+
+    def excess(self, *results: Path) -> pd.DataFrame:
+        """`Result.excess`, averaged over these result folders."""
+        cash, loan = (self.settings[f"env.{name}_rate"] for name in ("cash", "loan"))
+        parts = [
+            excess_returns(self.equity(r), self._table(r / "weights.csv"), cash, loan)
+            for r in results
+        ]
+        return sum(parts[1:], parts[0]) / len(parts)
+
+    def retested(self, overrides: Sequence[str], out: Path) -> "Trial":
+        """With its test period traded again under these overrides, and the result in `out`."""
+        backtest(self.folder, *overrides, f"out={out}")
+        env = runs.changed_config(self.folder, overrides).env
+        rates = {f"env.{name}_rate": env[f"{name}_rate"] for name in ("cash", "loan")}
+        return replace(self, test=out, settings=self.settings | rates)
+
+    @property
+    def verdict(self) -> str:
+        file = self.test / "verdict.json"
+        return json.loads(file.read_text())["verdict"] if file.is_file() else ""
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        return json.loads((self.test / "metrics.json").read_text())
+
+
+def find_trials(root: Path) -> tuple[dict[str, Trial], list[str]]:
+    """The finished ones by their path under `root`, and the names of those that are not."""
+    found: dict[str, Trial] = {}
+    failed = {
+        file.stem
+        for file in root.rglob(".outcomes/*.json")
+        if json.loads(file.read_text())["error"]
+    }
+    for folder, inner, files in os.walk(root, followlinks=True):
+        inner.sort()
+        if {"run.json", folds.FILE} & set(files):
+            inner.clear()
+            name = Path(folder).relative_to(root).as_posix().removeprefix(".") or root.name
+            if (trial := _trial(Path(folder))) is None:
+                failed.add(name)
+            elif twin := next((n for n, other in found.items() if trial.repeats(other)), None):
+                log.warning(f"{name} has the config, seed and data of {twin}, so it is left out.")
+            else:
+                found[name] = trial
+    if not found:
+        raise UserError(f"There is no finished run under {root}. Give the out= of a sweep.")
+    return found, sorted(failed - set(found))
+
+
+def at_common_times(trials: dict[str, Trial]) -> dict[str, Trial]:
+    """Runs on bars of different sizes, made comparable: read at the times when all decide."""
+    if len({trial.settings.get("data.bar") for trial in trials.values()}) == 1:
+        return trials
+    own = [trial.decisions() for trial in trials.values()]
+    common = reduce(pd.DatetimeIndex.intersection, own)
+    if len(common) < 0.9 * max(map(len, own)):
+        raise UserError(
+            "The runs differ in data.bar and decide at different times, so their figures cannot "
+            "be compared. Give them one env.decide_every that is a duration, such as 1h."
+        )
+    log.warning(f"The runs differ in data.bar, so they are judged at {len(common):,} decisions.")
+    return {name: replace(trial, at=pd.DatetimeIndex(common)) for name, trial in trials.items()}
+
+
+def _trial(folder: Path) -> Trial | None:
+    config = runs.saved_config(folder)
+    settings = identity(config, None, []) | {"frames": config.frames}
+    if (folder / folds.FILE).is_file():
+        info = storage.read_json(folder / folds.FILE, folds.FORMAT)
+        settings |= {name: value for name, value in info["settings"].items() if name != "jobs"}
+        valid = [folds.home(folder, 0, name) / "valid" for name in info["first_choice"] or ()]
+        test = folder
+    else:
+        info, valid, test = runs.Run(folder).info, [folder / "valid"], folder / "test"
+    if not info["finished"]:
+        return None
+    if info["data_hash"] is None:
+        raise UserError(f"{folder} is a run on a gymnasium env, which has no edge. Move it away.")
+    if not test.exists() and (folder / "networks").is_dir():
+        raise UserError(f"{folder} is one fold, with no test. Give the walk-forward's own folder.")
+    del settings["seed"]
+    return Trial(folder, settings, config.seed, info["data_hash"], valid, test)
+
+
+def _read(path: Path) -> pd.DataFrame:
+    try:
+        return pd.read_csv(path, index_col="time", parse_dates=True).astype(float)
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} is damaged ({error}). Restore it from a copy.") from error
