@@ -1,8 +1,10 @@
 PYTHON ?= python3
+OLDEST ?= 3.11
+NEWEST ?= 3.13
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: train test test-all lint bench
+.PHONY: train test test-all test-installs lint bench
 
 train: .venv/.installed
 	$(BIN)/trl-trading train $(ARGS)
@@ -12,6 +14,18 @@ test: lint
 
 test-all: test .venv/.installed-extras
 	$(BIN)/pytest -n 2 --dist worksteal -m slow
+
+# It downloads torch twice, so it is not part of test-all. Run it before a release.
+test-installs: .venv/.installed-dev
+	$(PIP) uv
+	rm -rf .installs
+	$(BIN)/uv build --quiet --wheel --out-dir .installs
+	$(BIN)/uv venv --quiet --python $(OLDEST) .installs/oldest
+	$(BIN)/uv pip install --quiet --python .installs/oldest --resolution lowest-direct -r pyproject.toml
+	$(BIN)/uv pip install --quiet --python .installs/oldest .installs/*.whl
+	$(BIN)/uv venv --quiet --python $(NEWEST) .installs/newest
+	$(BIN)/uv pip install --quiet --python .installs/newest .installs/*.whl
+	$(BIN)/pytest tests/test_installs.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -16,8 +16,8 @@ defaults:
   - optional tuned/policy: ${preset}/${policy}
   - optional tuned/loss: ${preset}/${loss}
 
-seed: 0
-device: cpu
+seed: 0  # of the first weights, the episodes and exploration
+device: cpu  # cpu, cuda or cuda:N
 threads: 1            # torch's CPU threads; the same seed gives the same weights at the same count
 compile: false        # torch.compile the ledger and the loss; it pays off only in long runs
 frames: null          # env steps over all accounts; null takes the loss's usual budget

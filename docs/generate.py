@@ -3,12 +3,14 @@
 import inspect
 import json
 import re
+from functools import cache
 from pathlib import Path
 
 from pydantic import ConfigDict, TypeAdapter
 from torchrl.envs import Transform
 
 import trl_trading as tt
+from docs import reference
 from trl_trading import data, envs, losses, policies, training, transforms
 from trl_trading.app.assembly import parts, sources
 from trl_trading.app.config import precheck
@@ -19,6 +21,7 @@ from trl_trading.training.collectors import Collection
 from trl_trading.training.loggers import Logger
 
 PAGE = Path(__file__).parent / "learning.md"
+REFERENCE = PAGE.with_name("reference.md")
 SCHEMES = ("weights", "shares", "positions", "signals", "brackets")
 ENVS = {f"`{scheme}`": (f"env={scheme}", "data=noise", "data.bars=400") for scheme in SCHEMES}
 ENVS["gym, continuous"] = ("env=gym", "env.id=Pendulum-v1")
@@ -73,7 +76,7 @@ def _bare(schema):
 
 
 def options():
-    """What `trl_trading.app.precheck` reads, a part to a line."""
+    """What `trl_trading.app.config.precheck` reads, a part to a line."""
     own = schemas(envs.TradingEnv.__init__)
     account = {n: own[n] for n in ("num_envs", "decide_every")} | schemas(*parts.ACCOUNT_PARTS)
     table = {"account": {"options": account}, "use": {"options": schemas(sources.DataUse)}}
@@ -90,6 +93,17 @@ def options():
     return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
+@cache
+def _with_those_beside(cls):
+    if issubclass(cls, envs.ActionScheme):
+        return schemas(cls, envs.TradingEnv.__init__, *parts.ACCOUNT_PARTS)
+    return schemas(cls.__init__, *[sources.DataUse] * issubclass(cls, Source))
+
+
+def files():
+    return {precheck.FILE: options(), PAGE: page(), REFERENCE: reference.page(_with_those_beside)}
+
+
 if __name__ == "__main__":
-    precheck.FILE.write_text(options(), encoding="utf-8")
-    PAGE.write_text(page(), encoding="utf-8")
+    for path, text in files().items():
+        path.write_text(text, encoding="utf-8")

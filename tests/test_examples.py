@@ -3,10 +3,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import nbformat
 import pytest
+from nbclient import NotebookClient
 from omegaconf import OmegaConf
 
-from docs import generate
 from tests.helpers import ROOT, python
 
 EXAMPLES = ROOT / "examples"
@@ -52,11 +53,17 @@ def test_a_custom_network_and_loss(tmp_path):
     assert len(list(tmp_path.glob("runs/*_robustppo_gated/report.html"))) == 1
 
 
-def test_the_generated_tables_are_current():
-    assert generate.PAGE.read_text(encoding="utf-8") == generate.page(), "python -m docs.generate"
-    assert generate.precheck.FILE.read_text(encoding="utf-8") == generate.options()
-
-
 @pytest.mark.slow
 def test_stable_baselines_learns_the_planted_market(tmp_path):
     assert "An edge: " in python(EXAMPLES / "stable_baselines.py", cwd=tmp_path).stdout
+
+
+@pytest.mark.slow
+def test_the_notebook(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    notebook = nbformat.read(EXAMPLES / "tour.ipynb", as_version=4)
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert not [output for output in outputs if output.get("name") == "stderr"]
+    assert any("image/png" in output.get("data", ()) for output in outputs)
+    assert (tmp_path / "runs" / "tour" / "report.html").exists()

@@ -4,6 +4,9 @@ What `TradingEnv` emits is known at the close of `BAR`. A policy does not see it
 floating-point entries that transforms add.
 """
 
+__all__ = ["ACTION", "BAR", "CASH", "EQUITY", "IS_INIT", "POSITION", "REWARD", "TRADABLE"]
+__all__ += ["ADVANTAGE", "DRAW", "LOG_PROB", "VALUE", "VALUE_TARGET"]
+
 BAR = "bar"  # [B] int64, row of the bars whose close this is
 CASH = "cash"  # [B, 1] float64, account currency
 EQUITY = "equity"  # [B, 1] float64, cash plus positions at the close

@@ -5,14 +5,14 @@ sample: stocks  # bundled daily stocks, or a random walk: fx by the minute, cryp
 adjust: true  # put prices and volume on the scale of the adjusted close
 stamp: start  # whether the file's times mark a bar's start or its end
 bar: null     # make bars of this length, such as 1min, from ticks or shorter bars
-assets: null  # a list; null is all
-start: null
-end: null     # a date includes its whole day
+assets: null  # the assets to keep; null is all
+start: null  # leave out the bars before this time
+end: null     # leave out those after it; a date includes its whole day
 series: null  # a second file, with series such as VIX that belong to no asset
 
 # For a file that leaves a doubt. The message then says which to set.
 columns: {}        # a column's name or number by role, such as {close: Last}
-date_format: null  # such as %d/%m/%Y
+date_format: null  # of the times, such as %d/%m/%Y
 timezone: null     # of the market, such as America/New_York
-decimal: null      # . or ,
-encoding: null     # such as cp1252; null is Unicode
+decimal: null      # the decimal mark
+encoding: null     # of the text, such as cp1252; null is Unicode

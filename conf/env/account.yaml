@@ -1,42 +1,42 @@
-# What every action scheme shares. docs/market-model.md explains each key.
-num_envs: 256
-decide_every: 1
+# What every action scheme shares. docs/market-model.md has the details.
+num_envs: 256    # accounts that train side by side
+decide_every: 1  # bars between decisions, or a duration such as 1h
 
-episode_bars: null
-start_days: null
-start_at: null
-max_gap: null
+episode_bars: null  # of a training episode; null is 252 decisions
+start_days: null    # the weekdays that episodes start on
+start_at: null      # the time of day that they start at, or open
+max_gap: null       # leave out episodes with a longer wait between two bars
 
-cash: 100000.0
-holdings: null
-fill: next_open
+cash: 100000.0   # at the start
+holdings: null   # units held at the start, by asset
+fill: next_open  # the price that orders fill at
 
-fee: 0.001
-sell_fee: null
-min_fee: 0.0
-spread: 0.0
-impact: 0.0
-max_volume_share: null
+fee: 0.001              # commission, as a fraction of traded value, on each side
+sell_fee: null          # the commission on sales, if it differs
+min_fee: 0.0            # the least commission on a fill
+spread: 0.0             # the full quoted spread as a fraction of price, or a column
+impact: 0.0             # a fill's cost, as a fraction, if it took all of a bar's volume
+max_volume_share: null  # the most of a bar's volume that one fill takes
 
-short: false
-leverage: 1.0
-maintenance_margin: 0.0
-lot_size: null
-multiplier: 1.0
-min_trade: 0.0
-no_trade_band: 0.0
+short: false             # allow short positions
+leverage: 1.0            # the most gross exposure over equity
+maintenance_margin: 0.0  # liquidate when equity falls to this fraction of gross exposure
+lot_size: null           # orders are multiples of this; null trades fractions
+multiplier: 1.0          # units of the asset in one contract
+min_trade: 0.0           # drop orders that are worth less
+no_trade_band: 0.0       # drop orders that are worth less than this fraction of equity
 
-cash_rate: 0.0
-loan_rate: 0.0
-borrow_rate: 0.0
-funding_rate: 0.0
-funding_hours: 8.0
+cash_rate: 0.0      # yearly interest on cash
+loan_rate: 0.0      # yearly interest on loans
+borrow_rate: 0.0    # yearly, on the value of shorts
+funding_rate: 0.0   # paid by longs to shorts in each funding period, or a column
+funding_hours: 8.0  # the length of that period
 
-delist_after: 20
-delist_haircut: 0.0
+delist_after: 20     # missing bars after which a position is closed out
+delist_haircut: 0.0  # the fraction of its value that is lost then
 
-flatten_at: null
-max_drawdown: null
-profit_target: null
-max_turbulence: null
-turbulence_bars: null
+flatten_at: null       # hold nothing across this time of day
+max_drawdown: null     # end the account at this fall from its peak
+profit_target: null    # end the account at this gain
+max_turbulence: null   # hold nothing while turbulence is at or above this
+turbulence_bars: null  # that turbulence looks back on; null is 252

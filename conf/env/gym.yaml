@@ -5,7 +5,7 @@ defaults:
 
 env:
   _target_: trl_trading.envs.Gym
-  id: ???
-  num_envs: 8
+  id: ???  # the gymnasium env
+  num_envs: 8  # copies of the env
   video: false  # film an episode of the test
   options: {}  # passed to gymnasium.make

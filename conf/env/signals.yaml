@@ -1,4 +1,4 @@
 defaults: [account, _self_]
 _target_: trl_trading.envs.Signals
-stake: null
-max_stakes: 4
+stake: null  # units in one order; null shares out the buying power
+max_stakes: 4  # in one position

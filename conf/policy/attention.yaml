@@ -1,6 +1,6 @@
 _target_: trl_trading.policies.Attention
-hidden: [32]
+hidden: [32]  # the width of each dense layer
 activation: relu
 channels: 8
 kernel: 3
-heads: 2
+heads: 2  # of the attention across assets

@@ -1,5 +1,5 @@
 _target_: trl_trading.policies.EIIE
-hidden: [32, 32]
+hidden: [32, 32]  # the width of each dense layer
 activation: relu
 channels: 8
 kernel: 3

@@ -1,4 +1,4 @@
 _target_: trl_trading.policies.GRU
-hidden: [64]  # a recurrent layer for each
+hidden: [64]  # the width of each recurrent layer
 activation: relu
 feedback: false  # also see the last action and reward

@@ -1,13 +1,13 @@
 window:
   _target_: trl_trading.transforms.ReturnWindow
-  size: 8
+  size: 8  # each asset's last returns that the policy sees
 indicators:
   _target_: trl_trading.transforms.Indicators
-  names: [macd, rsi_14, close_60_sma, volatility_20]
+  names: [macd, rsi_14, close_60_sma, volatility_20]  # as stockstats names them
   scale_free: true
 columns:  # left out while there are no names
   _target_: trl_trading.transforms.Columns
-  names: ${data.features}
+  names: ${data.features}  # the columns of the data to show
 account:
   _target_: trl_trading.transforms.AccountState
 normalize:
@@ -15,4 +15,4 @@ normalize:
   clip: 5.0
 reward:
   _target_: trl_trading.transforms.LogReturn
-  scale: 100.0
+  scale: 100.0  # what the reward is multiplied by

@@ -8,7 +8,7 @@ from benchmarks.calibration import verdicts
 from tests.helpers import account, bars_of, random_bars, scripted, trade
 from trl_trading.evaluation import evaluate, summary
 from trl_trading.evaluation.report import Report
-from trl_trading.stats.verdict import judge
+from trl_trading.stats.judging import judge
 
 RETURNS = np.random.default_rng(0).normal(0, 0.01, 300)
 

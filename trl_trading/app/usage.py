@@ -80,7 +80,7 @@ COMMANDS = {
     "orders": Command(
         "say what to trade after the newest bar, for given holdings or a paper account",
         (
-            "orders run=runs/first data.path=prices.csv holdings=mine.csv",
+            "orders run=runs/first data.path=prices.csv holdings=held.csv",
             "orders run=runs/first data.path=prices.csv account=paper.db",
         ),
         {"run": None, "holdings": None, "account": None},

@@ -9,7 +9,8 @@ import pandas as pd
 from trl_trading import stats
 from trl_trading.evaluation.result import AGENT, MARKET
 from trl_trading.stats import selection
-from trl_trading.stats.verdict import Verdict, judge
+from trl_trading.stats.judging import judge
+from trl_trading.stats.verdict import Verdict
 
 
 @dataclass(frozen=True)

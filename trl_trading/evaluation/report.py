@@ -4,7 +4,6 @@ import calendar
 from collections.abc import Mapping
 from html import escape
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -14,9 +13,7 @@ from plotly.offline import get_plotlyjs
 from trl_trading import stats, storage
 from trl_trading.evaluation import charts, summary
 from trl_trading.evaluation.result import AGENT, MARKET, Result
-
-if TYPE_CHECKING:
-    from trl_trading.stats.verdict import Verdict
+from trl_trading.stats.verdict import Verdict
 
 _MOST_ROWS = 200
 _STYLE = """
@@ -54,7 +51,7 @@ class Report:
         config = {"displayModeBar": False, "responsive": True}
         self._body.append(figure.to_html(full_html=False, include_plotlyjs=False, config=config))
 
-    def verdict(self, verdict: "Verdict") -> None:
+    def verdict(self, verdict: Verdict) -> None:
         head, colon, rest = map(escape, verdict.sentence.partition(":"))
         self._body.append(f'<p class="verdict {verdict.verdict}"><b>{head}{colon}</b>{rest}</p>')
 

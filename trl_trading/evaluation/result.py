@@ -5,7 +5,7 @@ import math
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,9 +13,7 @@ import pandas as pd
 from trl_trading import stats
 from trl_trading.data import clock
 from trl_trading.errors import UserError
-
-if TYPE_CHECKING:
-    from trl_trading.stats.verdict import Verdict
+from trl_trading.stats.verdict import Verdict
 
 AGENT, MARKET = "agent", "buy_and_hold"
 FILES = (
@@ -54,8 +52,8 @@ class Result:
     seen_until: str | None = None
 
     @cached_property
-    def verdict(self) -> "Verdict":
-        from trl_trading.stats.verdict import Verdict, judge  # slow to import
+    def verdict(self) -> Verdict:
+        from trl_trading.stats.judging import judge  # slow to import
 
         if not self.judged:
             raise UserError("The policy was chosen on this period. Judge it on the test period.")
@@ -94,7 +92,7 @@ class Result:
             (folder / f"{name}.json").write_text(text + "\n")
 
 
-def verdict(result: Result) -> "Verdict":
+def verdict(result: Result) -> Verdict:
     """Whether a back-test shows skill or luck. Printed, it is one sentence."""
     if not isinstance(result, Result):
         raise UserError("verdict takes a result. Write tt.verdict(tt.backtest(run)).")

@@ -21,8 +21,10 @@ class DQN(OffPolicy):
     """Deep Q-learning.
 
     Attributes:
-        epsilon: the chance of a random choice. It falls to this from 1 over `epsilon_decay` of
-            the budget.
+        double: pick the next action with the learning network, and value it with the target.
+        dueling: learn the state's value and each choice's advantage apart.
+        epsilon: the chance of a random choice, in the end. It starts at 1.
+        epsilon_decay: the fraction of the budget over which that chance falls.
     """
 
     actions = ("discrete",)
@@ -44,6 +46,8 @@ class DQfD(DQN):
     """Deep Q-learning from demonstrations, which stay in the buffer for good.
 
     Attributes:
+        demonstrations: the teacher: an actions file, a run folder or a baseline's name.
+        demonstration_frames: the teacher's steps that are recorded.
         demonstration_share: of each batch.
         margin: by how much the demonstrated choice should be worth more than the others.
         pretrain_updates: on the demonstrations alone, before the first step of its own.

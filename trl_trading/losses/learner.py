@@ -30,6 +30,8 @@ class Recipe(ABC):
     Subclass the recipe for the source of batches that you want, and write `build`.
 
     Attributes:
+        lr: Adam's learning rate.
+        max_grad_norm: a longer gradient is cut to this length.
         schedule: "linear" takes the learning rate down to zero over the run's frames.
         sparsity: how steady an input's gradient must be for the networks to keep using it. Most
             inputs of a market are noise, and fitting them costs both accuracy and fees.

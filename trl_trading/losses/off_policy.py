@@ -31,9 +31,12 @@ from trl_trading.policies.off_policy import (
 @checked
 @dataclass(frozen=True, kw_only=True)
 class OffPolicy(Recipe):
-    """Updates on samples of the last `buffer_size` transitions.
+    """Updates on samples from a replay buffer.
 
     Attributes:
+        gamma: the discount.
+        batch_size: the most transitions in one update.
+        buffer_size: the transitions that are kept.
         epochs: how many times a transition is sampled, on average.
         n_steps: the rewards that are summed before a value is bootstrapped.
         tau: how far a target network moves towards its source at each update.
@@ -166,7 +169,12 @@ class SAC(OffPolicy):
 @checked
 @dataclass(frozen=True, kw_only=True)
 class _Noisy(OffPolicy):
-    """A deterministic policy, which explores with `noise` in units of the action's width."""
+    """A deterministic policy, which explores with noise.
+
+    Attributes:
+        noise: the deviation of exploration, in units of the action's width.
+        noise_kind: whether that noise is independent, or correlated in time (Ornstein-Uhlenbeck).
+    """
 
     actions = ("continuous",)
 
@@ -193,7 +201,12 @@ class DDPG(_Noisy):
 @checked
 @dataclass(frozen=True, kw_only=True)
 class TD3(_Noisy):
-    """DDPG with twin critics, `smoothing` noise on the target's action, and a delayed actor."""
+    """DDPG with twin critics and a delayed actor.
+
+    Attributes:
+        smoothing: the noise on the target's action.
+        actor_every: updates of the critics for each of the actor.
+    """
 
     smoothing: NonNegative = 0.2
     actor_every: Count = 2

@@ -19,9 +19,14 @@ from trl_trading.policies.off_policy import ActionValues, PerEntry, QValue
 @checked
 @dataclass(frozen=True, kw_only=True)
 class Offline(Recipe):
-    """Updates on `demonstration_frames` of a teacher's episodes in the training period.
+    """Updates on a teacher's episodes in the training period.
 
     It takes no steps of its own, so `frames` counts the transitions that it samples.
+
+    Attributes:
+        demonstrations: the teacher: an actions file, a run folder or a baseline's name.
+        demonstration_frames: the teacher's steps that are recorded.
+        batch_size: the most transitions in one update.
     """
 
     demonstrations: Teacher | str | None = None
@@ -68,6 +73,8 @@ class IQL(Offline):
     """Implicit Q-learning: cloning that favours the better of the demonstrated actions.
 
     Attributes:
+        gamma: the discount.
+        tau: how far a target network moves towards its source at each update.
         expectile: of the action values that a state's value is fitted to.
         inverse_temperature: how strongly an advantage raises an action's weight.
     """

@@ -21,6 +21,8 @@ class OnPolicy(Recipe):
     """An actor and a critic, trained for `epochs` on each rollout.
 
     Attributes:
+        gamma: the discount.
+        epochs: passes over each rollout.
         batch_size: the most transitions in one update.
         lmbda: the decay of generalised advantage estimation.
     """
@@ -107,7 +109,12 @@ class ActorCritic(Learner):
 @checked
 @dataclass(frozen=True, kw_only=True)
 class PPO(OnPolicy):
-    """Proximal policy optimisation, with a clipped objective."""
+    """Proximal policy optimisation, with a clipped objective.
+
+    Attributes:
+        clip: how far an update may move an action's probability, as a fraction.
+        entropy: the weight of the entropy bonus.
+    """
 
     sparsity: NonNegative = 0.3  # at half of this it memorises a few years of daily bars
     clip: Positive = 0.2
@@ -153,7 +160,11 @@ class _LeanPPOLoss(ClipPPOLoss):
 @checked
 @dataclass(frozen=True, kw_only=True)
 class A2C(OnPolicy):
-    """Advantage actor-critic. With `collector=async` it is A3C with V-trace."""
+    """Advantage actor-critic. With `collector=async` it is A3C with V-trace.
+
+    Attributes:
+        entropy: the weight of the entropy bonus.
+    """
 
     usual_steps = 8
 

@@ -23,9 +23,10 @@ from trl_trading.transforms.rewards import growth
 @checked
 @dataclass(frozen=True, kw_only=True)
 class Pathwise(Recipe):
-    """Back-propagates a utility through `horizon` steps of the ledger and its costs. No critic.
+    """Back-propagates a utility through the ledger and its costs. No critic.
 
     Attributes:
+        horizon: the steps that a gradient reaches back.
         objective: "reward" is the mean of the pipeline's reward, by default log growth. The others
             are of the accounts' simple returns, and leave the reward out.
         risk_aversion: for "mean_variance", which is `mean - risk_aversion / 2 * variance`.

@@ -24,9 +24,11 @@ _CRITIC_STEPS = 8
 @checked
 @dataclass(frozen=True, kw_only=True)
 class TRPO(OnPolicy):
-    """Natural-gradient steps of at most `max_kl`, which follows the schedule. `lr` is the critic's.
+    """Natural-gradient steps within a trust region.
 
     Attributes:
+        lr: the critic's learning rate.
+        max_kl: the most divergence of one step. It follows the schedule.
         damping: added to the Fisher matrix's diagonal.
     """
 

@@ -86,6 +86,8 @@ class Recurrent(Encoder):
 
 
 class LSTM(Recurrent):
+    """A dense layer, then an LSTM layer for each of `hidden`."""
+
     def cell(self, inputs: int, width: int) -> nn.LSTMCell:
         cell = nn.LSTMCell(inputs, width)
         nn.init.ones_(cell.bias_hh[width : 2 * width])  # start by remembering
@@ -93,6 +95,8 @@ class LSTM(Recurrent):
 
 
 class GRU(Recurrent):
+    """A dense layer, then a GRU layer for each of `hidden`."""
+
     def cell(self, inputs: int, width: int) -> nn.GRUCell:
         cell = nn.GRUCell(inputs, width)
         nn.init.ones_(cell.bias_hh[width : 2 * width])

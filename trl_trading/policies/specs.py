@@ -19,7 +19,7 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Specs:
-    """Shapes are those of one account. Heads see an action as a vector of `actions` entries.
+    """An env's shapes for one account. Heads see an action as a vector of `actions` entries.
 
     Attributes:
         observations: the entries that the policy sees.

@@ -66,7 +66,7 @@ class Collection(ABC):
 
 
 class Single(Collection):
-    """In this process."""
+    """Gathers experience in the training process."""
 
     def open(self, env: EnvBase, policy: Policy, steps: int) -> Stream:
         return _InProcess(env, policy, steps)

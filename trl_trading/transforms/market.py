@@ -38,7 +38,7 @@ class Indicators(MarketFeature):
     """Technical indicators by their `stockstats` names, and `volatility_N`.
 
     Args:
-        scale_free: give those in units of price as fractions of the close.
+        scale_free: give the indicators in units of price as fractions of the close.
     """
 
     def __init__(

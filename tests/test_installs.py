@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.helpers import ROOT
 
 
@@ -19,3 +21,24 @@ def test_the_wheel_trains_outside_the_checkout(tmp_path):
     assert where.stdout.startswith(str(tmp_path))
     done = run("site/bin/trl-trading", "train", "frames=4096", "out=run", **installed)
     assert done.stderr == "" and (tmp_path / "run" / "report.html").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("which", ["oldest", "newest"])
+def test_the_quick_start_runs_on_the_oldest_and_the_newest_versions(tmp_path, which):
+    if not (scripts := ROOT / ".installs" / which / "bin").is_dir():
+        pytest.skip("`make test-installs` makes this environment")
+    rollout = (
+        "import trl_trading as tt; assert tt.make_env(tt.compose()).rollout(10).shape[1] == 10"
+    )
+    for command in (
+        ("python", "-c", rollout),
+        ("trl-trading", "train", "out=run"),
+        ("trl-trading", "train", "loss=sac", "policy=lstm", "frames=4096", "out=other"),
+        ("trl-trading", "compare", "runs=."),
+        ("trl-trading", "export", "run=run"),
+    ):
+        done = subprocess.run(
+            [scripts / command[0], *command[1:]], cwd=tmp_path, capture_output=True, text=True
+        )
+        assert (done.returncode, done.stderr) == (0, ""), command

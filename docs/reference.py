@@ -1,0 +1,137 @@
+"""The text of `reference.md`. Meanings come from docstrings, and from the comments in `conf/`."""
+
+import inspect
+import json
+import re
+
+import trl_trading as tt
+from docs import surface
+from trl_trading import keys
+from trl_trading.app.config.compose import CONF, Config
+from trl_trading.app.usage import COMMANDS
+from trl_trading.losses import Recipe
+
+_HEAD = """# Reference
+
+`python -m docs.generate` writes this page from the code. All that it names is public: a program
+that uses it keeps working in later releases. Any other module, name or attribute is private, and
+may change. Defaults may be tuned, and a run's `config.yaml` has those that it used.
+"""
+_BOUNDS = {"gt": "above", "ge": "from", "lt": "below", "le": "up to"}
+_KINDS = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text"}
+
+
+def page(schemas):
+    """`schemas` gives, for a config node, pydantic's schema of each of its options."""
+    parts = [_HEAD, "## Commands\n", _commands(), "## Config\n", _top(schemas)]
+    for group in surface.GROUPS:
+        parts += [f"### `{group}`\n", _group(group, schemas)]
+    presets = ", ".join(f"`{name}`" for name in surface.options("preset"))
+    parts += ["### `preset`\n", f"None by default, or [one of](presets.md) {presets}.\n"]
+    parts += ["## Python\n", "`help()` shows each one's types, defaults and arguments.\n"]
+    for module in surface.MODULES:
+        parts += [f"### `{module}`\n", _module(module)]
+    entries = ", ".join(f"`{name}`" for name in keys.__all__)
+    parts += ["### `trl_trading.keys`\n", f"The names of TensorDict entries: {entries}.\n"]
+    return "\n".join(parts)
+
+
+def _commands():
+    rows = [
+        [f"`{name}`", command.does, ", ".join(f"`{key}=`" for key in command.arguments)]
+        for name, command in COMMANDS.items()
+    ]
+    return _table(["command", "does", "its own keys"], rows)
+
+
+def _top(schemas):
+    rows = [
+        [f"`{key}`", _shown(value), _takes(schemas(Config)[key]), _meaning(Config, key, ["config"])]
+        for key, value in tt.compose().items()
+        if key not in surface.GROUPS
+    ]
+    return _table(["key", "default", "takes", "meaning"], rows)
+
+
+def _group(group, schemas):
+    """A row for each key and meaning, with the options that have it."""
+    options, rows = surface.options(group), {}
+    for option in options:
+        files = [f"{group}/{name}" for name in (option, "account", "common", *options)]
+        node = surface.defaults(group, option)
+        parts = node.items() if group == "transforms" else [(None, node)]
+        for name, part in parts:
+            cls = surface.target(part)
+            for key in (key for key in part if key != "_target_"):
+                dotted = ".".join(filter(None, (group, name, key)))
+                row = (f"`{dotted}`", _takes(schemas(cls)[key]), _meaning(cls, key, files, name))
+                rows.setdefault(row, {}).setdefault(_shown(part[key]), []).append(option)
+    usual = re.search(rf"- {group}: (\w+)", (CONF / "config.yaml").read_text())[1]
+    named = ", ".join(f"`{each}`{' (default)' * (each == usual)}" for each in options)
+    everyone = [option for option in options if option != "gym"]
+    cells = [[key, _by_option(values, everyone), *rest] for (key, *rest), values in rows.items()]
+    first = list(dict.fromkeys(row[0] for row in cells))
+    cells.sort(key=lambda row: first.index(row[0]))
+    return f"Options: {named}.\n\n" + _table(["key", "default", "takes", "meaning"], cells)
+
+
+def _by_option(values, everyone):
+    return "; ".join(
+        value + f" ({', '.join(options)})" * (options != everyone)
+        for value, options in values.items()
+    )
+
+
+def _meaning(cls, key, files, within=None):
+    for each in (each for each in cls.__mro__ if each.__module__.startswith("trl_trading")):
+        text = inspect.cleandoc(each.__doc__ or "")
+        if found := re.search(rf"(?m)^ {{4}}{key}: (.*(?:\n {{8}}.*)*)", text):
+            return " ".join(found[1].split()).removesuffix(".")
+    for file in (CONF / f"{name}.yaml" for name in files):
+        text = file.read_text() if file.exists() else ""
+        text = text.partition(f"{within}:")[2] if within else text
+        if found := re.search(rf"(?m)^ *{key}: .*?# (.*)", text):
+            return found[1]
+    raise ValueError(f"Nothing says what {key} of {cls.__name__} means.")
+
+
+def _takes(schema):
+    if schema is None:
+        return ""
+    match schema["type"]:
+        case "nullable":
+            return _takes(schema["schema"])
+        case "union":
+            return ", or ".join(map(_takes, schema["choices"]))
+        case "literal":
+            return " or ".join(f"`{each}`" for each in schema["expected"])
+        case "dict":
+            return "a mapping"
+        case "tuple":
+            return "a list"
+        case "str" if "pattern" in schema:
+            return "a time of day" if ":" in schema["pattern"] else "a duration"
+    bounds = [f"{word} {schema[key]:g}" for key, word in _BOUNDS.items() if key in schema]
+    return f"{_KINDS[schema['type']]} {', '.join(b for b in bounds if 'e+' not in b)}".strip()
+
+
+def _module(module):
+    rows = []
+    for name, part in surface.names(module).items():
+        stars = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
+        taken = [stars.get(each.kind, "") + each.name for each in surface.parameters(part)]
+        summary = " ".join(inspect.getdoc(part).partition("\n\n")[0].split())
+        members = ", ".join(f"`.{each}`" for each in surface.MEMBERS.get(name, "").split())
+        if inspect.isclass(part) and issubclass(part, Recipe):
+            taken = ["its keys under `loss`"]
+        rows.append([f"`{name}`", ", ".join(taken), summary, members])
+    return _table(["name", "takes", "is", "has"], rows)
+
+
+def _shown(value):
+    return f"`{value if isinstance(value, str) else json.dumps(value).replace(chr(34), '')}`"
+
+
+def _table(head, rows):
+    lines = [head, ["---"] * len(head), *rows]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)

@@ -1,0 +1,127 @@
+"""The public surface, read from the code. The reference shows it, and a test pins it."""
+
+import inspect
+import pkgutil
+from functools import cache
+from importlib import import_module
+
+from omegaconf import OmegaConf
+
+import trl_trading as tt
+from trl_trading import keys
+from trl_trading.app.config.compose import CONF, compose_from
+from trl_trading.app.usage import COMMANDS
+
+PACKAGES = ("data", "envs", "transforms", "policies", "losses", "training", "evaluation", "gym")
+MODULES = ("trl_trading", *(f"trl_trading.{name}" for name in PACKAGES))
+GROUPS = ("data", "env", "transforms", "policy", "loss", "collector", "logger")
+# Of a public class, these are public, besides its constructor and what it has from torch, TorchRL
+# or gymnasium. Its subclasses have them too.
+MEMBERS = {
+    "Bars": "times assets fields stamp priced bar_size bars_per_year closed_at array head to_frame",
+    "Run": "path info policy",
+    "Period": "name start stop fit",
+    "Periods": "train valid test",
+    "TradingEnv": "bars period broker scheme state",
+    "State": "bar cash position price tradable equity peak weights orders_for",
+    "Orders": "quantity reason stop take",
+    "ActionScheme": "prepare orders",
+    "MarketFeature": "compute lookback",
+    "Observation": "env prepare shape observe",
+    "Reward": "env prepare reward",
+    "Penalty": "env prepare penalty",
+    "Overlay": "env prepare adjust",
+    "PotentialShaping": "potential",
+    "Standardize": "fit",
+    "Encoder": "specs width per_asset size flat",
+    "Specs": "observations actions choices assets",
+    "Networks": "specs encoder policy",
+    "StochasticActor": "get_dist",
+    "Recipe": "learner build utility",
+    "OnPolicy": "objective",
+    "Learner": "policy loss update",
+    "Term": "build",
+    "TermLoss": "learner actor features",
+    "Trainer": "run rounds curve frames",
+    "Logger": "open write close",
+    "Result": "equity trades unfilled weights metrics bars_per_year stress verdict save",
+    "Verdict": "verdict sentence p_value edge edge_interval sharpe_interval years_needed",
+}
+# Users are given these, and do not make them.
+GIVEN = ("Bars", "Networks", "Periods", "Policy", "Result", "Specs", "State", "Verdict")
+
+
+def names(module):
+    home = import_module(module)
+    return {name: getattr(home, name) for name in home.__all__}
+
+
+def parameters(part):
+    """Those that a user may pass."""
+    made = part.__init__ if inspect.isclass(part) else part
+    if part.__name__ in GIVEN or not getattr(made, "__module__", "").startswith("trl_trading"):
+        return []
+    found = inspect.signature(made).parameters
+    return [each for name, each in found.items() if name not in ("self", "simulator")]
+
+
+def options(group):
+    files = (CONF / group).glob("*.yaml")
+    return sorted(file.stem for file in files if file.stem not in ("account", "common"))
+
+
+@cache
+def defaults(group, option):
+    """The option's keys with their values, before any is resolved."""
+    return OmegaConf.to_container(compose_from("config", [f"{group}={option}"])[group])
+
+
+def target(node):
+    return pkgutil.resolve_name(node["_target_"])
+
+
+def facts():
+    """Words by subject. Each is something that a user's program may depend on."""
+    found = {f"command {name}": list(command.arguments) for name, command in COMMANDS.items()}
+    found["config"] = list(tt.compose())
+    found["config preset"] = options("preset")
+    for group in GROUPS:
+        for option in options(group):
+            found[f"config {group}={option}"] = _dotted(defaults(group, option))
+    found["trl_trading.keys"] = [f"{k}={v}" for k, v in vars(keys).items() if k in keys.__all__]
+    for module in MODULES:
+        for name, part in names(module).items():
+            found[f"{module}.{name}"] = _words(parameters(part))
+            for member in MEMBERS.get(name, "").split():
+                assert _has(part, member), f"{name} has lost {member}"
+                value = inspect.getattr_static(part, member, None)
+                found[f"{module}.{name}"].append(f".{member}")
+                if inspect.isfunction(value):
+                    found[f"{module}.{name}.{member}"] = _words(parameters(value))
+    return found
+
+
+def _words(parameters):
+    """`2:fee=` is the third by position and optional, `fee=` is by name alone."""
+    return [
+        f"{f'{index}:' * (each.kind != each.KEYWORD_ONLY)}{each.name}"
+        f"{'=' * (each.default is not each.empty)}"
+        for index, each in enumerate(parameters)
+    ]
+
+
+def _has(cls, member):
+    own = (each for each in cls.__mro__ if each.__module__.startswith("trl_trading"))
+    return hasattr(cls, member) or any(
+        member in inspect.get_annotations(each)
+        or member in getattr(getattr(inspect.unwrap(each.__init__), "__code__", 0), "co_names", ())
+        for each in own
+    )
+
+
+def _dotted(node, prefix=""):
+    found = []
+    for key, value in node.items():
+        if key != "_target_":
+            found += [prefix + key, *(_dotted(value, f"{key}.") if isinstance(value, dict) else ())]
+    return found

@@ -1,0 +1,125 @@
+"""The manual's commands and snippets run, page by page and in order, on small budgets."""
+
+import re
+import runpy
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from docs import generate
+from tests.helpers import ROOT, random_frame
+from trl_trading.app.cli import main
+from trl_trading.app.usage import COMMANDS
+from trl_trading.data import vendors
+
+PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+BLOCKS = {
+    name: re.findall(r"(?ms)^```(sh|python)\n(.*?)^```", page.read_text("utf-8"))
+    for name, page in PAGES.items()
+}
+BLOCKS["--help"] = [
+    ("sh", f"trl-trading {line}") for command in COMMANDS.values() for line in command.examples
+]
+NOT_OURS = ("make ", "pip ", "source ", "pytest ", "python -m benchmarks.")
+# What is added to a command that has this in it. The last value for a key counts.
+SMALLER = {
+    r"^(train|walkforward)": "frames=256 validate_every=256 env.num_envs=8",
+    r"^train(?!.*(data[.=]|env=gym|preset=btgym))": "data.end=2003-12-31",
+    r"^resume.*frames=": "frames=2048",
+    r"^walkforward(?!.*test_bars)": "test_bars=200",
+    r"data=planted": "data.bars=400",
+    r"preset=btgym": "transforms.gradients.lengths=[2,4] transforms.gradients.window=4",
+    r"loss=bc": "loss.demonstration_frames=256",
+}
+
+
+class Vendor:
+    """Weekly bars, whatever is asked for, of no more than three assets."""
+
+    adjusts = True
+
+    def __init__(self, *name_and_bar):
+        self.fields = [*vendors.FIELDS, *["adj_close"] * (len(name_and_bar) == 1)]
+        self.adjusts, self.asked = "adj_close" in self.fields, 0
+
+    def fetch(self, symbol, start, end):
+        self.asked += 1
+        rows = random_frame(seed=sum(symbol.encode()), bars=750, assets=1)
+        rows = rows.assign(adj_close=rows["close"])[self.fields].astype(float)
+        return rows.set_axis(pd.date_range("2009-01-05", periods=750, freq="7D"))[
+            : 750 * (self.asked < 4)
+        ]
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """What the pages take a reader to have."""
+    home = tmp_path_factory.mktemp("reader")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(home)
+        patch.setattr(vendors, "Yahoo", Vendor)
+        assert main(["download", "data.assets=[AAPL,MSFT]", "out=prices.csv"]) == 0
+        assert main(smaller(["train", "data.path=prices.csv", "out=runs/first"])) == 0
+        shutil.copy("prices.csv", "newer.csv")
+        Path("mine.csv").write_text("time,AAPL,MSFT\n2023-01-02,0.5,0.3\n")
+        Path("held.csv").write_text("asset,quantity\ncash,5000\nAAPL,10\n")
+        random_frame(bars=300, freq="h").to_csv("hourly.csv", index=False)
+        days = pd.date_range("2021-01-01", periods=20, name="date")
+        pd.Series(20.0 + np.arange(20) % 7, days, name="close").to_csv("vix.csv")
+        minutes = random_frame(bars=2400, assets=1, volatility=0.0001, freq="min")
+        minutes.to_csv("eurusd.csv", index=False)
+        minutes[["time", "close"]].rename(columns={"close": "price"}).to_csv("ticks.csv")
+    return home
+
+
+def smaller(words):
+    line = " ".join(words)
+    added = [w for rule, more in SMALLER.items() if re.search(rule, line) for w in more.split()]
+    words = [re.sub(r"^(seed=0|hydra.sweeper.n_trials=2)[\d,]+$", r"\1", word) for word in words]
+    keys = {word.partition("=")[0] for word in added}
+    return [word for word in words if word.partition("=")[0] not in keys] + added
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [name for name, blocks in BLOCKS.items() if blocks])
+def test_a_page_runs(cli, files, monkeypatch, page):
+    monkeypatch.setattr(vendors, "Yahoo", Vendor)
+    monkeypatch.setattr(vendors, "Exchange", Vendor)
+    monkeypatch.syspath_prepend(Path.cwd())
+    makes_its_own = any("out=runs/first" in text for _, text in BLOCKS[page])
+    ignored = shutil.ignore_patterns(*["runs"] * makes_its_own)
+    shutil.copytree(files, Path.cwd(), dirs_exist_ok=True, ignore=ignored)
+    for language, text in BLOCKS[page]:
+        if language == "sh":
+            for line in text.replace("\\\n", " ").splitlines():
+                if not line.startswith(NOT_OURS):
+                    program, *words = shlex.split(line, comments=True)
+                    assert program == "trl-trading"
+                    cli(*smaller(words))
+        elif named := re.match(r"# (\w+)\.py\n", text):  # a module that later lines name
+            Path(f"{named[1]}.py").write_text(text)
+            sys.modules.pop(named[1], None)
+            sys.path_importer_cache.clear()
+        else:
+            Path("snippet.py").write_text(text)
+            runpy.run_path("snippet.py")
+
+
+@pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8").lower())
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+def test_the_generated_files_are_current():
+    for path, text in generate.files().items():
+        assert path.read_text(encoding="utf-8") == text, "Run `python -m docs.generate`."
