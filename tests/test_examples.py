@@ -48,9 +48,9 @@ def test_a_sweep(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_custom_network_and_loss(tmp_path):
+def test_a_custom_loss(tmp_path):
     assert python(EXAMPLES / "custom_loss.py", cwd=tmp_path).stderr == ""
-    assert len(list(tmp_path.glob("runs/*_robustppo_gated/report.html"))) == 1
+    assert len(list(tmp_path.glob("runs/*_robustppo_mlp/report.html"))) == 1
 
 
 @pytest.mark.slow

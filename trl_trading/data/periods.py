@@ -28,6 +28,8 @@ class Period:
 
 
 class Periods(NamedTuple):
+    """What `split` returns."""
+
     train: Period
     valid: Period
     test: Period

@@ -27,6 +27,8 @@ _TEXT = {
     "loss.demonstrations",
 }
 _LISTS = {"data.features", "data.assets"}
+_GROUPS = {"preset", "data", "env", "transforms", "policy", "loss", "collector", "logger"}
+_NO_NAME = re.compile(r"(?i)null|true|false|[-+.\d]+|\[\w*\]|\{.*\}")
 _PER_ASSET = re.compile(r"env\.\w+")
 
 
@@ -47,6 +49,8 @@ def protect(override: str, sweeping: bool = False) -> str:
     if not equals and not override.startswith("~"):
         hint = f"data.path={override}" if Path(override).exists() else "seed=1"
         raise UserError(f"{override!r} is not a setting. Write key=value, such as {hint}.")
+    if key in _GROUPS and _NO_NAME.fullmatch(value):  # as text, it is looked up like any option
+        return f"{prefix}={_quoted(value)}"
     if not equals or value == "null":
         return override
     if key in _TEXT or (key.startswith("loss.") and key.endswith(".teacher")):
