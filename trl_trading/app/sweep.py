@@ -8,6 +8,7 @@ import re
 import shlex
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -47,7 +48,10 @@ class Sweep:
         for stale in self._outcomes.glob("*.json"):
             stale.unlink()
         try:
-            yield
+            with warnings.catch_warnings():
+                # joblib replaces a worker that has grown by 300 MB, between jobs. None is lost.
+                warnings.filterwarnings("ignore", "A worker stopped while some jobs")
+                yield
         except Stopped as stopped:
             raise Stopped("Run the same command again to go on.", stopped.signal) from None
         except UserError:

@@ -56,7 +56,7 @@ def command(config: Config, runs: str | None, terms: list[str]) -> None:
     if failed:
         console.say(f"Unfinished, but counted as trials: {', '.join(failed)}.")
     console.say("\n".join(_search(found)))
-    console.say(f"\nThe pick, {found.runs['config'][0]}, in the test period{changed}:")
+    console.say(f"\nThe test period of {found.runs['config'][0]}{changed}:")
     console.table(_seeds(picked))
     console.say(f"\n{found.verdict}\n\nWrote {folder}. Open {folder / 'report.html'}.")
 
