@@ -19,7 +19,8 @@ ARGUMENTS = {
     "PotentialShaping": (0.9,),
 }
 BASES = {"MarketFeature", "Observation", "Overlay", "Penalty", "Reward"}
-SHIPPED = [name for name in T.__all__ if inspect.isclass(getattr(T, name)) and name not in BASES]
+OF_GYM = {"Standardize"}  # a market refuses it
+SHIPPED = [n for n in T.__all__ if inspect.isclass(getattr(T, n)) and n not in BASES | OF_GYM]
 
 
 def findings(make, bars=HOURLY, **options):
