@@ -23,7 +23,9 @@ BLOCKS = {
     for name, page in PAGES.items()
 }
 BLOCKS["--help"] = [
-    ("sh", f"trl-trading {line}") for command in COMMANDS.values() for line in command.examples
+    ("sh", f"trl-trading {line}")
+    for name in sorted(COMMANDS, key=lambda name: name == "orders")  # it reads paper's account
+    for line in COMMANDS[name].examples
 ]
 NOT_OURS = ("make ", "pip ", "source ", "pytest ", "python -m benchmarks.")
 # What is added to a command that has this in it. The last value for a key counts.
@@ -67,6 +69,10 @@ def files(tmp_path_factory):
         assert main(smaller(["train", "data.path=prices.csv", "out=runs/first"])) == 0
         shutil.copy("prices.csv", "newer.csv")
         Path("mine.csv").write_text("time,AAPL,MSFT\n2023-01-02,0.5,0.3\n")
+        Path("my_module.py").write_text(
+            "from trl_trading.transforms import market_feature\n"
+            "Mine = market_feature(lambda bars: bars['close'].pct_change())\n"
+        )
         Path("held.csv").write_text("asset,quantity\ncash,5000\nAAPL,10\n")
         random_frame(bars=300, freq="h").to_csv("hourly.csv", index=False)
         days = pd.date_range("2021-01-01", periods=20, name="date")

@@ -22,7 +22,7 @@ NAMES = [f"loss-{loss}_seed-{seed}" for loss in ("ppo", "sac") for seed in (0, 1
 def weights(folder):
     return {
         run.parent.name: json.loads(run.read_text())["final_weights"]
-        for run in Path(folder).glob("*/run.json")
+        for run in Path(folder).glob("[!.]*/run.json")
     }
 
 
@@ -50,6 +50,12 @@ def test_a_sweep_skips_what_is_finished_and_resumes_what_is_not(cli, one_by_one)
         assert f"{valid:.4g}" in said and f"{test:.4g}" not in said
     changed = cli(*SWEEP, "env.fee=0", "out=sweep", status=2)
     assert changed.count("env.fee was 0.001") == 4
+
+
+def test_a_sweep_that_varies_nothing_can_be_compared(cli):
+    cli("train", "-m", *SMALL, "out=sweep")
+    assert list(weights("sweep")) == ["run"]
+    assert "The test period of" in cli("compare", "runs=sweep")
 
 
 def test_a_failed_run_stops_no_other(cli):

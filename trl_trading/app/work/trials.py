@@ -123,7 +123,7 @@ def find_trials(root: Path) -> tuple[dict[str, Trial], list[str]]:
         if json.loads(file.read_text())["error"]
     }
     for folder, inner, files in os.walk(root, followlinks=True):
-        inner.sort()
+        inner[:] = sorted(set(inner) - {".outcomes"})  # a job named run has a run.json there
         if {"run.json", folds.FILE} & set(files):
             inner.clear()
             name = Path(folder).relative_to(root).as_posix().removeprefix(".") or root.name
