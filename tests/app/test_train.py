@@ -12,8 +12,11 @@ from tensordict.nn import TensorDictModule
 import trl_trading as tt
 from tests.evaluation import leaky
 from tests.helpers import SHARED, TINY, needs_shared, python, random_frame
+from tests.losses.parts import settings
+from trl_trading import keys
 from trl_trading.app.assembly.parts import make_bars
 from trl_trading.app.config.compose import Config
+from trl_trading.transforms import Observation
 
 ON_A_FILE = [each for each in TINY if not each.startswith("data")]
 
@@ -160,3 +163,16 @@ def test_hourly_bitcoin_with_brackets(tmp_path):
     run = train(tmp_path, *settings, f"data.path={SHARED}/full/btcusd_1h.csv.gz")
     reasons = set(pd.read_csv(run.path / "test" / "trades.csv")["reason"])
     assert {"stop_loss", "take_profit"} <= reasons
+
+
+def test_transforms_that_pathwise_has_been_through_can_be_used_again(tmp_path):
+    class Remembering(Observation):
+        shape = (1,)
+
+        def observe(self, tensordict):
+            self.last = tensordict[keys.EQUITY].float().log().view(-1, 1)
+            return self.last
+
+    run = train(tmp_path, *settings("pathwise"), transforms=[Remembering("seen")])
+    saved = json.loads((tmp_path / "test" / "metrics.json").read_text())["agent"]["total_return"]
+    assert tt.backtest(run).metrics.loc["agent", "total_return"] == pytest.approx(saved)

@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+from torch import Tensor
 from torch.nn.parameter import UninitializedBuffer, is_lazy
 from torchrl.envs import CatFrames, Compose, EnvBase, Transform, TransformedEnv
 
@@ -70,7 +71,12 @@ def frozen(transform: Transform) -> Transform:
 
 
 def independent(transform: Transform) -> Transform:
-    """A copy that shares nothing with the original."""
+    """A copy that shares nothing with the original, once it is put on an env of its own."""
     clone = frozen(transform)
-    # Those are new already, and torch cannot copy them.
-    return copy.deepcopy(clone, {id(b): b for b in clone.buffers() if is_lazy(b)})
+    made: dict[int, Any] = {}  # stands in for what torch cannot copy
+    for value in [*clone.buffers(), *(v for part in clone.modules() for v in vars(part).values())]:
+        if is_lazy(value) or isinstance(value, EnvBase):
+            made[id(value)] = value
+        elif isinstance(value, Tensor) and not value.is_leaf:  # left by `pathwise`
+            made[id(value)] = value.detach().clone()
+    return copy.deepcopy(clone, made)
