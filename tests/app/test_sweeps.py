@@ -22,7 +22,7 @@ NAMES = [f"loss-{loss}_seed-{seed}" for loss in ("ppo", "sac") for seed in (0, 1
 def weights(folder):
     return {
         run.parent.name: json.loads(run.read_text())["final_weights"]
-        for run in Path(folder).glob("[!.]*/run.json")
+        for run in Path(folder).glob("*/run.json")
     }
 
 

@@ -45,7 +45,7 @@ class Sweep:
     def recording(self) -> Iterator[None]:
         if (self.folder / "config.yaml").exists():
             raise UserError(f"{self.folder} holds a run. Give the sweep a folder of its own.")
-        for stale in self._outcomes.glob("*.json"):
+        for stale in self._outcomes.glob("*.job"):
             stale.unlink()
         try:
             with warnings.catch_warnings():
@@ -92,7 +92,8 @@ class Sweep:
             traceback.print_exc()
             outcome |= {"status": 1, "error": repr(error)}
         self._outcomes.mkdir(parents=True, exist_ok=True)
-        (self._outcomes / f"{name}.json").write_text(json.dumps(outcome))
+        # Not .json: the job named run would leave a run.json, which marks a run folder.
+        (self._outcomes / f"{name}.job").write_text(json.dumps(outcome))
         return math.nan if outcome["error"] else self._figures(name).get("score", math.nan)
 
     def report(self) -> int:
@@ -101,7 +102,7 @@ class Sweep:
 
         from trl_trading.app import console
 
-        outcomes = [json.loads(file.read_text()) for file in sorted(self._outcomes.glob("*.json"))]
+        outcomes = [json.loads(file.read_text()) for file in sorted(self._outcomes.glob("*.job"))]
         rows = {o["name"]: self._figures(o["name"]) for o in outcomes if not o["error"]}
         if any(rows.values()):
             table = pd.DataFrame(rows, dtype=float).T

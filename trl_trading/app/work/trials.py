@@ -118,12 +118,10 @@ def find_trials(root: Path) -> tuple[dict[str, Trial], list[str]]:
     """The finished ones by their path under `root`, and the names of those that are not."""
     found: dict[str, Trial] = {}
     failed = {
-        file.stem
-        for file in root.rglob(".outcomes/*.json")
-        if json.loads(file.read_text())["error"]
+        file.stem for file in root.rglob(".outcomes/*.job") if json.loads(file.read_text())["error"]
     }
     for folder, inner, files in os.walk(root, followlinks=True):
-        inner[:] = sorted(set(inner) - {".outcomes"})  # a job named run has a run.json there
+        inner.sort()
         if {"run.json", folds.FILE} & set(files):
             inner.clear()
             name = Path(folder).relative_to(root).as_posix().removeprefix(".") or root.name
