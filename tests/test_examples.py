@@ -64,8 +64,8 @@ def test_the_notebook(tmp_path, monkeypatch):
     notebook = nbformat.read(EXAMPLES / "tour.ipynb", as_version=4)
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
-    complaints = [output["text"] for output in outputs if output.get("name") == "stderr"]
+    stderr = "".join(output["text"] for output in outputs if output.get("name") == "stderr")
     # tqdm and Ray, which TorchRL imports where they are installed, ask for Jupyter's widgets.
-    assert not [text for text in complaints if "ipywidgets" not in text]
+    assert not [s for s in stderr.splitlines() if "ipywidgets" not in s and "autonotebook" not in s]
     assert any("image/png" in output.get("data", ()) for output in outputs)
     assert (tmp_path / "runs" / "tour" / "report.html").exists()
