@@ -8,6 +8,7 @@ from benchmarks.calibration import verdicts
 from tests.helpers import account, bars_of, random_bars, scripted, trade
 from trl_trading.evaluation import evaluate, summary
 from trl_trading.evaluation.report import Report
+from trl_trading.stats import selection
 from trl_trading.stats.judging import judge
 
 RETURNS = np.random.default_rng(0).normal(0, 0.01, 300)
@@ -18,9 +19,11 @@ def market(drift=0.0):
 
 
 @pytest.mark.slow
-def test_the_verdict_on_a_sweep_is_calibrated():
-    assert verdicts(errors=0)["edge"] <= 0.07 * 500
-    assert verdicts(errors=3)["edge"] >= 0.8 * 500
+@pytest.mark.parametrize(("errors", "least", "most"), [(0, 0, 0.07), (3, 0.8, 1)])
+def test_the_verdict_on_a_sweep_is_calibrated(monkeypatch, errors, least, most):
+    # Hansen's test takes most of the time, and the verdict does not rest on it.
+    monkeypatch.setattr(selection, "superior_ability", lambda gains: None)
+    assert least <= verdicts(errors)["edge"] / 500 <= most
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ class TradingEnv(EnvBase):
         broker: cash, costs and limits; `Broker()` by default.
         episodes: where accounts start; `RandomEpisodes()` by default.
         decide_every: a number of bars, or a duration such as "1h" to decide on the hour. That
-            needs bars without missing rows, which `trl_trading.data.grid.on_grid` makes.
+            needs a row for every bar of the hour; `make_env` adds those that a file lacks.
         record: keep a `journal` of every close and order since the last reset.
         simulator: for `replace` alone, which shares one that is already built.
     """

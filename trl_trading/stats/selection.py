@@ -59,7 +59,7 @@ def overfitting(excess: np.ndarray) -> float | None:
         return None
     parts = np.array_split(excess, _PARTS)
     sums = np.array([[np.full(p.shape[1], len(p)), p.sum(0), (p**2).sum(0)] for p in parts])
-    chosen = np.array([np.isin(range(_PARTS), c) for c in combinations(range(_PARTS), _PARTS // 2)])
+    chosen = np.eye(_PARTS, dtype=bool)[list(combinations(range(_PARTS), _PARTS // 2))].any(1)
 
     def sharpes(halves: np.ndarray) -> np.ndarray:
         count, total, squares = np.einsum("hp,pmt->mht", halves, sums)
