@@ -119,7 +119,7 @@ def test_finrls_processed_file_gives_its_own_indicator_columns(tmp_path):
     assert tt.make_env(cfg).reset()["columns"].shape == (64, 3, 2)
 
 
-def test_the_ensemble_walks_forward_and_only_its_ddpg_has_finrls_settings(cli):
+def test_the_ensemble_walks_forward_and_each_loss_has_its_own_settings(cli):
     assert "is for `walkforward`" in cli("train", "preset=finrl_ensemble", status=2)
     span = ("data.start=2011-01-01", "data.test_start=2013-01-01", "collector.frames_per_batch=64")
     cli("walkforward", "preset=finrl_ensemble", *BRIEF, *span, "loss.tau=0.5", "out=walk")
@@ -127,7 +127,19 @@ def test_the_ensemble_walks_forward_and_only_its_ddpg_has_finrls_settings(cli):
     assert (settings["test_bars"], settings["valid_bars"]) == (63, 63)
     ppo, a2c, ddpg = settings["candidates"].values()
     assert (ddpg["buffer_size"], ddpg["tau"]) == (50_000, 0.5)
-    assert (ppo, a2c) == (tt.compose("loss=ppo").loss, tt.compose("loss=a2c").loss)
+    assert ppo == {**tt.compose("loss=ppo").loss, "lr": 0.005, "epochs": 4}
+    assert a2c == {**tt.compose("loss=a2c").loss, "lr": 0.005, "batch_size": 512}
+
+
+@needs_shared
+@pytest.mark.slow
+def test_the_ensembles_ppo_and_a2c_do_not_sit_in_cash(cli):
+    span = ("data.test_start=2015-07-08", "data.end=2015-08-31", "candidates=[ppo,a2c]")
+    dow = f"data.path={SHARED}/full/dow30.csv.gz"
+    cli("walkforward", "preset=finrl_ensemble", dow, *span, "validate_every=20000", "out=walk")
+    for loss in "ppo", "a2c":  # the plain settings reach 0.05 on five times the frames
+        metrics = json.loads(Path(f"walk/folds/001/{loss}/valid/metrics.json").read_text())
+        assert metrics["agent"]["exposure"] > 0.1
 
 
 @pytest.mark.parametrize("loss", ["ppo", pytest.param("a2c", marks=pytest.mark.slow)])
