@@ -79,4 +79,6 @@ def _explain(error: ValidationError, names: list[str]) -> OptionError:
     if first["type"] == "string_pattern_mismatch":
         is_clock = ":" in first["ctx"]["pattern"]
         complaint = f"write it like {'16:00' if is_clock else '30s, 5min, 4h, 1d or 1w'}"
+    if first["type"] == "float_parsing" and str(first["input"]).endswith("%"):
+        complaint = "write a fraction, such as 0.001 for 0.1%"
     return OptionError(name, f"={first['input']!r} is not valid: {complaint}.")

@@ -37,6 +37,8 @@ def test_help_needs_no_torch():
         ("train policy=[mlp]", "policy=[mlp] is not an option"),
         ("train env.max_shares=5", "belongs to env=shares"),
         ("train env.fee=lots", "env.fee='lots' is not valid"),
+        ("train env.fee=0.1%", "such as 0.001 for 0.1%"),
+        ("backtest run=nowhere", "no trained policy at nowhere"),
         ("train env.turbulence_bars=9", "env.max_turbulence is required"),
         ("train env.max_weight=2", "env.max_weight=2 is more than env.leverage=1"),
         ("train env.episode_bars=5 env.decide_every=2", "multiple of 2"),

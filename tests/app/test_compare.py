@@ -74,6 +74,10 @@ def test_runs_on_other_data_or_periods_are_refused(cli, sweep, typed, differ):
     assert f"have different {differ}," in cli("compare", "runs=mixed", status=2)
 
 
+def test_it_names_the_run_to_trade(cli, sweep):
+    assert f"run={sweep / compared(cli, sweep)['best']}\n" in cli("compare", f"runs={sweep}")
+
+
 def test_a_folder_without_runs_is_refused(cli):
     assert "no finished run under" in cli("compare", "runs=.", status=2)
 

@@ -86,9 +86,11 @@ def _primary(name: str, overrides: list[str]) -> str:
     both = "actions" in given and "run" in given  # which the command itself refuses
     scope.check(" ".join([name, *(f"{k}=" for k in given if not both)]), map(key_of, overrides))
     if "run" in given:
+        if not Path(run := str(value_of(overrides, "run"))).expanduser().exists():
+            raise UserError(f"There is no trained policy at {run}. Check the path.")
         from trl_trading.app.stored.runs import saved_config
 
-        saved = vars(saved_config(str(value_of(overrides, "run"))))
+        saved = vars(saved_config(run))
         if "account" in arguments and "end" in saved["data"]:  # these want the newest bar
             saved = saved | {"data": saved["data"] | {"end": None}}
         if "account" in arguments and (account := value_of(overrides, "account")):
@@ -112,6 +114,10 @@ def _run(
     if name == "compare":
         arguments["terms"] = _terms(overrides)
     precheck(vars(config))
+    if value_of(overrides, "data.path") and name in ("train", "walkforward"):
+        from trl_trading.data.files import find_files
+
+        find_files(config.data["path"])  # a wrong path is refused before torch is imported
     if out is not None:
         config = replace(config, out=str(out))
     # `python -m` puts the working folder on the path, for `_target_`; a console script does not.

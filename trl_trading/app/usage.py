@@ -102,6 +102,8 @@ def usage(name: str | None = None) -> str:
     chosen = COMMANDS if name is None else {name: COMMANDS[name]}
     lines = [f"usage: trl-trading {name or 'COMMAND'} [-m] [--config-dir DIR] [key=value ...]", ""]
     lines += [f"  {each:<12} {command.does}" for each, command in chosen.items()]
+    if name and (own := COMMANDS[name].arguments):
+        lines += ["", f"its own keys: {', '.join(own)}"]
     lines += ["", "examples:"]
     lines += [f"  trl-trading {line}" for command in chosen.values() for line in command.examples]
     lines += [

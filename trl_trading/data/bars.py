@@ -80,9 +80,10 @@ class Bars:
     def array(self, field: str) -> np.ndarray:
         """One field as a read-only `[time, asset]` array."""
         if field not in self._fields:
-            raise UserError(
-                f"The data has no numeric column {field!r}. {suggest(field, self.fields)}"
-            )
+            hint = suggest(field, self.fields)
+            if field in (*PRICES, "volume"):
+                hint = f"If the file calls it something else, set data.columns.{field}=NAME."
+            raise UserError(f"The data has no numeric column {field!r}. {hint}")
         return self._fields[field]
 
     @cached_property

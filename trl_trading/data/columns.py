@@ -62,7 +62,17 @@ def name_columns(table: Table, given: dict[str, str]) -> Columns:
     columns = Columns(time, {None: roles}, is_price and not roles.keys() & {"open", "high", "low"})
     if not table.named and "close" not in chosen:
         log.warning(f"{table.origin} has no header. Read: {columns}. data.columns changes that.")
+    _warn_of_unused_adjustment(table, roles)
     return columns
+
+
+def _warn_of_unused_adjustment(table: Table, roles: dict[str, Any]) -> None:
+    adjusted = [name for name in roles if names.ADJUSTED.fullmatch(names.plain(name))]
+    if adjusted and "adj_close" not in roles and "adj" not in names.plain(roles.get("close")):
+        log.warning(
+            f"{table.origin} has the column {adjusted[0]!r}, which is not used to adjust the "
+            "prices. If it is the adjusted close, say so with data.columns.adj_close=NAME."
+        )
 
 
 def find_time(table: Table, chosen: dict[str, Any]) -> list[Any]:

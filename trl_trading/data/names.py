@@ -16,19 +16,22 @@ _NAMES = {
         "name",
     ),
     "open": (
-        "open openprice openingprice pxopen prcod erster eröffnung eroeffnung ouverture ouv "
-        "apertura abertura 开盘 开盘价 始値 시가 откр",
+        "open dayopen openprice openingprice pxopen prcod erster eröffnung eroeffnung ouverture "
+        "ouv apertura abertura 开盘 开盘价 始値 시가 откр",
     ),
     "high": (
-        "high highprice pxhigh prchd hoch haut plushaut máximo máxima 最高 最高价 高値 고가 макс",
+        "high dayhigh highprice pxhigh prchd hoch haut plushaut máximo máxima 最高 最高价 高値 "
+        "고가 макс",
     ),
-    "low": ("low lowprice pxlow prcld tief bas plusbas mínimo mínima 最低 最低价 安値 저가 мин",),
+    "low": (
+        "low daylow lowprice pxlow prcld tief bas plusbas mínimo mínima 最低 最低价 安値 저가 мин",
+    ),
     "close": (
         "close closeprice closingprice closelast pxlast prccd schlusskurs schluss clôture cierre "
         "fechamento chiusura 收盘 收盘价 終値 종가",
         "price last lastprice ltp tradeprice zuletzt kurs dernier último цена",
     ),
-    "adj_close": ("adjclose adjustedclose closeadj adjcloseprice",),
+    "adj_close": ("adjclose adjustedclose closeadj adjcloseprice adjprice adjustedprice",),
     "split_factor": ("ajexdi",),
     "volume": (
         "volume cshtrd pxvolume stuecke stücke basevolume sharestraded totaltradedquantity "
@@ -64,6 +67,7 @@ TIME = re.compile(
     rf"|{_MONTH} \d\d?,? \d{{4}}|\d{{4}}-\d\d|\d{{8}})(?:[ T]+\d[\w:.+\-/ ]*)?"
     r"|-?\d{9,19}(?:\.\d+)?"
 )
+ADJUSTED = re.compile(r"(?!.*unadj)(clos.*|price|last|px)?adj(usted)?(clos.*|price|last|px)?")
 CLOCK = re.compile(r"\d\d?:\d\d[\w:.+\- ]*|\d{1,6}|\d{9}")
 
 

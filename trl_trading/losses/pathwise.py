@@ -1,9 +1,10 @@
 """Gradients through the ledger."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
+import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase
@@ -57,6 +58,25 @@ class Pathwise(Recipe):
                 "loss=pathwise needs a gradient, which rounding to env.lot_size removes. Train "
                 "without it, and add it in the back-test."
             )
+        if type(self).utility is not Pathwise.utility:
+            self._check_own_utility(env)
+
+    def _check_own_utility(self, env: EnvBase) -> None:
+        shape, name = (env.batch_size.numel(), self.horizon), f"{type(self).__name__}.utility"
+        wave = torch.arange(1, 1 + shape[0] * shape[1], dtype=torch.float64, device=env.device)
+        with torch.enable_grad():
+            returns = 0.01 * wave.sin().view(shape).requires_grad_()
+            rewards = 50 * returns.float()
+            value = self.utility(rewards, returns)
+        if not (isinstance(value, Tensor) and value.numel() == 1 and value.requires_grad):
+            raise UserError(
+                f"{name} must return one number that has a gradient. Compute it from its "
+                "arguments with torch alone, and end with .mean()."
+            )
+        if self.objective != "reward":
+            plain = replace(self, objective="reward", risk_aversion=None)
+            if plain.utility(rewards, returns).equal(value):
+                raise UserError(f"{name} takes the place of loss.objective. Leave that key out.")
 
     def build(self, networks: Networks) -> Learner:
         actor = DeterministicActor(networks.encoder(), reach=1.1)

@@ -141,6 +141,8 @@ def market_feature(function: Callable[..., Values]) -> type[MarketFeature]:
     names = [parameter.name for parameter in parameters]
 
     class Feature(MarketFeature):
+        _function = function
+
         def __init__(self, **options: Any) -> None:
             own = {key: options.pop(key) for key in {"name", "window"} & options.keys() - {*names}}
             super().__init__(**{"name": function.__name__, **own})

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shlex
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,7 @@ def command(config: Config, runs: str | None, terms: list[str]) -> None:
     folder = folders.choose(config.out, "compare", ("compare.json", "test"))
     trials, failed = find_trials(Path(runs).expanduser())
     trials = at_common_times(trials)
+    homes = {name: trial.folder for name, trial in trials.items()}
     valid = {name: trial.excess(*trial.valid) for name, trial in trials.items()}
     _check_alike(trials, valid)
 
@@ -58,7 +60,9 @@ def command(config: Config, runs: str | None, terms: list[str]) -> None:
     console.say("\n".join(_search(found)))
     console.say(f"\nThe test period of {found.runs['config'][0]}{changed}:")
     console.table(_seeds(picked))
-    console.say(f"\n{found.verdict}\n\nWrote {folder}. Open {folder / 'report.html'}.")
+    best = shlex.quote(f"run={homes[found.runs['run'][0]]}")
+    console.say(f"\n{found.verdict}\n\nThe pick's best run on validation, for `orders`: {best}")
+    console.say(f"Wrote {folder}. Open {folder / 'report.html'}.")
 
 
 def _check_alike(trials: dict[str, Trial], valid: dict[str, pd.DataFrame]) -> None:

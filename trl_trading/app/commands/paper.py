@@ -43,7 +43,7 @@ def command(config: Config, run: str | None, account: str | None, start: str | N
         update.warn()
         count = update.new_bars
         did = f"took {count:,} new bar{'s' * (count != 1)}" if count else "has no new bar"
-        console.say(f"{path} {'was opened, and ' * (update.head is None)}{did}.")
+        console.say(f"{path} {'is a new account, and ' * (update.head is None)}{did}.")
         desks.show_orders(update.desk)
         if folder is not None:
             _write_result(saved, update.desk, config, path, folder, index)

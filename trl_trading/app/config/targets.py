@@ -1,16 +1,20 @@
 """From a config node to the part that it names."""
 
+import difflib
 import inspect
+import logging
 import pkgutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
+from functools import cache
 from typing import Any, TypeVar
 
 from trl_trading.errors import OptionError, UserError
 from trl_trading.options import suggest
 
 Part = TypeVar("Part")
+log = logging.getLogger(__name__)
 
 
 def find(node: Mapping[str, Any], key: str, kind: type[Part]) -> type[Part]:
@@ -30,7 +34,26 @@ def find(node: Mapping[str, Any], key: str, kind: type[Part]) -> type[Part]:
             f"{key}._target_={target} is not a complete subclass of {kind.__name__}, so it is not "
             f"called. Name one that is.{decorate}"
         )
+    _warn_of_misspelt_methods(found)
     return found
+
+
+def _shipped_base(cls: type) -> type | None:
+    """For a class of the user's, the one of ours that it extends."""
+    base = next((each for each in cls.__mro__ if each.__module__.startswith("trl_trading.")), cls)
+    return None if base is cls else base
+
+
+@cache
+def _warn_of_misspelt_methods(cls: Any) -> None:
+    if (base := _shipped_base(cls)) is None:
+        return
+    kept = [name for name in dir(base) if inspect.isfunction(getattr(cls, name, None))]
+    kept = [name for name in kept if getattr(cls, name) is getattr(base, name)]
+    for name, value in vars(cls).items():
+        if inspect.isfunction(value) and name[0] != "_" and not hasattr(base, name):
+            for near in difflib.get_close_matches(name, kept, n=1, cutoff=0.85):
+                log.warning(f"{cls.__name__}.{name} overrides nothing. Did you mean {near!r}?")
 
 
 def options(node: Mapping[str, Any]) -> dict[str, Any]:
@@ -56,7 +79,13 @@ def build(node: Mapping[str, Any], key: str, kind: type[Part], *args: Any) -> Pa
             signature.bind(*args, **given)
         except TypeError as error:
             for name in given.keys() - set(names):
-                raise OptionError(name, f" is not an option. {suggest(name, names)}") from None
+                hint = suggest(name, names)
+                if key in ("loss", "policy") and (base := _shipped_base(cls)):
+                    hint += (
+                        f" {cls.__name__} extends {base.__name__}, but gets the keys of the {key}= "
+                        f"that is chosen. Choose one of its kind, or add ~{key}.{name}."
+                    )
+                raise OptionError(name, f" is not an option. {hint}") from None
             raise UserError(f"{key} is {error}. Add it with +{key}.NAME=VALUE.") from None
         return cls(*args, **given)
 

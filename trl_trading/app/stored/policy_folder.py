@@ -17,6 +17,7 @@ from trl_trading import storage
 from trl_trading.app.assembly import parts
 from trl_trading.app.assembly.process import isolated
 from trl_trading.app.config.compose import Config, Node
+from trl_trading.app.stored import own_code
 from trl_trading.envs.wrapping import frozen, pipeline
 from trl_trading.errors import UserError
 from trl_trading.policies import Networks, Policy, Specs
@@ -34,6 +35,7 @@ class SavedPolicy:
         market: its data's `assets`, `bar_seconds`, `start`, `valid_start` and `test_start`.
         passed: the classes of the transforms that were passed in Python, after the config's.
         members: for an ensemble, the `loss` node of each.
+        code: hashes of the user's own transforms, as they were in training.
     """
 
     folder: Path
@@ -42,6 +44,7 @@ class SavedPolicy:
     market: dict[str, Any]
     passed: list[str]
     members: list[Node] = field(default_factory=list)
+    code: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def open(cls, path: str | Path) -> "SavedPolicy":
@@ -50,14 +53,14 @@ class SavedPolicy:
         if (folder / "policy").is_dir():
             folder = folder / "policy"
         if not (folder / "policy.json").is_file():
-            remedy = (
-                "Resume it" if (folder / "config.yaml").exists() else "Give the folder of a run"
-            )
+            remedy = "Give the folder of one run; of a sweep, `compare` names the one to use"
+            if (folder / "config.yaml").exists():
+                remedy = "Resume it"
             raise UserError(f"There is no trained policy at {path}. {remedy}.")
         saved = storage.read_json(folder / "policy.json", FORMAT)
         specs = Specs.from_json(saved["specs"])
         described = (saved["market"], saved["passed"], saved.get("members", []))
-        return cls(folder, Config(**saved["config"]), specs, *described)
+        return cls(folder, Config(**saved["config"]), specs, *described, saved.get("code", {}))
 
     def write(self, policy: Policy, env: EnvBase) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -69,6 +72,7 @@ class SavedPolicy:
         )
         content = {"format": FORMAT, "config": vars(self.config), "specs": self.specs.to_json()}
         content |= {"market": self.market, "passed": self.passed, "members": self.members}
+        content["code"] = own_code.digests(transforms) | self.code
         storage.write_json(self.folder / "policy.json", content)
 
     def as_student(self, hidden: Sequence[int]) -> "SavedPolicy":
@@ -101,6 +105,7 @@ class SavedPolicy:
 
     def restore(self, transforms: Sequence[Transform]) -> None:
         """Give new transforms the statistics that were fitted in training."""
+        own_code.warn_if_edited(self.code, transforms)
         states: dict[str, Any] = {}
         for key, value in _load(self.folder / "transforms.safetensors").items():
             name, entry, *inner = key.split("/", 2)

@@ -112,7 +112,7 @@ class Job:
         with console.progress(f"Training {self.label}", trainer.budget, not self.quiet) as show:
             for row in trainer.rounds():
                 if row is not None:
-                    remark = f"(validation reward {row['valid_reward']:+.3g})"
+                    remark = f"(validation score {row['valid_score']:+.3g})"
                     self._write_curve()
                 show(trainer.frames, remark)
                 if every is None:
