@@ -59,7 +59,8 @@ def overfitting(excess: np.ndarray) -> float | None:
         return None
     parts = np.array_split(excess, _PARTS)
     sums = np.array([[np.full(p.shape[1], len(p)), p.sum(0), (p**2).sum(0)] for p in parts])
-    chosen = np.eye(_PARTS, dtype=bool)[list(combinations(range(_PARTS), _PARTS // 2))].any(1)
+    choices = combinations(range(_PARTS), _PARTS // 2)
+    chosen = np.array([[p in c for p in range(_PARTS)] for c in choices])
 
     def sharpes(halves: np.ndarray) -> np.ndarray:
         count, total, squares = np.einsum("hp,pmt->mht", halves, sums)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from trl_trading.errors import OptionError, UserError
 from trl_trading.options import suggest
@@ -34,7 +34,7 @@ def find(node: Mapping[str, Any], key: str, kind: type[Part]) -> type[Part]:
             f"{key}._target_={target} is not a complete subclass of {kind.__name__}, so it is not "
             f"called. Name one that is.{decorate}"
         )
-    _warn_of_misspelt_methods(found)
+    _warn_of_misspelt_methods(cast(Any, found))
     return found
 
 
