@@ -7,6 +7,7 @@ import pytest
 from tests.helpers import ROOT
 
 
+@pytest.mark.slow
 def test_the_wheel_trains_outside_the_checkout(tmp_path):
     def run(*command, **options):
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, **options)

@@ -224,6 +224,7 @@ def test_a_duration_that_the_bars_cannot_keep_is_refused(cli):
     assert "lacks many" in cli("train", "data.path=shut.csv", "env.decide_every=1d", status=2)
 
 
+@pytest.mark.slow
 def test_one_sweep_judges_minutes_and_hours_at_the_same_decision_times(cli):
     with_missing_minutes(30).to_csv("fx.csv", index=False)
     short = ("transforms.gradients.lengths=[2,4]", "transforms.gradients.window=4", *BATCH)
@@ -257,6 +258,7 @@ def test_tradzqai_trades_ticks_and_holds_nothing_overnight(cli):
     assert env.journal.positions().max() == 5
 
 
+@pytest.mark.slow
 def test_the_student_follows_the_policy_is_saved_and_resumes_exactly(tmp_path):
     market = ("data=planted", "data.bars=600", "data.strength=0.003", "env.num_envs=16")
     sizes = ("frames=4096", "validate_every=4096", "checkpoint_every=1024", "loss.batch_size=128")

@@ -70,6 +70,7 @@ def test_a_reloaded_policy_trades_exactly_as_it_did(tiny_run):
     assert last == pytest.approx(again["agent"].iloc[-1])
 
 
+@pytest.mark.slow
 def test_the_seed_decides_the_weights_in_a_new_process(tiny_run, tmp_path):
     python("-m", "trl_trading", "train", *TINY, f"out={tmp_path}/same")
     assert tt.Run(tmp_path / "same").info["final_weights"] == tiny_run.info["final_weights"]

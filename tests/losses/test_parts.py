@@ -78,6 +78,7 @@ OTHER = {
 
 
 @pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.slow
 def test_every_option_of_a_loss_changes_the_weights(loss):
     def weights(**options):
         env = market("positions" if loss in ("dqn", "dqfd") else "weights")
@@ -98,6 +99,7 @@ def test_every_option_of_a_loss_changes_the_weights(loss):
 @pytest.mark.parametrize(
     "term", [losses.RewardPrediction, losses.ValueReplay, losses.FeatureControl]
 )
+@pytest.mark.slow
 def test_an_auxiliary_task_shapes_the_shared_memory(term, loss, scheme):
     def trained(**terms):
         training = trainer(market(scheme), loss, "lstm", frames=128, terms=terms)
@@ -108,6 +110,7 @@ def test_an_auxiliary_task_shapes_the_shared_memory(term, loss, scheme):
     assert 0 < figures["loss_term_task"] < math.inf and not light.equal(heavy)
 
 
+@pytest.mark.slow
 def test_a_smaller_student_learns_from_a_saved_policy(cli):
     # The teacher is unlike an untrained policy: cloned from a file that is short one asset.
     times = pd.date_range("2000-01-01", periods=120, freq="h", name="time")
