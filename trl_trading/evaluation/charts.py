@@ -32,7 +32,13 @@ def equity(accounts: Sequence[pd.DataFrame], periods: Mapping[str, pd.Timestamp]
     figure = _lines(accounts, "Account value")
     edges = [*periods.values(), curves.index[-1]]
     place = {"yref": "paper", "y": 1, "yanchor": "top", "xanchor": "left", "showarrow": False}
-    shade = {"yref": "paper", "y0": 0, "y1": 1, "fillcolor": "#8881", "line_width": 0}
+    shade = {
+        "yref": "paper",
+        "y0": 0,
+        "y1": 1,
+        "fillcolor": "rgba(136,136,136,0.07)",
+        "line_width": 0,
+    }
     figure.update_layout(
         shapes=[
             shade | {"x0": a, "x1": b, "layer": "below"} for a, b in list(pairwise(edges))[::2]
@@ -48,7 +54,7 @@ def equity(accounts: Sequence[pd.DataFrame], periods: Mapping[str, pd.Timestamp]
 def seeds(curves: pd.DataFrame, markets: pd.DataFrame) -> go.Figure:
     figure = equity([pd.concat([curves.mean(axis="columns").rename("mean"), markets], axis=1)], {})
     for rank, (_, curve) in enumerate(curves.iloc[:, :20].items()):
-        curve, line = _extremes(curve), {"color": "#1f5fbf55", "width": 1}
+        curve, line = _extremes(curve), {"color": "rgba(31,95,191,0.33)", "width": 1}
         style = {"name": "each seed", "legendgroup": "seeds", "showlegend": not rank, "line": line}
         figure.add_scatter(x=curve.index, y=curve, mode="lines", hoverinfo="skip", **style)
     return figure
