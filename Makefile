@@ -22,10 +22,11 @@ test-installs: .venv/.installed-dev
 	$(BIN)/uv build --quiet --wheel --out-dir .installs
 	$(BIN)/uv venv --quiet --python $(OLDEST) .installs/oldest
 	$(BIN)/uv pip install --quiet --python .installs/oldest --resolution lowest-direct -r pyproject.toml
-	$(BIN)/uv pip install --quiet --python .installs/oldest .installs/*.whl
+	$(BIN)/uv pip install --quiet --python .installs/oldest "$$(echo .installs/*.whl)[dev]"
 	$(BIN)/uv venv --quiet --python $(NEWEST) .installs/newest
 	$(BIN)/uv pip install --quiet --python .installs/newest .installs/*.whl
 	$(BIN)/pytest tests/test_installs.py
+	.installs/oldest/bin/pytest -n 2 --dist worksteal -m "not slow" -o filterwarnings=
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -111,7 +111,8 @@ def _parse(
     values: pd.Series, how: Reading, where: str, among: pd.DatetimeIndex | None
 ) -> tuple[pd.Series, pd.Series]:
     """The times on their own clock, and its offset from UTC. Either is NaT where unknown."""
-    offset = pd.Series(pd.NaT, values.index, dtype="timedelta64[us]")
+    # Not pd.NaT, which NumPy up to 2.3.0 turns into 292 years when it is cast to this unit.
+    offset = pd.Series(np.full(len(values), np.timedelta64("NaT", "us")), values.index)
     zero = offset.fillna(pd.Timedelta(0))
     if pd.api.types.is_datetime64_any_dtype(values):
         local = values.dt.tz_localize(None)

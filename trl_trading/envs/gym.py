@@ -46,7 +46,7 @@ class Gym:
         flat = gymnasium.wrappers.FlattenObservation(env)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*precision lowered by casting")  # as it is meant to
-            floats = gymnasium.wrappers.DtypeObservation(flat, "float32")
+            floats = gymnasium.wrappers.DtypeObservation(flat, np.float32)
         return GymWrapper(Replayable(floats), categorical_action_encoding=True)
 
 
