@@ -112,7 +112,7 @@ def _parse(
 ) -> tuple[pd.Series, pd.Series]:
     """The times on their own clock, and its offset from UTC. Either is NaT where unknown."""
     # Not pd.NaT, which NumPy up to 2.3.0 turns into 292 years when it is cast to this unit.
-    offset = pd.Series(np.full(len(values), np.timedelta64("NaT", "us")), values.index)
+    offset: pd.Series = pd.Series(np.full(len(values), np.timedelta64("NaT", "us")), values.index)
     zero = offset.fillna(pd.Timedelta(0))
     if pd.api.types.is_datetime64_any_dtype(values):
         local = values.dt.tz_localize(None)
