@@ -1,6 +1,7 @@
 import json
 import logging
 import shutil
+from importlib.metadata import version
 
 import pandas as pd
 import pytest
@@ -32,7 +33,7 @@ def equity(folder):
 def test_the_run_folder(tiny_run):
     info, folder = tiny_run.info, tiny_run.path
     assert (info["format"], info["frames"], info["loss"]) == (1, 1024, "ppo")
-    assert info["versions"]["torch"].split("+")[0] == torch.__version__.split("+")[0]
+    assert info["versions"]["torch"] == version("torch")
     assert OmegaConf.load(folder / "config.yaml").policy.hidden == [8]
     for period, start in ("valid", "2000-01-11 00:00"), ("test", "2000-01-14 08:00"):
         curves = equity(folder / period)
