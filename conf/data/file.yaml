@@ -3,7 +3,7 @@ _target_: trl_trading.data.Files
 path: null    # a file, folder or glob; null takes the sample
 sample: stocks  # bundled daily stocks, or a random walk: fx by the minute, crypto by the hour
 adjust: true  # put prices and volume on the scale of the adjusted close
-stamp: start  # whether the file's times mark a bar's start or its end
+stamp: null   # whether times mark a bar's start or its end; null is the start, except for dates that end weeks or months
 bar: null     # make bars of this length, such as 1min, from ticks or shorter bars
 assets: null  # the assets to keep; null is all
 start: null  # leave out the bars before this time

@@ -14,6 +14,8 @@ from trl_trading.options import suggest
 
 PRICES = ("open", "high", "low", "close")
 ADJUSTMENT = "adjustment"
+# Ends the name under which a joined series is kept without its delay. No feature can read it.
+UNLAGGED = " (unlagged)"
 
 
 class Bars:
@@ -26,6 +28,8 @@ class Bars:
         times: increasing and without a time zone; UTC where the source gave intraday offsets.
         assets: the names of the columns.
         stamp: whether `times` mark each bar's "start" or its "end".
+        seed: of a synthetic market; None for any other.
+        warnings: doubts about the data, which every result on it repeats.
     """
 
     def __init__(
@@ -34,22 +38,24 @@ class Bars:
         assets: Sequence[str],
         fields: Mapping[str, np.ndarray],
         stamp: str = "start",
+        seed: int | None = None,
+        warnings: Sequence[str] = (),
     ) -> None:
         self.times = times.as_unit("us").rename("time")
         self.assets = tuple(assets)
-        self.stamp = stamp
+        self.stamp, self.seed, self.warnings = stamp, seed, tuple(warnings)
         self._shared: dict[str, Any] = {}
         self._adopt(fields)
 
     @property
     def fields(self) -> tuple[str, ...]:
-        return tuple(self._fields)
+        return tuple(name for name in self._fields if not name.endswith(UNLAGGED))
 
     def __len__(self) -> int:
         return len(self.times)
 
     def __contains__(self, field: str) -> bool:
-        return field in self._fields
+        return field in self.fields
 
     def __getitem__(self, field: str) -> pd.DataFrame:
         return pd.DataFrame(self.array(field), self.times, list(self.assets))
@@ -70,7 +76,8 @@ class Bars:
             self._adopt({name: tensor.numpy() for name, tensor in self._shared.items()})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Bars, (self.times, self.assets, self._shared or self._fields, self.stamp)
+        fields = self._shared or self._fields
+        return Bars, (self.times, self.assets, fields, self.stamp, self.seed, self.warnings)
 
     def _adopt(self, fields: Mapping[str, np.ndarray]) -> None:
         self._fields = {name: np.asarray(v).astype(float, copy=False) for name, v in fields.items()}
@@ -79,12 +86,16 @@ class Bars:
 
     def array(self, field: str) -> np.ndarray:
         """One field as a read-only `[time, asset]` array."""
-        if field not in self._fields:
+        if field not in self:
             hint = suggest(field, self.fields)
             if field in (*PRICES, "volume"):
                 hint = f"If the file calls it something else, set data.columns.{field}=NAME."
             raise UserError(f"The data has no numeric column {field!r}. {hint}")
         return self._fields[field]
+
+    def unlagged(self, field: str) -> np.ndarray | None:
+        """For a joined series, its mean during each bar, as a cost accrues; else None."""
+        return self._fields.get(field + UNLAGGED)
 
     @cached_property
     def priced(self) -> np.ndarray:
@@ -111,34 +122,58 @@ class Bars:
         time = self.times[row]
         return str(time.date() if clock.are_dates(self.times) else time)
 
+    def close_label(self, row: int) -> str:
+        """When a row closes, as text: its date, or the time at which a shorter bar ends."""
+        return self.label(row) if clock.are_dates(self.times) else str(self.closed_at[row])
+
+    def replace(self, **changes: Any) -> "Bars":
+        """The same panel, but for the constructor arguments given."""
+        kept = {n: getattr(self, n) for n in ("times", "assets", "stamp", "seed", "warnings")}
+        return Bars(**kept | {"fields": self._fields} | changes)
+
     def with_fields(self, fields: Mapping[str, np.ndarray]) -> "Bars":
         """The same panel with some fields replaced or added."""
-        return Bars(self.times, self.assets, {**self._fields, **fields}, self.stamp)
+        return self.replace(fields={**self._fields, **fields})
 
     def with_assets(self, assets: Sequence[str]) -> "Bars":
         """The panel with exactly these assets, in this order. Unknown ones have no prices."""
-        fields = {
-            name: self[name].reindex(columns=list(assets)).to_numpy() for name in self._fields
-        }
-        return Bars(self.times, assets, fields, self.stamp)
+        return self.replace(assets=assets, fields=self._reindexed(self.times, assets))
+
+    def with_times(self, times: pd.DatetimeIndex) -> "Bars":
+        """The panel with exactly these rows. New ones have no prices."""
+        return self.replace(times=times, fields=self._reindexed(times, self.assets))
 
     def head(self, rows: int) -> "Bars":
         """The first `rows` bars."""
         fields = {name: values[:rows] for name, values in self._fields.items()}
-        return Bars(self.times[:rows], self.assets, fields, self.stamp)
+        return self.replace(times=self.times[:rows], fields=fields)
 
     def to_frame(self) -> pd.DataFrame:
         """A long table with a row per priced bar: `time`, `asset`, then the fields."""
+        return self._long(self.fields)
+
+    def to_stored_frame(self) -> pd.DataFrame:
+        """`to_frame` with the unlagged series too, so that it loads as the same panel."""
+        return self._long(tuple(self._fields))
+
+    def _long(self, names: Sequence[str]) -> pd.DataFrame:
         row, column = np.nonzero(self.priced)
-        fields = {name: values[row, column] for name, values in self._fields.items()}
+        fields = {name: self._fields[name][row, column] for name in names}
         assets = pd.Index(self.assets)[column]
         return pd.DataFrame({"time": self.times[row], "asset": assets, **fields})
 
+    def _reindexed(self, times: pd.DatetimeIndex, assets: Sequence[str]) -> dict[str, np.ndarray]:
+        own = (self.times, list(self.assets))
+        return {
+            name: pd.DataFrame(values, *own).reindex(times, columns=list(assets)).to_numpy()
+            for name, values in self._fields.items()
+        }
+
     def fingerprint(self) -> str:
         """A hash of the times, the names and every value."""
-        digest = hashlib.sha256(repr((self.assets, sorted(self._fields))).encode())
+        digest = hashlib.sha256(repr((self.assets, sorted(self.fields))).encode())
         digest.update(self.times.to_numpy().tobytes())
-        for name in sorted(self._fields):
+        for name in sorted(self.fields):
             # NaN has many bit patterns.
             digest.update(np.nan_to_num(self._fields[name], nan=-np.inf).tobytes())
         return digest.hexdigest()

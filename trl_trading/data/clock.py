@@ -28,8 +28,37 @@ def bar_size(times: pd.DatetimeIndex) -> pd.Timedelta:
 
 
 def closing(times: pd.DatetimeIndex, size: pd.Timedelta, stamp: str) -> pd.DatetimeIndex:
-    """When bars close. A date names the whole day, whichever end it is said to mark."""
-    return times if stamp == "end" and not are_dates(times) else times + size
+    """When bars close. A date names its whole day, so a bar that ends on it closes at midnight."""
+    if stamp == "end":
+        return times + DAY if are_dates(times) else times
+    if size <= DAY:
+        return times + size
+    ends = times + size
+    if months := whole_months(size):
+        # A month's bar may be dated by its first trading day.
+        starts_month = times.day.max() <= 7
+        ends = times + (pd.offsets.MonthBegin if starts_month else _months)(months)
+    following = np.append(times[1:], ends[-1:]).astype(ends.dtype)
+    return pd.DatetimeIndex(np.minimum(ends, following), name=times.name)
+
+
+def whole_months(size: pd.Timedelta) -> int:
+    """The months in a bar of this size; 0 for a shorter bar."""
+    return round(size.days / 30.4) if size.days >= 28 else 0
+
+
+def _months(count: int) -> pd.DateOffset:
+    return pd.DateOffset(months=count)
+
+
+def ends_periods(times: pd.DatetimeIndex) -> bool:
+    """Whether these are bars of weeks or months that seem to be dated by their last days."""
+    size = bar_size(times)
+    if size < 7 * DAY or not are_dates(times):
+        return False
+    if whole_months(size) and (times.days_in_month - times.day <= 4).mean() > 0.8:
+        return True
+    return not size % (7 * DAY) and bool((times.day_of_week >= 3).mean() > 0.8)
 
 
 def years_between(times: pd.DatetimeIndex) -> np.ndarray:

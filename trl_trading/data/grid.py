@@ -21,9 +21,7 @@ def on_grid(bars: Bars, every: str) -> Bars:
         raise OptionError(
             "decide_every", f"={every} needs bars on a regular clock. Make them with data.bar."
         )
-    times = times[times <= bars.times[-1]]
-    fields = {name: bars[name].reindex(times).to_numpy() for name in bars.fields}
-    return Bars(times, bars.assets, fields, bars.stamp)
+    return bars.with_times(times[times <= bars.times[-1]])
 
 
 def decisions(bars: Bars, every: str) -> range:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from trl_trading.data import oddities, panel
+from trl_trading.data import clock, oddities, panel
 from trl_trading.data.bars import Bars
 from trl_trading.data.files import find_files
 from trl_trading.data.reading import Reading
@@ -59,7 +59,8 @@ class Files(Reading, Source):
         chosen = {name: getattr(self, name) for name in ("bar", "assets", "start", "end", "series")}
         if not any(chosen.values()):
             return given
-        return load_bars(given.to_frame(), adjust=False, stamp=given.stamp, **chosen)
+        bars = load_bars(given.to_stored_frame(), adjust=False, stamp=given.stamp, **chosen)
+        return bars.replace(seed=given.seed, warnings={*given.warnings, *bars.warnings})
 
 
 def read(source: str | Path | pd.DataFrame | None, how: Reading) -> tuple[Bars, list[str]]:
@@ -78,12 +79,38 @@ def read(source: str | Path | pd.DataFrame | None, how: Reading) -> tuple[Bars, 
         rows = panel.coarsened(rows, how, ticks, utc)
     if ticks and not how.bar:
         log.warning("These are ticks, so each time is a bar. data.bar=1min would make minute bars.")
-    bars = panel.aligned(panel.selected(rows, how), "end" if ticks and not how.bar else how.stamp)
+    rows = panel.selected(rows, how)
+    bars = _stamped(panel.aligned(rows, "start"), how, ticks)
     if "adj_close" not in bars and (found := oddities.splits(bars)).cases:
         log.warning(f"{found} Add an adjusted close, or start later with data.start.")
     if how.series:
-        bars = with_series(bars, how, utc and not bars.times.is_normalized)
+        known_at = bars.closed_at
+        if panel.LAST_DAY in rows:  # a week that ends on Friday does not see its weekend
+            known_at = pd.DatetimeIndex(rows.groupby("time")[panel.LAST_DAY].max()) + clock.DAY
+        bars = with_series(bars, how, utc and not bars.times.is_normalized, known_at)
     return bars, list(dict.fromkeys(str(part.columns) for part in parts))
+
+
+def _stamped(bars: Bars, how: Reading, ticks: bool) -> Bars:
+    """The bars, knowing which end of each their times mark."""
+    if how.bar and clock.duration(how.bar) > clock.DAY:
+        return bars  # those that are made here are dated by their first day
+    if (ticks and not how.bar) or how.stamp == "end":
+        return bars.replace(stamp="end")
+    if not clock.ends_periods(bars.times):
+        return bars
+    found = f"The bars seem to be dated by their last days, such as {bars.times[0]:%A %Y-%m-%d}"
+    if how.stamp is None:
+        log.warning(f"{found}, so they are read as with data.stamp=end. If not, set it to start.")
+        return bars.replace(stamp="end")
+    if how.series is None:
+        return bars
+    warning = (
+        f"{found}. With data.stamp=start, each then sees values of data.series from after its "
+        "close. If so, set data.stamp=end and train again."
+    )
+    log.warning(warning)
+    return bars.replace(warnings=[warning])
 
 
 def _check_alike(parts: list[Rows]) -> None:

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import psutil
 
+from trl_trading import limits
 from trl_trading.data import clock
-from trl_trading.data.bars import Bars
+from trl_trading.data.bars import UNLAGGED, Bars
 from trl_trading.data.reading import Reading
 from trl_trading.data.rows import SPREAD
 from trl_trading.errors import OptionError, UserError
@@ -16,6 +16,7 @@ from trl_trading.options import suggest
 _MONDAY = pd.Timestamp("1970-01-05")
 _MERGES = {"open": "first", "high": "max", "low": "min", SPREAD: "mean"}
 _SUMS = ["volume", "money_volume"]
+LAST_DAY = " last day"  # of a bar that was made from dated ones: the date of the last of them
 
 
 def selected(rows: pd.DataFrame, how: Reading) -> pd.DataFrame:
@@ -53,6 +54,8 @@ def coarsened(rows: pd.DataFrame, how: Reading, ticks: bool, utc: bool) -> pd.Da
                 raise OptionError("bar", problem)
             if how.stamp == "end" and not clock.are_dates(distinct):
                 times = times - own
+            if size > clock.DAY and own == clock.DAY:
+                rows = rows.assign(**{LAST_DAY: times})
         if utc and how.timezone and size >= clock.DAY:
             times = times.dt.tz_localize("UTC").dt.tz_convert(how.timezone).dt.tz_localize(None)
         times = _MONDAY + (times - _MONDAY).dt.floor(size)
@@ -62,7 +65,9 @@ def coarsened(rows: pd.DataFrame, how: Reading, ticks: bool, utc: bool) -> pd.Da
             rows = rows.assign(open=rows["close"], high=rows["close"], low=rows["close"])
     groups = rows.assign(time=times).groupby(["time", "asset"], observed=True, sort=False)
     fields = rows.columns.drop(["time", "asset"])
-    merges: dict[Any, Any] = {name: _MERGES.get(name, "last") for name in fields}
+    merges: dict[Any, Any] = {
+        name: "mean" if name.endswith(UNLAGGED) else _MERGES.get(name, "last") for name in fields
+    }
     merged = groups.agg(merges)
     for name in fields.intersection(_SUMS):
         merged[name] = groups[name].sum(min_count=1)
@@ -74,9 +79,9 @@ def aligned(rows: pd.DataFrame, stamp: str) -> Bars:
     column, found = pd.factorize(rows["asset"])
     assets = sorted(found)
     column = pd.Index(assets).get_indexer(pd.Index(list(found)))[column]
-    names = rows.columns.drop(["time", "asset"])
+    names = rows.columns.drop(["time", "asset", LAST_DAY], errors="ignore")
     # The env's own tables take a few times as much again.
-    size, memory = 8 * len(times) * len(assets) * len(names), psutil.virtual_memory().total
+    size, memory = 8 * len(times) * len(assets) * len(names), limits.memory()
     if size > memory / 4:
         raise UserError(
             f"A panel of {len(times):,} times, {len(assets):,} assets and {len(names)} fields "

@@ -16,7 +16,7 @@ class Reading:
     """`docs/data.md` says what each does. A file that leaves no doubt needs none."""
 
     adjust: bool = True
-    stamp: Literal["start", "end"] = "start"
+    stamp: Literal["start", "end"] | None = None
     bar: Duration | None = None
     assets: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     start: str | None = None

@@ -8,9 +8,13 @@ import pandas as pd
 
 from trl_trading.data.bars import Bars
 from trl_trading.data.source import Source
+from trl_trading.errors import OptionError
+from trl_trading.limits import require_memory
 from trl_trading.options import Count, Fraction, Natural, Positive, checked
 
 _PERSISTENCE = 0.9
+_BYTES_PER_PRICE = 200  # with the tables that an env makes of it
+_MOST_BARS = 50_000_000  # hours from 2000 to before the year 9999
 
 
 @checked
@@ -29,6 +33,7 @@ class Planted(Source):
     seed: Natural = 0
 
     def load(self) -> Bars:
+        _check_size(self.bars, self.num_assets)
         shocks, noise = np.random.default_rng(self.seed).normal(
             size=(2, self.bars, self.num_assets)
         )
@@ -36,7 +41,7 @@ class Planted(Source):
         signal = np.array(list(accumulate(shocks, lambda last, new: _PERSISTENCE * last + new)))
         returns = self.volatility * noise
         returns[1:] += self.strength * signal[:-1]
-        return hourly_bars(returns, signal)
+        return hourly_bars(returns, signal).replace(seed=self.seed)
 
 
 @checked
@@ -54,12 +59,22 @@ class Delayed(Source):
     seed: Natural = 0
 
     def load(self) -> Bars:
+        _check_size(self.bars, 1)
+        if self.delay >= self.bars:
+            raise OptionError("delay", f"={self.delay} is more than the bars. Lower it.")
         rng = np.random.default_rng(self.seed)
         shown = np.arange(self.bars)[:, None] % (self.delay + 2) == 0
         signal = rng.choice([-1.0, 1.0], (self.bars, 1)) * shown
         returns = rng.normal(0, self.volatility, signal.shape)
         returns[self.delay :] += self.strength * signal[: -self.delay]
-        return hourly_bars(returns, signal)
+        return hourly_bars(returns, signal).replace(seed=self.seed)
+
+
+def _check_size(bars: int, assets: int) -> None:
+    market = f"A market of {bars:,} bars and {assets:,} asset{'s' if assets > 1 else ''}"
+    require_memory(bars * assets * _BYTES_PER_PRICE, market, "Lower data.bars or data.num_assets.")
+    if bars > _MOST_BARS:
+        raise OptionError("bars", f"={bars} is above the limit of {_MOST_BARS:,}. Lower it.")
 
 
 def random_walk(market: str) -> pd.DataFrame:

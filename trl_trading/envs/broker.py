@@ -10,6 +10,9 @@ from trl_trading.errors import OptionError
 from trl_trading.options import Count, Fraction, NonNegative, Positive, Share, checked, suggest
 
 Rate = Annotated[float, Field(gt=-1)]
+# Above these, a number was probably meant as a percentage.
+_PLAUSIBLE = {"cash_rate": 0.5, "loan_rate": 0.5, "borrow_rate": 1.0, "funding_rate": 0.01}
+_PLAUSIBLE |= dict.fromkeys(("fee", "sell_fee", "spread"), 0.05)
 
 
 @checked
@@ -72,6 +75,20 @@ class Broker:
             raise OptionError("loan_rate", " is paid on loans. Raise env.leverage, or drop it.")
         if self.funding_hours != 8 and not self.funding_rate:
             raise OptionError("funding_hours", " needs env.funding_rate. Set that, or drop it.")
+
+    def warnings(self) -> list[str]:
+        """A sentence for each rate or cost that is too large to be likely."""
+        found = []
+        for name, most in _PLAUSIBLE.items():
+            given = getattr(self, name)
+            values = given.values() if isinstance(given, dict) else [given]
+            value = max((each for each in values if isinstance(each, float)), key=abs, default=0)
+            if abs(value) >= most:
+                found.append(
+                    f"env.{name}={value:g} means {value:,.0%}. If {value:g}% was meant, write "
+                    f"{value / 100:g}."
+                )
+        return found
 
     @property
     def on_margin(self) -> bool:

@@ -49,6 +49,11 @@ class Journal:
         self._marks.append((state.equity, state.position, state.price))
         self._closes += 1
 
+    def unmark(self) -> None:
+        """Take back the latest close, so that its bar can be amended."""
+        self._marks.pop()
+        self._closes -= 1
+
     def trade(self, bar: Tensor, asked: Tensor, fill: Fill) -> None:
         reason = fill.reason
         if not isinstance(reason, Tensor):

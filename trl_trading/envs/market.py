@@ -38,6 +38,7 @@ class Market:
         self.high = self._prices(np.fmax(high, np.fmax.reduce(ends)))
         self.low = self._prices(np.fmin(low, np.fmin.reduce(ends)))
         self.volume = self._volume(broker)
+        self.cash_rate = broker.cash_rate
         self.spread = self._series("spread", broker.spread, low=0.0, high=1.0)
         funding = self._series("funding_rate", broker.funding_rate, low=-1.0, high=1.0)
         per_year = clock.YEAR / pd.Timedelta(hours=broker.funding_hours)
@@ -48,6 +49,8 @@ class Market:
         during = np.minimum(elapsed, bars.bar_size / clock.YEAR) * self.has_opens
         self.years_before, self.years_during = self.tensor(elapsed - during), self.tensor(during)
 
+        self._years = self.tensor(elapsed[:, 0].cumsum())
+
         rows = np.arange(len(bars))[:, None]
         last_priced = np.maximum.accumulate(np.where(bars.priced, rows, -1))
         self.listed = last_priced >= 0
@@ -57,6 +60,10 @@ class Market:
 
     def tensor(self, values: object) -> Tensor:
         return torch.tensor(np.ascontiguousarray(values), device=self.device)
+
+    def cash_return(self, start: Tensor, end: Tensor) -> Tensor:
+        """What cash earns from the close of each row in `start` to that of its row in `end`."""
+        return (1 + self.cash_rate) ** (self._years[end] - self._years[start]) - 1
 
     def quote(self, bar: Tensor, price: Tensor) -> Quote:
         """The market on each account's `bar` (`[B]`), at `price` (`[B, A]`)."""
@@ -95,8 +102,18 @@ class Market:
             hint = suggest(value, bars.fields)
             raise OptionError(option, f"={value} is not a number or a column of the data. {hint}")
         values = bars[value].ffill().to_numpy()
+        if (unlagged := bars.unlagged(value)) is not None:
+            values = pd.DataFrame(unlagged).ffill().to_numpy()
+            if option == "funding_rate":
+                values = _until_next_close(values, bars)
         if (bad := bars.priced & ~((values >= low) & (values < high))).any():
             time, asset = np.argwhere(bad)[0]
+            if np.isnan(values[time, asset]):
+                raise OptionError(
+                    option,
+                    f"={value} has no value for {bars.assets[asset]} at {bars.label(time)}. Give "
+                    "it earlier values, or start later with data.start.",
+                )
             raise OptionError(
                 option,
                 f"={value} should be a fraction from {low:g} to {high:g}, but is "
@@ -104,3 +121,11 @@ class Market:
                 "Correct that column.",
             )
         return self.tensor(np.nan_to_num(values))
+
+
+def _until_next_close(rates: np.ndarray, bars: Bars) -> np.ndarray:
+    """From the rate during each bar to the mean from its close to the next. A gap has the last."""
+    share = np.minimum(bars.bar_size / clock.YEAR / clock.years_between(bars.times), 1)[:, None]
+    before, during = rates[:-1], rates[1:]
+    mean = during + (1 - share) * np.nan_to_num(before - during)
+    return np.concatenate([mean, rates[-1:]])

@@ -18,6 +18,9 @@ from trl_trading.ledger import Reason
 from trl_trading.options import ClockTime, Positive, Share, checked
 
 
+_REACHED = 1e-12  # equity that misses a threshold by this fraction of itself has reached it
+
+
 class Schedule(NamedTuple):
     """When a rule wants no position: `[time, asset]` or `[time, 1]` bool arrays."""
 
@@ -48,7 +51,7 @@ class MaxDrawdown(Rule):
     reason = Reason.DRAWDOWN
 
     def ends(self, state: State) -> Tensor:
-        return state.equity <= state.peak * (1 - self.max_drawdown)
+        return state.equity <= state.peak * (1 - self.max_drawdown + _REACHED)
 
     def progress(self, state: State) -> Tensor:
         return (1 - state.equity / state.peak) / self.max_drawdown
@@ -63,7 +66,7 @@ class ProfitTarget(Rule):
     reason = Reason.PROFIT_TARGET
 
     def ends(self, state: State) -> Tensor:
-        return state.equity - state.initial >= state.initial * self.profit_target
+        return state.equity - state.initial >= state.initial * (self.profit_target - _REACHED)
 
     def progress(self, state: State) -> Tensor:
         return (state.equity / state.initial - 1) / self.profit_target

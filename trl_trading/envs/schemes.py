@@ -85,10 +85,12 @@ class Weights(ActionScheme):
         high = torch.tensor([min(limit, self._gross) for limit in limits], dtype=torch.float64)
         low = -high if broker.short else torch.zeros_like(high)
         self._low, self._high = low.to(market.device), high.to(market.device)
-        self._can_exceed = sum(limits) > self._gross
+        self._can_exceed, self._in_lots = sum(limits) > self._gross, broker.lot_size is not None
         return Bounded(low.float(), high.float(), dtype=torch.float32)
 
     def orders(self, action: Tensor, state: State) -> Orders:
+        if self._in_lots:  # or a float32 weight of 0.29 would buy one lot too few
+            action = _on_grid(action, 1_000_000) / 1_000_000
         return Orders(state.orders_for(self._limited(action, state)))
 
     def explain(self, action: Tensor, state: State) -> Tensor:
@@ -129,8 +131,7 @@ class Shares(ActionScheme):
         return Bounded(-1.0, 1.0, (len(market.bars.assets),), dtype=torch.float32)
 
     def orders(self, action: Tensor, state: State) -> Orders:
-        # The nudge makes 0.29 of 100 shares 29, where floating point says 28.999...
-        return Orders(action.clamp(-1, 1).double().mul_(self.max_shares * (1 + 1e-12)).trunc_())
+        return Orders(_on_grid(action.clamp(-1, 1), self.max_shares).trunc_())
 
     def imitate(self, quantity: Tensor, state: State, spec: TensorSpec) -> Tensor:
         return (quantity / self.max_shares).clamp(-1, 1)
@@ -229,6 +230,16 @@ class Brackets(ActionScheme):
         acts = (action == 1) | ((side != 0) & (side * state.position <= 0))
         quantity = state.orders_for(side * self._exposure * _equal_share(state))
         return Orders(quantity * acts, stop=stop, take=take)
+
+
+def _on_grid(action: Tensor, steps: int) -> Tensor:
+    """`action * steps` in float64, and whole where float32 cannot tell the action from that.
+
+    So 0.29 of 100 is 29, where floating point says 28.999...
+    """
+    scaled = action.double() * steps
+    whole = scaled.round()
+    return torch.where((whole / steps).float() == action.float(), whole, scaled)
 
 
 def _equal_share(state: State) -> Tensor:

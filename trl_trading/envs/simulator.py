@@ -13,7 +13,7 @@ from trl_trading.envs.market import Market
 from trl_trading.envs.plain import PlainBar
 from trl_trading.envs.rules import Rule
 from trl_trading.envs.state import Orders, State
-from trl_trading.errors import OptionError
+from trl_trading.errors import OptionError, UserError
 from trl_trading.ledger import Fill, Quote, Range, Reason, Terms, Triggers
 from trl_trading.ledger.types import may_hold, surely_all
 
@@ -96,6 +96,8 @@ class Simulator:
 
     def _pass_bar(self, state: State, orders: Orders | None, journal: Journal | None) -> State:
         market, bar, coming = self.market, state.bar, state.bar + 1
+        if orders is not None:
+            state = _protected(state, orders)
         if orders is not None and self.broker.fill == "close":
             state = self._trade(state, orders, bar, market.quote(bar, state.price), journal)
             orders = None
@@ -125,8 +127,18 @@ class Simulator:
             state = self._book(state, coming, fill, journal)
         return self._mark(state, coming, closing)
 
+    def exit_at(self, state: State, where: Tensor, price: Tensor, journal: Journal) -> State:
+        """Amend the bar that has just closed: the positions `where` left at `price` within it."""
+        journal.unmark()
+        quote = self.market.quote(state.bar, price)
+        fill = ledger.close_out(state.account, where, quote, self.terms, Reason.STOP_LOSS)
+        state = self._book(state, state.bar, fill, journal)
+        state = self._mark(state, state.bar, quote._replace(price=state.price))
+        journal.mark(state)
+        return state
+
     def preview(self, state: State, orders: Orders, real: Tensor) -> tuple[State, Orders, Fill]:
-        """The next bar's volume is not known yet, so it caps nothing."""
+        """Estimate the fills at the last close, with no volume cap."""
         state = state._replace(position=state.position * real, price=state.price / real)
         placed = self._overrule(state, orders._replace(quantity=orders.quantity * real), True)
         assert placed is not None
@@ -148,6 +160,8 @@ class Simulator:
                 return None
             orders = Orders(torch.zeros_like(state.position))
         quantity, reason = orders.quantity, forced if orders.reason is None else orders.reason
+        if quantity.shape != state.position.shape:
+            quantity = _per_position(quantity, state)
         if overruled:
             exits = forced > 0
             quantity = torch.where(exits, -state.position, quantity)
@@ -282,6 +296,27 @@ class Simulator:
     ) -> Tensor:
         values = per_asset(option, value, self.market.bars.assets, rest)
         return self.market.tensor(np.array(values, dtype=float))
+
+
+def _per_position(quantity: Tensor, state: State) -> Tensor:
+    """Orders broadcast to `[B, A]`. The fused loop would read past the end of any other shape."""
+    try:
+        return quantity.expand_as(state.position)
+    except RuntimeError:
+        raise UserError(
+            f"The orders have shape {list(quantity.shape)}, but should have a row per account and "
+            f"a column per asset: {list(state.position.shape)}. Check the action, and any scheme "
+            "or overlay of your own."
+        ) from None
+
+
+def _protected(state: State, orders: Orders) -> State:
+    """Give the orders' stops and takes to positions that have none, such as starting holdings."""
+    for name in "stop", "take":
+        own, given = getattr(state, name), getattr(orders, name)
+        if own is not None and given is not None:
+            state = state._replace(**{name: torch.where(own == 0, given, own)})
+    return state
 
 
 def _fuses(state: State, orders: Orders | None) -> bool:

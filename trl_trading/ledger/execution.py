@@ -9,6 +9,8 @@ from trl_trading.ledger.types import Account, Fill, Quote, Reason, Terms
 
 # An order for less than this fraction of equity is rounding noise, not a wish to trade.
 DUST = 1e-10
+# An order that is exactly at a minimum must not fall below it by rounding, even in float32.
+_AT_LEAST = 1 + 1e-7
 
 
 class _Order:
@@ -54,7 +56,8 @@ def execute(
     if terms.min_trade:
         # Only additions can be dropped now: the cash from sales is already spent.
         adds = order.quantity * position >= 0
-        order.drop(adds & (order.quantity.abs() * price < terms.min_trade), Reason.MIN_TRADE)
+        small = order.quantity.abs() * price * _AT_LEAST < terms.min_trade
+        order.drop(adds & small, Reason.MIN_TRADE)
     return Fill(order.quantity, price, trading_cost(order.quantity, quote, terms), order.reason)
 
 
@@ -88,7 +91,7 @@ def _fit_market(order: _Order, position: Tensor, quote: Quote, terms: Terms) -> 
 
 def _drop_small(order: _Order, position: Tensor, worth: Tensor, quote: Quote, terms: Terms) -> None:
     if terms.min_trade or terms.no_trade_band:
-        value = order.quantity.abs() * quote.price
+        value = order.quantity.abs() * quote.price * _AT_LEAST
         stays = order.quantity != -position
         order.drop(stays & (value < terms.min_trade), Reason.MIN_TRADE)
         order.drop(stays & (value < terms.no_trade_band * worth), Reason.NO_TRADE_BAND)

@@ -10,6 +10,9 @@ from torch import Tensor
 
 from trl_trading.ledger.types import Account
 
+# A price this near to a level has reached it: in floating point, 100 * 1.1 is above 110.
+TOUCH = 1e-8
+
 
 class Range(NamedTuple):
     """The prices a bar passed through after its open, each `[B, A]`."""
@@ -41,11 +44,12 @@ def bracket_triggers(
     side = position.sign()
     stop_price, take_price = entry * (1 - side * stop), entry * (1 + side * take)
     has_stop, has_take = (stop != 0) & (side != 0), (take > 0) & (side != 0)
-    gapped_stop = has_stop & ((stop < 0) | (side * (bar.open - stop_price) <= 0))
-    gapped_take = has_take & ~gapped_stop & (side * (bar.open - take_price) >= 0)
-    touched = has_stop & ~gapped_take & (side * (bar.against(position) - stop_price) <= 0)
+    near = TOUCH * entry
+    gapped_stop = has_stop & ((stop < 0) | (side * (bar.open - stop_price) <= near))
+    gapped_take = has_take & ~gapped_stop & (side * (bar.open - take_price) >= -near)
+    touched = has_stop & ~gapped_take & (side * (bar.against(position) - stop_price) <= near)
     stopped = gapped_stop | touched
-    taken = has_take & ~stopped & (side * (bar.against(-position) - take_price) >= 0)
+    taken = has_take & ~stopped & (side * (bar.against(-position) - take_price) >= -near)
     price = torch.where(
         stopped,
         torch.where(gapped_stop, bar.open, stop_price),

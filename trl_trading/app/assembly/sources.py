@@ -63,6 +63,6 @@ def make_index(config: Config) -> Bars | None:
     if (path := data_use(config).index) is None:
         return None
     try:
-        return load_bars(path, stamp=config.data.get("stamp", "start"), bar=config.data.get("bar"))
+        return load_bars(path, stamp=config.data.get("stamp"), bar=config.data.get("bar"))
     except UserError as error:
         raise UserError(f"data.index: {error} Or do without it: data.index=null.") from error

@@ -37,5 +37,5 @@ def command(config: Config) -> None:
     if out is not None:
         out.parent.mkdir(parents=True, exist_ok=True)
         with storage.replacing(out) as file:
-            bars.to_frame().to_parquet(file)
+            bars.to_stored_frame().to_parquet(file)
         console.say(f"Wrote {out}.{' Read it with data.stamp=end.' * (bars.stamp == 'end')}")

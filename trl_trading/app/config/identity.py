@@ -17,6 +17,8 @@ def identity(config: Config, data_hash: str | None, passed: list[str]) -> dict[s
     settings = dict(_flattened({name: getattr(config, name) for name in _GROUPS}))
     for key in ("data.path", "data.series", "data.index"):
         settings.pop(key, None)
+    if "data.stamp" in settings:  # a config without a choice used to say "start"
+        settings["data.stamp"] = settings["data.stamp"] or "start"
     for key, value in settings.items():
         if key.endswith((".demonstrations", ".teacher")) and value and Path(value).is_absolute():
             settings[key] = f"content {_digest(Path(value))}"

@@ -149,7 +149,7 @@ def matched(bars: Bars, saved: SavedPolicy) -> Bars:
 
 def limited(bars: Bars, known: Sequence[str], whose: str) -> Bars:
     if len(known) == len(bars.assets) == 1:  # a file's one asset is named after the file
-        return Bars(bars.times, known, {name: bars.array(name) for name in bars.fields}, bars.stamp)
+        return bars.replace(assets=known)
     if lacking := [asset for asset in known if asset not in bars.assets]:
         log.warning(f"The data lacks {', '.join(lacking)}, which cannot be traded.")
     if extra := [asset for asset in bars.assets if asset not in known]:

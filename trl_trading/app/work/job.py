@@ -69,7 +69,7 @@ class Job:
         assert isinstance(self.task, MarketTask)
         bars, path, data = self.task.bars, self.folder / runs.OWN_BARS, self.config.data
         with storage.replacing(path) as file:
-            bars.to_frame().to_parquet(file)
+            bars.to_stored_frame().to_parquet(file)
         use = {name: data[name] for name in vars(sources.data_use(self.config)) if name in data}
         source = {"_target_": "trl_trading.data.Files", "path": str(path), "adjust": False}
         self.config = runs.portable(replace(self.config, data=use | source | {"stamp": bars.stamp}))

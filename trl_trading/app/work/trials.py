@@ -79,7 +79,9 @@ class Trial:
 
     def _closes(self, table: pd.DataFrame) -> pd.DatetimeIndex:
         times = pd.DatetimeIndex(table.index)
-        return clock.closing(times, self.bar, self.settings.get("data.stamp", "start"))
+        made_here = self.settings.get("data.bar") and self.bar > clock.DAY  # dated by their start
+        stamp = "start" if made_here else self.settings.get("data.stamp", "start")
+        return clock.closing(times, self.bar, stamp)
 
     def _table(self, path: Path) -> pd.DataFrame:
         table = _read(path)
