@@ -17,6 +17,14 @@ class OptionError(UserError):
         return f"{self.option}{self.problem}"
 
 
+class DamagedFile(UserError):
+    """A file that we wrote can no longer be read."""
+
+    def __str__(self) -> str:
+        path, reason = self.args
+        return f"{path} is damaged ({' '.join(reason.split())}). Restore it from a copy."
+
+
 class Stopped(KeyboardInterrupt):
     """Ctrl-C or SIGTERM ended a run. The message says how to go on."""
 

@@ -1,6 +1,7 @@
 """Our market as a gymnasium env. Importing this registers `trl_trading/Trading-v0`."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import gymnasium
@@ -14,18 +15,18 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase, Transform
 
 from trl_trading import keys
-from trl_trading.app.assembly import auditing, parts, sources
+from trl_trading.app.assembly import parts, sources
 from trl_trading.app.config import scope
 from trl_trading.app.config.compose import Config, compose
 from trl_trading.app.config.overrides import key_of
-from trl_trading.app.stored import folders
-from trl_trading.app.work import backtesting
+from trl_trading.app.work import backtesting, review
 from trl_trading.data import Bars
 from trl_trading.envs.wrapping import trading_env
 from trl_trading.errors import UserError
-from trl_trading.evaluation import Result, evaluate, result
+from trl_trading.evaluation import Result, evaluate
 from trl_trading.evaluation.sketch import Sketch
 from trl_trading.policies import Specs
+from trl_trading.stats.verdict import Caveats
 
 __all__ = ["TradingGym", "TradingVectorGym", "backtest"]
 
@@ -86,7 +87,7 @@ class _Accounts(_View):
         if render_mode not in (None, *_METADATA["render_modes"]):
             raise UserError(f"render_mode={render_mode!r} is not supported. Use 'rgb_array'.")
         config = _config(overrides, f"env.num_envs={count}")
-        super().__init__(_audited_env(config, split, bars, transforms))
+        super().__init__(_audited_env(config, split, bars, transforms)[0])
         self.step = self.env.reset()
         self.sketches = [Sketch(self.base.bars) for _ in range(count * bool(render_mode))]
 
@@ -203,25 +204,27 @@ def backtest(
         raise UserError("Give each override by itself, as in backtest(agent, *overrides).")
     out = [each for each in overrides if key_of(each) == "out"]
     config = _config([each for each in overrides if each not in out], *out)
-    folder = None if config.out is None else folders.choose(config.out, "", result.FILES)
-    view = _View(_audited_env(config, "test", bars, transforms))
-    outcome = evaluate(
-        lambda step: view.act(step, agent(view.observe(step)[0])),
-        view.env,
-        index=sources.make_index(config),
-    )
-    if folder is not None:
-        backtesting.write(outcome, folder, config, "Back-test")
+    with backtesting.optional_output(config) as folder:
+        env, warnings = _audited_env(config, "test", bars, transforms)
+        view = _View(env)
+        outcome = evaluate(
+            lambda step: view.act(step, agent(view.observe(step)[0])),
+            env,
+            index=sources.make_index(config),
+        )
+        outcome = replace(outcome, caveats=outcome.caveats | Caveats(tuple(warnings)))
+        if folder is not None:
+            backtesting.write(outcome, folder, config, "Back-test")
     return outcome
 
 
 def _audited_env(
     config: Config, split: str, bars: Data, transforms: Sequence[Transform]
-) -> EnvBase:
+) -> tuple[EnvBase, list[str]]:
+    """The env, and the audit's warnings."""
     panel = sources.make_bars(config, bars)
-    if config.audit:
-        auditing.before_training(config, panel, transforms)
-    return parts.make_env(config, split, bars=panel, transforms=transforms)
+    warnings = review.before_training(config, panel, transforms)
+    return parts.make_env(config, split, bars=panel, transforms=transforms), warnings
 
 
 def _config(overrides: Sequence[str], *own: str) -> Config:

@@ -1,13 +1,96 @@
-"""Writing files whole or not at all, and reading those that carry a format version."""
+"""The one way that files are written: locked, whole or not at all, and never over a user's own.
 
+It also reads those that carry a format version or a checksum.
+"""
+
+import hashlib
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import shutil
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
-from trl_trading.errors import UserError
+from filelock import FileLock, Timeout
+
+from trl_trading.errors import DamagedFile, UserError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_LOCK, _STAGING, _STAGED = ".lock", ".trl-staging", ".trl-staged"
+
+
+@contextmanager
+def locked(folder: Path, wait: bool = False) -> Iterator[None]:
+    """Make the folder, and be the one thread that writes it. The lock dies with the process.
+
+    A thread may take it again. A folder that was made for nothing is removed.
+    """
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder.resolve() / _LOCK, is_singleton=True)
+    try:
+        lock.acquire(blocking=wait)
+    except Timeout:
+        raise UserError(f"Another process is writing {folder}. Wait for it, or stop it.") from None
+    try:
+        yield
+    finally:
+        is_unused = is_new and folder.is_dir() and all(p.name == _LOCK for p in folder.iterdir())
+        lock.release()
+        if is_unused:
+            with suppress(OSError):
+                (folder / _LOCK).unlink(missing_ok=True)
+                folder.rmdir()
+
+
+@contextmanager
+def staging(folder: Path, own: Collection[str] = ()) -> Iterator[Path]:
+    """An empty folder to fill. Its content moves into `folder` once all of it is on the disk.
+
+    Args:
+        own: names in `folder` that we wrote earlier. They are replaced, and nothing else is.
+    """
+    with locked(folder):
+        finish_move(folder)
+        stage = folder / _STAGING
+        shutil.rmtree(stage, ignore_errors=True)
+        stage.mkdir()
+        try:
+            yield stage
+            names = sorted(entry.name for entry in stage.iterdir())
+            require_free(folder, [name for name in names if name not in own])
+            for file in filter(Path.is_file, stage.rglob("*")):
+                with file.open("r+b") as opened:
+                    os.fsync(opened.fileno())
+            stage.rename(folder / _STAGED)
+        finally:
+            shutil.rmtree(stage, ignore_errors=True)
+        for name in own:
+            if (folder / name).is_dir():
+                shutil.rmtree(folder / name)
+            elif name not in names:
+                (folder / name).unlink(missing_ok=True)
+        for name in names:
+            (folder / _STAGED / name).replace(folder / name)
+        (folder / _STAGED).rmdir()
+
+
+def finish_move(folder: Path) -> None:
+    """Complete a move out of `staging` that a kill has cut short. The caller holds the lock."""
+    if (staged := folder / _STAGED).is_dir():
+        for entry in staged.iterdir():
+            if not os.path.lexists(folder / entry.name):
+                entry.rename(folder / entry.name)
+        shutil.rmtree(staged)
+
+
+def require_free(folder: Path, names: Iterable[str]) -> None:
+    """Refuse a folder that already holds one of these names."""
+    if taken := [name for name in names if os.path.lexists(folder / name)]:
+        raise UserError(f"{folder} already holds {taken[0]}. Choose another out=, or move it away.")
 
 
 @contextmanager
@@ -37,15 +120,23 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     write_text(path, json.dumps(content, indent=2) + "\n")
 
 
-def read_json(path: Path, newest: int) -> dict[str, Any]:
-    """Read a file whose "format" is at most `newest`."""
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Name `path` as damaged if reading it, or making sense of its content, fails."""
     try:
-        content = json.loads(path.read_text(encoding="utf-8"))
-        version = int(content["format"])
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is damaged ({error!r}). Restore it from a copy.") from error
-    check_format(path, version, newest)
-    return dict(content)
+        yield
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).strip()
+        raise DamagedFile(path, reason) from error
+
+
+def read_json(path: Path, newest: int | None, required: Iterable[str] = ()) -> dict[str, Any]:
+    """Read an object with the `required` keys and, unless None, a "format" of at most `newest`."""
+    with reading(path):
+        content = dict(json.loads(path.read_text(encoding="utf-8")))
+        if newest is not None:
+            check_format(path, int(content["format"]), newest)
+        return content | {key: content[key] for key in required}
 
 
 def check_format(path: Path, version: int, newest: int) -> None:
@@ -54,3 +145,33 @@ def check_format(path: Path, version: int, newest: int) -> None:
             f"{path} has format {version}, but this release of trl-trading knows formats up to "
             f"{newest}. Upgrade trl-trading."
         )
+
+
+def pack_tensors(tensors: Mapping[str, "Tensor"]) -> bytes:
+    """The tensors in the safetensors format, with a checksum in its metadata."""
+    from safetensors.torch import save
+
+    plain = {key: value.detach().cpu().clone().contiguous() for key, value in tensors.items()}
+    return save(plain, {"sha256": hashlib.sha256(_split(save(plain))[1]).hexdigest()})
+
+
+def unpack_tensors(content: bytes, path: Path) -> dict[str, "Tensor"]:
+    """The tensors of the file at `path`. One that was stored without a checksum still opens."""
+    from safetensors import SafetensorError
+    from safetensors.torch import load
+
+    try:
+        tensors = load(content)
+    except SafetensorError as error:
+        raise DamagedFile(path, str(error)) from error
+    header, data = _split(content)
+    stored = header.get("__metadata__", {}).get("sha256")
+    if stored not in (None, hashlib.sha256(data).hexdigest()):
+        raise DamagedFile(path, "its content does not match its checksum")
+    return tensors
+
+
+def _split(content: bytes) -> tuple[dict[str, Any], bytes]:
+    """The header of a safetensors file, and its data."""
+    end = 8 + int.from_bytes(content[:8], "little")
+    return json.loads(content[8:end]), content[end:]

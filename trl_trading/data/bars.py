@@ -129,7 +129,8 @@ class Bars:
     def replace(self, **changes: Any) -> "Bars":
         """The same panel, but for the constructor arguments given."""
         kept = {n: getattr(self, n) for n in ("times", "assets", "stamp", "seed", "warnings")}
-        return Bars(**kept | {"fields": self._fields} | changes)
+        kept["fields"] = self._fields
+        return Bars(**kept | changes)
 
     def with_fields(self, fields: Mapping[str, np.ndarray]) -> "Bars":
         """The same panel with some fields replaced or added."""

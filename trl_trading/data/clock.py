@@ -38,7 +38,7 @@ def closing(times: pd.DatetimeIndex, size: pd.Timedelta, stamp: str) -> pd.Datet
         # A month's bar may be dated by its first trading day.
         starts_month = times.day.max() <= 7
         ends = times + (pd.offsets.MonthBegin if starts_month else _months)(months)
-    following = np.append(times[1:], ends[-1:]).astype(ends.dtype)
+    following = times[1:].append(ends[-1:])
     return pd.DatetimeIndex(np.minimum(ends, following), name=times.name)
 
 

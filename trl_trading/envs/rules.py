@@ -17,7 +17,6 @@ from trl_trading.errors import OptionError
 from trl_trading.ledger import Reason
 from trl_trading.options import ClockTime, Positive, Share, checked
 
-
 _REACHED = 1e-12  # equity that misses a threshold by this fraction of itself has reached it
 
 

@@ -1,7 +1,8 @@
 """The one trading env."""
 
-import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cached_property
 from typing import Any
 
@@ -14,19 +15,35 @@ from torchrl.envs import EnvBase
 from trl_trading import keys
 from trl_trading.data import Bars, Period, grid
 from trl_trading.envs.broker import Broker
+from trl_trading.envs.copying import deep_copy
 from trl_trading.envs.episodes import Episodes, Plan, RandomEpisodes
 from trl_trading.envs.journal import Journal
 from trl_trading.envs.market import Market
 from trl_trading.envs.rules import Rule
 from trl_trading.envs.schemes import ActionScheme, Weights
+from trl_trading.envs.seeding import warn_if_copied
 from trl_trading.envs.simulator import Simulator
 from trl_trading.envs.state import ORDER_KEYS, Orders, State, solvent
 from trl_trading.errors import OptionError, UserError
 from trl_trading.ledger import Fill
 from trl_trading.ledger.types import can_look, may_hold
+from trl_trading.limits import require_memory
 from trl_trading.options import Count, Duration, checked
 
 _PERIOD_NAMES = {"train": "training", "valid": "validation"}
+_BYTES_PER_POSITION = 200  # for the ledger's tensors during a step
+_opened: ContextVar[list["TradingEnv"] | None] = ContextVar("opened", default=None)
+
+
+@contextmanager
+def watching_resets() -> Iterator[list["TradingEnv"]]:
+    """Gives a list of every env that starts an episode in this context."""
+    found: list[TradingEnv] = []
+    token = _opened.set(found)
+    try:
+        yield found
+    finally:
+        _opened.reset(token)
 
 
 @checked
@@ -49,6 +66,7 @@ class TradingEnv(EnvBase):
     """
 
     batch_locked = True
+    _unused_scheme: ActionScheme
 
     def __init__(
         self,
@@ -66,10 +84,19 @@ class TradingEnv(EnvBase):
         record: bool = False,
         simulator: Simulator | None = None,
     ) -> None:
+        size = num_envs * (len(bars.assets) + 2) * _BYTES_PER_POSITION
+        require_memory(size, f"env.num_envs={num_envs}", "Lower it.")
         super().__init__(device=device, batch_size=[num_envs])
         self.bars = bars
-        self.period = period or Period.whole(bars)
-        self.scheme = copy.copy(scheme or Weights())
+        self.period = period = period or Period.whole(bars)
+        if not 0 <= period.start <= period.stop <= len(bars):
+            raise UserError(
+                f"The period {period.name!r} has the rows from {period.start} to {period.stop}, "
+                f"but there are {len(bars)} bars. Make it with split(bars) or Period.whole(bars)."
+            )
+        # Each env has its own copy, so that what a scheme remembers stays in one env.
+        self.__dict__["_unused_scheme"] = deep_copy(scheme or Weights())
+        self.scheme = deep_copy(self._unused_scheme)
         self.broker = broker or Broker()
         self.rules = tuple(rules)
         self.episodes = episodes or RandomEpisodes()
@@ -91,6 +118,8 @@ class TradingEnv(EnvBase):
         self.brackets = self.scheme.brackets  # a transform that places stops switches this on
         self.carries_over = False  # a reset then observes the accounts as they are
         self._history = (0, "")
+        self.has_traded = False
+        self._seed, self._is_reseeded = seed, False
         self._generator = torch.Generator().manual_seed(seed)
         self._state: State | None = None
         self._bars_left = 0
@@ -100,12 +129,15 @@ class TradingEnv(EnvBase):
 
     def replace(self, **changes: Any) -> "TradingEnv":
         """A new env like this one, but for the constructor arguments given."""
-        names = "bars period scheme broker rules episodes num_envs device record"
+        names = "bars period broker rules episodes num_envs device record"
         arguments = {name: getattr(self, name) for name in names.split()}
-        arguments["decide_every"] = self._every
+        arguments |= {"decide_every": self._every, "scheme": self._unused_scheme}
         if not changes.keys() & {"bars", "scheme", "broker", "rules", "device"}:
             arguments["simulator"] = self._simulator
-        return TradingEnv(**arguments | changes)
+        arguments["seed"] = self._seed
+        env = TradingEnv(**arguments | changes)
+        env._is_reseeded = "seed" in changes
+        return env
 
     @property
     def is_fused(self) -> bool:
@@ -201,8 +233,13 @@ class TradingEnv(EnvBase):
             self.path.append(state)
             orders = None
         # Not by assignment, which on a module takes as long as the ledger.
-        self.__dict__.update(_state=state, _bars_left=self._bars_left - bars)
+        self.__dict__.update(_state=state, _bars_left=self._bars_left - bars, has_traded=True)
         return state
+
+    def exit_at(self, where: Tensor, price: Tensor) -> None:
+        """Amend the recorded bar that has just closed: the positions `where` left at `price`."""
+        assert self.journal is not None
+        self._state = self._simulator.exit_at(self.state, where, price, self.journal)
 
     def __getstate__(self) -> dict[str, Any]:
         # As it is, the generator would go to a worker as shared memory that nothing keeps alive.
@@ -241,6 +278,10 @@ class TradingEnv(EnvBase):
     def _open(self, chosen: Tensor | None) -> Tensor:
         """Start new episodes for the chosen accounts, or for all. Returns which, as `[B, 1]`."""
         plan = self.plan
+        if (watcher := _opened.get()) is not None:
+            watcher.append(self)
+        if plan.random and self._state is None and not self._is_reseeded:
+            warn_if_copied(self._seed)
         if plan.random:
             picks = torch.randint(len(plan.starts), self.batch_size, generator=self._generator)
         else:
@@ -257,6 +298,7 @@ class TradingEnv(EnvBase):
     def _set_seed(self, seed: int | None) -> None:
         if seed is not None:
             self._generator.manual_seed(seed)
+            self._seed, self._is_reseeded = seed, True
 
     def _observe(self, entries: dict[str, Tensor]) -> TensorDict:
         state = self.state

@@ -7,14 +7,19 @@ import pandas as pd
 from torchrl.envs import EnvBase
 
 from trl_trading import stats
-from trl_trading.data import Bars, Period
+from trl_trading.data import Bars, Period, clock
 from trl_trading.envs import Pieces, TradingEnv, derive
 from trl_trading.envs.journal import Track
 from trl_trading.envs.wrapping import trading_env
-from trl_trading.evaluation import rivals
+from trl_trading.evaluation import caveats, rivals
 from trl_trading.evaluation.result import AGENT, MARKET, Result, cash_returns, excess_returns
-from trl_trading.evaluation.rollout import Agent, play
+from trl_trading.evaluation.rollout import play
 from trl_trading.evaluation.stress import stress_of
+from trl_trading.policies.inference import Agent, Deterministic
+from trl_trading.policies.record import TrainingRecord
+from trl_trading.stats.benchmarks import whole_market
+from trl_trading.stats.metrics import FLAT
+from trl_trading.stats.verdict import Caveats
 
 
 def evaluate(
@@ -28,6 +33,7 @@ def evaluate(
     """Back-test `agent` on `period`, by default `env`'s own, with its account and transforms.
 
     `agent` is a policy, or any function that writes the action into a TensorDict and returns it.
+    On bars that it was trained or chosen on, the verdict is "no_evidence" and says why.
 
     Args:
         index: the prices of one more baseline.
@@ -35,23 +41,32 @@ def evaluate(
     """
     period = period or trading_env(env).period
     single = derive(env, period=period, episodes=Pieces(), num_envs=1, record=True)
-    for _ in play(single, agent):
+    acting, base = Deterministic(agent), trading_env(single)
+    for _ in play(single, acting):
         pass
-    return result_of(trading_env(single), index=index, judged=judged)
+    result = result_of(base, acting.record or TrainingRecord(), index, judged)
+    return replace(result, caveats=caveats.of_agent(acting, env, base) | result.caveats)
 
 
-def result_of(env: TradingEnv, *, index: Bars | None = None, judged: bool = True) -> Result:
-    """The result of the episode that `env` has just recorded."""
+def result_of(
+    env: TradingEnv, record: TrainingRecord, index: Bars | None = None, judged: bool = True
+) -> Result:
+    """The result of the episode that `env` has just recorded, for a policy with this `record`."""
     assert env.journal is not None
-    return result_from(env, env.journal.track(), env.journal.positions(), index, judged)
+    return result_from(env, env.journal.track(), env.journal.positions(), record, index, judged)
 
 
 def result_from(
-    env: TradingEnv, own: Track, positions: np.ndarray, index: Bars | None, judged: bool = True
+    env: TradingEnv,
+    own: Track,
+    positions: np.ndarray,
+    record: TrainingRecord,
+    index: Bars | None,
+    judged: bool = True,
 ) -> Result:
     """The result of an account in `env` that held these `[bar, asset]` units."""
     copies = rivals.Copies(env, own, positions) if judged and len(positions) > 1 else None
-    tracks = {AGENT: own} | rivals.run_rivals(env, own.rows, copies)
+    tracks = {AGENT: own} | rivals.run_beside(env, own.rows, copies)
     if index is not None:
         tracks[rivals.INDEX] = rivals.run_index(env, own, index)
     times, assets = env.bars.times[own.rows], list(env.bars.assets)
@@ -72,10 +87,14 @@ def result_from(
     filled = own.orders["quantity"] != 0
     trades = own.orders.loc[filled, ["time", "asset", "quantity", "price", "cost", "reason"]]
     unfilled = own.orders.loc[~filled, ["time", "asset", "ordered", "reason"]]
-    excess = excess_returns(equity, weights, env.broker.cash_rate, env.broker.loan_rate)
+    benchmarks = _benchmarks(env, own.rows)
+    excess = excess_returns(equity, benchmarks, weights, env.broker.cash_rate, env.broker.loan_rate)
+    alpha = 0.0
     if pd.notna(plain := metrics["alpha"][AGENT]):  # its copies have the same cheap loans
-        edge = stats.regress(*excess.to_numpy().T)[0] * env.bars.bars_per_year
+        alpha = stats.regress(excess[AGENT].to_numpy(), excess[MARKET].to_numpy())[0]
+        edge = alpha * env.bars.bars_per_year
         metrics.loc[metrics.index.isin([AGENT, *rivals.Copies.names]), "alpha"] += edge - plain
+    doubts = caveats.of_market(env, own, weights, alpha) if judged else Caveats()
     result = Result(
         equity=equity,
         trades=trades.reset_index(drop=True),
@@ -83,11 +102,28 @@ def result_from(
         weights=weights,
         metrics=metrics.loc[shown],
         bars_per_year=env.bars.bars_per_year,
+        benchmarks=benchmarks,
         excess=excess,
+        caveats=caveats.of_record(record, env.bars, own.rows.start) | doubts,
         prices=env.bars["close"].iloc[own.rows],
         judged=judged,
     )
     return replace(result, stress=stress_of(env, own, result, metrics)) if copies else result
+
+
+def _benchmarks(env: TradingEnv, rows: slice) -> pd.DataFrame:
+    """The whole market from close to close. It pays funding and haircuts, but no trading costs."""
+    market, times = env.market, env.bars.times[rows]
+    values, listed = market.close[rows].numpy(force=True), market.listed[rows]
+    gone = np.zeros_like(listed)
+    if market.delisted is not None:
+        gone = market.delisted[rows].numpy(force=True)
+    kept = 1 - env.broker.delist_haircut * (gone[1:] & ~gone[:-1])
+    if market.funding is not None:
+        paid = market.funding[rows][:-1].numpy(force=True) * clock.years_between(times)[:, None]
+        kept = kept * np.exp(-paid * ~gone[:-1])
+    values = values * np.vstack([np.ones_like(values[:1]), kept.clip(min=FLAT).cumprod(0)])
+    return whole_market(pd.DataFrame(values, times), listed & ~gone)
 
 
 def _figures(

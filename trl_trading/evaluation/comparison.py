@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 
 import numpy as np
 import pandas as pd
 
 from trl_trading import stats
-from trl_trading.evaluation.result import AGENT, MARKET
+from trl_trading.evaluation.result import AGENT, MARKET, verdict_on
 from trl_trading.stats import selection
-from trl_trading.stats.judging import judge
-from trl_trading.stats.verdict import Verdict
+from trl_trading.stats.verdict import Caveats, Verdict
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Comparison:
 def compare(
     configs: Mapping[str, Sequence[str]],
     valid: Mapping[str, pd.DataFrame],
-    test: Callable[[str], pd.DataFrame],
+    test: Callable[[str], tuple[pd.DataFrame, Caveats]],
     bars_per_year: float,
     failed: int = 0,
 ) -> Comparison:
@@ -45,7 +46,7 @@ def compare(
     Args:
         configs: the names of each one's runs.
         valid: each run's `Result.excess` in the validation period.
-        test: gives that of the test period. It is asked only for the runs of the pick.
+        test: gives that of the test period, and its caveats. It is asked only for the pick's runs.
         failed: runs that left no result, but count as trials.
     """
 
@@ -62,10 +63,11 @@ def compare(
     luck = selection.best_by_luck(trials, float(np.var(runs["sharpe"], ddof=int(len(runs) > 1))))
     best = valid[runs["run"][0]][AGENT].to_numpy()
     picked = {run: test(run) for run in runs["run"][runs["rank"] == 1]}
-    own, market = np.mean([excess.to_numpy() for excess in picked.values()], 0).T
+    mean = pd.concat(excess for excess, _ in picked.values()).groupby(level=0).mean()
+    caveats = reduce(or_, (each for _, each in picked.values()))
     seeds = {
         run: {"sharpe": sharpe(excess), "edge": _edges(excess).mean() * bars_per_year}
-        for run, excess in picked.items()
+        for run, (excess, _) in picked.items()
     }
     return Comparison(
         runs=runs,
@@ -75,7 +77,7 @@ def compare(
         deflated_sharpe=selection.probabilistic_sharpe(best, luck / bars_per_year**0.5),
         spa_p_value=selection.superior_ability(np.stack([*map(_edges, valid.values())], 1)),
         overfitting=selection.overfitting(np.stack([each[AGENT] for each in valid.values()], 1)),
-        verdict=judge(own, market, bars_per_year),
+        verdict=verdict_on(mean, bars_per_year, caveats),
     )
 
 

@@ -8,7 +8,7 @@ from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from trl_trading import keys
 from trl_trading.envs.wrapping import rewrap
-from trl_trading.evaluation.rollout import Agent
+from trl_trading.policies.inference import Agent, Deterministic
 
 _MOST_STEPS = 10_000  # for envs with no time limit of their own
 
@@ -30,7 +30,7 @@ class EpisodeReturn:
 
     @torch.no_grad()
     def __call__(self, policy: Agent) -> dict[str, float]:
-        env = rewrap(self._training, self._base)
+        env, policy = rewrap(self._training, self._base).eval(), Deterministic(policy)
         with torch.random.fork_rng([]), set_exploration_type(ExplorationType.DETERMINISTIC):
             env.set_seed(self._seed)
             step = env.reset()

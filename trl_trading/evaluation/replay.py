@@ -13,6 +13,7 @@ from trl_trading.errors import UserError
 from trl_trading.evaluation.backtest import result_of
 from trl_trading.evaluation.result import Result
 from trl_trading.evaluation.rollout import play
+from trl_trading.policies.record import TrainingRecord
 
 
 def replay(actions: str | Path, env: EnvBase, index: Bars | None = None) -> Result:
@@ -32,4 +33,4 @@ def replay(actions: str | Path, env: EnvBase, index: Bars | None = None) -> Resu
         )
     for _ in play(single, agent):
         pass
-    return result_of(base, index=index)
+    return result_of(base, TrainingRecord(), index)

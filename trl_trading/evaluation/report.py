@@ -23,6 +23,7 @@ h1 { font-size: 1.5rem; } h2 { margin: 2.5rem 0 .5rem; font-size: 1.2rem; }
 .verdict { border-left: .4rem solid #7a7f87; background: #f4f5f7; padding: .8rem 1rem;
   font-size: 1.1rem; }
 .edge { border-color: #1a8754; } .worse { border-color: #c0392b; }
+.warning { border-left: .4rem solid #d98e04; background: #fff6e0; padding: .6rem 1rem; }
 .wide, pre { overflow-x: auto; margin: 1rem 0; } pre { background: #f4f5f7; padding: 1rem; }
 table { border-collapse: collapse; width: 100%; font-size: .88rem; overflow-wrap: normal;
   font-variant-numeric: tabular-nums; }
@@ -54,6 +55,8 @@ class Report:
     def verdict(self, verdict: Verdict) -> None:
         head, colon, rest = map(escape, verdict.sentence.partition(":"))
         self._body.append(f'<p class="verdict {verdict.verdict}"><b>{head}{colon}</b>{rest}</p>')
+        for warning in verdict.warnings:
+            self._body.append(f'<p class="warning"><b>Warning:</b> {escape(warning)}</p>')
 
     def result(
         self,
@@ -105,8 +108,7 @@ class Report:
         for part, caption in ("by_year", "By year:"), ("by_volatility", regimes):
             if rows := result.stress[part]:
                 self.text(caption)
-                table = pd.DataFrame.from_dict(rows, orient="index", dtype=float)
-                self.table(summary.formatted(table, summary.BY_PART))
+                self.table(summary.by_part(result, rows))
 
     def write(self, path: Path, reproduce: Mapping[str, str]) -> None:
         """End with what is needed to reproduce it, as texts by heading."""

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,15 +11,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from trl_trading import stats
+from trl_trading import stats, storage
 from trl_trading.data import clock
 from trl_trading.errors import UserError
-from trl_trading.stats.verdict import Verdict
+from trl_trading.stats.metrics import FEWEST_YEARS
+from trl_trading.stats.verdict import Caveats, Verdict
 
 AGENT, MARKET = "agent", "buy_and_hold"
 FILES = (
-    *("equity.csv", "trades.csv", "unfilled.csv", "weights.csv"),
-    *("metrics.json", "verdict.json", "stress.json"),
+    *("equity.csv", "trades.csv", "unfilled.csv", "weights.csv", "benchmarks.csv"),
+    *("metrics.json", "verdict.json", "stress.json", "report.html"),
 )
 
 
@@ -32,11 +34,12 @@ class Result:
         unfilled: its orders of which nothing filled: `time`, `asset`, `ordered` and `reason`.
         weights: its positions at each close, as fractions of equity.
         metrics: a row for the agent and for each baseline; NaN where a figure is undefined.
+        benchmarks: the value of 1 in each way to hold the whole market at no cost.
         excess: what the edge is measured on; see `excess_returns`.
+        caveats: what the policy has seen, and every warning about the result.
         prices: each asset's closes.
         judged: false for a period that the agent was chosen on, which can have no verdict.
         stress: the content of `stress.json`; None for such a period, or for a single bar.
-        seen_until: where the bars end that the agent learnt from, if that is after the start.
     """
 
     equity: pd.DataFrame
@@ -45,26 +48,27 @@ class Result:
     weights: pd.DataFrame
     metrics: pd.DataFrame
     bars_per_year: float
+    benchmarks: pd.DataFrame
     excess: pd.DataFrame
+    caveats: Caveats
     prices: pd.DataFrame
     judged: bool
     stress: dict[str, Any] | None = None
-    seen_until: str | None = None
 
     @cached_property
     def verdict(self) -> Verdict:
-        from trl_trading.stats.judging import judge  # slow to import
-
         if not self.judged:
             raise UserError("The policy was chosen on this period. Judge it on the test period.")
-        if self.seen_until is not None:
-            return Verdict(
-                "no_evidence",
-                "No evidence of an edge: the policy was trained and chosen on bars before "
-                f"{self.seen_until}, so this is not out of sample. Judge it from then on.",
-            )
-        own, market = (self.excess[name].to_numpy() for name in (AGENT, MARKET))
-        return judge(own, market, self.bars_per_year)
+        return verdict_on(self.excess, self.bars_per_year, self.caveats)
+
+    @property
+    def years(self) -> float:
+        return len(self.excess) / self.bars_per_year
+
+    @property
+    def is_short(self) -> bool:
+        """Whether a yearly figure for its return would mislead."""
+        return self.years < FEWEST_YEARS
 
     def metrics_json(self) -> dict[str, Any]:
         figures = {
@@ -76,11 +80,17 @@ class Result:
         return {"bars_per_year": rate, **figures}
 
     def save(self, folder: str | Path) -> None:
-        """Write the result folder."""
+        """Write the result folder, whole or not at all. Only an earlier result is replaced."""
         folder = Path(folder)
-        folder.mkdir(parents=True, exist_ok=True)
+        with storage.locked(folder), storage.staging(folder, own_files(folder)) as stage:
+            self.write(stage)
+
+    def write(self, folder: Path) -> None:
+        """Write its files into a folder from `storage.staging`."""
         self.equity.to_csv(folder / "equity.csv")
-        self.weights.rename(columns=as_text).to_csv(folder / "weights.csv", float_format="%.6g")
+        self.benchmarks.to_csv(folder / "benchmarks.csv")
+        weights = self.weights.rename(columns={"time": "'time"}).rename(columns=as_text)
+        weights.to_csv(folder / "weights.csv", float_format="%.6g")
         for name, table in ("trades", self.trades), ("unfilled", self.unfilled):
             safe = table.assign(asset=table["asset"].map(as_text))
             safe.to_csv(folder / f"{name}.csv", index=False)
@@ -92,8 +102,26 @@ class Result:
             (folder / f"{name}.json").write_text(text + "\n")
 
 
+def own_files(folder: Path) -> Sequence[str]:
+    """The files of the result that `folder` holds, which a newer one may replace."""
+    try:
+        storage.read_json(folder / "metrics.json", None, ("bars_per_year", AGENT, MARKET))
+    except UserError:
+        return ()
+    # A run's report is about more than its result, and any other may be the user's.
+    return [name for name in FILES if name != "report.html"]
+
+
+def verdict_on(excess: pd.DataFrame, bars_per_year: float, caveats: Caveats) -> Verdict:
+    """The verdict on a table from `excess_returns`."""
+    from trl_trading.stats.judging import judge  # slow to import
+
+    own, market, *benchmarks = excess.to_numpy().T
+    return caveats.on(judge(own, market, bars_per_year, benchmarks))
+
+
 def verdict(result: Result) -> Verdict:
-    """Whether a back-test shows skill or luck. Printed, it is one sentence."""
+    """Whether a back-test shows skill or luck. Printed, it is a sentence and any warnings."""
     if not isinstance(result, Result):
         raise UserError("verdict takes a result. Write tt.verdict(tt.backtest(run)).")
     return result.verdict
@@ -104,18 +132,23 @@ def cash_returns(times: pd.Index, rate: float) -> np.ndarray:
 
 
 def excess_returns(
-    equity: pd.DataFrame, weights: pd.DataFrame, cash_rate: float, loan_rate: float
+    equity: pd.DataFrame,
+    benchmarks: pd.DataFrame,
+    weights: pd.DataFrame,
+    cash_rate: float,
+    loan_rate: float,
 ) -> pd.DataFrame:
-    """The per-bar returns of the agent and of buy-and-hold above the cash rate.
+    """The per-bar returns above the cash rate of the agent, buy-and-hold and the benchmarks.
 
     A loan counts as costing at least that rate, or leverage alone would look like an edge.
     """
     interest = cash_returns(equity.index, cash_rate)
-    own, market = stats.simple_returns(equity[[AGENT, MARKET]].to_numpy().T) - interest
+    values = equity[[AGENT, MARKET]].join(benchmarks)
+    excess = stats.simple_returns(values.to_numpy().T) - interest
     loan = (weights.clip(lower=0).to_numpy().sum(1) - 1).clip(min=0)
     subsidy = (interest - cash_returns(equity.index, loan_rate)).clip(min=0)
-    own = own - np.maximum(loan[:-1], loan[1:]) * subsidy
-    return pd.DataFrame({AGENT: own, MARKET: market}, equity.index[1:])
+    excess[0] -= np.maximum(loan[:-1], loan[1:]) * subsidy
+    return pd.DataFrame(excess.T, equity.index[1:], values.columns)
 
 
 def as_text(name: str) -> str:

@@ -1,28 +1,32 @@
 """The accounts that run beside the agent's, in the same env and at the same costs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import torch
 
 from trl_trading.data import Bars, Period
 from trl_trading.envs import Broker, Orders, TradingEnv, Weights
 from trl_trading.envs.episodes import Onward
 from trl_trading.envs.journal import Track
+from trl_trading.envs.rules import Rule
 from trl_trading.errors import UserError
 from trl_trading.evaluation.baselines import BASELINES, Baseline
 from trl_trading.ledger import Reason
 
 LATE, INDEX = "late", "index"
 RANDOM = [f"random_{number}" for number in range(19)]
+_FORCED = [each.name.lower() for each in Reason if each >= Reason.STOP_LOSS]
 
 
 class Copies:
     """Accounts that repeat the agent's trades: a bar later, or at random times in other assets.
 
     The random ones keep the agent's sizes and how long it holds them, and so its turnover and
-    its exposure. They lose its timing and its choice of assets.
+    its exposure. They lose its timing and its choice of assets. Only decisions are moved: an exit
+    that a rule or a stop forces is not delayed.
     """
 
     names = (LATE, *RANDOM)
@@ -34,6 +38,7 @@ class Copies:
         # Each step's target, as the agent sized it, and whether it traded for it.
         self._targets = positions[1:] * close[:-1] / solvent
         self._traded = positions[1:] != positions[:-1]
+        self.exits = _forced_exits(env, track, positions)
         rng = np.random.default_rng(0)
         self._shifts = rng.integers(steps // 10 + 1, max(steps - steps // 10, 2), len(RANDOM))
         # An asset can stand in only for one that has a price on the same bars.
@@ -51,16 +56,39 @@ class Copies:
         return targets, trades
 
 
+def _forced_exits(env: TradingEnv, track: Track, positions: np.ndarray) -> dict[int, np.ndarray]:
+    """By step, the `[asset]` prices at which the agent was forced out; NaN for the others."""
+    orders = track.orders[track.orders["reason"].isin(_FORCED) & (track.orders["quantity"] != 0)]
+    columns = pd.Index(env.bars.assets).get_indexer(pd.Index(orders["asset"]))
+    exits: dict[int, np.ndarray] = {}
+    for step, column, price in zip(
+        orders["step"].astype(int), columns, orders["price"], strict=True
+    ):
+        if positions[step + 1, column] == 0:
+            prices = exits.setdefault(step, np.full(positions.shape[1], np.nan))
+            prices[column] = price * env.market.multiplier[column]
+    return exits
+
+
+def run_beside(env: TradingEnv, rows: slice, copies: Copies | None) -> dict[str, Track]:
+    """The baselines and the copies. Only the copies obey the agent's scheduled rules."""
+    rules = [rule for rule in env.rules if type(rule).schedule is not Rule.schedule]
+    if copies is None or not rules:
+        return run_rivals(env, rows, copies)
+    return run_rivals(env, rows, None) | run_rivals(env, rows, copies, {}, rules)
+
+
 def run_rivals(
     agent_env: TradingEnv,
     rows: slice,
     copies: Copies | None,
     baselines: Mapping[str, Baseline] = BASELINES,
+    rules: Sequence[Rule] = (),
 ) -> dict[str, Track]:
     """One batch, with an account for each baseline and each copy.
 
-    The agent's risk rules and no-trade band are part of its strategy, so they are left out. An
-    order that lapses in a gap, or that the volume cap cuts, is placed again until it is done.
+    The agent's no-trade band is part of its strategy, so it is left out. An order that lapses in
+    a gap, or that the volume cap cuts, is placed again until it is done.
     """
     names, broker = [*baselines, *(copies.names if copies else ())], agent_env.broker
     lot = broker.lot_size or (1.0 if agent_env.scheme.whole_shares else None)
@@ -68,7 +96,7 @@ def run_rivals(
         period=replace(agent_env.period, start=rows.start, stop=rows.stop),
         scheme=Weights(),
         broker=replace(broker, lot_size=lot, no_trade_band=0.0),
-        rules=(),
+        rules=rules,
         episodes=Onward(),
         num_envs=len(names),
         decide_every=1,
@@ -77,26 +105,34 @@ def run_rivals(
     env.reset()
     journal, market = env.journal, env.market
     assert journal is not None
-    due = np.stack([each.schedule(env.bars) for each in baselines.values()], 1)
-    due[rows.start] = True
+    due = [each.schedule(env.bars) for each in baselines.values()]
+    late = len(baselines)  # the first of the copies
     wanted = torch.zeros_like(env.state.position)  # values to hold
     pending = wanted.bool()  # and which of them are still to be reached
     for row in range(rows.start, rows.stop - 1):
         state, weights, acts = env.state, np.zeros(wanted.shape), np.zeros(wanted.shape, dtype=bool)
         for index, baseline in enumerate(baselines.values()):
-            if due[row, index]:
+            if due[index][row] or row == rows.start:
                 weights[index], acts[index] = baseline.weights(env, row), True
         if copies is not None:
-            weights[len(baselines) :], acts[len(baselines) :] = copies.at(row - rows.start)
-        if not (acts.any() or pending.any()):
+            weights[late:], acts[late:] = copies.at(row - rows.start)
+        if rules:  # a random account buys back what a rule has closed
+            pending[late + 1 :] |= ((state.position == 0) & (wanted != 0))[late + 1 :]
+        if acts.any() or pending.any():
+            chosen = market.tensor(acts & market.listed[row])
+            wanted = torch.where(chosen, market.tensor(weights) * state.equity, wanted)
+            pending = pending | chosen
+            env.trade(Orders((wanted / state.price - state.position) * pending))
+            reasons = journal.last_reasons
+            cut = (reasons == Reason.VOLUME) | (reasons == Reason.NO_PRICE)
+            pending = pending & (cut | ~state.tradable)
+        else:
             env.trade(None)
-            continue
-        chosen = market.tensor(acts & market.listed[row])
-        wanted = torch.where(chosen, market.tensor(weights) * state.equity, wanted)
-        pending = pending | chosen
-        env.trade(Orders((wanted / state.price - state.position) * pending))
-        cut = (journal.last_reasons == Reason.VOLUME) | (journal.last_reasons == Reason.NO_PRICE)
-        pending = pending & (cut | ~state.tradable)
+        if copies is not None and (prices := copies.exits.get(row - rows.start)) is not None:
+            forced = torch.zeros_like(pending)
+            forced[late] = market.tensor(~np.isnan(prices))
+            env.exit_at(forced, torch.where(forced, market.tensor(prices), env.state.price))
+            pending = pending & ~forced
     return {name: journal.track(index) for index, name in enumerate(names)}
 
 

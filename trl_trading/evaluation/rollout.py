@@ -1,7 +1,7 @@
 """Running a policy deterministically to the end of its episodes."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from tensordict import TensorDictBase
@@ -10,14 +10,16 @@ from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 from trl_trading import keys
 from trl_trading.envs.finite import check_finite
 from trl_trading.envs.wrapping import trading_env
+from trl_trading.policies.inference import Agent, Deterministic
 
-Agent = Callable[[TensorDictBase], TensorDictBase]
+__all__ = ["Agent", "play"]
 
 
 def play(env: EnvBase, agent: Agent, bars: int | None = None) -> Iterator[TensorDictBase]:
     """Each step of an episode, or of its first `bars`. An account that ends stays in, in cash."""
     base = trading_env(env)
-    step = env.reset()
+    agent = agent if isinstance(agent, Deterministic) else Deterministic(agent)
+    step = env.eval().reset()
     for _ in range(math.ceil((base.plan.length if bars is None else bars) / base.decide_every)):
         with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
             step = env.step(agent(step))

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from trl_trading.evaluation.result import AGENT, MARKET, Result
-from trl_trading.stats.metrics import FEWEST_RETURNS
+from trl_trading.stats.metrics import FEWEST_RETURNS, FEWEST_YEARS
 
 MAIN = {
     "total_return": ("Total return", "{:+z,.1%}"),
@@ -35,6 +35,7 @@ BY_PART = {
     MARKET: ("Buy-and-hold", "{:+z,.1%}"),
     "edge": ("Edge a year", "{:+z,.1%}"),
 }
+_YEARLY_RETURNS = ("annual_return", "alpha", "calmar")
 
 
 def show(value: float | None, style: str) -> str:
@@ -42,7 +43,14 @@ def show(value: float | None, style: str) -> str:
         return "n/a"
     if abs(value) >= (1e4 if "%" in style else 1e9):
         return f"{value:.1e}{'x' * ('%' in style)}"
+    if style.endswith(".1%}") and 1e-6 <= abs(value) < 5e-4:  # which would be rounded to nothing
+        return f"{100 * value:{'+' if '+' in style else ''}.1g}%"
     return style.format(value)
+
+
+def fitting(columns: dict[str, tuple[str, str]], years: float) -> dict[str, tuple[str, str]]:
+    """`columns` for a period of so many years. A short one shows no return as a yearly figure."""
+    return {k: v for k, v in columns.items() if years >= FEWEST_YEARS or k not in _YEARLY_RETURNS}
 
 
 def formatted(table: pd.DataFrame, columns: dict[str, tuple[str, str]]) -> pd.DataFrame:
@@ -55,7 +63,14 @@ def figures(result: Result, columns: dict[str, tuple[str, str]] = MAIN) -> pd.Da
     table = result.metrics.copy()
     if stress := _stress_to_tell(result):
         table.loc["random (median)"] = pd.Series(stress["random"]["median"], dtype=float)
-    return formatted(table, columns)
+    return formatted(table, fitting(columns, result.years))
+
+
+def by_part(result: Result, parts: dict[str, dict[str, float | None]]) -> pd.DataFrame:
+    """A table of `stress.json`, such as that by year."""
+    table = pd.DataFrame.from_dict(parts, orient="index", dtype=float)
+    table["edge"] = table["edge"].where(table["bars"] >= FEWEST_YEARS * result.bars_per_year)
+    return formatted(table, {k: v for k, v in BY_PART.items() if table[k].notna().any()})
 
 
 def span(result: Result) -> str:
@@ -90,11 +105,12 @@ def stresses(result: Result) -> list[str]:
     if not (stress := _stress_to_tell(result)):
         return []
     edge, random = result.metrics["alpha"][AGENT], stress["random"]
-    now, late = (show(v, "{:+z,.1%}") for v in (edge, stress["edge_one_bar_later"]))
+    scale, unit = (result.years, "in all") if result.is_short else (1, "a year")
+    now, late = (show(v and v * scale, "{:+z,.1%}") for v in (edge, stress["edge_one_bar_later"]))
     said = [
         f"Its Sharpe ratio beats {random['beaten']} of {random['count']} random policies with "
         "about its turnover and exposure.",
-        f"Filled one bar later, the edge goes from {now} to {late} a year.",
+        f"Filled one bar later, the edge goes from {now} to {late} {unit}.",
     ]
     if random["median"]["turnover"] < 0.75 * result.metrics["turnover"][AGENT]:
         said = [

@@ -12,7 +12,8 @@ from trl_trading.data import Period
 from trl_trading.envs import Pieces
 from trl_trading.envs.wrapping import rewrap, trading_env
 from trl_trading.evaluation.rollout import Agent, play
-from trl_trading.transforms.rewards import growth
+from trl_trading.losses.pathwise import wants_excess_returns
+from trl_trading.transforms.rewards import excess_return, growth
 
 _DECISIONS_PER_PIECE = 126
 _MOST_PIECES = 512
@@ -38,16 +39,17 @@ class Validation:
         self._training, self._utility = env, utility
         self._base = base.replace(period=period, episodes=Pieces(pieces), num_envs=pieces)
         self._steps_per_year = base.bars.bars_per_year / base.decide_every
-        self._cash_return = (1 + base.broker.cash_rate) ** (1 / self._steps_per_year) - 1
 
     def __call__(self, policy: Agent) -> dict[str, float]:
-        rewards, returns = [], []
-        for step in play(rewrap(self._training, self._base), policy):
+        rewards, returns, excess = [], [], []
+        base = self._base.replace()  # so that nothing is remembered from the last time
+        for step in play(rewrap(self._training, base), policy):
             after = step.get("next")
             rewards.append(after.get(keys.REWARD) * ~step.get(keys.TERMINATED))
             returns.append(growth(step, after) - 1)
-        gains = torch.cat(returns, -1)
-        sharpe = stats.sharpe(gains.numpy(force=True) - self._cash_return, self._steps_per_year)
+            excess.append(excess_return(base.market, step, after))
+        gains = torch.cat(excess if wants_excess_returns(self._utility) else returns, -1)
+        sharpe = stats.sharpe(torch.cat(excess, -1).numpy(force=True), self._steps_per_year)
         return {
             "score": float(self._utility(torch.cat(rewards, -1), gains)),
             "reward": float(torch.cat(rewards, -1).mean()),

@@ -14,6 +14,7 @@ from trl_trading.errors import UserError
 from trl_trading.transforms import Columns, MarketFeature, Normalize
 
 log = logging.getLogger(__name__)
+_RECENT_BARS = 50_000  # five weeks of minutes
 
 
 def check_history(env: EnvBase, row: int, trained_from: pd.Timestamp) -> None:
@@ -36,15 +37,58 @@ def check_history(env: EnvBase, row: int, trained_from: pd.Timestamp) -> None:
         )
 
 
-def warn_if_stale(bars: Bars) -> None:
-    """Stale is older than a day, and half as old again as the longest recent gap."""
-    gap = pd.Timedelta(np.diff(bars.times[-1000:]).max()) if len(bars) > 1 else bars.bar_size
-    age = pd.Timestamp.now("UTC").tz_localize(None) - bars.closed_at[-1]
-    if age > max(1.5 * gap, clock.DAY):
+def warn_if_untimely(bars: Bars, now: pd.Timestamp, timezone: str | None) -> None:
+    """Say if the newest bar is unfinished or stale at `now`, in UTC.
+
+    Stale is half as old again as the longest recent gap, or when two newer bars are due at times
+    of the week that nearly always have one.
+    """
+    times, closed = bars.times[-_RECENT_BARS:], _closed_in_utc(bars, timezone)
+    gap = pd.Timedelta(np.diff(times[-1000:]).max()) if len(times) > 1 else bars.bar_size
+    age, newest = now - closed, bars.label(-1)
+    if age < pd.Timedelta(0):
         log.warning(
-            f"The data is stale: its newest bar, {bars.label(-1)}, is {age / clock.DAY:,.0f} days "
-            "old. Download newer bars."
+            f"The newest bar, {newest}, is unfinished: it closes in {_span(-age)}, so these orders "
+            "rest on a price that is not its close. Ask again after that, with the finished bar. "
+            "If the data's times are not in UTC, set data.timezone."
         )
+    elif age > 1.5 * gap or _missed_bars(times, bars.bar_size, age) >= 2:
+        log.warning(
+            f"The data is stale: its newest bar, {newest}, is {_span(age)} old. Download newer "
+            "bars."
+        )
+
+
+def _closed_in_utc(bars: Bars, timezone: str | None) -> pd.Timestamp:
+    """A day ends at midnight in a market that never closes, and at 16:00 local time in others."""
+    closed, recent = bars.closed_at[-1], bars.times[-_RECENT_BARS:]
+    if not clock.are_dates(recent) or (bars.bar_size == clock.DAY and 5 in recent.day_of_week):
+        return closed
+    day = pd.offsets.BDay().rollback(closed - clock.DAY)
+    return (
+        (day + pd.Timedelta(hours=16)).tz_localize(timezone or "America/New_York").tz_convert(None)
+    )
+
+
+def _missed_bars(times: pd.DatetimeIndex, size: pd.Timedelta, age: pd.Timedelta) -> int:
+    """How many later bars would have closed, going by the times of the week that have had one."""
+    week = 7 * clock.DAY
+    if size >= week:
+        return 0
+    # With under two weeks to go by, only an unbroken run of bars tells what is to come.
+    if (weeks := (times[-1] - times[0]) // week) < 2:
+        return age // size if times[-1] - times[0] == size * (len(times) - 1) else 0
+    weeks = min(weeks, 8)
+    ahead = ((times[times > times[-1] - weeks * week] - times[-1]) % week).value_counts()
+    usual = ahead.index[ahead >= 0.75 * weeks]
+    return int(((usual > pd.Timedelta(0)) & (usual <= age)).sum())
+
+
+def _span(time: pd.Timedelta) -> str:
+    for unit in ("days", "hours", "minutes"):
+        if (count := time / pd.Timedelta(1, unit)) >= 2:
+            return f"{count:,.0f} {unit}"
+    return f"{time.total_seconds():.0f} seconds"
 
 
 def warn_if_lapsed(env: EnvBase) -> None:

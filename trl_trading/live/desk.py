@@ -8,16 +8,18 @@ import pandas as pd
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
-from torchrl.envs import ExplorationType, Transform, TransformedEnv, set_exploration_type
+from torchrl.envs import Transform
 
 from trl_trading import keys
 from trl_trading.data.bars import ADJUSTMENT, Bars
+from trl_trading.envs.attributes import Attributes
 from trl_trading.envs.finite import check_finite
+from trl_trading.envs.lean import LeanEnv
 from trl_trading.envs.state import ORDER_KEYS, Orders, State
-from trl_trading.envs.wrapping import is_shipped, pipeline, trading_env
+from trl_trading.envs.wrapping import is_shipped, load_state, pipeline, trading_env
 from trl_trading.errors import UserError
-from trl_trading.evaluation.rollout import Agent
 from trl_trading.ledger import Reason
+from trl_trading.policies.inference import Agent, Deterministic
 
 
 @dataclass(frozen=True)
@@ -31,13 +33,19 @@ class Snapshot:
 class Desk:
     """Steps `env`, which has one account and records, as a back-test does.
 
+    The policy, the overlays and the scheme run once for each decision. Its orders are then shown,
+    stored and executed as they are.
+
     Attributes:
         step: the latest decision, with what the policy saw and what it remembers.
     """
 
-    def __init__(self, env: TransformedEnv, agent: Agent) -> None:
+    _decided: TensorDictBase  # `step` after the overlays and the scheme, with their orders
+
+    def __init__(self, env: LeanEnv, agent: Agent) -> None:
         self.env, self.base, self.agent = env, trading_env(env), agent
-        self.step: TensorDictBase = env.reset()
+        self._act, self._attributes = Deterministic(agent), Attributes(env)
+        self.step: TensorDictBase = env.eval().reset()
 
     def begin(self) -> None:
         """Make a new account's first decision."""
@@ -64,25 +72,33 @@ class Desk:
             state = _credited(state, self.base.market.tensor(owed))
         self.base.adopt(state)
         self.step = TensorDict(tensors["step"].to_dict(), [1], self.base.device)
-        self.step.update({keys.BAR: state.bar, keys.POSITION: state.position})
-        self.step.set(keys.EQUITY, state.equity)
+        books = {keys.BAR: state.bar, keys.POSITION: state.position, keys.EQUITY: state.equity}
+        self.step.update(books)
         for number, transform in self._remembering():
             if (memory := tensors.get(("transforms", number), None)) is not None:
-                transform.load_state_dict(memory.to_dict(), strict=False)
+                load_state(transform, memory.to_dict())
+        if (text := snapshot.tensors.get("attributes")) is not None:
+            self._attributes.loads(text.numpy().tobytes().decode())
+        if "decided" in tensors and not owed.any():
+            decided = TensorDict(tensors["decided"].to_dict(), [1], self.base.device)
+            self._decided = decided.update(books | {keys.ORDER: decided[keys.ORDER] / ratio})
+        else:  # it was stored without its orders, or they were sized on false prices
+            with torch.no_grad():
+                self._decided = self.env.decide(self.step)
 
-    def advance(self) -> Iterator[None]:
-        """Trade to the newest bar, pausing after each decision."""
+    def advance(self) -> Iterator[bool]:
+        """Trade to the newest bar. After each decision, it yields whether that is the last."""
         base, last = self.base, len(self.base.bars) - 1
         while (row := int(base.state.bar)) < last:
             with torch.no_grad():
-                done = self.env.step(self.step.copy())
+                done = self.env.execute(self.step, self._decided)
             check_finite(done.unsqueeze(1), self.env)
             if row + base.decide_every <= last:
                 step = self.env.step_mdp(done).exclude(*ORDER_KEYS)
                 # The data has ended, but the account has not.
                 going_on = {keys.TRUNCATED: torch.zeros_like(step[keys.DONE])}
                 self._decide(step.update(going_on | {keys.DONE: step[keys.TERMINATED]}))
-                yield
+                yield row + 2 * base.decide_every > last
 
     @property
     def decides(self) -> bool:
@@ -94,6 +110,8 @@ class Desk:
         parts = {
             "state": self.base.get_state()["accounts"],
             "step": self.step.to_dict(),
+            "decided": self._decided.to_dict(),
+            "attributes": torch.tensor([*self._attributes.dumps().encode()], dtype=torch.uint8),
             "transforms": {number: dict(each.state_dict()) for number, each in self._remembering()},
         }
         flat = TensorDict(parts).flatten_keys("/").items()
@@ -105,8 +123,7 @@ class Desk:
         base, state = self.base, self.base.state
         row, asked = int(state.bar), Orders(torch.zeros_like(state.position))
         if self.decides:
-            with torch.no_grad():
-                asked = base.orders(self.env.transform.inv(self.step.copy()))
+            asked = base.orders(self._decided)
         state, asked, fill = base.preview(asked, base.market.tensor(real_units(base.bars, row)))
         wanted = state.position + (fill.quantity if base.scheme.whole_shares else asked.quantity)
         columns = {
@@ -119,7 +136,12 @@ class Desk:
             **{name: v for name in ("stop", "take") if (v := getattr(asked, name)) is not None},
         }
         table = pd.DataFrame({name: v[0].numpy(force=True) + 0.0 for name, v in columns.items()})
-        table.loc[table["quantity"] == 0, table.columns.intersection(["stop", "take"])] = np.nan
+        for name in table.columns.intersection(["stop", "take"]):
+            # A position that has none, such as a starting holding, gets it without a trade.
+            is_bare = (getattr(state, name)[0].numpy(force=True) == 0) & (table["held"] != 0)
+            table[name] = table[name].where(
+                (table["quantity"] != 0) | (is_bare & (table[name] > 0))
+            )
         if not base.broker.short:
             table["target_weight"] = table["target_weight"].clip(lower=0)
         table.loc[~base.market.listed[row], "price"] = np.nan
@@ -130,12 +152,13 @@ class Desk:
         return table
 
     def _decide(self, step: TensorDictBase) -> None:
-        with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
-            self.step = self.agent(step)
+        self.step = self._act(step)
         for key, value in self.step.items(True, True):
             if value.isnan().any():
                 when = self.base.bars.label(int(step[keys.BAR]))
                 raise UserError(f"{key} is NaN at {when}. Check the data and the transforms.")
+        with torch.no_grad():
+            self._decided = self.env.decide(self.step)
 
     def _remembering(self) -> list[tuple[str, Transform]]:
         """Shipped transforms keep their memory in the step, and scalers are frozen."""

@@ -10,7 +10,13 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
-from torchrl.envs import ExplorationType, ObservationNorm, Transform, set_exploration_type
+from torchrl.envs import (
+    ExplorationType,
+    InitTracker,
+    ObservationNorm,
+    Transform,
+    set_exploration_type,
+)
 
 from trl_trading import keys, storage
 from trl_trading.errors import UserError
@@ -58,8 +64,9 @@ class Plain(nn.Module):
         super().__init__()
         specs = policy.specs
         self.policy, self._keys = policy, list(specs.observations)
-        self.scalers = nn.ModuleList(_scalers(key, transforms) for key in self._keys)
         self.inputs = {_name(key): torch.zeros(2, *s) for key, s in specs.observations.items()}
+        transforms = [each for each in transforms if not isinstance(each, InitTracker)]
+        self.scalers = nn.ModuleList(_scalers(key, transforms) for key in self._keys)
         self.scaled = {n for n, s in zip(self.inputs, self.scalers, strict=True) if len(s)}  # type: ignore[arg-type]
         self.sources = {_name(key): each for each in transforms for key in each.out_keys or ()}
         self.outputs = [keys.ACTION]
@@ -104,7 +111,6 @@ def export(plain: Plain, folder: Path, described: dict[str, Any]) -> None:
     finally:
         noisy.setLevel(level)
     assert model is not None
-    folder.mkdir(parents=True, exist_ok=True)
     (folder / "policy.pt2").write_bytes(archive.getvalue())
     model.save(folder / "policy.onnx")
     with torch.no_grad():

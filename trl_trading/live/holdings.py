@@ -21,8 +21,13 @@ _FORM = "It should have the columns asset and quantity, and a row named cash."
 def read_holdings(path: Path, bars: Bars, short: bool) -> tuple[float, dict[str, float]]:
     """The cash, and the positions in units of the newest bar's adjusted prices."""
     held = _quantities(path)
-    is_cash = (held.index.str.lower() == "cash") & ~held.index.isin(set(bars.assets) - {"cash"})
+    is_cash = (held.index.str.lower() == "cash") & ~held.index.isin(bars.assets)
     if not is_cash.any():
+        if "cash" in bars.assets:
+            raise UserError(
+                f"The data has an asset named 'cash', so in {path} that row is its units. Give "
+                "the money in a row named in capitals, as in: CASH,1000"
+            )
         raise UserError(f"{path} has no row for cash. Add one, as in: cash,1000")
     cash, held = float(held[is_cash].sum()), held[~is_cash & (held != 0)]
     close = bars["close"].ffill().iloc[-1].dropna()

@@ -40,9 +40,10 @@ class Update:
         else:
             self._restore(head.snapshot)
         self.snapshot = desk.snapshot()
-        for _ in desk.advance():
+        for is_last in desk.advance():
             self._decisions.append(desk.orders())
-            self.snapshot = desk.snapshot()
+            if is_last:
+                self.snapshot = desk.snapshot()
         assert desk.base.journal is not None
         self.track, self._positions = desk.base.journal.track(), desk.base.journal.positions()
 

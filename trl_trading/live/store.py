@@ -9,8 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from safetensors import SafetensorError
-from safetensors.torch import load, save
 
 from trl_trading import storage
 from trl_trading.errors import UserError
@@ -79,10 +77,11 @@ def write(path: Path, head: Head, rows: list[tuple[str, str, pd.DataFrame]]) -> 
             marks = ", ".join("?" * table.shape[1])
             db.executemany(f"INSERT INTO {name} VALUES ({marks})", table.itertuples(index=False))
         times = (str(head.last), str(head.snapshot.time))
+        state = storage.pack_tensors(head.snapshot.tensors)
         db.execute("DELETE FROM account")
         db.execute(
             "INSERT INTO account VALUES (?, ?, ?, ?, ?)",
-            (head.revision, json.dumps(head.terms), *times, save(head.snapshot.tensors)),
+            (head.revision, json.dumps(head.terms), *times, state),
         )
 
 
@@ -93,7 +92,7 @@ def _transaction(path: Path, kind: str) -> Iterator[sqlite3.Connection]:
             db.execute(f"BEGIN {kind}")
             yield db
             db.execute("COMMIT")
-    except (sqlite3.Error, SafetensorError, pd.errors.DatabaseError) as error:
+    except (sqlite3.Error, pd.errors.DatabaseError) as error:
         raise UserError(
             f"Cannot use the paper account {path}: {error}. Nothing was changed. Check the path "
             "and the free space, or restore it from a copy."
@@ -106,9 +105,10 @@ def _head(db: sqlite3.Connection, path: Path) -> Head | None:
     if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION:
         raise UserError(f"{path} is another program's database. Name a new file for the account.")
     storage.check_format(path, db.execute("PRAGMA user_version").fetchone()[0], FORMAT)
-    revision, terms, last, decided, tensors = db.execute("SELECT * FROM account").fetchone()
-    snapshot = Snapshot(pd.Timestamp(decided), load(tensors))
-    return Head(revision, json.loads(terms), pd.Timestamp(last), snapshot)
+    with storage.reading(path):
+        revision, terms, last, decided, tensors = db.execute("SELECT * FROM account").fetchone()
+        snapshot = Snapshot(pd.Timestamp(decided), storage.unpack_tensors(tensors, path))
+        return Head(revision, json.loads(terms), pd.Timestamp(last), snapshot)
 
 
 def _table(db: sqlite3.Connection, name: str) -> pd.DataFrame:

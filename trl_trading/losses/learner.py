@@ -1,5 +1,6 @@
 """A loss module with its optimiser, and the recipe that builds one."""
 
+import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -13,12 +14,17 @@ from torchrl.envs import EnvBase
 from torchrl.objectives import LossModule
 
 from trl_trading import keys
+from trl_trading.envs import TradingEnv
+from trl_trading.envs.wrapping import unwrap
 from trl_trading.errors import UserError
+from trl_trading.losses.teachers import Teacher
 from trl_trading.losses.terms import Term
 from trl_trading.options import NonNegative, Positive, checked
 from trl_trading.policies import MLP, Networks, Policy, Specs
 from trl_trading.policies.networks import EncoderFactory
+from trl_trading.policies.record import TrainingRecord
 
+log = logging.getLogger(__name__)
 Metrics = dict[str, Tensor]
 
 
@@ -63,7 +69,22 @@ class Recipe(ABC):
         learner = self.build(Networks(Specs.of(env), encoder))
         for name, term in self.terms.items():
             learner.terms[name] = term.build(learner)
+        if self.sparsity and not inlets(learner.policy):
+            log.warning(
+                f"loss.sparsity={self.sparsity:g} has no effect on this network, which has no "
+                "nn.Linear named `inlet`. Give its first layer that name, or set loss.sparsity=0."
+            )
+        if isinstance(base := unwrap(env), TradingEnv):
+            learner.policy.record = self._record(base)
         return learner.place(env.device or "cpu")
+
+    def _record(self, env: TradingEnv) -> TrainingRecord:
+        """A student has seen what its teachers have."""
+        record = TrainingRecord.until(env.bars, env.period.stop)
+        for value in (v for part in (self, *self.terms.values()) for v in vars(part).values()):
+            if isinstance(value, Teacher):
+                record |= value.agent.record or TrainingRecord()
+        return record
 
     def check(self, env: EnvBase) -> None:
         """Raise a `UserError` if this algorithm cannot work on `env`."""
@@ -83,7 +104,10 @@ class Recipe(ABC):
 
 
 class Learner(nn.Module):
-    """Takes a step down the sum of the loss module's outputs whose names start with "loss"."""
+    """Takes a step down the sum of the loss module's outputs whose names start with "loss".
+
+    Of an output with a value for each sample, it takes the mean.
+    """
 
     def __init__(self, recipe: Recipe, policy: Policy, loss: LossModule) -> None:
         super().__init__()
@@ -99,6 +123,10 @@ class Learner(nn.Module):
     def place(self, device: torch.device | str) -> "Learner":
         """Move to `device`, and make the optimiser."""
         self.to(device)
+        for loss in self.modules():  # TorchRL keeps its functional networks out of `modules`
+            for network in vars(loss).values() if isinstance(loss, LossModule) else ():
+                if isinstance(network, nn.Module):
+                    _move_buffers(network, device)
         self._weights = self.optimized()
         moved = set(self._weights)
         self._inputs = [weight for weight in inlets(self) if weight in moved]
@@ -132,7 +160,10 @@ class Learner(nn.Module):
 
     def term_losses(self, batch: TensorDictBase) -> Metrics:
         weights = {name: term.weight for name, term in self.recipe.terms.items()}
-        return {f"loss_term_{n}": w * self.terms[n](batch)["loss"] for n, w in weights.items()}
+        return {
+            f"loss_term_{name}": weight * _reduced(self.terms[name](batch)["loss"])
+            for name, weight in weights.items()
+        }
 
     def encode(self, batch: TensorDictBase) -> TensorDictBase:
         """Transitions that feed-forward heads can read."""
@@ -143,10 +174,15 @@ class Learner(nn.Module):
 
     def losses(self, batch: TensorDictBase) -> Metrics:
         outputs = self.loss(batch).items()
-        return {n: v.sum() if v.ndim else v for n, v in outputs if v.numel() == 1}
+        return {n: _reduced(v) for n, v in outputs if v.numel() == 1 or n.startswith("loss")}
 
     def descend(self, metrics: Metrics) -> None:
         losses = {name: value for name, value in metrics.items() if name.startswith("loss")}
+        if not any(each.requires_grad for each in losses.values()):
+            raise UserError(
+                f"Nothing can be learnt from {type(self.loss).__name__}: no output whose name "
+                f"starts with 'loss' has a gradient. It gave {', '.join(metrics) or 'nothing'}."
+            )
         for weight in self._weights:
             weight.grad = None
         self.backward(losses)
@@ -173,6 +209,20 @@ class Learner(nn.Module):
         self.load_state_dict(saved["networks"])
         self.optimizer.load_state_dict(saved["optimizer"])
         self.updates = saved["updates"]
+
+
+def _reduced(value: Tensor) -> Tensor:
+    if not value.ndim:
+        return value
+    return value.sum() if value.numel() == 1 else value.mean()
+
+
+def _move_buffers(network: nn.Module, device: torch.device | str) -> None:
+    """Its weights, and the buffers that are swapped in with them, are only placeholders."""
+    for part in network.modules():
+        for name, buffer in part.named_buffers(recurse=False):
+            if not buffer.is_meta:
+                part._buffers[name] = buffer.to(device)
 
 
 def inlets(module: nn.Module) -> list[nn.Parameter]:

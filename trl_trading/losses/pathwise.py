@@ -12,13 +12,17 @@ from torchrl.objectives import LossModule
 
 from trl_trading import keys
 from trl_trading.envs import TradingEnv
-from trl_trading.envs.wrapping import unwrap
+from trl_trading.envs.market import Market
+from trl_trading.envs.wrapping import trading_env, unwrap
 from trl_trading.errors import OptionError, UserError
 from trl_trading.losses.learner import Learner, Metrics, Recipe
 from trl_trading.options import Count, Positive, checked
-from trl_trading.policies import Networks
+from trl_trading.policies import MLP, Networks
+from trl_trading.policies.networks import EncoderFactory
 from trl_trading.policies.off_policy import DeterministicActor
-from trl_trading.transforms.rewards import growth
+from trl_trading.transforms.rewards import excess_return, growth
+
+Utility = Callable[[Tensor, Tensor], Tensor]
 
 
 @checked
@@ -29,7 +33,8 @@ class Pathwise(Recipe):
     Attributes:
         horizon: the steps that a gradient reaches back.
         objective: "reward" is the mean of the pipeline's reward, by default log growth. The others
-            are of the accounts' simple returns, and leave the reward out.
+            are of the accounts' simple returns, and leave the reward out. For "sharpe", those are
+            the returns above the cash rate.
         risk_aversion: for "mean_variance", which is `mean - risk_aversion / 2 * variance`.
     """
 
@@ -45,6 +50,12 @@ class Pathwise(Recipe):
             raise OptionError(
                 "risk_aversion", " goes with loss.objective=mean_variance. Set both, or neither."
             )
+
+    def learner(self, env: EnvBase, encoder: EncoderFactory = MLP) -> Learner:
+        learner = super().learner(env, encoder)
+        if isinstance(learner.loss, PathwiseLoss):
+            learner.loss.market = trading_env(env).market
+        return learner
 
     def check(self, env: EnvBase) -> None:
         base = unwrap(env)
@@ -94,16 +105,27 @@ class Pathwise(Recipe):
         return 100 * (returns.mean() - self.risk_aversion / 2 * variance)
 
 
+def wants_excess_returns(utility: Utility) -> bool:
+    """Whether `utility` is a recipe's Sharpe ratio, in which interest must not count."""
+    recipe = getattr(utility, "__self__", None)
+    return isinstance(recipe, Pathwise) and recipe.objective == "sharpe"
+
+
 class PathwiseLoss(LossModule):
     """Minus the utility of `[accounts, time]` steps that still carry their gradients."""
 
-    def __init__(self, utility: Callable[[Tensor, Tensor], Tensor]) -> None:
+    def __init__(self, utility: Utility) -> None:
         super().__init__()
         self.utility = utility
+        self.market: Market | None = None  # whose cash rate counts
 
     def forward(self, steps: TensorDictBase) -> TensorDictBase:
         after = steps.get("next")
-        utility = self.utility(after.get(keys.REWARD)[..., 0], growth(steps, after)[..., 0] - 1)
+        if self.market is not None and wants_excess_returns(self.utility):
+            returns = excess_return(self.market, steps, after)
+        else:
+            returns = growth(steps, after) - 1
+        utility = self.utility(after.get(keys.REWARD)[..., 0], returns[..., 0])
         return TensorDict(loss_utility=-utility.float())
 
 

@@ -1,15 +1,14 @@
 """What an algorithm can learn from, other than rewards."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
-import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.envs import ExplorationType, set_exploration_type
 
 from trl_trading import keys
 from trl_trading.errors import UserError
+from trl_trading.policies.inference import Agent, Deterministic
 
 
 @dataclass(frozen=True)
@@ -21,14 +20,16 @@ class Teacher:
         bars: the rows that it has actions for, if not all.
     """
 
-    act: Callable[[TensorDictBase], TensorDictBase]
+    act: Agent
     bars: range | None = None
 
-    @torch.no_grad()
+    @cached_property
+    def agent(self) -> Deterministic:
+        return Deterministic(self.act)
+
     def actions(self, steps: TensorDictBase) -> Tensor:
         """What it would have done at each of these steps, of any batch shape."""
-        with set_exploration_type(ExplorationType.DETERMINISTIC):
-            action = self.act(steps.exclude("next").reshape(-1)).get(keys.ACTION)
+        action = self.agent(steps.exclude("next").reshape(-1)).get(keys.ACTION)
         taken = steps.get(keys.ACTION)
         return action.to(taken.dtype).reshape(taken.shape)
 

@@ -1,18 +1,22 @@
 """Putting encoders and heads together."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
 
 from trl_trading import keys
+from trl_trading.limits import require_memory
 from trl_trading.policies.encoder import MLP, Encoder
 from trl_trading.policies.heads import Head
+from trl_trading.policies.record import TrainingRecord
 from trl_trading.policies.recurrent import Recurrent
 from trl_trading.policies.specs import Specs
 
 EncoderFactory = Callable[[Specs], Encoder]
+_BYTES_PER_WEIGHT = 24  # with its gradient, Adam's two moments, and the copies for validation
 
 
 class Policy(TensorDictModule):
@@ -20,6 +24,8 @@ class Policy(TensorDictModule):
 
     A recurrent policy keeps its state in the TensorDict, so pass on each step's own.
     """
+
+    record: TrainingRecord | None = None  # a trainer sets it, and a policy folder stores it
 
     def __init__(self, actor: Head, memory: Recurrent | None) -> None:
         in_keys, out_keys = list(actor.in_keys), list(actor.out_keys)
@@ -59,6 +65,7 @@ class Networks:
 
     def __init__(self, specs: Specs, encoder: EncoderFactory) -> None:
         self.specs, self._factory = specs, encoder
+        _require_room(specs, encoder)
         first = encoder(specs)
         self.memory = first if isinstance(first, Recurrent) else None
 
@@ -76,3 +83,13 @@ class Networks:
 
     def policy(self, actor: Head) -> Policy:
         return Policy(actor, self.memory)
+
+
+def _require_room(specs: Specs, encoder: EncoderFactory) -> None:
+    """Count the weights on the meta device, where they take no memory."""
+    count = 0
+    # A user's encoder may not work there, and any real error shows when it is built.
+    with suppress(Exception), torch.device("meta"):
+        count = sum(weight.numel() for weight in encoder(specs).parameters())
+    what = f"Training a network of {count:,} weights"
+    require_memory(count * _BYTES_PER_WEIGHT, what, "Lower policy.hidden, or what it sees.")

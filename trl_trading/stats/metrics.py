@@ -7,6 +7,7 @@ import numpy as np
 # Returns that vary by less than this are constant but for rounding.
 FLAT = 1e-12
 FEWEST_RETURNS = 30  # that are tested
+FEWEST_YEARS = 0.5  # whose return is shown as a yearly one
 
 
 def simple_returns(equity: np.ndarray) -> np.ndarray:

@@ -39,6 +39,11 @@ class Checkpoints:
                 other.unlink()
             self._good = path
 
+    def check(self, state: dict[str, Any]) -> None:
+        """Save `state`, and raise whatever would keep it from loading."""
+        self.save(0, state)
+        _read(self._good or self.folder)
+
     def load(self) -> dict[str, Any] | None:
         """The newest whole checkpoint, on the CPU; None if none was ever written."""
         paths = sorted(self.folder.glob("*.pt"), reverse=True)

@@ -9,6 +9,7 @@ from torchrl.envs import EnvBase
 from trl_trading import keys
 from trl_trading.envs.finite import check_finite
 from trl_trading.losses.pathwise import Differentiator
+from trl_trading.training import sizes
 from trl_trading.training.replay import by_bar
 from trl_trading.training.sources import Source
 from trl_trading.training.stepping import Stepper
@@ -21,6 +22,8 @@ class Differentiable(Source):
         self.env, self.learner = env, learner
         self.frames = learner.recipe.horizon * env.batch_size.numel()
         unread = [] if len(learner.terms) else [feature.name for feature in by_bar(env)]
+        sizes.check_batch(env, self.frames, "Lower loss.horizon or env.num_envs.")
+        sizes.check_update(learner, self.frames)
         self._stepper = Stepper(env, learner.policy, without=unread)
 
     def round(self) -> Iterator[TensorDictBase]:

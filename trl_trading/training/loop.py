@@ -2,23 +2,29 @@
 
 import copy
 import hashlib
+import logging
 import math
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torchrl.envs import EnvBase, TransformedEnv
 
+from trl_trading.envs.attributes import Attributes
+from trl_trading.envs.trading import TradingEnv, watching_resets
+from trl_trading.envs.wrapping import load_state, unwrap
 from trl_trading.losses import Learner
 from trl_trading.options import Count, checked
 from trl_trading.policies import Policy
+from trl_trading.policies.record import TrainingRecord
 from trl_trading.training import randomness
 from trl_trading.training.collectors import Collection, Single
 from trl_trading.training.compiling import compile_parts
 from trl_trading.training.supply import open_source
 
+log = logging.getLogger(__name__)
 Row = dict[str, float]
 _VALIDATIONS = 20
 _PROGRESS = ("frames", "seconds", "curve", "best")
@@ -30,7 +36,8 @@ class Trainer:
 
     Args:
         frames: the budget, in steps of all accounts. It is rounded up to whole batches.
-        validate: gives figures for a policy, among them a "score". Without it the last is kept.
+        validate: gives figures for a copy of the policy in eval mode, among them a "score". The
+            policy with the best finite score is kept; without any, the last.
         validate_every: frames between validations; by default a twentieth of the budget.
         compile: run the ledger and the loss through `torch.compile`, as CUDA graphs on a GPU.
 
@@ -57,7 +64,16 @@ class Trainer:
         collector = collector or Single()
         if compile:
             compile_parts(learner, env, collector)
+        self._attributes, self._untrained = Attributes(env), _hash(learner.policy)
         self.source = open_source(env, learner, collector)
+        if (collector.frames_per_batch or 0) > self.budget:
+            log.warning(
+                f"collector.frames_per_batch={collector.frames_per_batch} is more than "
+                f"frames={self.budget}, so the run takes one whole batch. Lower it, or raise "
+                "frames."
+            )
+        if isinstance(base := unwrap(env), TradingEnv):
+            self._note_seen([base])
         self.frames, self.seconds = 0, 0.0
         self.curve: list[Row] = []
         self.best: dict[str, Any] = {}
@@ -86,8 +102,8 @@ class Trainer:
             yield self._validate(metrics) if due else None
 
     def kept(self) -> Policy:
-        """A copy of the best policy so far."""
-        policy = copy.deepcopy(self.learner.policy)
+        """A copy of the best policy so far, in eval mode."""
+        policy = copy.deepcopy(self.learner.policy).eval()
         if self.best:
             policy.load_state_dict(self.best["policy"])
         return policy
@@ -99,6 +115,7 @@ class Trainer:
             "learner": self.learner.snapshot(),
             "source": self.source.snapshot(),
             "transforms": self.env.state_dict() if isinstance(self.env, TransformedEnv) else {},
+            "attributes": self._attributes.dumps(),
             "generators": randomness.get_state(self._device),
         }
 
@@ -108,30 +125,50 @@ class Trainer:
             setattr(self, name, saved[name])
         self.learner.restore(saved["learner"])
         if saved["transforms"]:
-            self.env.load_state_dict(saved["transforms"])
+            load_state(self.env.transform, saved["transforms"])
+        self._attributes.loads(saved.get("attributes", "{}"))
         self.source.restore(saved["source"])
         randomness.set_state(saved["generators"], self._device)
 
     def weights_hash(self) -> str:
         """A hash of every network as it is now."""
-        digest = hashlib.sha256()
-        for name, value in sorted(self.learner.state_dict().items()):
-            if isinstance(value, Tensor):
-                digest.update(name.encode() + value.numpy(force=True).tobytes())
-        return digest.hexdigest()
+        return _hash(self.learner)
 
     def _validate(self, metrics: dict[str, Tensor]) -> Row:
         row = {"frames": self.frames, "seconds": self.seconds, "train_reward": self.source.reward}
         if self.validate is not None:
             generators = randomness.get_state(self._device)  # how often must not matter
-            figures = self.validate(self.learner.policy)
+            with watching_resets() as seen:
+                figures = self.validate(copy.deepcopy(self.learner.policy).eval())
             randomness.set_state(generators, self._device)
+            self._note_seen(seen)
             row |= {f"valid_{name}": value for name, value in figures.items()}
-            if not self.best or figures["score"] > self.best["score"]:
+            score, best = figures["score"], self.best.get("score", math.nan)
+            if not math.isfinite(best) or best < score < math.inf:
                 self.best = {
-                    "score": figures["score"],
+                    "score": score,
                     "frames": self.frames,
                     "policy": copy.deepcopy(self.learner.policy.state_dict()),
                 }
+        is_over = self.frames >= self.budget
+        if is_over and self.learner.updates and _hash(self.learner.policy) == self._untrained:
+            log.warning(
+                "Training has not changed the policy. Check that an output of the loss whose name "
+                "starts with 'loss' depends on the actor."
+            )
         self.curve.append(row | {name: value.item() for name, value in metrics.items()})
         return self.curve[-1]
+
+    def _note_seen(self, envs: list[TradingEnv]) -> None:
+        policy = self.learner.policy
+        for env in envs:
+            seen = TrainingRecord.until(env.bars, env.period.stop)
+            policy.record = seen if policy.record is None else policy.record | seen
+
+
+def _hash(networks: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for name, value in sorted(networks.state_dict().items()):
+        if isinstance(value, Tensor):
+            digest.update(name.encode() + value.numpy(force=True).tobytes())
+    return digest.hexdigest()

@@ -17,8 +17,9 @@ from trl_trading.losses import DQfD, Learner, Offline
 from trl_trading.losses.off_policy import Replayer
 from trl_trading.losses.returns import n_step
 from trl_trading.losses.teachers import required
+from trl_trading.training import sizes
 from trl_trading.training.collectors import Collection
-from trl_trading.training.replay import Memory
+from trl_trading.training.replay import Memory, by_bar
 from trl_trading.training.sources import Collected, Source
 from trl_trading.training.stepping import Stepper
 
@@ -40,6 +41,8 @@ class Replay(Collected):
         length = collection.steps(env, usual) if self._sequences else 1
         self._count = math.ceil(recipe.batch_size / length)
         self._shown = 0
+        sizes.check_batch(env, recipe.batch_size, "Lower loss.batch_size.")
+        sizes.check_buffer(env, by_bar(env), recipe.buffer_size, "loss.buffer_size")
         if isinstance(recipe, DQfD):
             self._demonstrations = demonstrate(env, learner, recipe, length)
             self._shown = math.ceil(self._count * recipe.demonstration_share)
@@ -106,6 +109,8 @@ class Demonstrations(Source):
 
     def __init__(self, env: EnvBase, learner: Learner, recipe: Offline) -> None:
         length = 1 if learner.policy.memory is None else _SEQUENCE
+        sizes.check_batch(env, recipe.batch_size, "Lower loss.batch_size.")
+        sizes.check_update(learner, recipe.batch_size)
         self._memory = demonstrate(env, learner, recipe, length)
         self._count = math.ceil(recipe.batch_size / length)
         self.frames = _UPDATES_PER_ROUND * self._count * length
@@ -118,13 +123,14 @@ class Demonstrations(Source):
 def demonstrate(env: EnvBase, learner: Learner, recipe: Offline | DQfD, length: int) -> Memory:
     """Run the recipe's teacher on `env`, and store its steps in items of `length`."""
     teacher = required(recipe.demonstrations, "loss.demonstrations")
+    sizes.check_buffer(env, by_bar(env), recipe.demonstration_frames, "loss.demonstration_frames")
     if teacher.bars is not None:
         period = replace(trading_env(env).period, start=teacher.bars.start, stop=teacher.bars.stop)
         env = derive(env, period=period, seed=int(torch.randint(2**31, ())))
     accounts, chunk = env.batch_size.numel(), max(length, _SEQUENCE)
     chunks = math.ceil(recipe.demonstration_frames / accounts / chunk)
     memory = Memory(env, chunks * accounts * chunk // length)
-    stepper, dtype = Stepper(env, teacher.act), env.action_spec.dtype
+    stepper, dtype = Stepper(env, teacher.agent), env.action_spec.dtype
     for _ in range(chunks):
         with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
             steps = stepper.take(chunk).exclude(keys.MEMORY, keys.MEMORY_BEFORE)

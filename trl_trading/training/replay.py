@@ -10,6 +10,7 @@ from torchrl.data import LazyTensorStorage, RandomSampler, ReplayBuffer
 from torchrl.envs import EnvBase
 
 from trl_trading import keys
+from trl_trading.envs.lean import overrides
 from trl_trading.envs.wrapping import is_shipped, pipeline
 from trl_trading.training.sources import take
 from trl_trading.transforms import MarketFeature
@@ -25,6 +26,7 @@ def by_bar(env: EnvBase) -> list[MarketFeature]:
         for index, feature in enumerate(transforms)
         # A later transform of the user's may change the entry.
         if isinstance(feature, MarketFeature)
+        and not overrides(feature, "observe", "_call", "_step", "_reset")
         and all(is_shipped(t) or isinstance(t, MarketFeature) for t in transforms[index + 1 :])
     ]
 

@@ -13,6 +13,7 @@ from trl_trading import keys
 from trl_trading.envs.finite import check_finite
 from trl_trading.losses import Learner
 from trl_trading.losses.on_policy import ActorCritic
+from trl_trading.training import sizes
 from trl_trading.training.collectors import Collection
 
 
@@ -47,6 +48,9 @@ class Collected(Source):
     def __init__(self, env: EnvBase, learner: Learner, collection: Collection, usual: int) -> None:
         self.env, self.learner, self.steps = env, learner, collection.steps(env, usual)
         self.frames = self.steps * env.batch_size.numel()
+        remedy = "Lower collector.frames_per_batch, loss.batch_size or env.num_envs."
+        sizes.check_batch(env, self.frames, remedy)
+        sizes.check_update(learner, min(self.frames, getattr(learner.recipe, "batch_size", 1)))
         self.stream = collection.open(env, learner.policy, self.steps)
 
     def collect(self) -> TensorDictBase:

@@ -1,16 +1,19 @@
 """What the transforms of a `TradingEnv` have in common."""
 
+import math
 from abc import abstractmethod
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torchrl.data import Composite, Unbounded
 from torchrl.envs import Transform
 
 from trl_trading.envs import TradingEnv
 from trl_trading.envs.wrapping import trading_env
 from trl_trading.errors import UserError
+from trl_trading.limits import require_memory
 
 
 class TradingTransform(Transform):
@@ -27,7 +30,16 @@ class TradingTransform(Transform):
         if self.__dict__.get("env") is not env:
             # Not setattr, which would make the env a submodule and part of the state dict.
             self.__dict__["env"] = env
+            # Submodules and weights that `prepare` makes anew go on from what they have learnt.
+            learnt = {
+                k: v for k, v in self.state_dict().items() if "." in k or k in self._parameters
+            }
+            learnt |= self.__dict__.pop("_saved_state", {})
             self.prepare()
+            now = self.state_dict()
+            fitting = {k: v for k, v in learnt.items() if _is_like(v, now.get(k))}
+            if fitting:
+                self.load_state_dict(fitting, strict=False)
 
     def transform_output_spec(self, output_spec: Composite) -> Composite:
         self.attach()
@@ -49,8 +61,21 @@ class TradingTransform(Transform):
                 f"{type(self).__name__} would overwrite the entry {key!r}. Give it another `name`, "
                 "or drop one of the two transforms."
             )
+        self._require_room(key, shape)
         spec[key] = Unbounded((*spec.shape, *shape), dtype=dtype, device=spec.device)
         return spec
+
+    def _require_room(self, key: str, shape: tuple[int, ...]) -> None:
+        """A step holds an entry several times over, in float32."""
+        accounts = self.env.num_envs
+        what = f"The observation {key!r}, of shape {list(shape)} in each of {accounts:,} accounts,"
+        require_memory(16 * accounts * math.prod(shape), what, "Lower its size, or env.num_envs.")
+
+
+def _is_like(one: object, other: object) -> bool:
+    if not (isinstance(one, Tensor) and isinstance(other, Tensor)):
+        return False
+    return not (is_lazy(one) or is_lazy(other)) and one.shape == other.shape
 
 
 class Observation(TradingTransform):

@@ -37,6 +37,7 @@ class MarketFeature(Observation):
     standardized: ClassVar[bool] = True
     pairwise: ClassVar[bool] = False
     lookback = 1
+    _shared_by_copies = ("_table", "_source")
     _table: Tensor
     _starts: Tensor | None  # the row of the table where each asset's windows begin
 
@@ -62,7 +63,11 @@ class MarketFeature(Observation):
         shared = self._source[0] is env.bars and self._source[1] is statistics
         if shared and self._table.device == env.device:
             return
+        if self.window is not None:
+            self._require_room(self.name, (len(env.bars.assets), self.window, 1))
         values = self._as_array(self.compute(env.bars), env.bars)
+        if self.window is not None:
+            self._require_room(self.name, (values.shape[1], self.window, values.shape[2]))
         if scaler is not None:
             values = scaler.standardize(self.name, values, env.period.fit, self.pairwise)
         self.known = ~np.isnan(values).reshape(len(values), -1).all(1)  # by bar

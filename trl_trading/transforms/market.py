@@ -9,6 +9,7 @@ from pydantic import Field
 
 from trl_trading.data import Bars, clock, indicators
 from trl_trading.errors import UserError
+from trl_trading.limits import require_memory
 from trl_trading.options import Count, Duration, checked
 from trl_trading.transforms.feature import MarketFeature, Values
 
@@ -177,6 +178,8 @@ class TimeFrame(MarketFeature):
                 f"TimeFrame's bar ({self.bar}) should be a multiple of the data's "
                 f"({bars.bar_size}), and longer. Change it."
             )
+        size = 40 * bars.priced.size * self.size
+        require_memory(size, f"TimeFrame with size={self.size}", "Lower it.")
         self.lookback = self.size * (self.bar // bars.bar_size)
         monday = pd.Timestamp("1970-01-05")
         ends = monday + (bars.closed_at - monday).ceil(self.bar)

@@ -52,6 +52,7 @@ class VolatilityTarget(Overlay):
     def prepare(self) -> None:
         env = self.env
         env.require_history(self.bars, "VolatilityTarget's bars")
+        self._require_room("returns", (self.bars, len(env.bars.assets)))
         self._returns = env.market.tensor(np.expm1(log_returns(env.bars).fillna(0.0).to_numpy()))
         self._lags = torch.arange(self.bars, device=env.device)
         self._variance = self.target**2 / env.bars.bars_per_year

@@ -1,6 +1,8 @@
 """Rewards. A `Reward` replaces the env's own; a `Penalty` or shaping after it changes that."""
 
 from abc import abstractmethod
+from functools import reduce
+from operator import or_
 from typing import Literal
 
 import numpy as np
@@ -11,8 +13,9 @@ from torchrl.data import Composite
 
 from trl_trading import keys
 from trl_trading.data.indicators import log_returns
+from trl_trading.envs.market import Market
 from trl_trading.envs.state import solvent
-from trl_trading.envs.wrapping import pipeline
+from trl_trading.envs.wrapping import is_shipped, pipeline
 from trl_trading.errors import UserError
 from trl_trading.options import NonNegative, Positive, Share, Unit, checked, suggest
 from trl_trading.transforms.base import TradingTransform
@@ -25,6 +28,21 @@ def growth(before: TensorDictBase, after: TensorDictBase) -> Tensor:
     """`[B, 1]`: equity after a step over equity before it; 1 for an account already ruined."""
     start, end = before.get(keys.EQUITY), after.get(keys.EQUITY)
     return (end / solvent(start)).masked_fill(start <= 0, 1.0).clamp_min(_RUIN)
+
+
+def excess_return(market: Market, before: TensorDictBase, after: TensorDictBase) -> Tensor:
+    """`[B, 1]`: a step's simple return, less what cash earns in it."""
+    gain = growth(before, after) - 1
+    if not market.cash_rate:
+        return gain
+    return gain - market.cash_return(before.get(keys.BAR), after.get(keys.BAR)).unsqueeze(-1)
+
+
+def _complete_done(transform: TradingTransform, after: TensorDictBase) -> None:
+    """A user's own may end an episode by any of the three flags, but only "done" causes a reset."""
+    if not is_shipped(transform):
+        flags = (after.get(k).reshape(-1, 1) for k in (keys.DONE, keys.TERMINATED, keys.TRUNCATED))
+        after.set(keys.DONE, reduce(or_, flags))
 
 
 @checked
@@ -51,6 +69,7 @@ class Reward(TradingTransform):
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
         reward = (self.scale * self.reward(tensordict, next_tensordict)).float()
+        _complete_done(self, next_tensordict)
         return next_tensordict.set(keys.REWARD, reward if reward.ndim == 2 else reward[:, None])
 
 
@@ -119,7 +138,7 @@ class _Remembers(TradingTransform):
 
 @checked
 class DifferentialSharpe(Reward, _Remembers):
-    """Moody and Saffell's reward: how much the step's return moves a running Sharpe ratio.
+    """Moody and Saffell's reward: how much the return above cash moves a running Sharpe ratio.
 
     Args:
         rate: the weight of each new return in the running moments.
@@ -135,7 +154,7 @@ class DifferentialSharpe(Reward, _Remembers):
         self.rate, self.deviation = rate, deviation
 
     def reward(self, before: TensorDictBase, after: TensorDictBase) -> Tensor:
-        gain, moments = growth(before, after) - 1, before.get(self.key)
+        gain, moments = excess_return(self.env.market, before, after), before.get(self.key)
         news = torch.cat([gain, gain**2], -1) - moments
         after.set(self.key, moments + self.rate * news)
         (mean, square), (new_mean, new_square) = moments.split(1, -1), news.split(1, -1)
@@ -162,6 +181,7 @@ class Penalty(TradingTransform):
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
         cost = self.weight * self.penalty(tensordict, next_tensordict).reshape(-1, 1)
+        _complete_done(self, next_tensordict)
         return next_tensordict.set(keys.REWARD, next_tensordict.get(keys.REWARD) - cost.float())
 
 

@@ -111,8 +111,9 @@ def market_env(
         scheme = targets.find(node, "env", envs.ActionScheme)
         takers = (*ACCOUNT_PARTS, scheme)
         names = ["num_envs", "decide_every", *(n for t in takers for n in signature(t).parameters)]
-        for name in targets.options(node).keys() - set(names):
-            raise OptionError(name, f" is not an option. {suggest(name, names)}")
+        node = {name: v for name, v in node.items() if name in names or v is not None}
+        if unknown := [name for name in targets.options(node) if name not in names]:
+            raise OptionError(unknown[0], f" is not an option. {suggest(unknown[0], names)}")
         own = {name: node.pop(name) for name in ("num_envs", "decide_every") if name in node}
         broker = envs.Broker(**targets.take(node, envs.Broker))
         random_episodes = envs.RandomEpisodes(**targets.take(node, envs.RandomEpisodes))
@@ -136,6 +137,14 @@ def market_env(
         # Build the tables and plan the episodes now, so that bad input is refused at once.
         _ = env.observation_spec, env.state_spec, base.plan
     return env
+
+
+def own_classes(config: Config, passed: Sequence[Transform] = ()) -> list[type]:
+    """The classes of the transforms and the scheme that are not ours."""
+    found = [type(each) for each in make_transforms(config, passed)]
+    if not is_gym(config):
+        found.append(targets.find(config.env, "env", envs.ActionScheme))
+    return [each for each in found if not each.__module__.startswith("trl_trading.")]
 
 
 def make_recipe(config: Config, teacher: Callable[[str], Teacher] | None = None) -> Recipe:

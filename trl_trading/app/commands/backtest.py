@@ -23,13 +23,13 @@ from trl_trading.transforms import Overlay
 def command(config: Config, run: str | None, actions: str | None) -> None:
     if (run is None) == (actions is None):
         raise UserError("Give either run=DIR, for a saved policy, or actions=FILE, to replay.")
-    folder = folders.choose(config.out, "backtest", result.FILES)
-    if run is not None:
-        outcome = backtesting.of_run(Path(run), config, None, ())
-    else:
-        with isolated(config.seed, config.threads):
-            outcome = replay(str(actions), _replay_env(config), sources.make_index(config))
-    backtesting.write(outcome, folder, config, "Back-test")
+    with folders.output(config, "backtest", result.FILES) as folder:
+        if run is not None:
+            outcome = backtesting.of_run(Path(run), config, None, ())
+        else:
+            with isolated(config.seed, config.threads):
+                outcome = replay(str(actions), _replay_env(config), sources.make_index(config))
+        backtesting.write(outcome, folder, config, "Back-test")
     console.result("Back-test", outcome)
     console.say(f"\nWrote {folder}. Open {folder / 'report.html'}.")
 

@@ -21,6 +21,7 @@ from trl_trading.evaluation.comparison import Comparison, compare
 from trl_trading.evaluation.report import Report
 from trl_trading.evaluation.result import AGENT, MARKET
 from trl_trading.evaluation.rivals import INDEX
+from trl_trading.stats.verdict import Caveats
 
 log = logging.getLogger(__name__)
 _COSTS = (
@@ -30,39 +31,45 @@ _COSTS = (
 _SHOWN_CONFIGS = 20
 
 
-def command(config: Config, runs: str | None, terms: list[str]) -> None:
+def command(config: Config, runs: str | list[str] | None, terms: list[str]) -> None:
     """`terms` are overrides under which the pick trades its test period again."""
-    if runs is None:
+    if not runs:
         raise UserError("Say which runs to compare, with runs=DIR.")
-    folder = folders.choose(config.out, "compare", ("compare.json", "test"))
-    trials, failed = find_trials(Path(runs).expanduser())
+    roots = [Path(str(each)).expanduser() for each in (runs if isinstance(runs, list) else [runs])]
+    written = ("compare.json", "test")
+    with folders.output(config, "compare", written) as folder, storage.staging(folder) as stage:
+        _compare(roots, terms, stage)
+    console.say(f"Wrote {folder}. Open {folder / 'report.html'}.")
+
+
+def _compare(roots: list[Path], terms: list[str], folder: Path) -> None:
+    trials, failed = find_trials(roots)
     trials = at_common_times(trials)
     homes = {name: trial.folder for name, trial in trials.items()}
     valid = {name: trial.excess(*trial.valid) for name, trial in trials.items()}
     _check_alike(trials, valid)
 
-    def test(name: str) -> pd.DataFrame:
+    def test(name: str) -> tuple[pd.DataFrame, Caveats]:
         if terms:
             trials[name] = trials[name].retested(terms, folder / "test" / name)
-        return trials[name].excess(trials[name].test)
+        return trials[name].excess(trials[name].test), trials[name].caveats()
 
     bars_per_year = next(iter(trials.values())).bars_per_year
     found = compare(_configs(trials), valid, test, bars_per_year, len(failed))
-    changed = f" with {' '.join(terms)}" * bool(terms)
+    changed = f" with {' '.join(terms)}" if terms else ""
     picked = {name: trials[name] for name in found.seeds.index}
-    folder.mkdir(parents=True, exist_ok=True)
-    _write_report(folder / "report.html", f"The runs in {Path(runs).name}{changed}", found, picked)
+    title = f"The runs in {', '.join(root.name for root in roots)}{changed}"
+    _write_report(folder / "report.html", title, found, picked)
     storage.write_json(folder / "compare.json", _content(found, failed) | {"overrides": terms})
     console.say("Validation Sharpe ratios, over each config's seeds:")
     console.table(_ranking(found).head(_SHOWN_CONFIGS))
     if failed:
-        console.say(f"Unfinished, but counted as trials: {', '.join(failed)}.")
+        console.say(f"Unfinished or damaged, but counted as trials: {', '.join(failed)}.")
     console.say("\n".join(_search(found)))
     console.say(f"\nThe test period of {found.runs['config'][0]}{changed}:")
     console.table(_seeds(picked))
     best = shlex.quote(f"run={homes[found.runs['run'][0]]}")
     console.say(f"\n{found.verdict}\n\nThe pick's best run on validation, for `orders`: {best}")
-    console.say(f"Wrote {folder}. Open {folder / 'report.html'}.")
 
 
 def _check_alike(trials: dict[str, Trial], valid: dict[str, pd.DataFrame]) -> None:
@@ -126,10 +133,12 @@ def _seeds(picked: dict[str, Trial]) -> pd.DataFrame:
     table = pd.DataFrame({name: t.metrics[AGENT] for name, t in picked.items()}, dtype=float).T
     if len(table) > 1:
         table.loc["mean of the seeds"] = table.mean()
-    others = next(iter(picked.values())).metrics
+    first = next(iter(picked.values()))
+    others, years = first.metrics, (len(first.equity(first.test)) - 1) / first.bars_per_year
     rows = {name: row for name, row in others.items() if name not in (AGENT, "bars_per_year")}
     table = pd.concat([table, pd.DataFrame(rows, dtype=float).T])
-    shown = summary.formatted(table, summary.MAIN | {"alpha": summary.MORE["alpha"]})
+    columns = summary.fitting(summary.MAIN | {"alpha": summary.MORE["alpha"]}, years)
+    shown = summary.formatted(table, columns)
     verdicts = pd.Series({name: trial.verdict for name, trial in picked.items()})
     return shown.assign(Verdict=verdicts).fillna("")
 

@@ -1,5 +1,6 @@
 """`export`: a policy for use without this package."""
 
+from trl_trading import storage
 from trl_trading.app import console
 from trl_trading.app.assembly.process import isolated
 from trl_trading.app.config.compose import Config
@@ -10,7 +11,6 @@ from trl_trading.live import export
 
 def command(config: Config, run: str | None) -> None:
     saved = desks.open_policy(run)
-    folder = folders.choose(config.out, "export", export.FILES)
     specs, trained = saved.specs, saved.config
     action = (
         {"choices": specs.choices} if specs.discrete else {"low": specs.low, "high": specs.high}
@@ -22,8 +22,9 @@ def command(config: Config, run: str | None) -> None:
         "env": trained.env,
         "transforms": trained.transforms,
     }
-    with isolated():
+    with folders.output(config, "export", export.FILES) as folder, isolated():
         plain = export.Plain(saved.policy(), restore.restored_transforms(saved, trained))
-        export.export(plain, folder, described)
+        with storage.staging(folder) as stage:
+            export.export(plain, stage, described)
     console.say(f"Inputs: {', '.join(plain.inputs)}. Outputs: {', '.join(plain.outputs)}.")
     console.say(f"Wrote {', '.join(export.FILES)} in {folder}.")

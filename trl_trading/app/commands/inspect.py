@@ -7,14 +7,14 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from trl_trading import keys
+from trl_trading import keys, storage
 from trl_trading.app import console
 from trl_trading.app.assembly import parts
 from trl_trading.app.assembly.process import isolated
 from trl_trading.app.config.compose import Config
-from trl_trading.app.stored import folders
 from trl_trading.app.stored.policy_folder import SavedPolicy
 from trl_trading.app.stored.restore import on_test_period
+from trl_trading.app.work.backtesting import optional_output
 from trl_trading.envs import derive
 from trl_trading.envs.wrapping import trading_env
 from trl_trading.errors import UserError
@@ -22,6 +22,7 @@ from trl_trading.evaluation import result
 from trl_trading.evaluation.backtest import result_of
 from trl_trading.evaluation.rollout import play
 from trl_trading.policies import Specs
+from trl_trading.policies.record import TrainingRecord
 from trl_trading.transforms import Overlay, Penalty, PotentialShaping, Reward
 
 _SHOWN = (Overlay, Penalty, PotentialShaping, Reward)  # may differ from a saved policy's own
@@ -32,7 +33,11 @@ def command(config: Config, run: str | None, steps: int) -> None:
     """Random actions on a training episode, or a saved policy on its test period."""
     if not isinstance(steps, int) or steps < 1:
         raise UserError(f"steps={steps} is not valid: it should be a whole number from 1.")
-    folder = config.out and folders.choose(config.out, "", (*result.FILES, "steps.csv"))
+    with optional_output(config, "steps.csv") as folder:
+        _inspect(config, run, steps, folder)
+
+
+def _inspect(config: Config, run: str | None, steps: int, folder: Path | None) -> None:
     with isolated(config.seed, config.threads, parts.make_device(config.device)):
         if run is None:
             policy, env = None, parts.make_env(config)
@@ -41,7 +46,7 @@ def command(config: Config, run: str | None, steps: int) -> None:
         env = derive(env, num_envs=1, record=True, seed=config.seed)
         episode: TensorDictBase = torch.cat(list(play(env, policy or env.rand_action))).cpu()
         base = trading_env(env)
-        outcome = result_of(base, judged=False)
+        outcome = result_of(base, TrainingRecord(), judged=False)
     bars = base.bars
     times = pd.Index([bars.label(bar) for bar in episode[keys.BAR].tolist()], name="decided at")
     console.data(base.market)
@@ -60,8 +65,9 @@ def command(config: Config, run: str | None, steps: int) -> None:
         console.table(shown.map(lambda v: v if isinstance(v, str) else f"{v + 0:,.6g}"))
     console.result("The whole episode", outcome)
     if folder:
-        outcome.save(folder)
-        _flat(episode, Specs.of(env)).set_axis(times.rename("time")).to_csv(folder / "steps.csv")
+        with storage.staging(folder) as stage:
+            outcome.write(stage)
+            _flat(episode, Specs.of(env)).set_axis(times.rename("time")).to_csv(stage / "steps.csv")
         console.say(f"\nWrote {folder}.")
 
 

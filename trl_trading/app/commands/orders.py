@@ -21,23 +21,34 @@ from trl_trading.live.paper import RESTATED, Update
 from trl_trading.policies import Policy
 from trl_trading.transforms import AccountHistory, Feedback, MarketFeature
 
+_FILE, _HEADER = "orders.csv", b"decided_at,asset,quantity,target_weight,weight,held,price,cost,"
+
 
 def command(config: Config, run: str | None, holdings: str | None, account: str | None) -> None:
     saved = desks.open_policy(run)
     if holdings and account:
         raise UserError("An account has its own holdings. Give holdings= or account=, not both.")
-    # It is asked for every day, so it takes the place of yesterday's.
-    folder = Path(config.out).expanduser() if config.out else folders.choose(None, "orders")
+    folder = folders.named(config) if config.out else folders.choose(config, "orders")
+    _earlier_orders(folder)
     with isolated(config.seed, config.threads):
         if account is None:
             desk = _from_holdings(saved, config, holdings)
         else:
             desk = _from_account(saved, config, Path(account).expanduser())
-        orders = desks.show_orders(desk)
-    folder.mkdir(parents=True, exist_ok=True)
-    text = orders.assign(asset=orders["asset"].map(as_text)).to_csv(index=False)
-    storage.write_text(folder / "orders.csv", text)
-    console.say(f"Wrote {folder / 'orders.csv'}.")
+        orders = desks.show_orders(desk, config)
+    with storage.locked(folder), storage.staging(folder, _earlier_orders(folder)) as stage:
+        orders.assign(asset=orders["asset"].map(as_text)).to_csv(stage / _FILE, index=False)
+    console.say(f"Wrote {folder / _FILE}.")
+
+
+def _earlier_orders(folder: Path) -> list[str]:
+    """Orders are asked for every day, so they replace yesterday's file, and no other."""
+    if (folder / _FILE).is_file():
+        with (folder / _FILE).open("rb") as file:
+            if file.read(len(_HEADER)) == _HEADER:
+                return [_FILE]
+    storage.require_free(folder, [_FILE])
+    return []
 
 
 def _from_holdings(saved: SavedPolicy, config: Config, holdings: str | None) -> Desk:
@@ -61,6 +72,7 @@ def _from_account(saved: SavedPolicy, config: Config, path: Path) -> Desk:
     head, tables = store.read(path, *RESTATED)
     if head is None:
         raise UserError(f"There is no paper account at {path}. Start one with `paper`.")
+    saved = desks.policy_of(saved, head, path)
     update = Update(desks.resumed_desk(saved, config, path, head), head, tables)
     update.warn()
     if update.new_bars:

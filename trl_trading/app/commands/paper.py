@@ -11,9 +11,9 @@ from trl_trading.app import console
 from trl_trading.app.assembly import sources
 from trl_trading.app.assembly.process import isolated
 from trl_trading.app.config.compose import Config
-from trl_trading.app.stored import folders, restore
+from trl_trading.app.stored import folders
 from trl_trading.app.stored.policy_folder import SavedPolicy
-from trl_trading.app.work import backtesting, desks
+from trl_trading.app.work import backtesting, desks, review
 from trl_trading.data import Bars
 from trl_trading.data.periods import row_at
 from trl_trading.errors import UserError
@@ -31,7 +31,9 @@ def command(config: Config, run: str | None, account: str | None, start: str | N
     if account is None:
         raise UserError("Name the account's file, as in account=paper.db.")
     path = Path(account).expanduser()
-    folder = None if config.out is None else _folder(config.out, path)
+    folder = None if config.out is None else _folder(config, path)
+    if (head := store.read(path)[0]) is not None:
+        saved = desks.policy_of(saved, head, path)
     index = None if folder is None else sources.make_index(config)
     with isolated(config.seed, config.threads):
         while True:
@@ -44,7 +46,7 @@ def command(config: Config, run: str | None, account: str | None, start: str | N
         count = update.new_bars
         did = f"took {count:,} new bar{'s' * (count != 1)}" if count else "has no new bar"
         console.say(f"{path} {'is a new account, and ' * (update.head is None)}{did}.")
-        desks.show_orders(update.desk)
+        desks.show_orders(update.desk, config)
         if folder is not None:
             _write_result(saved, update.desk, config, path, folder, index)
 
@@ -71,28 +73,31 @@ def _advance(saved: SavedPolicy, config: Config, path: Path, start: str | None) 
     return update
 
 
-def _folder(out: str, account: Path) -> Path:
-    owner = Path(out).expanduser() / _OWNER
+def _folder(config: Config, account: Path) -> Path:
+    owner = folders.named(config) / _OWNER
     if owner.is_file() and (owner.parent / owner.read_text(encoding="utf-8")).resolve() == (
         account.resolve()
     ):
         return owner.parent
-    return folders.choose(out, "", result.FILES)
+    return folders.choose(config, "", (*result.FILES, _OWNER))
 
 
 def _write_result(
     saved: SavedPolicy, desk: Desk, config: Config, path: Path, folder: Path, index: Bars | None
 ) -> None:
-    with folders.locked(folder, wait=True):
+    with storage.locked(folder, wait=True):
+        storage.finish_move(folder)
+        _folder(config, path)  # another account may have been quicker
         _, tables = store.read(path, "equity", "positions", "fills")
         if tables["equity"]["time"].iloc[-1] > desk.base.bars.times[-1]:
             return  # a call with newer data has overtaken this one
         storage.write_text(folder / _OWNER, os.path.relpath(path.resolve(), folder.resolve()))
         track, positions = recorded(tables, desk.base)
-        outcome = result_from(desk.base, track, positions, index)
-        seen = restore.seen_until(saved, config, outcome.equity.index[0])
-        outcome = replace(outcome, seen_until=seen)
-        backtesting.write(outcome, folder, config, "Paper account")
+        outcome = result_from(desk.base, track, positions, saved.record, index)
+        caveats = review.before_judging(saved, config, desk.base.bars)
+        outcome = replace(outcome, caveats=outcome.caveats | caveats)
+        own = result.FILES if result.own_files(folder) else ()
+        backtesting.write(outcome, folder, config, "Paper account", own)
     if len(outcome.equity) > 1:
         console.result("Since its start", outcome)
     console.say(f"\nWrote {folder}. Open {folder / 'report.html'}.")

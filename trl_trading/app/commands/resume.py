@@ -7,15 +7,17 @@ from pathlib import Path
 
 from torchrl.envs import Transform
 
+from trl_trading import storage
 from trl_trading.app import console
 from trl_trading.app.assembly import parts
 from trl_trading.app.assembly.process import isolated
 from trl_trading.app.config.compose import Config
 from trl_trading.app.config.identity import check_same, identity
-from trl_trading.app.stored import folders, runs
+from trl_trading.app.stored import runs
 from trl_trading.app.work import folds, walking
 from trl_trading.app.work.job import Job
 from trl_trading.app.work.tasks import make_task
+from trl_trading.envs.wrapping import untrained
 from trl_trading.errors import UserError
 
 
@@ -36,8 +38,9 @@ def resume(
     if transforms is None:
         transforms = run.transforms if isinstance(run, runs.Run) else ()
     folder = Path(run).expanduser()
-    go_on(folder, config, transforms, quiet)
-    return runs.Run(folder, tuple(transforms))
+    kept = untrained(transforms)
+    go_on(folder, config, untrained(kept), quiet)
+    return runs.Run(folder, kept)
 
 
 def command(config: Config, run: str | None, jobs: int | None) -> None:
@@ -60,13 +63,14 @@ def go_on(
     if jobs is not None:
         raise UserError("jobs has an effect only on a walk-forward. Leave it out.")
     device = parts.make_device(config.device)
-    with folders.locked(folder), isolated(config.seed, config.threads, device):
+    with storage.locked(folder), isolated(config.seed, config.threads, device):
+        storage.finish_move(folder)
         saved = runs.saved_config(folder)
         info = runs.Run(folder).info if (folder / "run.json").exists() else {}
         # Before anything is built: a changed network would otherwise fail in some other way.
         check_same(identity(saved, None, []), identity(runs.portable(config), None, []), folder)
         frames = config.frames or saved.frames
-        task = make_task(replace(config, audit=False), None, transforms)
+        task = make_task(config, None, transforms, info)
         job = Job(replace(config, frames=frames), folder, task, quiet)
         if info:
             check_same(identity(job.config, info["data_hash"], job.passed), job.identity, folder)

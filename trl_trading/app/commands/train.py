@@ -12,11 +12,14 @@ from trl_trading.app.assembly.process import isolated
 from trl_trading.app.commands.resume import go_on
 from trl_trading.app.config.compose import Config
 from trl_trading.app.stored import folders, runs
+from trl_trading.app.stored.policy_folder import EARLIER
 from trl_trading.app.work.job import Job
 from trl_trading.app.work.tasks import make_task
 from trl_trading.data import Bars
+from trl_trading.envs.wrapping import untrained
 
-_WRITTEN = ("valid", "test", "curve.csv", "tensorboard", "student", runs.OWN_BARS)
+_LOGS = ("curve.csv", "tensorboard", "wandb.json")
+_WRITTEN = ("valid", "test", "student", EARLIER, runs.OWN_BARS, *_LOGS)
 
 
 def train(
@@ -34,15 +37,16 @@ def train(
         quiet: print nothing.
     """
     config = Config.of(cfg)
-    folder = folders.choose(config.out, parts.label(config), _WRITTEN)
-    with isolated(config.seed, config.threads, parts.make_device(config.device)):
+    kept, device = untrained(transforms), parts.make_device(config.device)
+    with (
+        folders.output(config, parts.label(config), _WRITTEN) as folder,
+        isolated(config.seed, config.threads, device),
+    ):
         job = Job(config, folder, make_task(config, bars, transforms), quiet)
-        with folders.locked(folder):
-            folders.choose(str(folder), "", _WRITTEN)  # another process may have been quicker
-            if bars is not None:
-                job.keep_bars()
-            job.run()
-    return runs.Run(folder, tuple(transforms))
+        if bars is not None:
+            job.keep_bars()
+        job.run()
+    return runs.Run(folder, kept)
 
 
 def command(config: Config) -> None:

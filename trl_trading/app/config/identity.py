@@ -48,5 +48,6 @@ def _flattened(node: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, An
 
 
 def _digest(path: Path) -> str:
-    file = next(path.rglob("weights.safetensors"), path) if path.is_dir() else path
+    weights = (path / "policy" / "weights.safetensors", path / "weights.safetensors")
+    file = next(filter(Path.is_file, weights), path)
     return hashlib.sha256(file.read_bytes()).hexdigest()[:16] if file.is_file() else "missing"

@@ -1,44 +1,59 @@
-"""Choosing a folder to write, and locking it."""
+"""Choosing the folder that a command writes."""
 
 import itertools
+import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
+from glob import has_magic
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
+from trl_trading import storage
+from trl_trading.app.config.compose import Config
 from trl_trading.errors import UserError
 
 # If one of these is there, the folder holds a run or a result.
-_SIGNS = ("run.json", "config.yaml", "policy", "checkpoint", "equity.csv", "report.html")
+_SIGNS = ("config.yaml", "policy", "checkpoint", "equity.csv", "report.html")
 
 
-def choose(out: str | None, label: str, also: Iterable[str] = ()) -> Path:
-    """`out`, or else a new name under `runs/`. `also` names more files that would be written."""
-    if out is None:
+def choose(config: Config, label: str, names: Iterable[str] = ()) -> Path:
+    """`config.out`, if it is free for files of these `names`, or else a new name under `runs/`."""
+    if config.out is None:
         stem = f"runs/{datetime.now():%Y-%m-%d_%H-%M-%S}_{label}"
-        names = (Path(stem + f"_{n}" * (n > 1)) for n in itertools.count(1))
-        return next(name for name in names if not name.exists())
-    folder = Path(out).expanduser()
+        unused = (Path(stem + f"_{n}" if n > 1 else stem) for n in itertools.count(1))
+        return next(name for name in unused if not name.exists())
+    folder = named(config)
+    if (folder / "run.json").exists():
+        resume = f"`resume {shlex.quote(f'run={folder}')}`"
+        raise UserError(
+            f"{folder} already holds run.json. Choose another out=, or go on with {resume}."
+        )
+    storage.require_free(folder, [*_SIGNS, *names])
+    return folder
+
+
+def named(config: Config) -> Path:
+    """`config.out`, if it can be a folder whose tables would not be read as prices."""
+    folder = Path(str(config.out)).expanduser()
     if any(each.is_file() for each in (folder, *folder.parents)):
-        raise UserError(f"out={out} is, or lies in, a file. Name a folder.")
-    if taken := [name for name in (*_SIGNS, *also) if (folder / name).exists()]:
-        resume = f", or go on with `resume run={folder}`" * (taken[0] == "run.json")
-        raise UserError(f"{folder} already holds {taken[0]}. Choose another out={resume}.")
+        raise UserError(f"out={config.out} is, or lies in, a file. Name a folder.")
+    if isinstance(path := config.data.get("path"), str):
+        source = Path(path).expanduser()
+        if has_magic(source.name) and Path("equity.csv").match(source.name):
+            source = source.parent
+        if source.resolve() == folder.resolve():
+            raise UserError(
+                f"out={config.out} is where data.path looks for prices, so results would be read "
+                "as prices next time. Choose another out=."
+            )
     return folder
 
 
 @contextmanager
-def locked(folder: Path, wait: bool = False) -> Iterator[None]:
-    """Make the folder, and be the one process that writes it. The lock dies with the process."""
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock")
-    try:
-        lock.acquire(blocking=wait)
-    except Timeout:
-        raise UserError(f"Another process is writing {folder}. Wait for it, or stop it.") from None
-    try:
-        yield
-    finally:
-        lock.release()
+def output(config: Config, label: str, names: Iterable[str]) -> Iterator[Path]:
+    """`choose` a folder, and hold its lock while the work for it is done."""
+    folder = choose(config, label, names)
+    with storage.locked(folder):
+        storage.finish_move(folder)
+        storage.require_free(folder, [*_SIGNS, *names])  # another process may have been quicker
+        yield folder

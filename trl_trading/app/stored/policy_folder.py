@@ -1,13 +1,12 @@
 """A policy on disk: JSON and safetensors, with all that it needs to act."""
 
-import warnings
+import hashlib
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save
 from tensordict import TensorDict
 from torch import Tensor
 from torch.nn.parameter import is_lazy
@@ -18,12 +17,16 @@ from trl_trading.app.assembly import parts
 from trl_trading.app.assembly.process import isolated
 from trl_trading.app.config.compose import Config, Node
 from trl_trading.app.stored import own_code
-from trl_trading.envs.wrapping import frozen, pipeline
+from trl_trading.envs import TradingEnv
+from trl_trading.envs.wrapping import frozen, load_state, pipeline, unwrap
 from trl_trading.errors import UserError
 from trl_trading.policies import Networks, Policy, Specs
 from trl_trading.policies.ensemble import Ensemble
+from trl_trading.policies.record import TrainingRecord
 
 FORMAT = 1
+EARLIER = "earlier_policies"  # in a run folder: those that a longer training has replaced
+_WEIGHTS = "weights.safetensors"
 
 
 @dataclass(frozen=True)
@@ -32,10 +35,12 @@ class SavedPolicy:
 
     Attributes:
         config: of the run that trained it.
-        market: its data's `assets`, `bar_seconds`, `start`, `valid_start` and `test_start`.
+        market: its data's `assets`, `bar_seconds`, `start`, `valid_start`, `test_start`, and the
+            `seed` of a synthetic market.
         passed: the classes of the transforms that were passed in Python, after the config's.
         members: for an ensemble, the `loss` node of each.
-        code: hashes of the user's own transforms, as they were in training.
+        code: hashes of the user's own transforms and scheme, as they were in training.
+        warnings: from before and during training; None if it was saved without any record of them.
     """
 
     folder: Path
@@ -45,6 +50,7 @@ class SavedPolicy:
     passed: list[str]
     members: list[Node] = field(default_factory=list)
     code: dict[str, str] = field(default_factory=dict)
+    warnings: Sequence[str] | None = None
 
     @classmethod
     def open(cls, path: str | Path) -> "SavedPolicy":
@@ -57,23 +63,51 @@ class SavedPolicy:
             if (folder / "config.yaml").exists():
                 remedy = "Resume it"
             raise UserError(f"There is no trained policy at {path}. {remedy}.")
-        saved = storage.read_json(folder / "policy.json", FORMAT)
-        specs = Specs.from_json(saved["specs"])
-        described = (saved["market"], saved["passed"], saved.get("members", []))
-        return cls(folder, Config(**saved["config"]), specs, *described, saved.get("code", {}))
+        saved = storage.read_json(file := folder / "policy.json", FORMAT)
+        with storage.reading(file):
+            config, specs = Config(**saved["config"]), Specs.from_json(saved["specs"])
+            if market := dict(saved["market"]):
+                market |= {key: market[key] for key in ("assets", "bar_seconds", "test_start")}
+            later = {key: saved[key] for key in ("members", "code", "warnings") if key in saved}
+            return cls(folder, config, specs, market, list(saved["passed"]), **later)
+
+    @property
+    def record(self) -> TrainingRecord:
+        seed = self.market.get("seed", self.config.data.get("seed"))
+        return TrainingRecord(self.market.get("test_start"), seed, tuple(self.warnings or ()))
+
+    @property
+    def digest(self) -> str:
+        """A hash of its weights, by which a paper account knows it."""
+        with storage.reading(self.folder / _WEIGHTS):
+            return hashlib.sha256((self.folder / _WEIGHTS).read_bytes()).hexdigest()
+
+    def earlier(self, digest: str) -> "SavedPolicy | None":
+        """The policy of the same run that had this digest, before a longer training."""
+        folder = self.folder.parent / EARLIER / digest[:16]
+        return self.open(folder) if folder.is_dir() else None
 
     def write(self, policy: Policy, env: EnvBase) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        _save(policy.state_dict(), self.folder / "weights.safetensors")
+        """Write the folder, whole. A policy that it replaces is kept, for its paper accounts."""
+        home, name = self.folder.parent, self.folder.name
+        if name == "policy" and (self.folder / _WEIGHTS).is_file():
+            kept = self.digest[:16]
+            with storage.staging(home / EARLIER, [kept]) as stage:
+                shutil.copytree(self.folder, stage / kept)
+        with storage.staging(home, [name]) as stage:
+            (stage / name).mkdir()
+            self._write(stage / name, policy, env)
+
+    def _write(self, folder: Path, policy: Policy, env: EnvBase) -> None:
+        _save(policy.state_dict(), folder / _WEIGHTS)
         names = _names(transforms := pipeline(env))
         states = {name: _state(frozen(each)) for name, each in zip(names, transforms, strict=True)}
-        _save(
-            TensorDict(states).flatten_keys("/").to_dict(), self.folder / "transforms.safetensors"
-        )
+        _save(TensorDict(states).flatten_keys("/").to_dict(), folder / "transforms.safetensors")
+        scheme = [base.scheme] if isinstance(base := unwrap(env), TradingEnv) else []
         content = {"format": FORMAT, "config": vars(self.config), "specs": self.specs.to_json()}
         content |= {"market": self.market, "passed": self.passed, "members": self.members}
-        content["code"] = own_code.digests(transforms) | self.code
-        storage.write_json(self.folder / "policy.json", content)
+        content["code"] = own_code.digests(map(type, [*transforms, *scheme])) | self.code
+        storage.write_json(folder / "policy.json", content | {"warnings": self.warnings})
 
     def as_student(self, hidden: Sequence[int]) -> "SavedPolicy":
         """The folder beside this one for a `Student`'s network, which is that of `loss=bc`."""
@@ -95,17 +129,18 @@ class SavedPolicy:
             ]
             policy = Ensemble(built) if self.members else built[0]
             try:
-                policy.load_state_dict(_load(self.folder / "weights.safetensors"))
+                policy.load_state_dict(_load(self.folder / _WEIGHTS))
             except RuntimeError as error:
                 raise UserError(
                     f"The weights in {self.folder} do not fit the network that its config builds: "
                     f"{str(error).splitlines()[-1].strip()} Restore the class as it was."
                 ) from error
+        policy.record = self.record
         return policy.eval()
 
     def restore(self, transforms: Sequence[Transform]) -> None:
         """Give new transforms the statistics that were fitted in training."""
-        own_code.warn_if_edited(self.code, transforms)
+        own_code.warn_if_edited(self.code, map(type, transforms))
         states: dict[str, Any] = {}
         for key, value in _load(self.folder / "transforms.safetensors").items():
             name, entry, *inner = key.split("/", 2)
@@ -113,13 +148,11 @@ class SavedPolicy:
             (state.setdefault(entry, {}) if inner else state)[(inner or [entry])[0]] = value
         for name, transform in zip(_names(transforms), transforms, strict=True):
             if name in states:
-                with warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", "VecNorm wasn't initialized")
-                    transform.load_state_dict(states.pop(name))
-        for name in states:
+                load_state(transform, states.pop(name))
+        if states:
             raise UserError(
-                f"The policy was trained with the statistics of {name.partition('#')[0]}, so that "
-                "transform cannot be dropped. Leave it in."
+                f"The policy was trained with the statistics of {min(states).partition('#')[0]}, "
+                "so that transform cannot be dropped. Leave it in."
             )
 
 
@@ -134,13 +167,11 @@ def _state(transform: Transform) -> dict[str, Any]:
 
 
 def _save(state: dict[str, Any], path: Path) -> None:
-    tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
-    with storage.replacing(path) as file:
-        file.write(save({key: v.detach().cpu().clone().contiguous() for key, v in tensors.items()}))
+    path.write_bytes(
+        storage.pack_tensors({k: v for k, v in state.items() if isinstance(v, Tensor)})
+    )
 
 
 def _load(path: Path) -> dict[str, Tensor]:
-    try:
-        return load_file(path)
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"{path} is damaged ({error}). Restore it from a copy.") from error
+    with storage.reading(path):
+        return storage.unpack_tensors(path.read_bytes(), path)

@@ -14,6 +14,7 @@ from trl_trading.data import Bars, Period
 from trl_trading.data.periods import row_at
 from trl_trading.envs import Pieces
 from trl_trading.envs.episodes import Episodes
+from trl_trading.envs.wrapping import untrained
 from trl_trading.errors import UserError
 from trl_trading.policies import Policy, Specs
 from trl_trading.policies.specs import Key, Shape
@@ -64,13 +65,6 @@ def on_period(
     return fitted(saved, saved.policy(), Specs.of(env)).to(env.device), env
 
 
-def seen_until(saved: SavedPolicy, config: Config, start: pd.Timestamp) -> str | None:
-    """Where the bars that the policy learnt from end, if a result from `start` includes some."""
-    is_new_market = config.data.get("seed") != saved.config.data.get("seed")
-    end = saved.market["test_start"]
-    return end if start < pd.Timestamp(end) and not is_new_market else None
-
-
 def restored_transforms(
     saved: SavedPolicy,
     config: Config,
@@ -90,7 +84,7 @@ def restored_transforms(
                 f"{name} cannot change for a trained policy: it would misread what it sees, or "
                 "nothing would differ. Change an overlay instead, or train a new policy."
             )
-    pipeline = parts.make_transforms(config, passed)
+    pipeline = parts.make_transforms(config, untrained(passed))
     saved.restore(pipeline)
     return pipeline
 

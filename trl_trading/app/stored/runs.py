@@ -16,7 +16,7 @@ from trl_trading import storage
 from trl_trading.app.config.compose import Config, Node, compose_from, register
 from trl_trading.app.config.overrides import protect
 from trl_trading.app.stored.policy_folder import SavedPolicy
-from trl_trading.errors import UserError
+from trl_trading.errors import DamagedFile
 from trl_trading.evaluation.baselines import BASELINES
 from trl_trading.policies import Policy
 
@@ -43,7 +43,8 @@ class Run:
     @property
     def info(self) -> dict[str, Any]:
         """The content of `run.json`."""
-        return storage.read_json(Path(self.path) / "run.json", FORMAT)
+        required = ("finished", "frames", "data_hash")
+        return storage.read_json(Path(self.path) / "run.json", FORMAT, required)
 
     @property
     def policy(self) -> Policy:
@@ -67,11 +68,11 @@ def saved_config(path: str | os.PathLike[str]) -> Config:
         _ = Run(folder).info
     if (folder / "config.yaml").is_file():
         try:
-            config = Config.of(OmegaConf.load(folder / "config.yaml"))  # type: ignore[arg-type]
-        except UserError:
-            raise
+            if not (node := OmegaConf.load(folder / "config.yaml")):
+                raise ValueError("it is empty")
+            config = Config.of(node)  # type: ignore[arg-type]
         except Exception as error:
-            raise UserError(f"Cannot read {folder / 'config.yaml'}: {error}") from error
+            raise DamagedFile(folder / "config.yaml", str(error).rstrip(".")) from error
     else:
         config = SavedPolicy.open(folder).config
     if (folder / OWN_BARS).is_file():

@@ -1,8 +1,8 @@
 """Back-testing what a run or a walk-forward saved."""
 
-import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,16 +17,16 @@ from trl_trading.app.config.compose import Config
 from trl_trading.app.config.overrides import key_of
 from trl_trading.app.stored import folders, runs
 from trl_trading.app.stored.policy_folder import SavedPolicy
-from trl_trading.app.stored.restore import first_test_row, matched, on_test_period, seen_until
-from trl_trading.app.work import folds, relay
+from trl_trading.app.stored.restore import first_test_row, matched, on_test_period
+from trl_trading.app.work import folds, relay, review
 from trl_trading.data import Bars
 from trl_trading.envs.wrapping import trading_env
 from trl_trading.evaluation import Result, evaluate, result
 from trl_trading.evaluation.backtest import result_of
 from trl_trading.evaluation.report import Report
+from trl_trading.stats.verdict import Caveats
 
-log = logging.getLogger(__name__)
-_CHANGED = "The data has changed since this run was trained."
+_CHANGED = Caveats(("The data has changed since this run was trained.",))
 
 
 def backtest(
@@ -48,11 +48,21 @@ def backtest(
     config = runs.changed_config(run, overrides)
     if transforms is None:
         transforms = run.transforms if isinstance(run, runs.Run) else ()
-    folder = None if config.out is None else folders.choose(config.out, "", result.FILES)
-    outcome = of_run(Path(run), config, bars, transforms)
-    if folder is not None:
-        write(outcome, folder, config, "Back-test")
+    with optional_output(config) as folder:
+        outcome = of_run(Path(run), config, bars, transforms)
+        if folder is not None:
+            write(outcome, folder, config, "Back-test")
     return outcome
+
+
+@contextmanager
+def optional_output(config: Config, *more: str) -> Iterator[Path | None]:
+    """The locked folder for a result and `more` files, if the config has an `out`."""
+    if config.out is None:
+        yield None
+    else:
+        with folders.output(config, "", (*result.FILES, *more)) as folder:
+            yield folder
 
 
 def of_run(
@@ -64,34 +74,41 @@ def of_run(
     saved = SavedPolicy.open(run)
     with isolated(config.seed, config.threads):
         policy, env = on_test_period(saved, config, bars, transforms)
-        if bars is None and config.data == saved.config.data and (run / "run.json").is_file():
-            panel = trading_env(env).bars  # a fold had only those before its test period
-            hashes = (each.fingerprint() for each in (panel, panel.head(env.period.start)))
-            if runs.Run(run).info["data_hash"] not in hashes:
-                log.warning(_CHANGED)
+        panel = trading_env(env).bars
+        data_hash = runs.Run(run).info["data_hash"] if (run / "run.json").is_file() else None
+        caveats = review.before_judging(saved, config, panel, transforms, data_hash)
+        # A fold had only the bars before its test period.
+        hashes = (each.fingerprint() for each in (panel, panel.head(env.period.start)))
+        if bars is None and config.data == saved.config.data and data_hash not in (None, *hashes):
+            caveats |= _CHANGED
         outcome = evaluate(policy, env, index=sources.make_index(config))
-    return replace(outcome, seen_until=seen_until(saved, config, outcome.equity.index[0]))
+    return replace(outcome, caveats=outcome.caveats | caveats)
 
 
 def _of_walk(
     run: Path, config: Config, bars: Bars | pd.DataFrame | None, transforms: Sequence[Transform]
 ) -> Result:
-    data_hash = storage.read_json(run / folds.FILE, folds.FORMAT)["data_hash"]
+    data_hash = folds.read_info(run)["data_hash"]
     legs = relay.read_legs(run)
     saved = legs[0].members[0]
     panel = matched(sources.make_bars(config, bars), saved)
-    if bars is None and config.data == saved.config.data and panel.fingerprint() != data_hash:
-        log.warning(_CHANGED)
     with isolated(config.seed, config.threads):
         first = first_test_row(config, panel, legs[0].start)
         env = relay.trade(legs, config, panel, first, transforms)
-        outcome = result_of(env, index=sources.make_index(config))
-    return replace(outcome, seen_until=seen_until(saved, config, outcome.equity.index[0]))
+        outcome = result_of(env, relay.record_of(legs), sources.make_index(config))
+        caveats = review.before_judging(saved, config, panel, transforms, data_hash)
+    if bars is None and config.data == saved.config.data and panel.fingerprint() != data_hash:
+        caveats |= _CHANGED
+    return replace(outcome, caveats=outcome.caveats | caveats)
 
 
-def write(outcome: Result, folder: Path, config: Config, what: str) -> None:
-    outcome.save(folder)
+def write(
+    outcome: Result, folder: Path, config: Config, what: str, own: Sequence[str] = ()
+) -> None:
+    """Write the result and its report, whole or not at all, replacing only the `own` files."""
     report = Report(f"{what} in {folder.name}")
     report.result(outcome)
     report.stress(outcome)
-    report.write(folder / "report.html", runs.provenance(config, None))
+    with storage.staging(folder, own) as stage:
+        outcome.write(stage)
+        report.write(stage / "report.html", runs.provenance(config, None))

@@ -1,6 +1,6 @@
 """A saved policy at the newest bars: what `orders` and `paper` share."""
 
-import hashlib
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from trl_trading.live import checks
 from trl_trading.live.desk import Desk
 from trl_trading.live.store import Head
 
+log = logging.getLogger(__name__)
 _SHOWN = {
     "quantity": ("Buy (+) or sell", "{:+z,.6g}"),
     "price": ("Last price", "{:,.6g}"),
@@ -40,6 +41,17 @@ def open_policy(run: str | None) -> SavedPolicy:
     return SavedPolicy.open(run)
 
 
+def policy_of(saved: SavedPolicy, head: Head, path: Path) -> SavedPolicy:
+    """The run's policy or, if the run has trained on since, the one that the account began with."""
+    if head.terms["policy"] == saved.digest or not (earlier := saved.earlier(head.terms["policy"])):
+        return saved
+    log.warning(
+        f"The run has trained on since {path} began, and the account keeps the policy that it "
+        "began with. To trade the newer one, start a new account."
+    )
+    return earlier
+
+
 def make_bars(saved: SavedPolicy, config: Config, head: Head | None = None) -> Bars:
     """The data, with the policy's assets or an account's."""
     bars = restore.matched(sources.make_bars(config), saved)
@@ -53,8 +65,8 @@ def make_desk(saved: SavedPolicy, config: Config, bars: Bars, row: int) -> Desk:
     if (due := trading_env(env).decision_from(row)) != row:
         raise UserError(
             f"With env.decide_every={config.env['decide_every']}, nothing is decided at the close "
-            f"of {bars.label(row)}. Ask again when such a bar as {bars.label(due)} is the newest, "
-            "or start a paper account there with start=."
+            f"of the bar at {bars.label(row)}. Ask again when such a bar as {bars.label(due)} is "
+            "the newest, or start a paper account there with start=."
         )
     checks.check_history(env, row, pd.Timestamp(saved.market.get("start", bars.times[0])))
     return Desk(derive(env, num_envs=1, record=True), policy)
@@ -86,7 +98,7 @@ def terms(saved: SavedPolicy, config: Config) -> dict[str, Any]:
     """What an account keeps for good, as JSON gives it back."""
     settings = identity(config, None, []).items()
     return {
-        "policy": hashlib.sha256((saved.folder / "weights.safetensors").read_bytes()).hexdigest(),
+        "policy": saved.digest,
         "settings": {"env": config.env, "transforms": config.transforms},
         "identity": {
             k: v for k, v in settings if k.startswith(("env.", "transforms.", "the transforms"))
@@ -94,16 +106,19 @@ def terms(saved: SavedPolicy, config: Config) -> dict[str, Any]:
     }
 
 
-def show_orders(desk: Desk) -> pd.DataFrame:
+def show_orders(desk: Desk, config: Config) -> pd.DataFrame:
     """Print the orders for after the newest bar, with any warning about the data."""
     base, orders = desk.base, desk.orders()
-    checks.warn_if_stale(base.bars)
+    now = pd.Timestamp.now("UTC").tz_localize(None)
+    checks.warn_if_untimely(base.bars, now, config.data.get("timezone"))
+    for warning in base.broker.warnings():
+        log.warning(warning)
     checks.warn_if_lapsed(desk.env)
     checks.warn_if_strange(desk.env, desk.step)
     state, when = base.state, "at that close" if base.broker.fill == "close" else "at the next open"
     console.say(
-        f"At the close of {base.bars.label(-1)} the account is worth {state.equity.item():,.2f}, "
-        f"with {state.cash.item():z,.2f} in cash."
+        f"At the close of {base.bars.close_label(-1)} the account is worth "
+        f"{state.equity.item():,.2f}, with {state.cash.item():z,.2f} in cash."
     )
     if not desk.decides:
         wait = base.decide_every - int(state.bar - desk.step["bar"])

@@ -4,14 +4,15 @@ import math
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
+from trl_trading import storage
 from trl_trading.app.assembly import parts
 from trl_trading.app.assembly.process import isolated
 from trl_trading.app.config.compose import Config, Node
-from trl_trading.app.stored import folders, runs
+from trl_trading.app.stored import runs
 from trl_trading.app.work.job import Job
 from trl_trading.app.work.tasks import MarketTask
 from trl_trading.data import Bars, Period, Periods
@@ -87,27 +88,35 @@ class Walk:
         return " or ".join(names)
 
 
+def read_info(folder: Path) -> dict[str, Any]:
+    """The content of a walk-forward's `FILE`."""
+    required = ("finished", "settings", "identity", "first_choice", "data_hash")
+    return storage.read_json(folder / FILE, FORMAT, required)
+
+
 def home(folder: Path, number: int, candidate: str) -> Path:
     """The run folder of a candidate in the fold `number`, which counts from 0."""
     return folder / "folds" / f"{number + 1:03}" / candidate
 
 
-def make_job(config: Config, bars: Bars, fold: Fold, folder: Path) -> Job:
+def make_job(config: Config, bars: Bars, warnings: list[str], fold: Fold, folder: Path) -> Job:
     """A run that is given no bar after the fold's validation."""
     end = fold.valid.stop
     periods = Periods(fold.train, fold.valid, Period("test", end, end, fold.train.fit))
-    return Job(config, folder, MarketTask(config, bars.head(end), periods))
+    return Job(config, folder, MarketTask(config, bars.head(end), periods, warnings))
 
 
 def is_finished(folder: Path) -> bool:
     return (folder / "run.json").is_file() and runs.Run(folder).info["finished"]
 
 
-def train_fold(config: Config, bars: Bars, fold: Fold, folder: Path, after: Path | None) -> None:
+def train_fold(
+    config: Config, bars: Bars, warnings: list[str], fold: Fold, folder: Path, after: Path | None
+) -> None:
     """Train one candidate, or go on with it. `after` is a finished fold to take weights from."""
     device = parts.make_device(config.device)
-    with folders.locked(folder), isolated(config.seed, config.threads, device):
-        job = make_job(config, bars, fold, folder)
+    with storage.locked(folder), isolated(config.seed, config.threads, device):
+        job = make_job(config, bars, warnings, fold, folder)
         learner = job.trainer.learner
         if after is not None:
             if (earlier := Checkpoints(after / "networks").load()) is None:

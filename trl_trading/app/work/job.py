@@ -1,6 +1,8 @@
 """One run: its parts, its loop with checkpoints, and the files that it leaves."""
 
+import math
 import shlex
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -13,7 +15,7 @@ import pandas as pd
 from trl_trading import storage
 from trl_trading.app import console
 from trl_trading.app.assembly import parts, sources
-from trl_trading.app.assembly.process import Signals
+from trl_trading.app.assembly.process import Signals, isolated
 from trl_trading.app.config import targets
 from trl_trading.app.config.compose import Config
 from trl_trading.app.config.identity import check_same, identity
@@ -21,10 +23,12 @@ from trl_trading.app.stored import runs
 from trl_trading.app.stored.policy_folder import SavedPolicy
 from trl_trading.app.stored.teaching import find_teacher
 from trl_trading.app.work.tasks import GymTask, MarketTask, Outcomes
+from trl_trading.envs.wrapping import is_shipped
 from trl_trading.errors import UserError
 from trl_trading.evaluation import Result, charts, summary
 from trl_trading.evaluation.report import Report
 from trl_trading.losses.terms import StudentLoss
+from trl_trading.policies.record import TrainingRecord
 from trl_trading.training import Trainer
 from trl_trading.training.checkpoints import Checkpoints
 from trl_trading.training.collectors import Collection
@@ -59,6 +63,47 @@ class Job:
         )
         self.config = runs.portable(replace(config, frames=self.trainer.budget, out=str(folder)))
         self._checkpoints = Checkpoints(folder / "checkpoint")
+        if parts.own_classes(config) or self.passed or not is_shipped(self._encoder):
+            self._try_saving()
+
+    @property
+    def _encoder(self) -> object:
+        policy = self.trainer.learner.policy
+        return policy.actor.encoder if policy.memory is None else policy.memory
+
+    @property
+    def warnings(self) -> list[str]:
+        """The audit's, and those of the data and the teachers."""
+        record = self.trainer.learner.policy.record or TrainingRecord()
+        return [*dict.fromkeys(self.task.warnings + record.warnings)]
+
+    def _try_saving(self) -> None:
+        """Find out now, not after the training, if a user's own part cannot be loaded again."""
+        with tempfile.TemporaryDirectory() as scratch, isolated():
+            try:
+                saved = self._save_policy(Path(scratch))
+                saved.policy()
+                self.task.reloaded(saved)
+                Checkpoints(Path(scratch)).check(self.trainer.snapshot())
+            except Exception as error:
+                reason = (str(error).strip().splitlines() or [""])[0][:300]
+                raise UserError(
+                    f"A run with these parts could not be loaded again ({reason}). Keep what your "
+                    "own parts learn in buffers or parameters, which their constructors make."
+                ) from error
+
+    def _save_policy(self, folder: Path) -> SavedPolicy:
+        policy, market = self.trainer.kept(), self.task.market
+        saved = SavedPolicy(
+            folder / "policy",
+            self.config,
+            policy.specs,
+            market,
+            self.passed,
+            warnings=self.warnings,
+        )
+        saved.write(policy, self.env)
+        return SavedPolicy.open(saved.folder)
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -135,15 +180,12 @@ class Job:
         self.logger.publish(self.trainer.curve)
 
     def _finish(self) -> None:
-        trainer, market = self.trainer, self.task.market
-        policy = trainer.kept()
-        saved = SavedPolicy(self.folder / "policy", self.config, policy.specs, market, self.passed)
-        saved.write(policy, self.env)
+        trainer, saved = self.trainer, self._save_policy(self.folder)
         for term in trainer.learner.terms.values():
             if isinstance(term, StudentLoss):
                 saved.as_student(term.hidden).write(term.policy, self.env)
         self._write_curve()
-        results = self.task.judge(policy, self.folder)
+        results = self.task.judge(saved, self.folder)
         if "test" in results:
             self._write_report(results)
         self._write_info(finished=True)
@@ -176,7 +218,7 @@ class Job:
         storage.write_text(self.folder / "curve.csv", text)
 
     def _write_info(self, finished: bool) -> None:
-        trainer = self.trainer
+        trainer, score = self.trainer, self.trainer.best.get("score", math.nan)
         info = {
             "format": runs.FORMAT,
             "finished": finished,
@@ -185,7 +227,8 @@ class Job:
             "train_seconds": trainer.seconds,
             "final_weights": trainer.weights_hash() if finished else None,
             "kept_at": trainer.best.get("frames"),
-            "valid_score": trainer.best.get("score"),
+            "valid_score": score if math.isfinite(score) else None,
+            "warnings": self.warnings,
             "data_hash": self.task.data_hash,
             "versions": runs.versions(),
         }

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import pandas as pd
 from torchrl.envs import Compose, Transform
 
+from trl_trading import storage
 from trl_trading.app.assembly import parts
 from trl_trading.app.config.compose import Config
 from trl_trading.app.stored.policy_folder import SavedPolicy
@@ -21,6 +22,7 @@ from trl_trading.errors import UserError
 from trl_trading.evaluation.rollout import play
 from trl_trading.policies import Policy, Specs
 from trl_trading.policies.ensemble import Ensemble
+from trl_trading.policies.record import TrainingRecord
 
 
 class Leg(NamedTuple):
@@ -45,11 +47,20 @@ def read_legs(folder: Path) -> list[Leg]:
     if not (folder / TABLE).is_file():
         raise UserError(f"The walk-forward in {folder} is not finished. Resume it.")
     legs = []
-    table = pd.read_csv(folder / TABLE, dtype=str, na_filter=False)
-    for number, (start, chosen) in enumerate(table[["test_start", "chosen"]].to_numpy()):
+    with storage.reading(folder / TABLE):
+        rows = pd.read_csv(folder / TABLE, dtype=str, na_filter=False)[["test_start", "chosen"]]
+        if rows["test_start"].iloc[-1] or not rows["chosen"].iloc[-1]:
+            raise ValueError("it lacks the last fold")
+    for number, (start, chosen) in enumerate(rows.to_numpy()):
         members = [SavedPolicy.open(home(folder, number, name)) for name in chosen.split("+")]
         legs.append(Leg(start or members[0].market["test_start"], members))
     return legs
+
+
+def record_of(legs: Sequence[Leg]) -> TrainingRecord:
+    """Each leg trades after what it has seen, so only the first can be given seen bars."""
+    warnings = (each for leg in legs for saved in leg.members for each in saved.record.warnings)
+    return legs[0].members[0].record | TrainingRecord(warnings=tuple(warnings))
 
 
 def trade(

@@ -1,25 +1,29 @@
 """The runs under a folder, read as trials of a search."""
 
-import json
+import io
 import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from trl_trading import storage
+from trl_trading.app.assembly import parts, sources
 from trl_trading.app.config.identity import identity
 from trl_trading.app.stored import runs
 from trl_trading.app.stored.policy_folder import SavedPolicy
-from trl_trading.app.work import folds
+from trl_trading.app.work import folds, review
 from trl_trading.app.work.backtesting import backtest
 from trl_trading.data import clock
-from trl_trading.errors import UserError
-from trl_trading.evaluation.result import excess_returns
+from trl_trading.errors import DamagedFile, UserError
+from trl_trading.evaluation.result import AGENT, MARKET, excess_returns
+from trl_trading.stats import benchmarks
+from trl_trading.stats.verdict import Caveats
 
 log = logging.getLogger(__name__)
 
@@ -93,11 +97,46 @@ class Trial:
     def excess(self, *results: Path) -> pd.DataFrame:
         """`Result.excess`, averaged over these result folders."""
         cash, loan = (self.settings[f"env.{name}_rate"] for name in ("cash", "loan"))
-        parts = [
-            excess_returns(self.equity(r), self._table(r / "weights.csv"), cash, loan)
+        tables = [
+            excess_returns(
+                self.equity(r), self._benchmarks(r), self._table(r / "weights.csv"), cash, loan
+            )
             for r in results
         ]
-        return sum(parts[1:], parts[0]) / len(parts)
+        return sum(tables[1:], tables[0]) / len(tables)
+
+    def _benchmarks(self, result: Path) -> pd.DataFrame:
+        """In a result that was stored without them, the equal-weight baseline stands in."""
+        if (result / "benchmarks.csv").is_file():
+            return self._table(result / "benchmarks.csv")
+        return pd.DataFrame(dict.fromkeys(benchmarks.NAMES, self.equity(result)["equal_weight"]))
+
+    def check(self) -> None:
+        """Raise a `UserError` that names the first of its files that is damaged."""
+        for result in (*self.valid, self.test):
+            names = ("equity.csv", "weights.csv", "benchmarks.csv")
+            files = [result / n for n in names if n != "benchmarks.csv" or (result / n).exists()]
+            tables = {file: _read(file) for file in files}
+            longest = max(map(len, tables.values()))
+            if short := [file for file, table in tables.items() if len(table) < longest]:
+                raise DamagedFile(short[0], "it lacks its last rows")
+        for result in self.valid:
+            with storage.reading(result.parent / "curve.csv"):
+                pd.read_csv(result.parent / "curve.csv")[["frames", "valid_score"]]
+        _ = self.metrics, self.verdict, self.bar
+
+    def caveats(self) -> Caveats:
+        """Those of its test. A result that was stored without any is audited now."""
+        stored = self._verdict
+        if "warnings" in stored:
+            return Caveats(tuple(stored["warnings"]), stored["seen_until"], stored["withheld"])
+        config = runs.saved_config(self.folder)
+        try:
+            if not (config.data.get("features") or parts.own_classes(config)):
+                return Caveats()
+            return review.audited(config, sources.make_bars(config), ())
+        except UserError as error:
+            return Caveats((f"{self.folder} could not be checked for look-ahead. {error}",))
 
     def retested(self, overrides: Sequence[str], out: Path) -> "Trial":
         """With its test period traded again under these overrides, and the result in `out`."""
@@ -108,33 +147,57 @@ class Trial:
 
     @property
     def verdict(self) -> str:
+        return self._verdict.get("verdict", "")
+
+    @property
+    def _verdict(self) -> dict[str, Any]:
         file = self.test / "verdict.json"
-        return json.loads(file.read_text())["verdict"] if file.is_file() else ""
+        return storage.read_json(file, None, ["verdict"]) if file.is_file() else {}
 
     @property
     def metrics(self) -> dict[str, Any]:
-        return json.loads((self.test / "metrics.json").read_text())
+        return storage.read_json(self.test / "metrics.json", None, ["bars_per_year", AGENT, MARKET])
 
 
-def find_trials(root: Path) -> tuple[dict[str, Trial], list[str]]:
-    """The finished ones by their path under `root`, and the names of those that are not."""
+def find_trials(roots: Sequence[Path]) -> tuple[dict[str, Trial], list[str]]:
+    """The finished ones by their path under the `roots`, and the names of those that are not."""
     found: dict[str, Trial] = {}
-    failed = {
-        file.stem for file in root.rglob(".outcomes/*.job") if json.loads(file.read_text())["error"]
-    }
-    for folder, inner, files in os.walk(root, followlinks=True):
+    failed: set[str] = set()
+    if missing := [root for root in roots if not root.is_dir()]:
+        raise UserError(f"There is no finished run under {missing[0]}. Check the path.")
+    top = Path(os.path.commonpath([os.path.normpath(root.absolute()) for root in roots]))
+
+    def name_of(folder: Path) -> str:
+        return Path(os.path.relpath(folder, top)).as_posix().removeprefix(".") or top.name
+
+    for file in (each for root in roots for each in root.rglob(".outcomes/*.job")):
+        name = name_of(file.parents[1] / file.stem)
+        try:
+            if storage.read_json(file, None, ["error"])["error"]:
+                failed.add(name)
+        except UserError as error:
+            log.warning(str(error))
+            failed.add(name)
+    walks = (os.walk(root, followlinks=True) for root in dict.fromkeys(roots))
+    for folder, inner, files in chain.from_iterable(walks):
         inner.sort()
         if {"run.json", folds.FILE} & set(files):
             inner.clear()
-            name = Path(folder).relative_to(root).as_posix().removeprefix(".") or root.name
-            if (trial := _trial(Path(folder))) is None:
+            name = name_of(Path(folder))
+            try:
+                trial = _trial(Path(folder))
+            except DamagedFile as error:
+                log.warning(f"{name} is left out: {error}")
+                trial = None
+            if trial is None:
                 failed.add(name)
             elif twin := next((n for n, other in found.items() if trial.repeats(other)), None):
                 log.warning(f"{name} has the config, seed and data of {twin}, so it is left out.")
             else:
                 found[name] = trial
     if not found:
-        raise UserError(f"There is no finished run under {root}. Give the out= of a sweep.")
+        where = " or ".join(map(str, roots))
+        raise UserError(f"There is no finished run under {where}. Give the out= of a sweep.")
     return found, sorted(failed - set(found))
 
 
@@ -157,7 +220,7 @@ def _trial(folder: Path) -> Trial | None:
     config = runs.saved_config(folder)
     settings = identity(config, None, []) | {"frames": config.frames}
     if (folder / folds.FILE).is_file():
-        info = storage.read_json(folder / folds.FILE, folds.FORMAT)
+        info = folds.read_info(folder)
         settings |= {name: value for name, value in info["settings"].items() if name != "jobs"}
         valid = [folds.home(folder, 0, name) / "valid" for name in info["first_choice"] or ()]
         test = folder
@@ -170,11 +233,14 @@ def _trial(folder: Path) -> Trial | None:
     if not test.exists() and (folder / "networks").is_dir():
         raise UserError(f"{folder} is one fold, with no test. Give the walk-forward's own folder.")
     del settings["seed"]
-    return Trial(folder, settings, config.seed, info["data_hash"], valid, test)
+    trial = Trial(folder, settings, config.seed, info["data_hash"], valid, test)
+    trial.check()
+    return trial
 
 
 def _read(path: Path) -> pd.DataFrame:
-    try:
-        return pd.read_csv(path, index_col="time", parse_dates=True).astype(float)
-    except (OSError, ValueError) as error:
-        raise UserError(f"{path} is damaged ({error}). Restore it from a copy.") from error
+    with storage.reading(path):
+        if not (content := path.read_bytes()).endswith(b"\n"):
+            raise ValueError("it ends within a row")
+        table = pd.read_csv(io.BytesIO(content), index_col=0).astype(float)
+        return table.set_axis(pd.to_datetime(table.index, format="ISO8601"))

@@ -11,7 +11,7 @@ from trl_trading.evaluation.report import Report
 
 
 def write_report(
-    folder: Path, result: Result, table: pd.DataFrame, facts: Mapping[str, str]
+    folder: Path, stage: Path, result: Result, table: pd.DataFrame, facts: Mapping[str, str]
 ) -> None:
     """`table` is the content of `folds.csv`, and `facts` what it takes to reproduce it."""
     report = Report(f"Walk-forward in {folder.name}")
@@ -25,7 +25,7 @@ def write_report(
     homes = [home(folder, number, name) for number, names in chosen for name in names]
     report.chart(charts.learning([pd.read_csv(each / "curve.csv") for each in homes]))
     report.stress(result)
-    report.write(folder / "report.html", facts)
+    report.write(stage / "report.html", facts)
 
 
 def shown(table: pd.DataFrame) -> pd.DataFrame:

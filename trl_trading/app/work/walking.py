@@ -15,13 +15,13 @@ import pandas as pd
 
 from trl_trading import storage
 from trl_trading.app import console
-from trl_trading.app.assembly import auditing, parts, sources
+from trl_trading.app.assembly import parts, sources
 from trl_trading.app.assembly.process import Signals, isolated
 from trl_trading.app.config.compose import Config
 from trl_trading.app.config.identity import check_same, identity
-from trl_trading.app.stored import folders, runs
+from trl_trading.app.stored import runs
 from trl_trading.app.stored.policy_folder import SavedPolicy
-from trl_trading.app.work import relay
+from trl_trading.app.work import relay, review
 from trl_trading.app.work.folds import (
     FILE,
     FORMAT,
@@ -31,6 +31,7 @@ from trl_trading.app.work.folds import (
     home,
     is_finished,
     make_job,
+    read_info,
     train_fold,
 )
 from trl_trading.app.work.walk_report import shown, write_report
@@ -39,11 +40,16 @@ from trl_trading.envs.wrapping import pipeline, trading_env
 from trl_trading.errors import Stopped, UserError
 from trl_trading.evaluation import Result
 from trl_trading.evaluation.backtest import result_of
+from trl_trading.evaluation.result import own_files
 from trl_trading.evaluation.rivals import aligned_index
+from trl_trading.limits import require_memory
+from trl_trading.policies.record import TrainingRecord
+
+_BYTES_PER_PROCESS = 300e6  # once it has imported torch
 
 
 def go_on(folder: Path, config: Config, quiet: bool, jobs: int | None = None) -> None:
-    settings = storage.read_json(folder / FILE, FORMAT)["settings"]
+    settings = read_info(folder)["settings"]
     walk = Walk(**settings | ({} if jobs is None else {"jobs": jobs}))
     WalkForward(config, walk, folder, quiet).run()
 
@@ -62,16 +68,15 @@ class WalkForward:
         test = sources.make_periods(config, self.bars).test
         if self.index is not None:
             aligned_index(self.index, self.bars, slice(test.start, test.stop))
-        if config.audit:
-            auditing.before_training(config, self.bars, ())
+        self.warnings = review.before_training(config, self.bars, ())
         with isolated(config.seed, config.threads, parts.make_device(config.device)):
             env = parts.market_env(config, self.bars, test, parts.make_transforms(config), Pieces())
             base = trading_env(env)
             self.folds = walk.folds(self.bars, base.decision_from(test.start), base.decide_every)
             for each in self.configs.values():
-                policy = make_job(each, self.bars, self.folds[0], folder).trainer.learner.policy
+                job = make_job(each, self.bars, self.warnings, self.folds[0], folder)
         if walk.ensemble == "average":
-            if policy.specs.discrete:
+            if job.trainer.learner.policy.specs.discrete:
                 raise UserError("Discrete actions have no average. Use ensemble=best.")
             for each in (each for each in pipeline(env) if hasattr(each, "frozen_copy")):
                 name = type(each).__name__
@@ -82,9 +87,10 @@ class WalkForward:
     def run(self) -> None:
         config, folder = self.config, self.folder
         advice = f"Go on with: trl-trading resume {shlex.quote(f'run={folder}')}"
-        with folders.locked(folder), Signals(advice):
+        with storage.locked(folder), Signals(advice):
+            storage.finish_move(folder)
             if (folder / FILE).is_file():
-                before = storage.read_json(folder / FILE, FORMAT)
+                before = read_info(folder)
                 check_same(before["identity"], self._identity(), folder)
                 if before["finished"]:
                     return self._say(f"{folder} is finished. Open {folder / 'report.html'}.")
@@ -100,12 +106,14 @@ class WalkForward:
                 ) from None
             with isolated(config.seed, config.threads, parts.make_device(config.device)):
                 result = self._trade()
-            result.save(folder)
             table = self._table(result)
-            table.to_csv(folder / TABLE)
             settings = json.dumps(vars(self.walk), indent=2)
             facts = runs.provenance(config, self.bars.fingerprint(), Folds=settings)
-            write_report(folder, result, table, facts)
+            own = [*own_files(folder), TABLE, "report.html"] if own_files(folder) else []
+            with storage.staging(folder, own) as stage:
+                result.write(stage)
+                table.to_csv(stage / TABLE)
+                write_report(folder, stage, result, table, facts)
             self._write_info(finished=True)
         if not self.quiet:
             console.table(shown(table))
@@ -118,15 +126,23 @@ class WalkForward:
     def _train(self) -> None:
         walk, count = self.walk, len(self.folds)
         rounds = [[n] for n in range(count)] if walk.warm_start else [list(range(count))]
-        pool = ProcessPoolExecutor(
-            walk.jobs, multiprocessing.get_context("spawn"), _end_with_parent
-        )
+        jobs = min(walk.jobs, len(rounds[0]) * len(self.configs))
+        if jobs > 1:
+            require_memory(jobs * _BYTES_PER_PROCESS, f"jobs={walk.jobs}", "Lower it.")
+        pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _end_with_parent)
         try:
             for numbers in rounds:
                 due = [(n, c) for n in numbers for c in self.configs]
                 due = [(n, c) for n, c in due if not is_finished(self._home(n, c))]
                 work = [
-                    (self.configs[c], self.bars, self.folds[n], self._home(n, c), after)
+                    (
+                        self.configs[c],
+                        self.bars,
+                        self.warnings,
+                        self.folds[n],
+                        self._home(n, c),
+                        after,
+                    )
                     for n, c in due
                     for after in [self._home(n - 1, c) if walk.warm_start and n else None]
                 ]
@@ -142,9 +158,8 @@ class WalkForward:
 
     def _sharpes(self, number: int) -> dict[str, float | None]:
         files = {name: self._home(number, name) / "valid" / "metrics.json" for name in self.configs}
-        return {
-            name: json.loads(file.read_text())["agent"]["sharpe"] for name, file in files.items()
-        }
+        figures = {name: storage.read_json(file, None, ["agent"]) for name, file in files.items()}
+        return {name: each["agent"]["sharpe"] for name, each in figures.items()}
 
     def _chosen(self, number: int) -> list[str]:
         """A candidate that never traded counts as having a Sharpe ratio of zero."""
@@ -163,7 +178,8 @@ class WalkForward:
         losses = [each.config.loss for each in members] if len(members) > 1 else []
         newest = replace(members[0], folder=self.folder / "policy", members=losses)
         newest.write(*legs[-1].on(base, config))
-        return result_of(base, index=self.index)
+        record = relay.record_of(legs) | TrainingRecord(warnings=tuple(self.warnings))
+        return result_of(base, record, self.index)
 
     def _table(self, result: Result) -> pd.DataFrame:
         label, first, rows = self.bars.label, self.folds[0].trades.start, []
@@ -203,7 +219,7 @@ class WalkForward:
             console.say(text)
 
 
-def _train_fold(work: tuple[Config, Any, Fold, Path, Path | None]) -> None:
+def _train_fold(work: tuple[Config, Any, list[str], Fold, Path, Path | None]) -> None:
     train_fold(*work)
 
 

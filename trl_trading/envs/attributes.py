@@ -1,0 +1,108 @@
+"""What a user's own parts remember in plain attributes, which no state dict holds."""
+
+import json
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torchrl.envs import EnvBase
+
+from trl_trading.envs.trading import TradingEnv
+from trl_trading.envs.wrapping import is_own, pipeline, unwrap
+
+_MOST_VALUES = 100_000  # a larger array is a table of the market, not a memory
+_FRAMEWORK = {*vars(nn.Module()), "_container", "_parent", "env"}
+_SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set)}
+
+
+class Attributes:
+    """Watches the user's transforms and scheme on `env`. Make it before the env's first reset.
+
+    Numbers, text, arrays, tensors, random generators, and containers and objects of those are kept
+    as JSON. An attribute that never changes is left out, since it may be a table of other bars.
+    """
+
+    def __init__(self, env: EnvBase) -> None:
+        _ = env.observation_spec  # which has the transforms compute their tables
+        base = unwrap(env)
+        parts = [*pipeline(env), *([base.scheme] if isinstance(base, TradingEnv) else [])]
+        self._parts = {str(number): part for number, part in enumerate(parts) if is_own(part)}
+        self._first = dict(self._encoded())
+
+    def dumps(self) -> str:
+        """Those that have changed."""
+        return json.dumps({k: text for k, text in self._encoded() if self._first.get(k) != text})
+
+    def loads(self, text: str) -> None:
+        owners = dict(self._owners())
+        for path, value in json.loads(text).items():
+            owner, _, name = path.rpartition("/")
+            if owner in owners:
+                vars(owners[owner])[name] = _decode(json.loads(value))
+
+    def _encoded(self) -> Iterator[tuple[str, str]]:
+        for path, owner in self._owners():
+            for name in vars(owner).keys() - _FRAMEWORK:
+                with suppress(TypeError):
+                    yield f"{path}/{name}", json.dumps(_encode(vars(owner)[name]))
+
+    def _owners(self) -> Iterator[tuple[str, Any]]:
+        """Each part, and every object of the user's own classes within it."""
+        pending, seen = list(self._parts.items()), set()
+        for path, owner in pending:
+            if id(owner) not in seen:
+                seen.add(id(owner))
+                yield path, owner
+                inner = vars(owner) | vars(owner).get("_modules", {})
+                pending += [
+                    (f"{path}/{name}", each)
+                    for name, each in inner.items()
+                    if hasattr(each, "__dict__") and is_own(each) and not isinstance(each, type)
+                ]
+
+
+def _encode(value: Any) -> Any:
+    """Raises `TypeError` for what cannot be kept."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, Tensor) and value.numel() <= _MOST_VALUES:
+        return ["tensor", _encode(value.numpy(force=True)), str(value.device)]
+    if isinstance(value, np.ndarray | np.generic) and value.size <= _MOST_VALUES:
+        if value.dtype.kind in "biuf":
+            return ["array", value.tolist(), value.dtype.name, value.shape]
+    elif type(value) in (list, tuple, set, deque):
+        return [type(value).__name__, [*map(_encode, value)], getattr(value, "maxlen", None)]
+    elif type(value) is dict:
+        return ["dict", [*map(_encode, value.items())]]
+    elif isinstance(value, torch.Generator):
+        return ["torch_generator", value.get_state().tolist(), str(value.device)]
+    elif isinstance(value, np.random.Generator) and type(value.bit_generator) is np.random.PCG64:
+        return ["numpy_generator", value.bit_generator.state]
+    raise TypeError(type(value))
+
+
+def _decode(encoded: Any) -> Any:
+    match encoded:
+        case ["tensor", array, device]:
+            return torch.tensor(
+                _decode(array), device=device if torch.cuda.is_available() else None
+            )
+        case ["array", values, dtype, shape]:
+            return np.array(values, dtype).reshape(shape)[()]
+        case ["deque", items, longest]:
+            return deque(map(_decode, items), longest)
+        case ["dict", items]:
+            return dict(map(_decode, items))
+        case ["torch_generator", state, device]:
+            return torch.Generator(device).set_state(torch.tensor(state, dtype=torch.uint8))
+        case ["numpy_generator", state]:
+            generator = np.random.default_rng()
+            generator.bit_generator.state = state
+            return generator
+        case [kind, items, _]:
+            return _SEQUENCES[kind](map(_decode, items))
+    return encoded

@@ -1,0 +1,47 @@
+"""Copying a user's part with all of its state, but not the market that it reads."""
+
+import copy
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+from torch.nn.parameter import UninitializedBuffer
+from torch.overrides import TorchFunctionMode
+from torchrl.envs import EnvBase
+
+from trl_trading.data import Bars
+from trl_trading.envs.market import Market
+
+Part = TypeVar("Part")
+
+
+class _Detaching(TorchFunctionMode):
+    """Lets `deepcopy` take tensors that carry a gradient, as `loss=pathwise` leaves them."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
+def deep_copy(part: Part, shared: Iterable[object] = ()) -> Part:
+    """A copy that has only `shared`, the env, and what cannot be copied in common with `part`.
+
+    What cannot be copied is an attribute such as an open file or a lock.
+    """
+    memo: dict[int, Any] = {id(each): each for each in shared}
+    for owner in part.modules() if isinstance(part, nn.Module) else [part]:
+        for value in [*vars(owner).values(), *vars(owner).get("_buffers", {}).values()]:
+            if isinstance(value, EnvBase | Bars | Market):
+                memo[id(value)] = value
+            elif isinstance(value, UninitializedBuffer):
+                like: dict[str, Any] = {"device": value.device, "dtype": value.dtype}
+                memo[id(value)] = UninitializedBuffer(**like)
+    clone = copy.copy(part)
+    memo[id(part)] = clone
+    with _Detaching():
+        for name, value in vars(part).items():
+            with suppress(TypeError):
+                vars(clone)[name] = copy.deepcopy(value, memo)
+    return clone

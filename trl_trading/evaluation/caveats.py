@@ -1,0 +1,136 @@
+"""What qualifies a result: bars that its policy has seen, and profits that may not be skill."""
+
+import numpy as np
+import pandas as pd
+from scipy.stats import norm
+from torchrl.envs import EnvBase
+
+from trl_trading.data import Bars
+from trl_trading.envs import TradingEnv
+from trl_trading.envs.broker import per_asset
+from trl_trading.envs.journal import Track
+from trl_trading.envs.wrapping import pipeline, trading_env
+from trl_trading.policies.inference import Deterministic
+from trl_trading.policies.record import TrainingRecord
+from trl_trading.stats.metrics import FEWEST_RETURNS, FLAT
+from trl_trading.stats.verdict import Caveats
+from trl_trading.transforms import Normalize
+
+_CASH_LIKE = 0.03  # a yearly volatility below this
+_MATERIAL = 0.25  # the share of alpha from which a cause is worth a warning
+_BOUNCE_BARS = 1000  # a shorter period borrows earlier bars for its autocovariance
+_FALSE_ALARMS = 1e-4
+
+
+def of_record(record: TrainingRecord, bars: Bars, first: int) -> Caveats:
+    """For a result from the row `first` on, of a policy with this record."""
+    end, withheld = record.end_on(bars), None
+    if end is not None and bars.times[first] < pd.Timestamp(end):
+        withheld = (
+            f"the policy was trained and chosen on bars before {end}, so this is not out of "
+            "sample. Judge it from then on."
+        )
+    return Caveats(record.warnings, end, withheld)
+
+
+def of_agent(agent: Deterministic, given: EnvBase, judged: TradingEnv) -> Caveats:
+    """For an agent that has traded `judged`, an env that was derived from the `given` one."""
+    base, period, first = trading_env(given), judged.period, int(judged.plan.starts[0])
+    if (record := agent.record) is not None and record.end is not None:
+        return of_record(record, judged.bars, first)
+    in_sample = period.name in ("train", "valid")
+    is_split = in_sample and period.fit.stop < len(judged.bars)
+    trained_here = base.has_traded and base.period.name == "train" and first < base.period.stop - 1
+    if trained_here or (is_split and agent.has_weights):
+        reason = "these are bars for training or choosing the agent, so this is not out of sample."
+        return Caveats(withheld=f"{reason} Judge it on the test period.")
+    if is_split or (in_sample and agent.has_weights):
+        doubt = "If the agent was fitted or chosen on these bars, this is not out of sample."
+        return Caveats((f"This is not a test period. {doubt}",))
+    if first < period.fit.stop - 1 and any(isinstance(t, Normalize) for t in pipeline(given)):
+        doubt = "so the agent's inputs hint at later prices. Use a period from `split`."
+        return Caveats((f"Normalize was fitted on the bars that are judged, {doubt}",))
+    return Caveats()
+
+
+def of_market(env: TradingEnv, track: Track, weights: pd.DataFrame, alpha: float) -> Caveats:
+    """For an account in `env` that held these weights, and made this alpha a bar."""
+    found = [*env.bars.warnings, *env.broker.warnings()]
+    if len(weights) > FEWEST_RETURNS:
+        found += _interest(env, track.rows, weights.to_numpy(), alpha)
+        found += _bounce(env, track, weights.to_numpy(), alpha)
+    return Caveats(tuple(found))
+
+
+def _interest(env: TradingEnv, rows: slice, weights: np.ndarray, alpha: float) -> list[str]:
+    """Whether much of alpha came from assets that hardly move and steadily beat the cash rate."""
+    market, per_year = env.market, env.bars.bars_per_year
+    steps = market.tensor(np.arange(rows.start, rows.stop))
+    interest = market.cash_return(steps[:-1], steps[1:]).numpy(force=True)
+    excess = _returns(env, rows) - interest[:, None]
+    mean, deviation = excess.mean(0), excess.std(0)
+    steady = (deviation * per_year**0.5 < _CASH_LIKE) & (mean * len(excess) ** 0.5 > 3 * deviation)
+    earned = weights[:-1].mean(0) * mean * steady
+    if alpha <= FLAT or earned.sum() < _MATERIAL * alpha:
+        return []
+    most = int(earned.argmax())
+    return [
+        f"Much of the edge is probably interest: {env.bars.assets[most]} hardly moves, and "
+        f"earns {mean[most] * per_year:.1%} a year above env.cash_rate={env.broker.cash_rate:g}. "
+        "Set env.cash_rate to what cash really earns."
+    ]
+
+
+def _bounce(env: TradingEnv, track: Track, weights: np.ndarray, alpha: float) -> list[str]:
+    """Whether Roll's (1984) estimate of the bid-ask spread is above the costs of a round trip.
+
+    It takes overwhelming evidence, or fair evidence and an agent that lives on the reversals.
+    """
+    stop = track.rows.stop
+    returns = _returns(env, slice(max(min(track.rows.start, stop - _BOUNCE_BARS), 0), stop))
+    own, charged = returns[1 - len(weights) :], _round_trip_costs(env, track)
+    products = [(r - r.mean(0))[1:] * (r - r.mean(0))[:-1] for r in (own, returns)]
+    covariance = products[0].mean(0)
+    spread = 2 * np.sqrt((-covariance).clip(min=0))
+    suspect = spread > charged + FLAT
+    # What is left of the products, once the spread that is charged has had its due.
+    scores = [_z(each + charged**2 / 4) for each in products]
+    bound = norm.ppf(_FALSE_ALARMS / scores[0].size)
+    is_clear = (np.minimum(*scores) < bound) & np.append(suspect, suspect.mean() > 0.5)
+    slope = covariance / np.maximum(own.var(0), FLAT**2)
+    reversals = slope * ((own - own.mean(0)) * weights[1:]).mean(0) * suspect
+    lives_on_it = alpha > FLAT and reversals.sum() > _MATERIAL * alpha and scores[0].min() < -2
+    if not (is_clear.any() or lives_on_it):
+        return []
+    worst = int(np.where(suspect, scores[0][:-1], np.inf).argmin())
+    return [
+        f"Returns reverse from bar to bar, as they would if prices bounced across a bid-ask spread "
+        f"of {spread[worst]:.2%} in {env.bars.assets[worst]}, where a round trip is charged "
+        f"{charged[worst]:.2%}. A bounce cannot be traded. Use mid prices, or set "
+        f"env.spread={spread[worst]:.2g}."
+    ]
+
+
+def _z(products: np.ndarray) -> np.ndarray:
+    """`[asset + 1]`: each asset's mean in standard errors, and then that of all together."""
+    scale = np.maximum(products.std(0), FLAT**2)
+    scaled = products / scale * (scale > FLAT**2)
+    scaled = np.column_stack([scaled, scaled.sum(1)])
+    return scaled.mean(0) / np.maximum(scaled.std(0), FLAT) * len(scaled) ** 0.5
+
+
+def _round_trip_costs(env: TradingEnv, track: Track) -> np.ndarray:
+    """`[asset]`, as fractions: the fees and the spread, or what was really paid if that is more."""
+    broker, assets = env.broker, env.bars.assets
+    fees = (broker.fee, broker.fee if broker.sell_fee is None else broker.sell_fee)
+    stated = np.sum([per_asset("fee", each, assets, 0.0) for each in fees], 0)
+    if (spread := env.market.spread) is not None:
+        stated = stated + spread[track.rows].mean(0).numpy(force=True)
+    paid = track.orders.groupby("asset")[["cost", "value"]].sum().reindex(list(assets))
+    return np.fmax(stated, 2 * paid["cost"] / paid["value"].where(paid["value"] > 0)).to_numpy()
+
+
+def _returns(env: TradingEnv, rows: slice) -> np.ndarray:
+    """`[step, asset]` simple returns; 0 before an asset lists."""
+    close = env.market.close[rows].numpy(force=True)
+    return (close[1:] / close[:-1] - 1) * env.market.listed[rows][:-1]
