@@ -1,76 +1,151 @@
 """Finding look-ahead in numbers that came from elsewhere, by how well they predict."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from torchrl.envs import Transform
+import pandas as pd
 
 from trl_trading.data import Bars
 from trl_trading.data.bars import ADJUSTMENT
-from trl_trading.envs.wrapping import is_shipped
 from trl_trading.evaluation.audit import Finding
-from trl_trading.transforms import Columns, MarketFeature
+from trl_trading.evaluation.leads import NEXT_BAR, Lead, Returns, Window
 
-_NOTE, _LEAK = 0.2, 0.6
-_STANDARD_ERRORS = 3.3  # chance gets this far once in a thousand times
+_NEAR = (0.2, 0.6)  # the correlations with the next bar's return for a note, and for a leak
+_FAR = (0.5, 0.9)  # and with any other return
+_ONE_TEST = 3.3  # standard errors that chance exceeds once in a thousand times
+_MANY_TESTS = 5.5  # and once in 26 million: a Bonferroni bound for the search
 
 
-def check_foresight(bars: Bars, transforms: Sequence[Transform]) -> list[Finding]:
-    """Correlate feature columns, and users' own market features, with the next return.
+class _Reading(NamedTuple):
+    """One way to read a table of values.
 
-    Altering the bars cannot show what went into those before they reached us. `transforms` are
-    those of an env on `bars`.
+    Attributes:
+        subject: what a message calls it.
+        near: the limits for its correlation with the next bar's return.
+        where: the rows that it is confined to, if any.
     """
-    close = bars.array("close")
-    coming = close[1:] / close[:-1] - 1
-    findings = []
-    for name, values, others in _series(bars, transforms):
-        direct = _correlation(values[:-1], coming)
-        strongest = max([direct, *(_correlation(each[:-1], coming) for each in others)], key=abs)
-        if abs(strongest) > _LEAK:
-            message = (
-                f"{name} leaks: it gives the next bar's return with a correlation of "
-                f"{strongest:+.2f}. Shift it so that each row holds only what was known then."
-            )
-            findings.append(Finding("leak", message))
-        elif abs(direct) > _NOTE:
-            message = (
-                f"{name} has a correlation of {direct:+.2f} with the next bar's return, which real "
-                "signals seldom have. Check that each row holds only what was known then."
-            )
-            findings.append(Finding("note", message))
-    return findings
+
+    subject: str
+    values: np.ndarray
+    near: tuple[float, float]
+    where: str = ""
 
 
-def _series(
-    bars: Bars, transforms: Sequence[Transform]
-) -> Iterator[tuple[str, np.ndarray, list[np.ndarray]]]:
-    """A name, `[time, asset]` values, and other readings of them."""
-    close = bars.array("close")
-    raw = close / bars.array(ADJUSTMENT) if ADJUSTMENT in bars else close
-    for each in transforms:
-        if isinstance(each, Columns):
-            for name in each.names:
-                # Tomorrow's price says nothing of tomorrow's return until it is set beside today's.
-                values = bars.array(name)
-                yield f"The column {name!r}", values, [values / close, values / raw]
-        elif isinstance(each, MarketFeature) and not is_shipped(each):
-            rows = torch.arange(len(bars), device=each.env.device).split(4096)
-            parts = (each.gather(part) for part in rows)
-            table = torch.cat([p[:, :, -1] if each.window else p for p in parts]).numpy(force=True)
-            for column in np.moveaxis(table, -1, 0):
-                yield f"The feature {each.name!r}", column.reshape(len(bars), -1), []
+class _Evidence(NamedTuple):
+    severity: int  # 0 for none, 1 for a note and 2 for a leak
+    lead: Lead
+    subject: str
 
 
-def _correlation(values: np.ndarray, returns: np.ndarray) -> float:
-    """Pooled over assets; 0 where chance could explain it."""
-    values = np.broadcast_to(values, returns.shape)
-    known = np.isfinite(values) & np.isfinite(returns)
-    times = int(known.any(1).sum())  # assets move together, so only times count as independent
-    if times < 5 or not (np.ptp(values[known]) and np.ptp(returns[known])):
-        return 0.0
-    correlation = float(np.corrcoef(values[known], returns[known])[0, 1])
-    score = math.atanh(min(abs(correlation), 1 - 1e-15)) * math.sqrt(times - 3)
-    return correlation if score > _STANDARD_ERRORS else 0.0
+def check_foresight(bars: Bars, tables: Iterable[tuple[str, np.ndarray]]) -> list[Finding]:
+    """Correlate named `[time, asset]` or `[time, 1]` tables with later returns.
+
+    Altering the bars cannot show what went into such numbers before they reached us. Tables with
+    the same name get one finding between them.
+    """
+    returns, worst = Returns(bars), dict[str, _Evidence]()
+    for name, values in tables:
+        for evidence in _evidence(returns, np.broadcast_to(values, bars.priced.shape)):
+            if evidence.severity > (worst[name].severity if name in worst else 0):
+                worst[name] = evidence
+            if evidence.severity == 2:
+                break
+    return [_finding(name, evidence) for name, evidence in worst.items()]
+
+
+def _evidence(returns: Returns, values: np.ndarray) -> Iterator[_Evidence]:
+    close = returns.bars.array("close")
+    linear = _pearson(values[:-1], close[1:] / close[:-1] - 1)
+    yield _Evidence(_severity(linear, _NEAR, _ONE_TEST), linear, "it")
+    for reading in _readings(returns, values):
+        found = []
+        for lead in returns.leads(reading.values):
+            lead = lead._replace(where=f"{lead.where} {reading.where}".strip())
+            is_near = lead.window == NEXT_BAR
+            errors = _ONE_TEST if is_near and not lead.where else _MANY_TESTS
+            severity = _severity(lead, reading.near if is_near else _FAR, errors)
+            found.append(_Evidence(severity, lead, reading.subject))
+        yield from sorted(found, key=lambda each: -each.lead.bound(_MANY_TESTS))
+
+
+def _severity(lead: Lead, limits: tuple[float, float], errors: float) -> int:
+    """A subset was picked from many for its correlation, so only its lower bound counts."""
+    if (bound := lead.bound(errors)) <= 0:
+        return 0
+    return sum((bound if lead.where else abs(lead.correlation)) > limit for limit in limits)
+
+
+def _readings(returns: Returns, values: np.ndarray) -> Iterator[_Reading]:
+    values = np.where(np.isfinite(values), values, np.nan)
+    known = values[~np.isnan(values)]
+    if not len(known):
+        return
+    yield _Reading("it", values, _NEAR)
+
+    sample = np.random.default_rng(0).choice(known, 4096)
+    distinct, counts = np.unique(sample, return_counts=True)
+    filled = values == distinct[counts.argmax()]
+    filled[1:] |= values[1:] == values[:-1]
+    if filled.sum() > 0.02 * len(known):
+        where = "on the rows where it has a value of its own"
+        yield _Reading("it", np.where(filled, np.nan, values), _NEAR, where)
+
+    # Tomorrow's price says nothing of tomorrow's return until it is set beside today's.
+    bars = returns.bars
+    closes = [bars.array("close")]
+    if ADJUSTMENT in bars:
+        closes.append(closes[0] / bars.array(ADJUSTMENT))
+    for close in closes:
+        if (ratio := _ratio_to(close, np.where(filled, np.nan, values))) is not None:
+            yield _Reading("its ratio to the close", ratio, (_FAR[0], _NEAR[1]))
+    is_level = (sample > 0).mean() > 0.9
+    level = np.log(np.where(values > 0, values, np.nan)) if is_level else values
+    change = returns.unexplained(np.diff(level, axis=0, prepend=np.nan))
+    yield _Reading("its change from bar to bar, beyond what past returns explain,", change, _FAR)
+
+
+def _ratio_to(close: np.ndarray, values: np.ndarray) -> np.ndarray | None:
+    """`values` over `close`, for the assets where they move with it as another price would."""
+    rows = np.random.default_rng(0).permutation(len(close))[:1024]
+    ranks = [pd.DataFrame(table[rows]).rank(pct=True) for table in (values, close)]
+    # Unrelated ranks are a third apart on average.
+    follows = (ranks[0] - ranks[1]).abs().median().to_numpy() < 0.15
+    return np.where(follows, values / close, np.nan) if follows.any() else None
+
+
+def _pearson(values: np.ndarray, coming: np.ndarray) -> Lead:
+    """Pooled over assets. It sees a leak of the few largest returns, which ranks play down."""
+    known = np.isfinite(values) & np.isfinite(coming)
+    times = int(known.any(1).sum())
+    if not (times and np.ptp(values[known]) and np.ptp(coming[known])):
+        return Lead(0.0, 0, NEXT_BAR, "")
+    correlation = float(np.corrcoef(values[known], coming[known])[0, 1])
+    return Lead(correlation if math.isfinite(correlation) else 0.0, times, NEXT_BAR, "")
+
+
+def _finding(name: str, evidence: _Evidence) -> Finding:
+    lead = evidence.lead
+    fact = f"a correlation of {lead.correlation:+.2f} with {_describe(lead.window)}"
+    fact = f"{lead.where} {evidence.subject} has {fact}".strip()
+    if evidence.severity == 2:
+        return Finding(
+            "leak",
+            f"{name} leaks: {fact}. Shift it so that each row holds only what was known then.",
+        )
+    return Finding(
+        "note",
+        f"{name} may hold look-ahead: {fact}, which real signals seldom have. Check that each "
+        "row holds only what was known then.",
+    )
+
+
+def _describe(window: Window) -> str:
+    if window == NEXT_BAR:
+        return "the next bar's return"
+    if window.first == 1:
+        return f"the return over the next {window.last} bars"
+    if window.length == 1:
+        return f"the return {window.last} bars ahead"
+    return f"the return from {window.first} to {window.last} bars ahead"

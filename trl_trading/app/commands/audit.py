@@ -11,5 +11,5 @@ def command(config: Config, run: str | None) -> int:
         console.say(f"{finding.kind.capitalize()}: {finding.message}")
     if any(finding.kind == "leak" for finding in findings):
         return 1
-    console.say(f"No look-ahead found in {', '.join(parts.named_transforms(config))}.")
+    console.say(f"No look-ahead found in env, {', '.join(parts.named_transforms(config))}.")
     return 0
