@@ -9,9 +9,13 @@ import numpy as np
 import pandas as pd
 
 from trl_trading.evaluation.comparison import compare
+from trl_trading.stats import simple_returns
+from trl_trading.stats.benchmarks import whole_market
+from trl_trading.stats.verdict import Caveats
 
-BARS, CONFIGS, SEEDS = 1000, 10, 3
+BARS, CONFIGS, SEEDS, ASSETS = 1000, 10, 3, 10
 VOLATILITY, OWN = 0.01, 0.004
+TIMES = pd.bdate_range("2020-01-01", periods=BARS + 1)
 
 
 def shocks(rng, columns):
@@ -24,27 +28,63 @@ def shocks(rng, columns):
     return draws
 
 
-def sweep(seed, errors):
+def one_asset(rng):
+    """The returns that the runs ride, and those that they are measured against."""
+    market = 0.0004 + VOLATILITY * shocks(rng, 1)[:, 0]
+    return market, pd.DataFrame({"buy_and_hold": market})
+
+
+def late_listings(rng):
+    """Half of the assets list at random times within the period."""
+    return listing(rng, np.append([0] * 5, rng.integers(1, BARS, 5)))
+
+
+def narrow_benchmark(rng):
+    """Buy-and-hold has one asset, and the other nine list on the third bar."""
+    return listing(rng, np.append(0, [2] * 9))
+
+
+def listing(rng, first_bars):
+    """Rising assets with a common factor. The runs ride equal parts of those that are listed."""
+    common, *own = shocks(rng, 1 + ASSETS).T
+    returns = 0.0008 + VOLATILITY * (0.5 * common + np.array(own)).T
+    listed = np.arange(BARS + 1)[:, None] >= first_bars
+    ridden, benchmarks = [], []
+    for period in returns[:BARS], returns[BARS:]:
+        prices = pd.DataFrame(np.vstack([np.ones(ASSETS), 1 + period]).cumprod(0), TIMES)
+        values = whole_market(prices, listed)
+        values.insert(0, "buy_and_hold", prices.loc[:, listed[0]].mean(axis="columns"))
+        benchmarks.append(pd.DataFrame(simple_returns(values.to_numpy().T).T, columns=[*values]))
+        ridden.append((period * listed[:-1]).sum(1) / listed[:-1].sum(1))
+    return np.concatenate(ridden), pd.concat(benchmarks, ignore_index=True)
+
+
+MARKETS = (one_asset, late_listings, narrow_benchmark)
+
+
+def sweep(seed, errors, make_market):
     """The verdict on strategies that ride a rising market, with an edge of so many errors."""
     rng = np.random.default_rng(seed)
-    market, *own = shocks(rng, 1 + CONFIGS * SEEDS).T
-    market = 0.0004 + VOLATILITY * market
+    market, benchmarks = make_market(rng)
     edge = errors * OWN / (BARS * SEEDS) ** 0.5
     runs = {
         str(run): pd.DataFrame(
-            {"agent": rng.uniform(0, 1.5) * market + OWN * each + edge, "buy_and_hold": market}
+            np.column_stack([rng.uniform(0, 1.5) * market + OWN * own + edge, benchmarks]),
+            columns=["agent", *benchmarks],
         )
-        for run, each in enumerate(own)
+        for run, own in enumerate(shocks(rng, CONFIGS * SEEDS).T)
     }
     configs = {str(config): list(runs)[config::CONFIGS] for config in range(CONFIGS)}
     valid = {name: run[:BARS] for name, run in runs.items()}
-    return compare(configs, valid, lambda name: runs[name][BARS:], 252).verdict.verdict
+    return compare(configs, valid, lambda name: (runs[name][BARS:], Caveats()), 252).verdict.verdict
 
 
-def verdicts(errors, sweeps=500):
-    return Counter(sweep(seed, errors) for seed in range(sweeps))
+def verdicts(errors, make_market=one_asset, sweeps=500):
+    return Counter(sweep(seed, errors, make_market) for seed in range(sweeps))
 
 
 if __name__ == "__main__":
-    for errors in 0, 3:
-        print(f"An edge of {errors} standard errors: {dict(verdicts(errors))}")
+    for market in MARKETS:
+        for errors in 0, 3:
+            found = dict(verdicts(errors, market))
+            print(f"{market.__name__}, an edge of {errors} standard errors: {found}", flush=True)

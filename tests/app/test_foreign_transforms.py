@@ -36,6 +36,8 @@ def test_they_train_and_reload(cli, name, options):
         ("ObservationNorm", "in_keys=[account]", "ObservationNorm fails on this env"),
         ("ObservationNorm", "in_keys=[acount] loc=0 scale=2", "acount"),
         ("VecNormV2", "in_keys=[account]", "reduce_batch_dims=true"),
+        ("DoubleToFloat", "", "would overwrite 'cash'"),
+        ("FrameSkipTransform", "frame_skip=3", "env.decide_every=3"),
     ],
 )
 def test_one_that_cannot_work_is_refused(cli, name, options, message):

@@ -103,3 +103,18 @@ def test_the_data_command(cli):
 def test_the_bitcoin_files_volume_is_in_coins():
     bars = tt.load_bars(next((SHARED / "full").glob("btc*")))
     assert 10 < np.nanmedian(bars.array("volume")) < 1e5
+
+
+@pytest.mark.parametrize(
+    ("freq", "options"),
+    [("W-FRI", {"stamp": "end"}), ("W-FRI", {}), ("ME", {}), ("B", {"bar": "7d"})],
+)
+def test_a_long_bar_sees_no_series_from_after_its_last_day(tmp_path, caplog, freq, options):
+    days = pd.date_range("2009-12-01", "2011-12-31")
+    pd.DataFrame({"time": days, "day": range(len(days))}).to_csv(tmp_path / "s.csv", index=False)
+    times = pd.date_range("2010-01-04", "2010-12-31", freq=freq)
+    table = frame([1.0] * len(times), times=times)
+    bars = tt.load_bars(table, series=str(tmp_path / "s.csv"), **options)
+    last_days = times[times.day_of_week == 4] if freq == "B" else times
+    assert days[bars.array("day")[:, 0].astype(int)].tolist() == last_days.tolist()
+    assert ("data.stamp=end" in caplog.text) == (not options)

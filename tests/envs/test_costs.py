@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 import trl_trading as tt
-from tests.helpers import account, bars_of, fills, trade, values
+from tests.helpers import account, bars_of, fills, frame, trade, values
 from trl_trading.envs import Broker, Shares
 
 FLAT = bars_of([10] * 4, volume=[400] * 4, quoted=[0.5, 0.02, 0.04, 0.5])
@@ -144,3 +144,15 @@ def test_the_proceeds_of_a_short_do_not_repay_a_loan():
     bars = bars_of({"A": [10, 10], "B": [10, 10]}, freq="365D")
     result = trade(bars, [[2.0, -1.0]], fill="close", short=True, leverage=3, loan_rate=0.1)
     assert values(result) == [1000, 900]
+
+
+def test_a_series_is_charged_for_its_own_period(tmp_path):
+    # The rate of 1% stands from 08:00 to 16:00, so 1,000 held throughout pays 10 by 16:00.
+    times = pd.date_range("2021-01-04", periods=4, freq="8h")
+    pd.DataFrame({"time": times, "funding": [0, 0.01, 0, 0]}).to_csv(
+        tmp_path / "f.csv", index=False
+    )
+    bars = tt.load_bars(frame([100] * 4, times=times), series=str(tmp_path / "f.csv"))
+    result = trade(bars, [], cash=0, holdings={"A": 10}, funding_rate="funding")
+    assert bars.closed_at[1].hour == 16
+    assert result.equity["agent"].tolist() == pytest.approx([1000, 990, 990, 990], abs=0.1)

@@ -2,6 +2,7 @@
 
 import pandas as pd
 import pytest
+import torch
 
 import trl_trading as tt
 from tests.helpers import account, bars_of, fills, steps, trade, values
@@ -12,8 +13,10 @@ from trl_trading.envs import (
     MaxTurbulence,
     Positions,
     ProfitTarget,
+    Shares,
     Signals,
 )
+from trl_trading.transforms import StopLoss
 
 HOLD, BUY, SELL, CLOSE = range(4)
 LONG, SHORT = 2, 3
@@ -142,3 +145,20 @@ def test_a_stop_that_the_volume_cuts_goes_on_selling():
     bars = bars_of([100] * 4, volume=[999, 999, 10, 999], **fields)
     result = trade(bars, [LONG], scheme=Brackets([0.05], [0.1]), max_volume_share=0.1)
     assert fills(result)[1:] == [(2, -1, 95, "stop_loss"), (3, -9, 100, "stop_loss")]
+
+
+def test_a_starting_holding_is_stopped_too():
+    bars = bars_of([100, 100, 50], open=[100, 100, 100], high=[100] * 3, low=[100, 100, 50])
+    assert fills(trade(bars, [], StopLoss(0.05), holdings={"A": 10})) == [(2, -10, 95, "stop_loss")]
+
+
+def test_a_stop_that_is_touched_exactly_fills():
+    # In floating point, 100 * 1.1 is above 110.
+    bars = bars_of([100] * 3, open=[100] * 3, high=[100, 100, 110], low=[100] * 3)
+    assert fills(trade(bars, [-1.0], StopLoss(0.1), short=True))[1] == (2, 10, 110, "stop_loss")
+
+
+def test_a_float32_action_gives_the_shares_that_it_names():
+    env = account(bars_of([1, 1]), scheme=Shares(100), num_envs=101)
+    step = env.reset().set("action", torch.arange(101).div(100)[:, None])
+    assert env.step(step)["next", "position"].flatten().tolist() == list(range(101))

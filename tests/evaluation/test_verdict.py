@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import trl_trading as tt
-from benchmarks.calibration import verdicts
+from benchmarks.calibration import MARKETS, verdicts
 from tests.helpers import account, bars_of, random_bars, scripted, trade
 from trl_trading.evaluation import evaluate, summary
 from trl_trading.evaluation.report import Report
@@ -20,10 +20,12 @@ def market(drift=0.0):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("errors", "least", "most"), [(0, 0, 0.07), (3, 0.8, 1)])
-def test_the_verdict_on_a_sweep_is_calibrated(monkeypatch, errors, least, most):
-    # Hansen's test takes most of the time, and the verdict does not rest on it.
+@pytest.mark.parametrize("make_market", MARKETS)
+def test_the_verdict_on_a_sweep_is_calibrated(monkeypatch, make_market, errors, least, most):
+    # These take most of the time, and the verdict does not rest on them.
     monkeypatch.setattr(selection, "superior_ability", lambda gains: None)
-    assert least <= verdicts(errors)["edge"] / 500 <= most
+    monkeypatch.setattr(selection, "overfitting", lambda returns: None)
+    assert least <= verdicts(errors, make_market, sweeps=200)["edge"] / 200 <= most
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,6 @@ def deep_copy(part: Part, shared: Iterable[object] = ()) -> Part:
     memo[id(part)] = clone
     with _Detaching():
         for name, value in vars(part).items():
-            with suppress(TypeError):
+            with suppress(TypeError, RuntimeError):
                 vars(clone)[name] = copy.deepcopy(value, memo)
     return clone

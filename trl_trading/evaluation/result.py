@@ -14,6 +14,7 @@ import pandas as pd
 from trl_trading import stats, storage
 from trl_trading.data import clock
 from trl_trading.errors import UserError
+from trl_trading.stats.benchmarks import AT_LISTINGS
 from trl_trading.stats.metrics import FEWEST_YEARS
 from trl_trading.stats.verdict import Caveats, Verdict
 
@@ -117,7 +118,7 @@ def verdict_on(excess: pd.DataFrame, bars_per_year: float, caveats: Caveats) -> 
     from trl_trading.stats.judging import judge  # slow to import
 
     own, market, *benchmarks = excess.to_numpy().T
-    return caveats.on(judge(own, market, bars_per_year, benchmarks))
+    return caveats.on(judge(own, market, bars_per_year, benchmarks, AT_LISTINGS in excess))
 
 
 def verdict(result: Result) -> Verdict:

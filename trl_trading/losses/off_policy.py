@@ -70,11 +70,12 @@ class Replayer(Learner):
             loss.make_value_estimator(gamma=recipe.gamma)
 
     def place(self, device: torch.device | str) -> "Replayer":
+        if any(name.startswith("target_") for name, _ in self.loss.named_children()):
+            SoftUpdate(self.loss, tau=self.recipe.tau)  # or the loss warns that it has none
         super().place(device)
         self._targets, self._sources = [], []
         for name, targets in self.loss.named_children():
             if name.startswith("target_"):
-                SoftUpdate(self.loss, tau=self.recipe.tau)  # or the loss warns that it has none
                 sources = getattr(self.loss, name.removeprefix("target_"))
                 for key, target in targets.items(True, True):
                     self._targets.append(target.data)

@@ -5,13 +5,14 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 
-NAMES = ("all_listed", "all_listed_monthly")
+MONTHLY, AT_LISTINGS = "all_listed_monthly", "all_listed"
 
 
 def whole_market(values: pd.DataFrame, listed: np.ndarray) -> pd.DataFrame:
-    """The value of 1 in equal parts of all listed assets, by time. The columns are `NAMES`.
+    """The value of 1 in equal parts of all listed assets, by time.
 
-    Both portfolios go back to equal parts when an asset lists, and the second each month too.
+    The column `MONTHLY` goes back to equal parts each month, and when an asset lists. If any lists
+    after the first bar, there is also `AT_LISTINGS`, which does so only then.
 
     Args:
         values: `[time, asset]`, what holding a unit has been worth.
@@ -20,8 +21,10 @@ def whole_market(values: pd.DataFrame, listed: np.ndarray) -> pd.DataFrame:
     times = pd.DatetimeIndex(values.index)
     lists = np.append(True, (listed[1:] & ~listed[:-1]).any(1))
     new_month = np.diff(times.year * 12 + times.month, prepend=0) != 0
-    curves = (_equal_parts(values.to_numpy(), listed, due) for due in (lists, lists | new_month))
-    return pd.DataFrame(dict(zip(NAMES, curves, strict=True)), times)
+    due = {MONTHLY: lists | new_month} | ({AT_LISTINGS: lists} if lists[1:-1].any() else {})
+    return pd.DataFrame(
+        {k: _equal_parts(values.to_numpy(), listed, v) for k, v in due.items()}, times
+    )
 
 
 def _equal_parts(values: np.ndarray, listed: np.ndarray, rebalances: np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
+from scipy.optimize import nnls
 from scipy.stats import norm
 
 from trl_trading.stats.bootstrap import LEVEL, Estimate, estimate
@@ -13,7 +14,7 @@ from trl_trading.stats.selection import probabilistic_sharpe
 from trl_trading.stats.verdict import Verdict
 
 _POWER = 0.8
-_WHOLE_MARKET = "all listed assets in equal parts"
+_WHOLE_MARKET = "all listed assets"
 
 
 def judge(
@@ -21,12 +22,14 @@ def judge(
     market: np.ndarray,
     bars_per_year: float,
     benchmarks: Sequence[np.ndarray] = (),
+    omits_assets: bool = False,
 ) -> Verdict:
     """Test the edge of per-bar returns above the cash rate, against those of buy-and-hold.
 
     Args:
-        benchmarks: the excess returns of other ways to hold the whole market. An edge must show
-            against each of them too; the first that explains it away gives the verdict.
+        benchmarks: the excess returns of other ways to hold the whole market. An edge must also
+            show against the mix of them all that explains the most.
+        omits_assets: whether buy-and-hold lacks some that list later. That mix then decides alone.
     """
     if len(excess) < FEWEST_RETURNS:
         few = f"{len(excess)} return{'' if len(excess) == 1 else 's'}"
@@ -39,10 +42,20 @@ def judge(
         said = "No evidence of an edge: the account earned just what cash does."
         return Verdict("no_evidence", f"{said} More data would not change that.", 0.5, 0, (0, 0))
     found = _against(excess, market, bars_per_year, "buy-and-hold")
-    if found.verdict != "edge":
+    is_edge = found.verdict == "edge"
+    if not benchmarks or not (is_edge or omits_assets):
         return found
-    others = (_against(excess, each, bars_per_year, _WHOLE_MARKET) for each in benchmarks)
-    return next((each for each in others if each.verdict != "edge"), found)
+    held = (each for each in (market, *benchmarks) if only_holds(excess, each, bars_per_year))
+    mix = next(held, _best_mix(excess, np.stack([market, *benchmarks], 1)))
+    whole = _against(excess, mix, bars_per_year, _WHOLE_MARKET)
+    return found if (whole.verdict == "edge") == is_edge else whole
+
+
+def _best_mix(excess: np.ndarray, markets: np.ndarray) -> np.ndarray:
+    """The returns of the long-only mix of the columns that the account follows, long or short."""
+    centred, own = markets - markets.mean(0), excess - excess.mean()
+    weights, _ = min((nnls(centred, side * own) for side in (1, -1)), key=lambda fit: fit[1])
+    return markets @ weights / weights.sum() if weights.any() else markets[:, 0]
 
 
 def _against(excess: np.ndarray, market: np.ndarray, bars_per_year: float, name: str) -> Verdict:

@@ -1,5 +1,6 @@
 """`compare`: ranking a sweep's runs, and whether the best is more than luck."""
 
+import csv
 import json
 import logging
 import shlex
@@ -31,11 +32,13 @@ _COSTS = (
 _SHOWN_CONFIGS = 20
 
 
-def command(config: Config, runs: str | list[str] | None, terms: list[str]) -> None:
+def command(config: Config, runs: str | None, terms: list[str]) -> None:
     """`terms` are overrides under which the pick trades its test period again."""
     if not runs:
         raise UserError("Say which runs to compare, with runs=DIR.")
-    roots = [Path(str(each)).expanduser() for each in (runs if isinstance(runs, list) else [runs])]
+    is_list = runs.startswith("[") and runs.endswith("]") and not Path(runs).exists()
+    names = next(csv.reader([runs[1:-1]], skipinitialspace=True)) if is_list else []
+    roots = [Path(name).expanduser() for name in names or [runs]]
     written = ("compare.json", "test")
     with folders.output(config, "compare", written) as folder, storage.staging(folder) as stage:
         _compare(roots, terms, stage)

@@ -109,7 +109,7 @@ class Trial:
         """In a result that was stored without them, the equal-weight baseline stands in."""
         if (result / "benchmarks.csv").is_file():
             return self._table(result / "benchmarks.csv")
-        return pd.DataFrame(dict.fromkeys(benchmarks.NAMES, self.equity(result)["equal_weight"]))
+        return self.equity(result)["equal_weight"].to_frame(benchmarks.MONTHLY)
 
     def check(self) -> None:
         """Raise a `UserError` that names the first of its files that is damaged."""
