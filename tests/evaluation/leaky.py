@@ -1,8 +1,15 @@
-"""Transforms that see the future, and one that does not."""
+"""Parts that see the future, and some that do not."""
 
+from functools import lru_cache
+
+import numpy as np
+import pandas as pd
 import torch
 
-from trl_trading.transforms import Observation, Overlay, Reward, market_feature
+from trl_trading.envs import Orders, Weights
+from trl_trading.envs.rules import Rule, Schedule
+from trl_trading.ledger import Reason
+from trl_trading.transforms import MarketFeature, Observation, Overlay, Reward, market_feature
 
 
 @market_feature
@@ -99,3 +106,139 @@ class Timing(Overlay):
     def adjust(self, orders, state):
         rises = self.env.market.close[state.bar + 1] > self.env.market.open[state.bar + 1]
         return orders._replace(quantity=orders.quantity * rises)
+
+
+def centred_gap(bars):
+    return bars["close"].rolling(5, center=True).mean() / bars["close"] - 1
+
+
+class Centred(Weights):
+    """Buys only what is below its centred mean."""
+
+    def prepare(self, market, broker):
+        self.buys = market.tensor(self.gap(market.bars).to_numpy() > 0)
+        return super().prepare(market, broker)
+
+    def gap(self, bars):
+        return centred_gap(bars)
+
+    def orders(self, action, state):
+        return super().orders(action * self.buys[state.bar], state)
+
+
+class Trailing(Centred):
+    def gap(self, bars):
+        return bars["close"].rolling(5).mean() / bars["close"] - 1
+
+
+class Fussy(Trailing):
+    """Honest, but takes no bars with a jump."""
+
+    def gap(self, bars):
+        if (bars["close"].pct_change().abs() > 0.3).any(axis=None):
+            raise ValueError("a jump")
+        return super().gap(bars)
+
+
+class MonthEndScheme(Centred):
+    def gap(self, bars):
+        coming = bars["close"].shift(-1) / bars["close"] - 1
+        return coming.where(pd.Series(bars.times.is_month_end, bars.times), 1.0, axis=0)
+
+
+class Dodge(Rule):
+    reason = Reason.TURBULENCE
+
+    def schedule(self, bars, broker):
+        return Schedule(after_decision=(bars["close"].shift(-1) < bars["close"]).to_numpy())
+
+
+CALENDAR = {
+    "fridays": lambda times: times.day_of_week == 4,
+    "month_ends": lambda times: times.is_month_end & (times.hour == times.hour.max()),
+    "last_hour": lambda times: times.hour == 23,
+    "third_fridays": lambda times: (times.day_of_week == 4) & ((times.day - 1) // 7 == 2),
+}
+
+
+@market_feature
+def sometimes(bars, when="fridays"):
+    """The next bar's range on some bars: it says nothing of the sign of a return."""
+    spread = bars["high"] / bars["low"]
+    return spread.mask(pd.Series(CALENDAR[when](bars.times), bars.times), spread.shift(-1), axis=0)
+
+
+class FridayReward(Reward):
+    def reward(self, before, after):
+        fridays = torch.tensor(self.env.bars.times.day_of_week == 4)[before["bar"], None]
+        return self.env.market.close[after["bar"] + 1, :1] * fridays
+
+
+class Smoothed(Overlay):
+    """Has state, and is honest unless it is told how far to peek."""
+
+    def __init__(self, ahead=0):
+        super().__init__()
+        self.ahead, self.mean = ahead, 1.0
+
+    def adjust(self, orders, state):
+        ratio = self.env.market.close[state.bar + self.ahead] / state.price
+        self.mean = (self.mean + ratio.mean()) / 2
+        return Orders(orders.quantity * self.mean)
+
+
+def memoised(key, compute=centred_gap):
+    """A feature class with a cache of its own."""
+    cache = {}
+
+    class Memoised(MarketFeature):
+        def __init__(self):
+            super().__init__("kept")
+
+        def compute(self, bars):
+            if key(bars) not in cache:
+                cache[key(bars)] = compute(bars)
+            return cache[key(bars)]
+
+    return Memoised
+
+
+@lru_cache
+def _kept_gap(bars):
+    return centred_gap(bars)
+
+
+@market_feature
+def lru_cached(bars):
+    return _kept_gap(bars)
+
+
+class Given(Observation):
+    """Shows a `[time, asset]` table that was computed elsewhere."""
+
+    def __init__(self, table):
+        super().__init__("given")
+        self.table = torch.tensor(np.nan_to_num(table), dtype=torch.float32)[..., None]
+
+    @property
+    def shape(self):
+        return tuple(self.table.shape[1:])
+
+    def observe(self, tensordict):
+        return self.table[tensordict["bar"]]
+
+
+@market_feature
+def weekday(bars):
+    return pd.Series(bars.times.day_of_week + bars.times.year, bars.times)
+
+
+@market_feature
+def seldom(bars):
+    """The next bar's range after a rare fall, and else 0."""
+    return (bars["high"] / bars["low"]).shift(-1).where(bars["close"].pct_change() < -0.055, 0)
+
+
+@market_feature
+def unseeded(bars):
+    return bars["close"] * np.random.default_rng().random()

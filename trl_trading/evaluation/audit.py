@@ -1,6 +1,6 @@
 """Finding look-ahead by changing the future."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -15,8 +15,10 @@ from trl_trading import keys
 from trl_trading.data import Bars
 from trl_trading.envs import Pieces, TradingEnv
 from trl_trading.envs.lean import LeanEnv
-from trl_trading.evaluation.perturbation import altered, cropped, disguised, holed
+from trl_trading.envs.rules import Rule
+from trl_trading.evaluation.perturbation import altered, cropped, disguised, holed, prices_alone
 from trl_trading.evaluation.probe import (
+    SCHEME,
     Pipeline,
     Probe,
     is_own,
@@ -24,7 +26,7 @@ from trl_trading.evaluation.probe import (
     leaves,
     named_parts,
 )
-from trl_trading.evaluation.subsets import covering_cuts
+from trl_trading.evaluation.subsets import covering_cuts, rare_cuts
 from trl_trading.transforms import MarketFeature
 
 _MARGIN = 128  # rows of a cropped panel after its cut, and before it beyond the parts' warm-up
@@ -43,7 +45,19 @@ class _Fault(NamedTuple):
     details: list[str]  # the keys that changed, or the error
 
 
-Trial = Callable[[Probe], _Fault | None]
+class Table(NamedTuple):
+    """`[time, asset or 1]` values to hold against later returns.
+
+    Attributes:
+        search: at every horizon and in every subset, and not only at the next bar.
+    """
+
+    name: str
+    values: np.ndarray
+    search: bool = True
+
+
+Shown = dict[str, np.ndarray]  # `[time, asset or 1, feature]` values by key
 
 
 def label(name: str, kind: type) -> str:
@@ -66,6 +80,7 @@ class Audit:
         self._first = int(whole.base_env.plan.starts[0])
         self._whole = Probe(env, pipeline, tuple(self.parts))
         self._own = [name for name, part in self.parts.items() if is_own(type(part))]
+        self._are_tables = all(is_table(self.parts[name]) for name in self._own)
         self._findings: dict[str, Finding] = {}
         self._settled: set[str] = set()  # parts that leak or are random, left out from then on
 
@@ -85,26 +100,32 @@ class Audit:
             self._cover_calendar(low, high)
         return list(self._findings.values())
 
-    def tables(self) -> Iterator[tuple[str, np.ndarray]]:
-        """The `[time, asset or 1]` values that the user's parts show, if not yet found to leak.
+    def tables(self) -> Iterator[Table]:
+        """What the user's parts show, for those that are not yet found to leak.
 
-        Numbers that a part has from elsewhere, or has kept, are the same on altered bars.
+        Altering the bars cannot change what a part has from elsewhere, has kept in a cache, or
+        reads in an extra column. It has settled the matter for what comes from the prices alone.
         """
         for name in self._own:
-            if name not in self._findings or self._findings[name].kind == "note":
-                for values in self._shown(name, self.env.bars).values():
+            if name in self._findings and self._findings[name].kind == "leak":
+                continue
+            part, shown = self.parts[name], self._real(name)
+            from_prices = _agree(shown, self._shown(name, prices_alone(self.env.bars)))
+            if isinstance(part, MarketFeature) or not from_prices:
+                for values in shown.values():
                     for column in np.moveaxis(values, -1, 0):
-                        yield label(name, type(self.parts[name])), column.astype(float)
+                        yield Table(label(name, type(part)), column.astype(float), not from_prices)
 
     @cached_property
     def _lean(self) -> Probe:
-        """The user's parts, with the fewest kinds of shipped ones that they can run beside."""
-        own = self._whole.only(self._own)
-        if all(is_table(self.parts[name]) for name in self._own):
-            return own
-        cheap = [name for name, part in self.parts.items() if not isinstance(part, MarketFeature)]
-        for probe in own, self._whole.only([*self._own, *cheap]):
+        """The user's parts, with as few shipped ones as they can run beside."""
+        if self._are_tables:
+            return self._whole.only(self._own)
+        costly = MarketFeature, Rule
+        cheap = [name for name, part in self.parts.items() if not isinstance(part, costly)]
+        for others in [SCHEME], cheap:
             with suppress(Exception):
+                probe = self._whole.only([*self._own, *others])
                 probe.watch(self.env.bars, len(self.env.bars) - 2)
                 return probe
         return self._whole
@@ -112,7 +133,10 @@ class Audit:
     def _active(self, probe: Probe) -> Probe:
         return probe.only([name for name in probe.names if name not in self._settled])
 
-    def _shown(self, name: str, bars: Bars) -> dict[str, np.ndarray]:
+    def _real(self, name: str) -> Shown:
+        return self._shown(name, self.env.bars)
+
+    def _shown(self, name: str, bars: Bars) -> Shown:
         """Empty if the part cannot run on `bars`."""
         with suppress(Exception):
             if all(map(is_table, leaves(self.parts[name]))):
@@ -165,17 +189,23 @@ class Audit:
 
     def _cover_calendar(self, low: int, high: int) -> None:
         """Screen many cuts on short panels. Only the whole panel can confirm a fault."""
-        bars = self.env.bars
+        bars, lean = self.env.bars, self._lean
         features = [leaf for part in self.parts.values() for leaf in leaves(part)]
         warm_ups = [int(f.known.argmax()) for f in features if isinstance(f, MarketFeature)]
-        before = max([self._first, *warm_ups]) + _MARGIN + 8 * self.env.decide_every
-        budget, cuts = _CELLS, covering_cuts(bars, low, high)
-        for count, cut in enumerate(cuts):
-            probe = self._active(self._lean)
+        length = max([self._first, *warm_ups]) + 2 * _MARGIN + 8 * self.env.decide_every
+        cuts = []
+        for name in (name for name in self._own if name not in self._settled):
+            shown = self._real(name)
+            cuts += [cut for values in shown.values() for cut in rare_cuts(values, low, high)]
+            if self._are_tables and self._ignores_fields(name, shown):
+                lean = lean.without(name)  # no cut can tell, and a cache would keep short panels
+        budget = _CELLS
+        for count, cut in enumerate(dict.fromkeys([*cuts[:8], *covering_cuts(bars, low, high)])):
+            probe = self._active(lean)
             if (budget <= 0 and count >= _FEWEST_CUTS) or not set(probe.names) & set(self._own):
                 return
-            start = max(cut - before, 0)
-            short = cropped(bars, start, cut + _MARGIN)
+            start = max(min(cut + _MARGIN, len(bars)) - length, 0)
+            short = cropped(bars, start, start + length)
             budget -= short.priced.size
             if _trial(probe, short, cut - start, confirm=False):
                 self._settle(probe, bars, cut)
@@ -197,24 +227,24 @@ class Audit:
                 changed = set().union(*(_differing(seen, other) for other in others))
                 if changed and not _differing(seen, again):
                     self._report(name, _Fault("leak", sorted(changed)), bars.label(cut))
-            if is_feature and name not in self._findings and self._ignores_bars(name):
+            if is_feature and name not in self._findings and self._is_fixed(name):
                 message = (
-                    f"{label(name, type(self.parts[name]))} is not fully audited for look-ahead, since "
-                    "its values stay the same when the bars change. If it keeps them in a cache, "
-                    "remove the cache: a feature is computed only once."
+                    f"{label(name, type(self.parts[name]))} is not fully audited for look-ahead, "
+                    "since its values stay the same when the bars change. If it keeps them in a "
+                    "cache, remove the cache."
                 )
                 self._findings[name] = Finding("note", message)
 
-    def _ignores_bars(self, name: str) -> bool:
+    def _ignores_fields(self, name: str, shown: Shown) -> bool:
+        return _agree(shown, self._shown(name, altered(self.env.bars, -1, up=True)))
+
+    def _is_fixed(self, name: str) -> bool:
         """Whether a feature's values come neither from the bars' fields nor from their times."""
-        bars = self.env.bars
-        other = altered(bars, -1, up=False)
-        moved = cropped(disguised(other, 5), 1, len(bars) + 5)
-        real, changed, later = (self._shown(name, each) for each in (bars, other, moved))
-        if not real or not all(np.array_equal(real[key], changed.get(key, [])) for key in real):
+        if not self._ignores_fields(name, shown := self._real(name)):
             return False
-        # On other times, kept values have the wrong length or match no row.
-        return any(values.any() and not np.any(later.get(key, 0)) for key, values in real.items())
+        # On other times, values that were kept have the wrong length or match no row.
+        later = self._shown(name, prices_alone(self.env.bars))
+        return any(values.any() and not np.any(later.get(key, 0)) for key, values in shown.items())
 
 
 def audit(env: TradingEnv, pipeline: Pipeline, cuts: int = 6) -> list[Finding]:
@@ -253,6 +283,14 @@ def _differing(one: dict[str, Tensor], other: dict[str, Tensor]) -> set[str]:
         )
 
     return {key for key, value in one.items() if key not in other or not same(value, other[key])}
+
+
+def _agree(one: Shown, other: Shown) -> bool:
+    """Whether `other` has the values of `one` on the rows that both have sampled."""
+    if not one or one.keys() != other.keys():
+        return False
+    pairs = ((values, other[key][: len(values)]) for key, values in one.items())
+    return all(a.shape == b.shape and (np.isclose(a, b) | np.isnan(a + b)).all() for a, b in pairs)
 
 
 def _spread_cuts(bars: Bars, low: int, fitted: int, count: int) -> Iterator[tuple[Bars, int]]:

@@ -9,8 +9,8 @@ import pandas as pd
 
 from trl_trading.data import Bars
 from trl_trading.data.bars import ADJUSTMENT
-from trl_trading.evaluation.audit import Finding
-from trl_trading.evaluation.leads import NEXT_BAR, Lead, Returns, Window
+from trl_trading.evaluation.audit import Finding, Table
+from trl_trading.evaluation.leads import FEWEST, NEXT_BAR, Lead, Returns, Window
 
 _NEAR = (0.2, 0.6)  # the correlations with the next bar's return for a note, and for a leak
 _FAR = (0.5, 0.9)  # and with any other return
@@ -38,36 +38,40 @@ class _Evidence(NamedTuple):
     lead: Lead
     subject: str
 
+    @property
+    def rank(self) -> tuple[int, float]:
+        return self.severity, abs(self.lead.correlation)
 
-def check_foresight(bars: Bars, tables: Iterable[tuple[str, np.ndarray]]) -> list[Finding]:
-    """Correlate named `[time, asset]` or `[time, 1]` tables with later returns.
+
+def check_foresight(bars: Bars, tables: Iterable[Table]) -> list[Finding]:
+    """Correlate tables with later returns.
 
     Altering the bars cannot show what went into such numbers before they reached us. Tables with
     the same name get one finding between them.
     """
     returns, worst = Returns(bars), dict[str, _Evidence]()
-    for name, values in tables:
-        for evidence in _evidence(returns, np.broadcast_to(values, bars.priced.shape)):
-            if evidence.severity > (worst[name].severity if name in worst else 0):
+    for name, values, search in tables:
+        for evidence in _evidence(returns, np.broadcast_to(values, bars.priced.shape), search):
+            if evidence.severity and (name not in worst or evidence.rank > worst[name].rank):
                 worst[name] = evidence
-            if evidence.severity == 2:
-                break
     return [_finding(name, evidence) for name, evidence in worst.items()]
 
 
-def _evidence(returns: Returns, values: np.ndarray) -> Iterator[_Evidence]:
+def _evidence(returns: Returns, values: np.ndarray, search: bool) -> Iterator[_Evidence]:
+    """The strongest for each reading, up to the first reading that leaks."""
     close = returns.bars.array("close")
     linear = _pearson(values[:-1], close[1:] / close[:-1] - 1)
     yield _Evidence(_severity(linear, _NEAR, _ONE_TEST), linear, "it")
-    for reading in _readings(returns, values):
+    for reading in _readings(returns, values) if search else ():
         found = []
         for lead in returns.leads(reading.values):
             lead = lead._replace(where=f"{lead.where} {reading.where}".strip())
-            is_near = lead.window == NEXT_BAR
-            errors = _ONE_TEST if is_near and not lead.where else _MANY_TESTS
-            severity = _severity(lead, reading.near if is_near else _FAR, errors)
-            found.append(_Evidence(severity, lead, reading.subject))
-        yield from sorted(found, key=lambda each: -each.lead.bound(_MANY_TESTS))
+            limits = reading.near if lead.window == NEXT_BAR else _FAR
+            found.append(_Evidence(_severity(lead, limits, _MANY_TESTS), lead, reading.subject))
+        if found:
+            yield (best := max(found, key=lambda e: (e.severity, e.lead.bound(_MANY_TESTS))))
+            if best.severity == 2:
+                return
 
 
 def _severity(lead: Lead, limits: tuple[float, float], errors: float) -> int:
@@ -108,10 +112,12 @@ def _readings(returns: Returns, values: np.ndarray) -> Iterator[_Reading]:
 
 def _ratio_to(close: np.ndarray, values: np.ndarray) -> np.ndarray | None:
     """`values` over `close`, for the assets where they move with it as another price would."""
-    rows = np.random.default_rng(0).permutation(len(close))[:1024]
-    ranks = [pd.DataFrame(table[rows]).rank(pct=True) for table in (values, close)]
+    rows = np.random.default_rng(0).permutation(len(close))[: max(2**16 // close.shape[1], 256)]
+    known = ~np.isnan(values[rows] + close[rows])
+    ranks = [pd.DataFrame(table[rows]).where(known).rank(pct=True) for table in (values, close)]
     # Unrelated ranks are a third apart on average.
-    follows = (ranks[0] - ranks[1]).abs().median().to_numpy() < 0.15
+    apart = (ranks[0] - ranks[1]).abs().median()
+    follows = ((apart < 0.15) & (ranks[0].nunique() >= FEWEST)).to_numpy()
     return np.where(follows, values / close, np.nan) if follows.any() else None
 
 

@@ -18,7 +18,8 @@ from trl_trading.evaluation.subsets import calendar_subsets, stretches
 FEWEST = 12  # returns that do not overlap, for a correlation to count
 _MOST_LEADS = 1024
 _SUBSET_LEADS = 48
-_SAMPLE = 50_000  # cells that a rank correlation or a regression is computed on
+_LONGEST_PAST = 256  # bars of a past return that values are regressed on
+_SAMPLE = 20_000  # cells that a rank correlation is computed on
 _CANDIDATES = 3  # of each kind of subset, that are measured
 _PROMISING = 0.08  # a candidate's score, less two standard errors
 
@@ -41,8 +42,8 @@ class Lead(NamedTuple):
     """A rank correlation with a later return.
 
     Attributes:
-        count: the returns behind it that do not overlap. Assets move together, so those of
-            several assets at one time count once.
+        count: the independent returns behind it. Those that overlap count for less, and those of
+            several assets at one time count once, since assets move together.
         where: the subset, such as "for AAPL on Fridays"; empty for the whole panel.
     """
 
@@ -98,26 +99,24 @@ class Returns:
         cells = np.flatnonzero(np.isfinite(values) & self._priced)
         if len(cells) < 100:
             return values
-        cells = np.random.default_rng(0).choice(cells, min(len(cells), _SAMPLE // 10), False)
+        cells = np.random.default_rng(0).choice(cells, min(len(cells), 2000), False)
         rows, assets = np.unravel_index(cells, values.shape)
-        spans = np.unique(np.geomspace(1, min(len(values) // FEWEST + 1, 256), 24).astype(int))
-        price = self._log_price
+        spans, price = np.arange(1, min(len(values) // 8, _LONGEST_PAST) + 2), self._log_price
         past = price[rows, assets, None] - price[(rows[:, None] - spans).clip(0), assets[:, None]]
         target = values[rows, assets]
         deviation = np.abs(target - np.median(target))
-        usual = (deviation <= 10 * np.median(deviation)) & (rows >= spans[-1])
-        usual &= np.isfinite(past).all(1)
-        if usual.sum() < 4 * len(spans) or not np.ptp(target[usual]):
+        usual = (deviation <= 10 * np.median(deviation)) & np.isfinite(past).all(1)
+        if usual.sum() < 50 or not np.ptp(target[usual]):
             return values
-        past, target = past[usual] - past[usual].mean(0), target[usual] - target[usual].mean()
-        weights = np.linalg.lstsq(past, target)[0]
-        left = np.var(target - past @ weights) / np.var(target)
+        chosen, weights, left = _stepwise(past[usual], target[usual])
         if left > 0.75:
             return values
+        if left < 1e-8:  # only rounding
+            return np.full_like(values, np.nan)
         residual = values - weights.sum() * price
-        for span, weight in zip(spans, weights, strict=True):
+        for span, weight in zip(spans[chosen], weights, strict=True):
             residual[span:] += weight * price[:-span]
-        residual[: spans[-1] if left > 1e-8 else None] = np.nan  # else only rounding is left
+            residual[:span] = np.nan
         return residual
 
     def _over_all_bars(
@@ -152,6 +151,8 @@ class Returns:
         if assets > 1:
             coming = self._scores[1 : rows + 1] * known
             each = _ratio(members @ (scores * coming), squares * (members @ np.square(coming)))
+            # There are thousands of these, and stale prices make a few of them look predictable.
+            each *= (np.abs(each) > 0.6) & (cells >= 4 * FEWEST)
             for index, window in _best_windows(each.reshape(-1, 1), cells.ravel()):
                 yield window, index % assets, names[index // assets]
 
@@ -160,11 +161,11 @@ class Returns:
         rng = np.random.default_rng(0)
         rows = self._subsets[subset] if subset else np.arange(len(values))
         assets = np.flatnonzero(~np.isnan(values).all(0)) if asset is None else np.array([asset])
-        assets = rng.permutation(assets)[: max(_SAMPLE // len(rows), 20)]
-        rows = rows[~np.isnan(values[:, assets][rows]).all(1)]
+        assets = rng.permutation(assets)[: max(_SAMPLE // len(rows), 10)]
+        table, price, priced = (each[:, assets] for each in (values, self._log_price, self._priced))
+        rows = rows[~np.isnan(table[rows]).all(1)]
         rows = np.sort(rng.permutation(rows)[: _SAMPLE // len(assets)])
-        sample, price = values[:, assets][rows], self._log_price[:, assets]
-        priced = self._priced[:, assets]
+        sample = table[rows]
         whose = "" if asset is None else f"for {self.bars.assets[asset]}"
 
         def at(window: Window) -> Lead:
@@ -172,10 +173,15 @@ class Returns:
             start, stop = rows[inside] + window.first - 1, rows[inside] + window.last
             later = np.where(priced[stop], price[stop] - price[start], np.nan)
             correlation, count = _rank_correlation(sample[inside], later, start // window.length)
+            if window.length >= 4 and count >= FEWEST:
+                # Bartlett: overlapping returns count for more, the sooner the values forget.
+                earlier = table[(rows - window.length // 4).clip(0)]
+                persistence, paired = _rank_correlation(sample, earlier, rows)
+                count = max(count, min(int(count / max(abs(persistence), 0.4)), paired))
             return Lead(correlation, count, window, f"{whose} {subset}".strip())
 
         best, step = at(window), max(window.length // 4, 1)
-        while step and window != NEXT_BAR and abs(best.correlation) > 0.4:
+        while step and window != NEXT_BAR and best.bound(2) > 0.3:
             first, last = best.window
             near = [(first + move, last) for move in (-step, step)]
             near += [(first, last + move) for move in (-step, step)]
@@ -183,6 +189,21 @@ class Returns:
             better = max([best, *tried], key=lambda lead: lead.bound(2))
             best, step = better, step // 2 if better is best else step
         return best
+
+
+def _stepwise(table: np.ndarray, target: np.ndarray) -> tuple[list[int], np.ndarray, float]:
+    """Forward selection of up to three columns: which, their weights, and the variance left."""
+    table, target = table - table.mean(0), target - target.mean()
+    rest, residual, chosen = table, target, list[int]()
+    for _ in range(3):
+        gains = np.square(_ratio(residual @ rest, np.square(rest).sum(0)))
+        if chosen and gains.max() <= 0.15 * (residual @ residual):
+            break
+        chosen.append(int(gains.argmax()))
+        unit = _ratio(rest[:, chosen[-1]], np.square(rest[:, chosen[-1]]).sum())
+        rest, residual = rest - np.outer(unit, unit @ rest), residual - unit * (unit @ residual)
+    weights = np.linalg.lstsq(table[:, chosen], target)[0]
+    return chosen, weights, float(residual @ residual / (target @ target))
 
 
 def _membership(subsets: list[np.ndarray], rows: int) -> sparse.csr_array:
@@ -215,18 +236,18 @@ def _best_windows(correlations: np.ndarray, counts: np.ndarray) -> Iterator[tupl
 def _rank_correlation(one: np.ndarray, other: np.ndarray, blocks: np.ndarray) -> tuple[float, int]:
     """Of two `[time, asset]` tables, ranked by asset; and how many `blocks` of rows it rests on.
 
-    The count is also at most the number of cells that differ from each table's median: two tables
+    The count is also at most the number of cells that differ from their asset's median: two tables
     of zeros that share one other cell have a correlation of 1.
     """
     known = ~np.isnan(one) & ~np.isnan(other)
     if not known.any():
         return 0.0, 0
-    count, ranked = len(np.unique(blocks[known.any(1)])), []
-    for table in one, other:
-        ranks = pd.DataFrame(np.where(known, table, np.nan)).rank().to_numpy()
-        ranked.append((ranks / (known.sum(0) + 1) - 0.5)[known])
-        count = min(count, int((table[known] != np.median(table[known])).sum()))
-    a, b = ranked
+    ranks = [pd.DataFrame(np.where(known, each, np.nan)).rank().to_numpy() for each in (one, other)]
+    middle = known.sum(0) // 2, np.arange(known.shape[1])
+    varied = np.minimum(*(((each != np.sort(each, 0)[middle]) & known).sum(0) for each in ranks))
+    known &= varied > 2
+    count = min(len(np.unique(blocks[known.any(1)])), int(varied[varied > 2].sum()))
+    a, b = ((each / (known.sum(0) + 1) - 0.5)[known] for each in ranks)
     return float(_ratio(a @ b, (a @ a) * (b @ b))), count
 
 

@@ -1,6 +1,7 @@
 """The altered copies of the bars that an audit builds its envs on."""
 
 from collections.abc import Mapping
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -10,15 +11,16 @@ from trl_trading.data.bars import PRICES, UNLAGGED
 
 _TILT = {"open": 0.7, "high": 1.2, "low": 0.8, "close": 1.4}  # the next bar rises, or falls
 _CYCLE = np.timedelta64(146_097, "D")  # 400 years, after which dates fall on the same weekdays
-_DISCARDED: list[Bars] = []
 
 
 class _Copy(Bars):
     """Never gives up its address, or a cache keyed on `id(bars)` would take later bars for it."""
 
+    _discarded: ClassVar[list[Bars]] = []
+
     def __del__(self) -> None:
         vars(self).clear()
-        _DISCARDED.append(self)
+        self._discarded.append(self)
 
 
 def altered(bars: Bars, cut: int, up: bool) -> Bars:
@@ -56,6 +58,12 @@ def holed(bars: Bars, row: int) -> Bars:
 def cropped(bars: Bars, start: int, stop: int) -> Bars:
     """The rows from `start` to `stop - 1`."""
     return _copy(bars, slice(start, stop))
+
+
+def prices_alone(bars: Bars) -> Bars:
+    """The same prices on other times, beside other fields that are jumbled."""
+    prices = {name: bars.array(name) for name in PRICES if name in bars}
+    return disguised(altered(bars, -1, up=True).with_fields(prices), 5)
 
 
 def disguised(bars: Bars, number: int) -> Bars:

@@ -110,15 +110,14 @@ class Probe:
         env = self._build(parts, bars, period, count, Pieces(count))
         base = env.base_env
         with torch.no_grad():
-            torch.manual_seed(0)
             first = env.reset()
             shown = {
                 key: first.get(key, None) for key in getattr(parts[-1], "out_keys", None) or ()
             }
             if isinstance(parts[-1], ActionScheme) or getattr(parts[-1], "inverts", False):
-                first = env.rand_action(first)
-                actions = first.get(env.action_key)
-                first.set(env.action_key, actions.amax(0).expand_as(actions).clone())
+                torch.manual_seed(0)
+                action = (spec := env.action_spec)[0].rand((64,)).amax(0)
+                first.set(env.action_key, action.expand(spec.shape).clone())
                 quantity = base.orders(env.transform.inv(first)).quantity
                 shown[keys.ORDER] = (quantity * base.state.price / base.state.equity)[..., None]
         tables, rows = {}, base.state.bar.numpy(force=True)

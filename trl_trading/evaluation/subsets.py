@@ -39,7 +39,7 @@ def covering_cuts(bars: Bars, low: int, high: int) -> list[int]:
     The ends of days, weeks and months come first, then weekdays and hours, so that a caller who
     can afford only some of the cuts takes the likeliest.
     """
-    times, named = bars.times, calendar_subsets(bars) | stretches(bars, 16)
+    times, named = bars.times, calendar_subsets(bars) | stretches(bars, 10)
     subsets = [named[name] for name in sorted(named, key=lambda name: "bar of each" not in name)]
     nth_weekday = times.day_of_week * 5 + (times.day - 1) // 7  # such as the third Friday
     subsets += [rows for labels in (nth_weekday, times.minute) for _, rows in _groups(labels)]
@@ -58,6 +58,21 @@ def covering_cuts(bars: Bars, low: int, high: int) -> list[int]:
         best = member[uncovered, subset].sum(0).argmax()
         cuts.append(int(drawn[subset][best]))
         uncovered &= ~member[:, subset, best]
+    return cuts
+
+
+def rare_cuts(values: np.ndarray, low: int, high: int) -> list[int]:
+    """Rows from `low` to `high` where a feature that is mostly a filler has another value.
+
+    Args:
+        values: `[time, asset, feature]`.
+    """
+    cuts = []
+    for table in np.moveaxis(values[low : high + 1], -1, 0):
+        if (known := ~np.isnan(table)).any():
+            rows = np.flatnonzero((known & (table != np.median(table[known]))).any(1))
+            if 0 < len(rows) < known.any(1).sum() / 2:
+                cuts += [low + int(rows[0]), low + int(rows[-1])]
     return cuts
 
 

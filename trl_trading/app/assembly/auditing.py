@@ -1,7 +1,7 @@
 """Auditing a config's parts and columns for look-ahead."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from torchrl.envs import Transform
@@ -15,7 +15,7 @@ from trl_trading.data.synthetic import Delayed, Planted
 from trl_trading.envs import ActionScheme
 from trl_trading.envs.wrapping import independent, trading_env
 from trl_trading.errors import UserError
-from trl_trading.evaluation.audit import Audit, Finding, label
+from trl_trading.evaluation.audit import Audit, Finding, Table, label
 from trl_trading.evaluation.foresight import check_foresight
 from trl_trading.evaluation.probe import SCHEME, is_own, leaves
 from trl_trading.transforms import Columns
@@ -104,5 +104,5 @@ def _is_made_predictable(config: Config, bars: Bars) -> bool:
     return _is_generated(config, bars) and bool(check_foresight(bars, _tables(bars, [_SIGNAL])))
 
 
-def _tables(bars: Bars, columns: Sequence[str]) -> Iterable[tuple[str, np.ndarray]]:
-    return [(f"The column {name!r}", bars.array(name)) for name in columns]
+def _tables(bars: Bars, columns: Sequence[str]) -> list[Table]:
+    return [Table(f"The column {name!r}", bars.array(name)) for name in columns]
