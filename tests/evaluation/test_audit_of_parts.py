@@ -94,6 +94,13 @@ def test_a_cache_hides_no_leak(key):
     assert "(Memoised) leaks through 'kept'" in leak(feature())
 
 
+def test_a_cache_hides_no_leak_on_fridays():
+    def fridays(bars):
+        return bars["close"].pct_change().shift(-1).mul(bars.times.day_of_week == 4, axis=0)
+
+    assert "(Memoised) leaks" in leak(leaky.memoised(len, fridays)(), bars=DAILY)
+
+
 def test_a_centred_mean_is_caught_however_it_is_kept():
     assert "(lru_cached) leaks" in leak(leaky.lru_cached())
     note, finding = found(leaky.memoised(lambda bars: "once")())

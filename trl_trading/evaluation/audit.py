@@ -110,7 +110,7 @@ class Audit:
             if name in self._findings and self._findings[name].kind == "leak":
                 continue
             part, shown = self.parts[name], self._real(name)
-            from_prices = _agree(shown, self._shown(name, prices_alone(self.env.bars)))
+            from_prices = self._is_from_prices(name, shown)
             if isinstance(part, MarketFeature) or not from_prices:
                 for values in shown.values():
                     for column in np.moveaxis(values, -1, 0):
@@ -214,8 +214,6 @@ class Audit:
     def _defeat_caches(self, cut: int) -> None:
         """Try a cut on panels that each have their own times and length."""
         bars = self.env.bars
-        panels = [disguised(bars, 1), disguised(bars, 2)]
-        panels += [disguised(altered(bars, cut, up), 3 + up) for up in (True, False)]
         for name in self._own:
             names = self._active(self._lean).names
             if name not in names:
@@ -223,9 +221,13 @@ class Audit:
             is_feature = is_table(self.parts[name])
             probe = self._lean.only([name] if is_feature else names[: names.index(name) + 1])
             with suppress(Exception):  # a part need not work in other centuries
-                seen, again, *others = (probe.watch(panel, cut) for panel in panels)
-                changed = set().union(*(_differing(seen, other) for other in others))
-                if changed and not _differing(seen, again):
+                seen, changed = probe.watch(disguised(bars, 1), cut), set[str]()
+                for up in True, False:
+                    other = disguised(altered(bars, cut, up), 3 + up)
+                    changed |= _differing(seen, probe.watch(other, cut))
+                # A part may depend on the year, or on the number of bars, and be honest.
+                controls = (probe.watch(disguised(bars, number), cut) for number in (2, 6))
+                if changed and not any(_differing(seen, each) for each in controls):
                     self._report(name, _Fault("leak", sorted(changed)), bars.label(cut))
             if is_feature and name not in self._findings and self._is_fixed(name):
                 message = (
@@ -237,6 +239,15 @@ class Audit:
 
     def _ignores_fields(self, name: str, shown: Shown) -> bool:
         return _agree(shown, self._shown(name, altered(self.env.bars, -1, up=True)))
+
+    def _is_from_prices(self, name: str, shown: Shown) -> bool:
+        """Whether a part computes its values from the prices and the times, and every time."""
+        bars = self.env.bars
+        if not _agree(shown, self._shown(name, prices_alone(bars))):
+            return False
+        if not self._ignores_fields(name, shown):
+            return True
+        return _agree(shown, self._shown(name, disguised(altered(bars, -1, up=True), 7)))
 
     def _is_fixed(self, name: str) -> bool:
         """Whether a feature's values come neither from the bars' fields nor from their times."""

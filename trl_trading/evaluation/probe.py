@@ -138,6 +138,7 @@ class Probe:
     def _build(
         self, parts: list[Part], bars: Bars, period: Period, accounts: int, episodes: Pieces
     ) -> LeanEnv:
+        # An asset that is held may have no price on these bars, so accounts start in cash.
         base = self.env.replace(
             bars=bars,
             period=period,

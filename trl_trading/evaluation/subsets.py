@@ -39,7 +39,8 @@ def covering_cuts(bars: Bars, low: int, high: int) -> list[int]:
     The ends of days, weeks and months come first, then weekdays and hours, so that a caller who
     can afford only some of the cuts takes the likeliest.
     """
-    times, named = bars.times, calendar_subsets(bars) | stretches(bars, 10)
+    times = bars.times
+    named = calendar_subsets(bars) | stretches(bars, min(len(bars) // 50 + 1, 32))
     subsets = [named[name] for name in sorted(named, key=lambda name: "bar of each" not in name)]
     nth_weekday = times.day_of_week * 5 + (times.day - 1) // 7  # such as the third Friday
     subsets += [rows for labels in (nth_weekday, times.minute) for _, rows in _groups(labels)]
