@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable
 from contextlib import suppress
+from multiprocessing.synchronize import SemLock
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -33,7 +34,7 @@ def deep_copy(part: Part, shared: Iterable[object] = ()) -> Part:
     memo: dict[int, Any] = {id(each): each for each in shared}
     for owner in part.modules() if isinstance(part, nn.Module) else [part]:
         for value in [*vars(owner).values(), *vars(owner).get("_buffers", {}).values()]:
-            if isinstance(value, EnvBase | Bars | Market):
+            if isinstance(value, EnvBase | Bars | Market | SemLock):
                 memo[id(value)] = value
             elif isinstance(value, UninitializedBuffer):
                 like: dict[str, Any] = {"device": value.device, "dtype": value.dtype}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ from trl_trading.evaluation.probe import (
     SCHEME,
     Pipeline,
     Probe,
-    is_own,
+    is_foreign,
     is_table,
     leaves,
     named_parts,
@@ -79,8 +79,10 @@ class Audit:
         whole.reset()  # the real bars come first, since a part may keep what it first computes
         self._first = int(whole.base_env.plan.starts[0])
         self._whole = Probe(env, pipeline, tuple(self.parts))
-        self._own = [name for name, part in self.parts.items() if is_own(type(part))]
+        self._own = [name for name, part in self.parts.items() if is_foreign(type(part))]
         self._are_tables = all(is_table(self.parts[name]) for name in self._own)
+        self._real = cache(partial(self._shown, bars=env.bars))
+        self._ignores_fields = cache(self._stays_the_same)
         self._findings: dict[str, Finding] = {}
         self._settled: set[str] = set()  # parts that leak or are random, left out from then on
 
@@ -132,9 +134,6 @@ class Audit:
 
     def _active(self, probe: Probe) -> Probe:
         return probe.only([name for name in probe.names if name not in self._settled])
-
-    def _real(self, name: str) -> Shown:
-        return self._shown(name, self.env.bars)
 
     def _shown(self, name: str, bars: Bars) -> Shown:
         """Empty if the part cannot run on `bars`."""
@@ -197,7 +196,7 @@ class Audit:
         for name in (name for name in self._own if name not in self._settled):
             shown = self._real(name)
             cuts += [cut for values in shown.values() for cut in rare_cuts(values, low, high)]
-            if self._are_tables and self._ignores_fields(name, shown):
+            if self._are_tables and self._ignores_fields(name):
                 lean = lean.without(name)  # no cut can tell, and a cache would keep short panels
         budget = _CELLS
         for count, cut in enumerate(dict.fromkeys([*cuts[:8], *covering_cuts(bars, low, high)])):
@@ -237,22 +236,24 @@ class Audit:
                 )
                 self._findings[name] = Finding("note", message)
 
-    def _ignores_fields(self, name: str, shown: Shown) -> bool:
-        return _agree(shown, self._shown(name, altered(self.env.bars, -1, up=True)))
+    def _stays_the_same(self, name: str) -> bool:
+        """Whether a part shows the same when every field of every bar is altered."""
+        return _agree(self._real(name), self._shown(name, altered(self.env.bars, -1, up=True)))
 
     def _is_from_prices(self, name: str, shown: Shown) -> bool:
         """Whether a part computes its values from the prices and the times, and every time."""
         bars = self.env.bars
         if not _agree(shown, self._shown(name, prices_alone(bars))):
             return False
-        if not self._ignores_fields(name, shown):
+        if not self._ignores_fields(name):
             return True
         return _agree(shown, self._shown(name, disguised(altered(bars, -1, up=True), 7)))
 
     def _is_fixed(self, name: str) -> bool:
         """Whether a feature's values come neither from the bars' fields nor from their times."""
-        if not self._ignores_fields(name, shown := self._real(name)):
+        if not self._ignores_fields(name):
             return False
+        shown = self._real(name)
         # On other times, values that were kept have the wrong length or match no row.
         later = self._shown(name, prices_alone(self.env.bars))
         return any(values.any() and not np.any(later.get(key, 0)) for key, values in shown.items())

@@ -42,22 +42,22 @@ class Lead(NamedTuple):
     """A rank correlation with a later return.
 
     Attributes:
-        count: the independent returns behind it. Those that overlap count for less, and those of
+        size: the number of independent returns behind it. Those that overlap count for less, and those of
             several assets at one time count once, since assets move together.
         where: the subset, such as "for AAPL on Fridays"; empty for the whole panel.
     """
 
     correlation: float
-    count: int
+    size: int
     window: Window
     where: str
 
     def bound(self, errors: float) -> float:
         """The correlation's size less this many standard errors, by Fisher's transformation."""
-        if self.count < FEWEST:
+        if self.size < FEWEST:
             return 0.0
-        size = math.atanh(min(abs(self.correlation), 0.9999))
-        return math.tanh(size - errors / math.sqrt(self.count - 3))
+        score = math.atanh(min(abs(self.correlation), 0.9999))
+        return math.tanh(score - errors / math.sqrt(self.size - 3))
 
 
 class Returns:
@@ -228,9 +228,9 @@ def _best_windows(correlations: np.ndarray, counts: np.ndarray) -> Iterator[tupl
         scores[index] = np.where(counts >= FEWEST * length, sizes.max(1) - 2 * errors, 0)
         starts[index] = sizes.argmax(1)
     for group in np.argsort(-scores.max(0))[:_CANDIDATES]:
-        if scores[(index := scores[:, group].argmax()), group] > _PROMISING:
-            start = int(starts[index, group])
-            yield int(group), Window(start + 1, start + int(lengths[index]))
+        if scores[(best := scores[:, group].argmax()), group] > _PROMISING:
+            start = int(starts[best, group])
+            yield int(group), Window(start + 1, start + int(lengths[best]))
 
 
 def _rank_correlation(one: np.ndarray, other: np.ndarray, blocks: np.ndarray) -> tuple[float, int]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from trl_trading.envs.rules import Rule
 from trl_trading.envs.state import ORDER_KEYS
 from trl_trading.transforms import MarketFeature, Normalize
 
-Part = ActionScheme | Rule | Transform
+Part: TypeAlias = ActionScheme | Rule | Transform
 Pipeline = Callable[[], Mapping[str, Transform]]
 
 SCHEME = "env"
@@ -28,7 +29,8 @@ _SAMPLED_ACCOUNTS = 4096  # one on each of as many rows, for a table of any othe
 _HOOKS = ("observe", "gather", "_call", "_step", "_reset", "_inv_call")
 
 
-def is_own(kind: type) -> bool:
+def is_foreign(kind: type) -> bool:
+    """Whether a class is the user's or another library's, and so has to be audited."""
     return not kind.__module__.startswith("trl_trading.")
 
 

@@ -17,7 +17,7 @@ from trl_trading.envs.wrapping import independent, trading_env
 from trl_trading.errors import UserError
 from trl_trading.evaluation.audit import Audit, Finding, Table, label
 from trl_trading.evaluation.foresight import check_foresight
-from trl_trading.evaluation.probe import SCHEME, is_own, leaves
+from trl_trading.evaluation.probe import SCHEME, is_foreign, leaves
 from trl_trading.transforms import Columns
 
 log = logging.getLogger(__name__)
@@ -78,7 +78,9 @@ def _pipeline(config: Config, passed: Sequence[Transform]) -> dict[str, Transfor
 def _own_code(config: Config, passed: Sequence[Transform]) -> list[str]:
     scheme = targets.find(config.env, "env", ActionScheme)
     kinds = {name: type(each) for name, each in parts.named_transforms(config, passed).items()}
-    return [label(name, kind) for name, kind in ({SCHEME: scheme} | kinds).items() if is_own(kind)]
+    return [
+        label(name, kind) for name, kind in ({SCHEME: scheme} | kinds).items() if is_foreign(kind)
+    ]
 
 
 def _columns(config: Config, bars: Bars, passed: Sequence[Transform]) -> list[str]:
