@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from trl_trading.envs.rules import Rule
 from trl_trading.envs.state import ORDER_KEYS
 from trl_trading.transforms import MarketFeature, Normalize
 
-Part = ActionScheme | Rule | Transform
+Part: TypeAlias = ActionScheme | Rule | Transform
 Pipeline = Callable[[], Mapping[str, Transform]]
 
 SCHEME = "env"
@@ -28,7 +29,8 @@ _SAMPLED_ACCOUNTS = 4096  # one on each of as many rows, for a table of any othe
 _HOOKS = ("observe", "gather", "_call", "_step", "_reset", "_inv_call")
 
 
-def is_own(kind: type) -> bool:
+def is_foreign(kind: type) -> bool:
+    """Whether a class is the user's or another library's, and so has to be audited."""
     return not kind.__module__.startswith("trl_trading.")
 
 
@@ -110,15 +112,14 @@ class Probe:
         env = self._build(parts, bars, period, count, Pieces(count))
         base = env.base_env
         with torch.no_grad():
-            torch.manual_seed(0)
             first = env.reset()
             shown = {
                 key: first.get(key, None) for key in getattr(parts[-1], "out_keys", None) or ()
             }
             if isinstance(parts[-1], ActionScheme) or getattr(parts[-1], "inverts", False):
-                first = env.rand_action(first)
-                actions = first.get(env.action_key)
-                first.set(env.action_key, actions.amax(0).expand_as(actions).clone())
+                torch.manual_seed(0)
+                action = (spec := env.action_spec)[0].rand((64,)).amax(0)
+                first.set(env.action_key, action.expand(spec.shape).clone())
                 quantity = base.orders(env.transform.inv(first)).quantity
                 shown[keys.ORDER] = (quantity * base.state.price / base.state.equity)[..., None]
         tables, rows = {}, base.state.bar.numpy(force=True)
@@ -139,6 +140,7 @@ class Probe:
     def _build(
         self, parts: list[Part], bars: Bars, period: Period, accounts: int, episodes: Pieces
     ) -> LeanEnv:
+        # An asset that is held may have no price on these bars, so accounts start in cash.
         base = self.env.replace(
             bars=bars,
             period=period,
