@@ -1,10 +1,20 @@
 """Refusing a size before it is allocated. `docs/runs.md` states the limits."""
 
+import errno
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import psutil
 
 from trl_trading.errors import UserError
 
 _UNITS = ("bytes", "kB", "MB", "GB", "TB", "PB")
+# torch, NumPy and pandas' parser report a failed allocation as a RuntimeError or a ValueError.
+_NO_MEMORY = re.compile(
+    "out of memory|allocate memory|not enough memory|bad_alloc|array is too big"
+    "|size calculation overflowed"
+)
 
 
 def memory() -> int:
@@ -23,6 +33,20 @@ def require_memory(size: float, what: str, remedy: str) -> None:
             f"{what} would need about {as_bytes(size)}, and the limit is this machine's "
             f"{as_bytes(limit)} of memory. {remedy}"
         )
+
+
+@contextmanager
+def explained_memory(what: str, remedy: str) -> Iterator[None]:
+    """Turn an allocation that fails, though no estimate refused it, into a `UserError`."""
+    try:
+        yield
+    except (MemoryError, RuntimeError, ValueError, OSError) as error:
+        reason = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+        is_system = isinstance(error, OSError) and error.errno == errno.ENOMEM
+        is_library = isinstance(error, RuntimeError | ValueError) and _NO_MEMORY.search(reason)
+        if not (isinstance(error, MemoryError) or is_system or is_library):
+            raise
+        raise UserError(f"{what} ran out of memory ({reason}). {remedy}") from error
 
 
 def as_bytes(size: float) -> str:

@@ -39,7 +39,13 @@ def checked(cls: _Class) -> _Class:
         try:
             validated(self, *args, **kwargs)
         except ValidationError as error:
-            raise _explain(error, names) from None
+            if not (lone := _lone_items(error)):
+                raise _explain(error, names) from None
+            init(
+                self,
+                *([each] if index in lone else each for index, each in enumerate(args, 1)),
+                **{name: [each] if name in lone else each for name, each in kwargs.items()},
+            )
 
     cls.__init__ = init  # type: ignore[misc]
     return cls
@@ -52,7 +58,9 @@ def check_option(name: str, value: Any, schema: dict[str, Any]) -> None:
     try:
         SchemaValidator(named, _CORE).validate_python({name: value})
     except ValidationError as error:
-        raise _explain(error, []) from None
+        if not _lone_items(error):
+            raise _explain(error, []) from None
+        check_option(name, [value], schema)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -63,6 +71,17 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     if not choices:
         return "There are none to choose from."
     return f"Choose from: {', '.join(choices[:40])}{', ...' * (len(choices) > 40)}."
+
+
+def _lone_items(error: ValidationError) -> set[int | str]:
+    """The options that take a list and got one item, which then counts as a list of one."""
+    return {
+        problem["loc"][0]
+        for problem in error.errors()
+        if problem["type"] == "tuple_type"
+        and len(problem["loc"]) == 1
+        and isinstance(problem["input"], int | float | str)
+    }
 
 
 def _explain(error: ValidationError, names: list[str]) -> OptionError:
@@ -79,6 +98,8 @@ def _explain(error: ValidationError, names: list[str]) -> OptionError:
     if first["type"] == "string_pattern_mismatch":
         is_clock = ":" in first["ctx"]["pattern"]
         complaint = f"write it like {'16:00' if is_clock else '30s, 5min, 4h, 1d or 1w'}"
+        if name == "decide_every":
+            complaint = "give a number of bars, or a duration that divides a day, like 5min or 4h"
     if first["type"] == "float_parsing" and str(first["input"]).endswith("%"):
         complaint = "write a fraction, such as 0.001 for 0.1%"
     return OptionError(name, f"={first['input']!r} is not valid: {complaint}.")

@@ -1,4 +1,8 @@
 import json
+import shlex
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import hydra
@@ -8,6 +12,7 @@ from omegaconf import OmegaConf
 
 import trl_trading as tt
 from tests.helpers import TINY, python, random_frame
+from trl_trading.app.usage import usage
 
 
 def test_help_needs_no_torch():
@@ -47,6 +52,10 @@ def test_help_needs_no_torch():
         ("train data.features=[volume] transforms.columns=null", "no transform shows it"),
         ("train +transforms.x._target_=os.system +transforms.x.command=ls", "is not called"),
         ("train seed=1,2", "Add -m"),
+        ("train policy.hidden=8,8", "write a list: 'policy.hidden=[8,8]'"),
+        ("train policy.hidden=0", "greater than or equal to 1"),
+        ("train env.decide_every=1M", "a number of bars, or a duration that divides a day"),
+        ("train ~loss.entropi", "Unknown key 'loss.entropi'"),
         ("train device=tpu", "Use cpu"),
         ("train out=zero.csv", "Name a folder"),
         ("train zero.csv", "data.path=zero.csv"),
@@ -74,6 +83,75 @@ def test_paths_work_as_typed(cli, monkeypatch, tmp_path, name):
     cli("train", *TINY[3:], f"data.path=~/{name}", f"out={name}.run")
     assert OmegaConf.load(f"{name}.run/config.yaml").data.path == str(tmp_path / name)
     assert "Back-test" in cli("backtest", f"run={name}.run")
+
+
+@pytest.mark.parametrize(
+    "pattern", ["a [x]/*.csv", "a [x]/[A] (?).csv", "a */[A] (*).csv", "a [x]/?A? ([0-9]).csv"]
+)
+def test_brackets_in_a_glob_are_first_taken_as_a_name(cli, pattern):
+    for folder, bars in ("a [x]", 30), ("a x", 40):
+        Path(folder).mkdir()
+        name = "[A] (1).csv" if bars == 30 else "A (1).csv"
+        random_frame(bars=bars).to_csv(Path(folder, name))
+    assert "30 bars" in cli("data", f"data.path={pattern}")
+
+
+def test_a_folder_without_code_is_no_module(cli, monkeypatch):
+    Path("some_library").mkdir()
+    Path("some_library/run.json").touch()
+    Path("my_parts").mkdir()
+    Path("my_parts/data.py").write_text(
+        "from importlib.util import find_spec\n"
+        "from trl_trading.data import Files as Source\n"
+        "assert find_spec('some_library') is None\n"
+    )
+    cli("data", "data._target_=my_parts.data.Source")
+
+
+OWN_CLASSES = """
+from trl_trading.losses import SAC
+from trl_trading.policies import MLP
+
+class Loss(SAC):
+    def __init__(self, lr):
+        super().__init__(lr=lr, batch_size=32)
+
+class Network(MLP):
+    def __init__(self, specs, hidden: int, activation):
+        super().__init__(specs, [hidden + 1], activation)
+"""
+
+
+def test_the_advice_for_a_class_with_fewer_keys_works_as_pasted(cli, monkeypatch):
+    Path("fewer.py").write_text(OWN_CLASSES)
+    monkeypatch.delitem(sys.modules, "fewer", raising=False)
+    own = ("loss=sac", "loss._target_=fewer.Loss", "policy._target_=fewer.Network")
+    command = ("train", *TINY, *own, "policy.hidden=7", "frames=256", "out=run")
+    advice = cli(*command, status=2).partition(" or add ")[2].removesuffix(".\n")
+    assert "'~loss.gamma'" in advice and "target_entropy" not in advice
+    cli(*command, *shlex.split(advice), "~loss.target_entropy")
+    assert set(OmegaConf.load("run/config.yaml").loss) == {"_target_", "lr", "temperature"}
+
+
+def test_a_null_key_can_be_deleted_in_python_and_in_a_sweep(cli):
+    assert "target_entropy" not in tt.compose("loss=sac", "~loss.target_entropy").loss
+    assert "failed" not in cli("data", "-m", "~data.start", "data.sample=fx", "out=s")
+
+
+def test_one_item_counts_as_a_list_of_one(cli, tiny_run):
+    cli("train", *TINY, "policy.hidden=8", "out=run")
+    assert tt.Run("run").info["final_weights"] == tiny_run.info["final_weights"]
+
+
+@pytest.mark.parametrize("shell", ["bash", "zsh"])
+def test_the_examples_reach_the_command_as_written(tmp_path, shell):
+    if not shutil.which(shell):
+        pytest.skip(f"there is no {shell}")
+    lines = [line for line in usage().splitlines() if line.startswith("  trl-trading ")]
+    strict = {"bash": "shopt -s failglob", "zsh": "setopt nomatch"}[shell]
+    script = "\n".join([strict, *(f"echo {line}" for line in lines)])
+    said = subprocess.run([shell, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert said.stdout.splitlines() == [" ".join(shlex.split(line)) for line in lines]
 
 
 def test_names_work_as_typed():
@@ -124,6 +202,12 @@ def test_backtest_replays_an_actions_file(cli):
     cli("backtest", "actions=a.csv", "data.path=p.csv", "env.cash=1000", "env.fee=0.01", "out=o")
     assert Path("o/trades.csv").read_text().splitlines()[1] == "2021-01-05,p,50.0,10.0,5.0,order"
     assert pd.read_csv("o/equity.csv")["agent"].tolist() == [1000, 1095]
+    block = ("data.path=p.csv", "data.valid_start=2021-01-05", "data.features=[x]")
+    terms = ("env.cash=1000", "env.fee=0.01", "env.num_envs=3", "env.episode_bars=9")
+    said = cli("backtest", "actions=a.csv", *block, *terms, "out=again")
+    assert "data.valid_start has no effect" in said
+    assert pd.read_csv("again/equity.csv")["agent"].tolist() == [1000, 1095]
+    assert "2 bars" in cli("data", *block)
 
 
 def test_inspect_shows_an_episode(cli):

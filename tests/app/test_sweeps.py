@@ -2,17 +2,20 @@ import json
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import pytest
+from omegaconf import OmegaConf
 
 import trl_trading as tt
 from tests.app.interrupt import stopped_run
 from tests.helpers import python
 from tests.losses.parts import settings
+from trl_trading.app.assembly.process import Signals
 
 SMALL = [each for each in settings("ppo") if each != "loss=ppo"]
 SWEEP = ("train", "-m", *SMALL, "loss=ppo,sac", "seed=0,1")
@@ -64,6 +67,59 @@ def test_a_failed_run_stops_no_other(cli):
     assert list(weights("sweep")) == ["loss-ppo"]
 
 
+@pytest.fixture
+def scored(monkeypatch):
+    """Runs that only write their figures: a score of ten times the seed. Seed 1 fails."""
+
+    def run(config):
+        if config.seed == 1:
+            raise tt.UserError("Seed 1 is unlucky.")
+        folder = Path(config.out)
+        (folder / "valid").mkdir(parents=True, exist_ok=True)
+        score = None if config.seed == 0 else 10 * config.seed
+        (folder / "run.json").write_text(json.dumps({"valid_score": score}))
+        (folder / "valid/metrics.json").write_text(json.dumps({"agent": {"sharpe": score}}))
+        if config.seed == 9:
+            for damaged in "seed-2/run.json", "seed-3/valid/metrics.json", ".outcomes/seed-4.job":
+                (folder.parent / damaged).write_text('{"')
+
+    monkeypatch.setattr("trl_trading.app.commands.train.in_sweep", run)
+
+
+OPTUNA = ("hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweeper.n_jobs=1")
+
+
+def test_the_table_names_damaged_files_and_shows_the_other_runs(cli, scored):
+    said = cli("train", "-m", "seed=0,2,3,4,9", "out=s", status=2)
+    for damaged in "seed-2/run.json", "seed-3/valid/metrics.json", ".outcomes/seed-4.job":
+        assert f"{Path('s', damaged)} is damaged" in said
+    rows = [line.split() for line in said.splitlines() if line.strip().startswith("seed-")]
+    assert rows == [["seed-9", "90", "90"], ["seed-0", "n/a", "n/a"]]
+
+
+def test_a_search_goes_on_after_trials_without_a_score(cli, scored):
+    said = cli("train", "-m", *OPTUNA, "seed=0,1,2,3", "out=s", status=2)
+    assert said.count("Running") == 4 and said.count("error:") == 1 and "unlucky" in said
+    assert OmegaConf.load("s/optimization_results.yaml").best_value == 30
+    cli("train", "-m", *OPTUNA, "seed=2,5", "out=s")  # its own file is no obstacle
+    assert OmegaConf.load("s/optimization_results.yaml").best_value == 50
+    assert "No trial has" in cli("train", "-m", *OPTUNA, "seed=0,1", "out=none", status=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "sweeper"),
+    [
+        ("multirun.yaml", "hydra: {job: {name: my_app}}", ()),
+        ("multirun.yaml", "notes: [", ()),
+        ("optimization_results.yaml", "{name: optuna, best_value: 1}", OPTUNA),
+    ],
+)
+def test_a_sweep_overwrites_no_file_of_someone_elses(cli, scored, name, text, sweeper):
+    Path(name).write_text(text)
+    assert f"{name} is not from" in cli("train", "-m", *sweeper, "seed=2,3", "out=.", status=2)
+    assert {file.name: file.read_text() for file in Path().iterdir()} == {name: text}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
 def test_a_launcher_gives_the_same_runs(tmp_path, one_by_one, launcher):
@@ -72,10 +128,90 @@ def test_a_launcher_gives_the_same_runs(tmp_path, one_by_one, launcher):
     assert weights(tmp_path / "s") == weights(one_by_one)
 
 
+def launcher_of(cli, *arguments):
+    return OmegaConf.create(cli(*arguments, "-m", "--cfg", "hydra")).hydra.launcher
+
+
+@pytest.mark.parametrize(
+    ("typed", "cpus", "gpus"),
+    [
+        ("train threads=3", 3, None),
+        ("train threads=2 collector=async collector.workers=4 device=cuda", 2 + 4, 1),
+        ("walkforward jobs=3 collector=sync device=cuda:1", 3 * (1 + 2), 2),
+        ("train device=cuda hydra.launcher.gres=gpu hydra.launcher.cpus_per_task=7", 7, None),
+    ],
+)
+def test_slurm_is_asked_for_what_a_run_needs(cli, typed, cpus, gpus):
+    slurm = launcher_of(cli, *typed.split(), "hydra/launcher=slurm")
+    assert (slurm.cpus_per_task, slurm.gpus_per_node, slurm.max_num_timeout) == (cpus, gpus, 20)
+
+
+def test_ray_is_asked_for_what_a_run_needs(cli):
+    ray = launcher_of(cli, "train", "collector=sync", "device=cuda", "hydra/launcher=ray_cluster")
+    assert dict(ray.ray.remote) == {"num_cpus": 1 + 2, "num_gpus": 1}
+
+
+def test_joblib_shares_the_cores_by_the_most_demanding_run(cli, monkeypatch):
+    asked = []
+
+    def parallel(n_jobs, **_):
+        asked.append(n_jobs)
+        return lambda jobs: []
+
+    monkeypatch.setattr("joblib.cpu_count", lambda: 24)
+    monkeypatch.setattr("hydra_plugins.hydra_joblib_launcher._core.Parallel", parallel)
+    cli("train", "-m", "threads=range(1,5)", "collector=single,sync", "hydra/launcher=joblib")
+    assert asked == [24 // (4 + 2)]
+
+
+def test_submitit_keeps_its_signal_handlers():
+    from submitit.core.job_environment import SignalHandler
+
+    theirs = SignalHandler(None, None, None).bypass
+    before = signal.signal(signal.SIGTERM, theirs)
+    try:
+        with Signals("") as ours:
+            assert signal.getsignal(signal.SIGTERM) == theirs
+            assert signal.getsignal(signal.SIGINT).__self__ is ours
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+# In its first process, a run gets what Slurm sends to a job that it ends, once it has a checkpoint.
+PREEMPTED = """
+import signal
+from pathlib import Path
+from trl_trading.losses import PPO
+from trl_trading.training import Trainer
+
+class Loss(PPO):
+    pass
+
+def rounds(trainer, plain=Trainer.rounds):
+    with Path("starts").open("a") as starts:
+        print(trainer.frames, file=starts)
+    for row in plain(trainer):
+        if not Path("signalled").exists() and list(Path("s/run/checkpoint").glob("*.pt")):
+            Path("signalled").touch()
+            signal.raise_signal(signal.SIGTERM)
+            yield row
+            signal.raise_signal(signal.SIGUSR2)
+        else:
+            yield row
+
+Trainer.rounds = rounds
+"""
+
+
 @pytest.mark.slow
-def test_the_slurm_config_asks_for_a_runs_threads(cli):
-    said = cli("train", "-m", "hydra/launcher=slurm", "--cfg", "hydra")
-    assert "SlurmLauncher" in said and "cpus_per_task: ${threads}" in said
+def test_a_job_that_submitit_requeues_goes_on_from_its_checkpoint(tmp_path, one_by_one):
+    (tmp_path / "preempted.py").write_text(PREEMPTED)
+    chosen = ("loss._target_=preempted.Loss", "checkpoint_every=1", "hydra/launcher=submitit_local")
+    command = ("train", "-m", *SMALL, *chosen, "out=s")
+    python("-W", "ignore", "-m", "trl_trading", *command, cwd=tmp_path)
+    first, second = map(int, (tmp_path / "starts").read_text().split())
+    assert first == 0 < second
+    assert weights(tmp_path / "s") == {"run": weights(one_by_one)[NAMES[0]]}
 
 
 # Ray probes outside addresses as it starts, so it gets a network with nothing but loopback. The

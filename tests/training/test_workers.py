@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from benchmarks.common import ROOT, job
 from tests.app.interrupt import started, wait_for
 from tests.losses.parts import market, settings, trainer
 from trl_trading.training import Async, Sync
+from trl_trading.training.workers import _follow
 
 slow = pytest.mark.slow
 
@@ -142,6 +144,20 @@ kept = trainer(market(num_envs=16), collector=Async(workers=2))
 kept.run()
 """
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, timeout=180)
+
+
+def test_a_worker_ends_where_getppid_outlives_the_parent(monkeypatch):
+    """As on Windows."""
+    ended = threading.Event()
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as parent:
+        monkeypatch.setattr(os, "getppid", lambda: parent.pid)
+        monkeypatch.setattr(os, "_exit", lambda status: ended.set())
+        monkeypatch.setattr(signal, "signal", lambda number, handler: None)
+        _follow(parent.pid)
+        was_early = ended.wait(0.3)
+        parent.kill()
+    has_ended = ended.wait(10)
+    assert has_ended and not was_early
 
 
 def test_accounts_are_shared_evenly(cli):

@@ -13,7 +13,7 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from trl_trading.app.config import scope
+from trl_trading.app.config import scope, working_folder
 from trl_trading.app.config.compose import (
     CONF,
     Config,
@@ -25,13 +25,18 @@ from trl_trading.app.config.compose import (
     register,
     resolved,
 )
-from trl_trading.app.config.overrides import key_of, protect, value_of
+from trl_trading.app.config.overrides import deletable, key_of, protect, value_of
 from trl_trading.app.config.precheck import precheck
+from trl_trading.app.plugins import Plugins
 from trl_trading.app.sweep import Sweep
 from trl_trading.app.usage import COMMANDS
 from trl_trading.errors import UserError
+from trl_trading.limits import explained_memory
+
+_SMALLER = "Use less data, or lower a size such as env.num_envs, policy.hidden or loss.buffer_size."
 
 
+@explained_memory("The command", _SMALLER)
 def launch(
     name: str, overrides: list[str], sweeping: bool, config_dir: str | None, show: str | None
 ) -> int:
@@ -40,7 +45,8 @@ def launch(
     if terms and sweeping:
         raise UserError(f"compare cannot sweep {key_of(terms[0])}. Run it once for each value.")
     scope.check("backtest run=", map(key_of, terms))
-    typed = [protect(each, sweeping) for each in overrides if each not in terms]
+    working_folder.put_on_path()
+    typed = deletable(protect(each, sweeping) for each in overrides if each not in terms)
     if name == "walkforward":  # of any candidates, each takes the keys that it has, later
         typed = [f"++{each}" if each.startswith("loss.") else each for each in typed]
     if value_of(overrides, "account"):  # it keeps what its first call added
@@ -50,7 +56,8 @@ def launch(
     if config_dir is not None:
         flags += ["--config-dir", str(check_config_dir(config_dir))]
     if show:
-        _hydra(primary, lambda cfg: None, [*flags, *typed])
+        settings = Plugins(name, primary, typed, config_dir).settings if sweeping else []
+        _hydra(primary, lambda cfg: None, [*flags, *typed, *settings])
         return 0
     if not sweeping:
         # Not through `hydra.main`, which composes twice and adds a line of its own to any error.
@@ -62,9 +69,9 @@ def launch(
 
     if name == "resume":
         raise UserError("To resume a sweep, run its `train -m` command again.")
-    sweep = Sweep(name, overrides, typed)
+    sweep = Sweep(name, overrides, Plugins(name, primary, typed, config_dir))
 
-    def job(cfg: DictConfig) -> float:
+    def job(cfg: DictConfig) -> float | None:
         own = list(HydraConfig.get().overrides.task)
         return sweep.job(lambda folder: _run(name, resolved(cfg), own, config_dir, folder))
 
@@ -102,9 +109,11 @@ def _primary(name: str, overrides: list[str]) -> str:
     return register(f"{name}_command", arguments, ["_self_", "config"]) if arguments else "config"
 
 
+@explained_memory("The command", _SMALLER)
 def _run(
     name: str, node: Node, overrides: list[str], config_dir: str | None, out: Path | None = None
 ) -> int | None:
+    working_folder.put_on_path()  # a sweep's job may be in a process of its own
     command = COMMANDS[name]
     arguments = {key: node.pop(key) for key in command.arguments}
     config = Config.of(literal(node))
@@ -115,14 +124,11 @@ def _run(
         arguments["terms"] = _terms(overrides)
     precheck(vars(config))
     if value_of(overrides, "data.path") and name in ("train", "walkforward"):
-        from trl_trading.data.files import find_files
+        from trl_trading.data.files import find_paths
 
-        find_files(config.data["path"])  # a wrong path is refused before torch is imported
+        find_paths(config.data["path"])  # a wrong path is refused before torch is imported
     if out is not None:
         config = replace(config, out=str(out))
-    # `python -m` puts the working folder on the path, for `_target_`; a console script does not.
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.append(here)
     module = import_module(f"trl_trading.app.commands.{name}")
     work = module.command if out is None else getattr(module, "in_sweep", module.command)
     return work(config, **arguments)
@@ -131,7 +137,7 @@ def _run(
 def _losses(names: object, overrides: list[str], config_dir: str | None) -> dict[str, Node]:
     """The `loss` node for each of `names`, with any of its keys that were typed."""
     if not (isinstance(names, list) and names and len({*map(str, names)}) == len(names)):
-        raise UserError("candidates should list different losses, as in candidates=[ppo,a2c].")
+        raise UserError("candidates should list different losses, as in 'candidates=[ppo,a2c]'.")
     if value_of(overrides, "loss"):
         raise UserError("candidates takes the place of loss=. Drop loss=, or set candidates=null.")
 

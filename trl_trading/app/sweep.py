@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import math
 import os
 import re
@@ -11,42 +12,42 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import OmegaConf
 
-from trl_trading.app.config.compose import explained
 from trl_trading.app.config.overrides import key_of, protect, value_of
+from trl_trading.app.plugins import Plugins
 from trl_trading.errors import Stopped, UserError
 
 _SHOWN = ("sharpe", "total_return", "max_drawdown", "turnover")
+Read = TypeVar("Read")
 
 
 class Sweep:
     """Jobs may run in other processes, so each leaves its outcome in a file for `report`."""
 
-    def __init__(self, command: str, overrides: list[str], protected: list[str]) -> None:
+    def __init__(self, command: str, overrides: list[str], plugins: Plugins) -> None:
         # The same command gets the same folder, so that running it again goes on with it.
         named = " ".join([command, *(each for each in overrides if not each.startswith("hydra"))])
         out = value_of(overrides, "out") or f"runs/sweep_{_digest(named)}"
         self.command, self.folder, self._home = command, Path(out).expanduser(), Path.cwd()
-        with explained("config"):
-            parsed = OverridesParser.create().parse_overrides(protected)
-        self._varied = {each.key_or_group for each in parsed if each.is_sweep_override()}
+        self._varied, self._is_search = plugins.varied, plugins.is_optuna
+        self._hydra_folder = Path(value_of(overrides, "hydra.sweep.dir") or self.folder)
         self._typed = {key_of(each) for each in overrides}
         self._outcomes = self.folder / ".outcomes"
         self._crash: str | None = None
-        self.settings = [protect(f"out={self.folder}"), *self._plugin_settings(overrides)]
+        self.settings = [protect(f"out={self.folder}"), *plugins.settings]
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        if (self.folder / "config.yaml").exists():
-            raise UserError(f"{self.folder} holds a run. Give the sweep a folder of its own.")
+        self._check_folder()
         for stale in self._outcomes.glob("*.job"):
             stale.unlink()
+        # It would note that a failed trial's None is no number. `report` gives the real cause.
+        logging.getLogger("hydra_plugins.hydra_optuna_sweeper").setLevel(logging.ERROR)
         try:
             with warnings.catch_warnings():
                 # joblib replaces a worker that has grown by 300 MB, between jobs. None is lost.
@@ -59,33 +60,43 @@ class Sweep:
         except Exception as error:  # the launcher lost a job, or never reached its cluster
             self._crash = f"{type(error).__name__}: {error}".strip().splitlines()[0]
 
-    def _plugin_settings(self, overrides: list[str]) -> list[str]:
-        """Defaults for Hydra's plugins, where their own would be wrong here."""
-        defaults = {}
-        if value_of(overrides, "hydra/launcher") == "joblib" and find_spec("joblib"):
-            threads = value_of(overrides, "threads") or "1"
-            each = max(map(int, re.findall(r"\d+", threads)), default=1)
-            from joblib import cpu_count
+    def _check_folder(self) -> None:
+        """Hydra's sweepers write their files over any that have the same names."""
+        if any(each.is_file() for each in (self.folder, *self.folder.parents)):
+            raise UserError(f"out={self.folder} is, or lies in, a file. Name a folder.")
+        if (self.folder / "config.yaml").exists():
+            raise UserError(f"{self.folder} holds a run. Give the sweep a folder of its own.")
+        for name in "multirun.yaml", "optimization_results.yaml":
+            if os.path.lexists(path := self._hydra_folder / name) and not self._wrote(path):
+                raise UserError(
+                    f"{path} is not from a sweep of trl-trading, and sweeps write a file of that "
+                    "name. Move it, or choose another out=."
+                )
 
-            defaults["hydra.launcher.n_jobs"] = str(max(cpu_count() // max(each, 1), 1))
-        if value_of(overrides, "hydra/sweeper") == "optuna":
-            if self.command != "train" or "hydra.sweeper.direction" in self._typed:
-                raise UserError("Optuna maximises `train`'s validation score. Set no direction.")
-            defaults["hydra.sweeper.direction"] = "maximize"
-            defaults["hydra.sweeper.max_failure_rate"] = "1.0"
-            if "hydra/sweeper/sampler" not in self._typed:
-                defaults["hydra.sweeper.sampler.seed"] = "0"
-        return [f"{key}={value}" for key, value in defaults.items() if key not in self._typed]
+    def _wrote(self, path: Path) -> bool:
+        try:
+            saved: Any = OmegaConf.to_container(OmegaConf.load(path))
+            if path.name == "multirun.yaml":
+                return saved["hydra"]["job"]["name"] == "launch" and "validate_every" in saved
+            return saved["name"] == "optuna" and self._outcomes.is_dir()
+        except Exception:  # anything may be in a file of someone else's
+            return False
 
-    def job(self, work: Callable[[Path], int | None]) -> float:
-        """Do one job in its folder. Returns its validation score, which sweepers maximise."""
+    def job(self, work: Callable[[Path], int | None]) -> float | None:
+        """Do one job in its folder. Returns its validation score, which sweepers maximise.
+
+        Without one it returns None, which fails an Optuna trial. NaN would end the search.
+        """
         name = self._name(list(HydraConfig.get().overrides.task))
         if self._home.is_dir():  # a cluster's worker starts elsewhere
             os.chdir(self._home)
         print(f"Running {name}", flush=True)
-        outcome: dict[str, Any] = {"name": name, "status": 0, "error": None}
+        outcome: dict[str, Any] = {"status": 0, "error": None}
+        score = math.nan
         try:
             outcome["status"] = work(self.folder / name) or 0
+            if self.command == "train":
+                score = self._score(name)
         except UserError as error:
             outcome |= {"status": 2, "error": str(error)}
         except Exception as error:
@@ -94,7 +105,7 @@ class Sweep:
         self._outcomes.mkdir(parents=True, exist_ok=True)
         # Not .json: the job named run would leave a run.json, which marks a run folder.
         (self._outcomes / f"{name}.job").write_text(json.dumps(outcome))
-        return math.nan if outcome["error"] else self._figures(name).get("score", math.nan)
+        return None if math.isnan(score) else score
 
     def report(self) -> int:
         """Print the validation figures and the failures, and return the exit status."""
@@ -102,8 +113,18 @@ class Sweep:
 
         from trl_trading.app import console
 
-        outcomes = [json.loads(file.read_text()) for file in sorted(self._outcomes.glob("*.job"))]
-        rows = {o["name"]: self._figures(o["name"]) for o in outcomes if not o["error"]}
+        rows, errors, statuses = {}, [], set()
+        for file in sorted(self._outcomes.glob("*.job")):
+            try:
+                status, error = _read(file, _outcome)
+                if error:
+                    errors.append(f"{file.stem} failed: {error}")
+                else:
+                    rows[file.stem] = self._figures(file.stem)
+            except UserError as damage:
+                status = 2
+                errors.append(str(damage))
+            statuses.add(status)
         if any(rows.values()):
             table = pd.DataFrame(rows, dtype=float).T
             by = "sharpe" if "sharpe" in table else "score"  # scores may be in different units
@@ -112,13 +133,14 @@ class Sweep:
             console.table(ranked.map(lambda value: "n/a" if math.isnan(value) else f"{value:.4g}"))
         if rows and self.command in ("train", "walkforward"):
             console.say(f"For a verdict: trl-trading compare {shlex.quote(f'runs={self.folder}')}")
-        for outcome in outcomes:
-            if outcome["error"]:
-                print(f"error: {outcome['name']} failed: {outcome['error']}", file=sys.stderr)
-        statuses = {outcome["status"] for outcome in outcomes}
-        if self._crash:
-            print(f"error: the launcher failed with {self._crash}", file=sys.stderr)
+        if self._is_search and "No trials are completed" in (self._crash or ""):
+            errors.append("No trial has a validation score. Remove the cause, and search again.")
+            statuses.add(2)
+        elif self._crash:
+            errors.append(f"the launcher failed with {self._crash}")
             statuses.add(1)
+        for error in errors:
+            print(f"error: {error}", file=sys.stderr)
         return 1 if 1 in statuses else max(statuses, default=0)
 
     def _name(self, overrides: list[str]) -> str:
@@ -132,15 +154,39 @@ class Sweep:
             return plain or "run"
         return f"{plain[-100:]}_{_digest(exact)}"
 
-    def _figures(self, name: str) -> dict[str, Any]:
-        folder = self.folder / name
+    def _score(self, name: str) -> float:
+        return _read(self.folder / name / "run.json", lambda info: _number(info["valid_score"]))
+
+    def _figures(self, name: str) -> dict[str, float]:
         if self.command != "train":
             return {}
-        figures = {"score": json.loads((folder / "run.json").read_text())["valid_score"]}
-        if (path := folder / "valid" / "metrics.json").exists():
-            agent = json.loads(path.read_text())["agent"]
-            figures |= {name: agent[name] for name in _SHOWN if name in agent}
+        figures = {"score": self._score(name)}
+        if (path := self.folder / name / "valid" / "metrics.json").exists():
+            figures |= _read(path, _shown)
         return figures
+
+
+def _read(path: Path, take: Callable[[Any], Read]) -> Read:
+    try:
+        return take(json.loads(path.read_text(encoding="utf-8")))
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        again = "Run the same command again."
+        remedy = f"Restore it from a copy, or delete its run's folder. {again}"
+        raise UserError(
+            f"{path} is damaged ({error!r}). {again if path.suffix == '.job' else remedy}"
+        ) from error
+
+
+def _outcome(saved: Any) -> tuple[int, str | None]:
+    return int(saved["status"]), saved["error"]
+
+
+def _shown(metrics: Any) -> dict[str, float]:
+    return {name: _number(metrics["agent"][name]) for name in _SHOWN if name in metrics["agent"]}
+
+
+def _number(value: Any) -> float:
+    return math.nan if value is None else float(value)
 
 
 def _digest(text: str) -> str:

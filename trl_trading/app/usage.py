@@ -48,8 +48,8 @@ COMMANDS = {
     "download": Command(
         "fetch bars from Yahoo or a crypto exchange into a file, or extend it",
         (
-            "download data.assets=[AAPL,MSFT] data.start=2010-01-01 out=prices.csv",
-            "download vendor=binance data.assets=[BTC/USDT] data.bar=1h out=btc.csv",
+            "download 'data.assets=[AAPL,MSFT]' data.start=2010-01-01 out=prices.csv",
+            "download vendor=binance 'data.assets=[BTC/USDT]' data.bar=1h out=btc.csv",
         ),
         {"vendor": "yahoo"},
     ),
@@ -62,7 +62,7 @@ COMMANDS = {
         "retrain and trade forward, fold by fold, in one account",
         (
             "walkforward data.path=prices.csv data.test_start=2018-01-01 test_bars=126 jobs=2",
-            "walkforward candidates=[ppo,a2c,ddpg] out=runs/ensemble",
+            "walkforward 'candidates=[ppo,a2c,ddpg]' out=runs/ensemble",
         ),
         {
             **dict.fromkeys(("candidates", "train_bars", "valid_bars", "test_bars")),

@@ -5,15 +5,32 @@ import glob
 import gzip
 import lzma
 import zipfile
+import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePath
 from typing import IO, Any
 
-from trl_trading.errors import UserError
+from pyarrow import ArrowException
 
-COLUMNAR, SHEETS = (".parquet", ".pq", ".feather", ".arrow"), (".xlsx", ".xlsm", ".xls", ".ods")
+from trl_trading.errors import UserError
+from trl_trading.limits import as_bytes, memory
+
+PARQUET = (".parquet", ".pq")
+COLUMNAR, SHEETS = (*PARQUET, ".feather", ".arrow"), (".xlsx", ".xlsm", ".xls", ".ods")
+DAMAGE = (
+    OSError,
+    ValueError,
+    EOFError,
+    RuntimeError,
+    zlib.error,
+    lzma.LZMAError,
+    zipfile.BadZipFile,
+)
+SMALLER = "Keep fewer assets, columns or bars in it."
+_MEMORY_PER_BYTE = 2  # a lower bound: loading peaks at 3 to 6 times a table's size
 _TABLES = (".csv", ".tsv", ".txt", ".zip", *COLUMNAR, *SHEETS)
 _COMPRESSED: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
@@ -24,39 +41,91 @@ class File:
     Attributes:
         origin: what to call it in a message.
         name: without the suffix of its compression.
+        size: its bytes once unpacked; None where only unpacking it tells.
     """
 
     origin: str
     name: PurePath
     open: Callable[[], IO[bytes]]
+    size: int | None = None
 
 
 def find_files(path: str | Path) -> list[File]:
-    """The file at `path`, the tables in that folder or archive, or the matches of that glob."""
+    """The file at `path`, the tables in that folder or archive, or the matches of that glob.
+
+    They are refused if together they would not fit in memory.
+    """
+    files = [file for each in find_paths(path) for file in _unpacked(each)]
+    _check_size(files, path)
+    return files
+
+
+def find_paths(path: str | Path) -> list[Path]:
+    """What `path` stands for on the disk. No file is opened."""
     path = Path(path).expanduser()
     if path.is_file():
-        found = [path]
-    elif path.is_dir():
-        found = _tables(sorted(file for file in path.iterdir() if file.is_file()), path)
-    else:
-        matches = map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207
-        if not (found := [match for match in matches if match.is_file()]):
-            raise UserError(f"There is no file at {path}. Check the path and the working folder.")
-    return [file for each in found for file in _unpacked(each)]
+        return [path]
+    if path.is_dir():
+        return _tables(sorted(file for file in path.iterdir() if file.is_file()), path)
+    # A folder that exists is no pattern, and brackets are first taken as part of a name.
+    root = next((folder for folder in path.parents if folder.is_dir()), Path(path.anchor))
+    pattern = str(path.relative_to(root))
+    for each in pattern.replace("[", "[[]"), pattern:
+        names = sorted(glob.glob(each, root_dir=root, recursive=True))  # noqa: PTH207
+        if found := [root / name for name in names if (root / name).is_file()]:
+            return found
+    raise UserError(f"There is no file at {path}. Check the path and the working folder.")
+
+
+def _check_size(files: list[File], path: str | Path) -> None:
+    """A compressed stream is counted as it is unpacked, and none of it is kept."""
+    most, total = memory() // _MEMORY_PER_BYTE, 0
+    for file in files:
+        with suppress(*DAMAGE, ArrowException):  # its reader names the damage
+            total += _table_bytes(file, most - total)
+        if total > most:
+            raise UserError(
+                f"{path} holds more than {as_bytes(most)} once unpacked. Reading takes at least "
+                f"{_MEMORY_PER_BYTE} times that, and the limit is this machine's "
+                f"{as_bytes(memory())} of memory. {SMALLER}"
+            )
+
+
+def _table_bytes(file: File, most: int) -> int:
+    """The bytes of a file's text or cells, or any number above `most`."""
+    suffix, size = file.name.suffix.lower(), file.size or 0
+    with file.open() as stream:
+        while file.size is None and size <= most and (chunk := stream.read(2**20)):
+            size += len(chunk)
+        if size > most:
+            return size
+        if suffix in COLUMNAR:
+            from pyarrow import dataset
+
+            kind = dataset.ParquetFileFormat if suffix in PARQUET else dataset.IpcFileFormat
+            table = kind().make_fragment(stream)
+            return 8 * table.count_rows() * len(table.physical_schema)
+        if suffix in SHEETS and zipfile.is_zipfile(stream):
+            with zipfile.ZipFile(stream) as workbook:
+                return sum(member.file_size for member in workbook.infolist())
+    return size
 
 
 def _unpacked(path: Path) -> list[File]:
     if path.suffix.lower() != ".zip":
-        opener = partial(_COMPRESSED.get(path.suffix.lower(), open), path, "rb")
-        return [File(str(path), _uncompressed(path), opener)]
+        opener = _COMPRESSED.get(path.suffix.lower(), open)
+        size = path.stat().st_size if opener is open else None
+        return [File(str(path), _uncompressed(path), partial(opener, path, "rb"), size)]
     try:
         with zipfile.ZipFile(path) as archive:
-            names = sorted(PurePath(each) for each in archive.namelist() if each[-1] != "/")
+            # zipfile reads no more of a member than the size that the archive declares for it.
+            members = (each for each in archive.infolist() if not each.is_dir())
+            sizes = {PurePath(each.filename): each.file_size for each in members}
     except zipfile.BadZipFile as error:
         raise UserError(f"Cannot read {path}: {error}. Download or save it again.") from error
     return [
-        File(f"{path}/{name}", name, partial(_member, path, name))
-        for name in (names if len(names) == 1 else _tables(names, path))
+        File(f"{path}/{name}", name, partial(_member, path, name), sizes[name])
+        for name in (sizes if len(sizes) == 1 else _tables(sorted(sizes), path))
     ]
 
 

@@ -3,10 +3,7 @@
 import csv
 import io
 import json
-import lzma
 import warnings
-import zipfile
-import zlib
 from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -18,14 +15,14 @@ from pyarrow import ArrowException
 from python_calamine import CalamineError
 
 from trl_trading.data import names
-from trl_trading.data.files import COLUMNAR, SHEETS, File
+from trl_trading.data.files import COLUMNAR, DAMAGE, PARQUET, SHEETS, SMALLER, File
 from trl_trading.data.layout import Layout, find_layout
 from trl_trading.data.numbers import decimal_mark
 from trl_trading.data.reading import Reading
 from trl_trading.errors import UserError
+from trl_trading.limits import explained_memory
 
 _FIRST_LINES = 200
-_DAMAGE = (OSError, ValueError, EOFError, RuntimeError, csv.Error, zlib.error, lzma.LZMAError)
 
 
 @dataclass(frozen=True)
@@ -60,21 +57,16 @@ class Table:
 def read_tables(file: File, how: Reading) -> list[Table]:
     """The table in a file; of a workbook, one for each sheet that has one."""
     suffix = file.name.suffix.lower()
+    read = _columnar if suffix in COLUMNAR else _sheets if suffix in SHEETS else _text
     try:
-        if suffix in COLUMNAR:
-            read: Any = pd.read_parquet if suffix in (".parquet", ".pq") else pd.read_feather
-            with file.open() as stream:
-                tables = [from_frame(read(stream), how, file.origin, file.name.stem)]
-        elif suffix in SHEETS:
-            tables = _sheets(file, how)
-        else:
-            tables = _text(file, how)
+        with explained_memory(f"Reading {file.origin}", SMALLER):
+            tables = read(file, how)
     except UnicodeError as error:
         raise UserError(
             f"{file.origin} is not {how.encoding or 'UTF-8'} text. Save it as UTF-8 or, for "
             "prices, name its encoding, as in data.encoding=cp1252."
         ) from error
-    except (*_DAMAGE, zipfile.BadZipFile, ArrowException, CalamineError) as error:
+    except (*DAMAGE, csv.Error, ArrowException, CalamineError) as error:
         reason = " ".join(str(error).split())[:200]
         raise UserError(f"Cannot read {file.origin}: {reason}. Correct or replace it.") from error
     if not tables:
@@ -107,6 +99,12 @@ def from_frame(
     whole.columns = _distinct([*levels, *labels])
     cells = [c for row in whole.head(_FIRST_LINES).to_numpy() for c in row if isinstance(c, str)]
     return Table(whole, origin, stem, decimal=how.decimal or decimal_mark(cells, None, origin))
+
+
+def _columnar(file: File, how: Reading) -> list[Table]:
+    read: Any = pd.read_parquet if file.name.suffix.lower() in PARQUET else pd.read_feather
+    with file.open() as stream:
+        return [from_frame(read(stream), how, file.origin, file.name.stem)]
 
 
 def _sheets(file: File, how: Reading) -> list[Table]:

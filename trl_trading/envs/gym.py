@@ -1,17 +1,23 @@
 """Any gymnasium env, batched."""
 
+import copy
 import json
 import warnings
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium
 import numpy as np
 import torch
+from gymnasium import spaces
 from torchrl.envs import EnvBase, GymWrapper, SerialEnv
 
 from trl_trading.errors import OptionError
+from trl_trading.limits import require_memory
 from trl_trading.options import Count, checked
+
+_BYTES_PER_COPY = 25_000  # of an env as small as CartPole, with its wrappers
 
 
 @checked
@@ -30,6 +36,10 @@ class Gym:
     video: bool = False
 
     def make(self, seed: int, device: torch.device | str = "cpu") -> EnvBase:
+        with closing(self._one()) as one:
+            observation = one.observation_spec["observation"].shape.numel()
+        size = self.num_envs * (_BYTES_PER_COPY + 16 * observation)  # it and its bounds, twice over
+        require_memory(size, f"env.num_envs={self.num_envs} copies of {self.id}", "Lower it.")
         env = SerialEnv(self.num_envs, self._one, device=device)
         env.settings = self
         env.set_seed(seed)
@@ -47,7 +57,49 @@ class Gym:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*precision lowered by casting")  # as it is meant to
             floats = gymnasium.wrappers.DtypeObservation(flat, np.float32)
-        return GymWrapper(Replayable(floats), categorical_action_encoding=True)
+        # With a device of its own, a copy gets its actions and reset mask moved there.
+        return _Wrapper(
+            Replayable(_FromZero(floats)), categorical_action_encoding=True, device="cpu"
+        )
+
+
+class _Wrapper(GymWrapper):
+    @staticmethod
+    def get_library_name(env: gymnasium.Env) -> str:
+        """TorchRL would try `import gym`, which any folder of that name satisfies."""
+        return "gymnasium"
+
+
+class _FromZero(gymnasium.ActionWrapper):
+    """Takes discrete actions that count from zero, as TorchRL's do whatever the space's `start`."""
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        super().__init__(env)
+        self.action_space = _from_zero(env.action_space)
+
+    def action(self, action: Any) -> Any:
+        return _from_start(self.env.action_space, action)
+
+
+def _from_zero(space: spaces.Space) -> spaces.Space:
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and np.any(space.start):
+        space = copy.copy(space)
+        space.start = space.start * 0
+    elif isinstance(space, spaces.Tuple):
+        space = spaces.Tuple(map(_from_zero, space))
+    elif isinstance(space, spaces.Dict):
+        space = spaces.Dict([(name, _from_zero(each)) for name, each in space.items()])
+    return space
+
+
+def _from_start(space: spaces.Space, action: Any) -> Any:
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and np.any(space.start):
+        return action + space.start
+    if isinstance(space, spaces.Tuple):
+        return tuple(map(_from_start, space, action))
+    if isinstance(space, spaces.Dict):
+        return {name: _from_start(each, action[name]) for name, each in space.items()}
+    return action
 
 
 class Replayable(gymnasium.Wrapper):

@@ -4,6 +4,10 @@ It restates `execute`, `settle` and `equity` for that case, and property tests h
 Numba compiles it on first use and keeps the result, so users need no compiler.
 """
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import numpy as np
 from numba import njit
 
@@ -19,7 +23,14 @@ _FEW = 64  # assets
 _BUY, _SELL, _LOT = range(3)  # the rows of `terms`
 
 Array = np.ndarray
-_compiled = njit(cache=True, error_model="numpy", nogil=True)
+
+
+def _compiled(function: Callable[..., Any]) -> Any:
+    compile_ = partial(njit, function, error_model="numpy", nogil=True)
+    try:
+        return compile_(cache=True)
+    except RuntimeError:  # Numba can write neither beside the package nor in the home folder
+        return compile_()
 
 
 @_compiled

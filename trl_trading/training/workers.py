@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import psutil
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
@@ -19,6 +20,7 @@ from torchrl.weight_update import SharedMemWeightSyncScheme
 from trl_trading.envs import Gym, TradingEnv, derive
 from trl_trading.envs.wrapping import frozen, pipeline, unwrap
 from trl_trading.errors import UserError
+from trl_trading.limits import require_memory
 from trl_trading.options import Count, checked
 from trl_trading.policies import Policy
 from trl_trading.training.collectors import Collection, Stream
@@ -27,6 +29,8 @@ with warnings.catch_warnings():
     # TorchRL warns about its own deprecated classes as it defines them.
     warnings.filterwarnings("ignore", ".*inherits from WeightUpdaterBase", DeprecationWarning)
     from torchrl import collectors as torchrl_collectors
+
+_BYTES_PER_WORKER = 250_000_000  # Python with torch and TorchRL imported
 
 
 class WorkerError(UserError):
@@ -42,6 +46,8 @@ class Sync(Collection):
     lagging = False
 
     def open(self, env: EnvBase, policy: Policy, steps: int) -> Stream:
+        size = self.workers * _BYTES_PER_WORKER
+        require_memory(size, f"collector.workers={self.workers} processes", "Lower it.")
         if (accounts := env.batch_size.numel()) % self.workers:
             raise UserError(
                 f"env.num_envs={accounts} cannot be shared evenly among "
@@ -155,8 +161,11 @@ class _Guard:
 
 def _follow(parent: int) -> _Guard:
     def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
+        # Not `os.getppid`, which on Windows goes on naming a parent that has died.
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(parent)
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.2)
         os._exit(1)
 
     if os.getpid() != parent:

@@ -1,5 +1,4 @@
-# One Slurm job per run. Set hydra.launcher.partition, and gpus_per_node with device=cuda.
+# One Slurm job per run. Set hydra.launcher.partition. CPUs and GPUs follow the runs' settings.
 defaults: [submitit_slurm, _self_]
-cpus_per_task: ${threads}
 mem_gb: 8
 timeout_min: 240

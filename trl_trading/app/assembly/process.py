@@ -7,15 +7,21 @@ from contextlib import contextmanager
 
 import torch
 
-from trl_trading.errors import Stopped
+from trl_trading.errors import Stopped, UserError
 from trl_trading.training import randomness
 
 _CPU = torch.device("cpu")
+_MOST_THREADS = 1024
 
 
 @contextmanager
 def isolated(seed: int = 0, threads: int = 1, device: torch.device = _CPU) -> Iterator[None]:
     """Set the seeds, and torch's grad mode, dtype and threads; then put back the caller's."""
+    if threads > _MOST_THREADS:
+        raise UserError(
+            f"threads={threads} is above the limit of {_MOST_THREADS:,}. Give at most the number "
+            "of cores."
+        )
     dtype, count = torch.get_default_dtype(), torch.get_num_threads()
     generators = randomness.get_state(device)
     try:
@@ -44,7 +50,7 @@ class Signals:
     def __enter__(self) -> "Signals":
         is_main = threading.current_thread() is threading.main_thread()
         numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
-        self._before = {number: signal.signal(number, self._receive) for number in numbers}
+        self._before = {n: signal.signal(n, self._receive) for n in numbers if not _is_submitits(n)}
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -59,3 +65,8 @@ class Signals:
         if self.pending or not self.wait:
             raise Stopped(self.advice, number)
         self.pending = number
+
+
+def _is_submitits(number: int) -> bool:
+    """submitit lets the SIGTERM of a pre-emption pass, so that the job lives to be requeued."""
+    return getattr(signal.getsignal(number), "__module__", "").startswith("submitit.")

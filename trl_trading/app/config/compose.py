@@ -1,6 +1,7 @@
 """Composing a config, and checking its top level."""
 
 import re
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import Field
 
-from trl_trading.app.config.overrides import escape, protect
+from trl_trading.app.config.overrides import deletable, escape, protect
 from trl_trading.app.usage import COMMANDS
 from trl_trading.errors import UserError
 from trl_trading.options import Count, checked, suggest
@@ -82,17 +83,20 @@ def compose(*overrides: str, config_dir: str | Path | None = None) -> DictConfig
 
 
 def compose_from(
-    name: str, overrides: Sequence[str], config_dir: str | Path | None = None
+    name: str,
+    overrides: Sequence[str],
+    config_dir: str | Path | None = None,
+    with_hydra: bool = False,
 ) -> DictConfig:
     """`overrides` are in Hydra's grammar; see `protect`."""
-    typed = list(overrides)
+    typed = deletable(overrides)
     if config_dir is not None:
         typed.append(f'hydra.searchpath=["file://{check_config_dir(config_dir)}"]')
     host = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
     try:
         with explained(name), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-            return hydra.compose(name, typed)
+            return hydra.compose(name, typed, return_hydra_config=with_hydra)
     finally:
         GlobalHydra.instance().hydra = host
 
@@ -152,7 +156,9 @@ def _explain(error: Exception, name: str) -> str:
     if unknown := re.match(r"Could not override '(.+?)'", text):
         return _unknown(unknown[1], name)
     if swept := re.match(r"Ambiguous value for argument '(.+)'", text):
-        return f"{swept[1]} has several values. Add -m to sweep them, or write a list as [a,b]."
+        key, _, values = swept[1].partition("=")
+        as_list = shlex.quote(f"{key}=[{values}]")
+        return f"{swept[1]} has several values. Add -m to sweep them, or write a list: {as_list}."
     if exists := re.search(r"An item is already at '(.+?)'", text):
         return f"{exists[1]} is there already. Set it without the +."
     if isinstance(error, MissingMandatoryValue):

@@ -2,6 +2,8 @@
 
 import csv
 import re
+import shlex
+from collections.abc import Iterable
 from pathlib import Path
 
 from trl_trading.errors import UserError
@@ -29,6 +31,7 @@ _TEXT = {
 _LISTS = {"data.features", "data.assets"}
 _GROUPS = {"preset", "data", "env", "transforms", "policy", "loss", "collector", "logger"}
 _NO_NAME = re.compile(r"(?i)null|true|false|[-+.\d]+|\[\w*\]|\{.*\}")
+_DELETED = re.compile(r"~(?!hydra\.)(\w+\.[\w.-]+)")
 _PER_ASSET = re.compile(r"env\.\w+")
 
 
@@ -47,7 +50,7 @@ def protect(override: str, sweeping: bool = False) -> str:
     prefix, equals, value = override.partition("=")
     key = key_of(override)
     if not equals and not override.startswith("~"):
-        hint = f"data.path={override}" if Path(override).exists() else "seed=1"
+        hint = shlex.quote(f"data.path={override}") if Path(override).exists() else "seed=1"
         raise UserError(f"{override!r} is not a setting. Write key=value, such as {hint}.")
     if key in _GROUPS and _NO_NAME.fullmatch(value):  # as text, it is looked up like any option
         return f"{prefix}={_quoted(value)}"
@@ -77,6 +80,16 @@ def protect(override: str, sweeping: bool = False) -> str:
         items = ",".join(f'"{name.strip()}",{number}' for name, _, number in pairs)
         return f"{prefix}='${{trl.pairs:{items}}}'"
     return override
+
+
+def deletable(overrides: Iterable[str]) -> list[str]:
+    """The overrides, with each `~key` given a value first, since Hydra cannot delete a null."""
+    typed = []
+    for each in overrides:
+        if deleted := _DELETED.fullmatch(each):
+            typed.append(f"{deleted[1]}=0")
+        typed.append(each)
+    return typed
 
 
 def escape(text: str) -> str:

@@ -1,10 +1,12 @@
-"""Refusing a typed key that a command would not use."""
+"""Refusing a typed key that a command would not use, or noting that it is ignored."""
 
+import logging
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from trl_trading.errors import UserError
 
+log = logging.getLogger(__name__)
 SHIPPED = ("window", "indicators", "columns", "account", "normalize", "reward")
 
 _BUDGET = (
@@ -30,12 +32,21 @@ _UNUSED = {
     "backtest run=": (*_SAVED, "transforms.reward*"),
     "backtest actions=": _GIVEN,
     "resume run=": ("out", "audit"),
-    "data": ("data.valid_start", "data.test_start", "data.features", "data.index"),
     "walkforward": ("data.valid_start",),
-    "inspect": (*_LEARNING, "data.index"),
+    "inspect": _LEARNING,
     "inspect run=": (*_SAVED, "data.index"),
-    "audit": (*_LEARNING, *_EPISODES, "out", "data.index"),
+    "audit": (*_LEARNING, "out"),
     "audit run=": (*_LEARNING, *_EPISODES, "out", "data.index"),
+}
+
+# What describes a market for training is ignored with a note by the commands that start from the
+# defaults too, so that one block of `data` and `env` settings serves them all.
+_USE = ("data.valid_start", "data.test_start", "data.features")
+_IGNORED = {
+    "backtest actions=": (*_USE, *_EPISODES, "env.num_envs"),
+    "data": (*_USE, "data.index"),
+    "inspect": ("data.index", "env.num_envs"),
+    "audit": (*_EPISODES, "data.index", "env.num_envs"),
 }
 
 # These commands take few keys, so the ones that they use are listed instead.
@@ -50,7 +61,9 @@ _ONLY = {
 def check(command: str, keys: Iterable[str]) -> None:
     for key in keys:
         used = key.startswith("hydra") or _matches(key, _ONLY.get(command, ("*",)))
-        if not used or _matches(key, _UNUSED.get(command, ())):
+        if _matches(key, _IGNORED.get(command, ())):
+            log.warning(f"{key} has no effect on `{command}`, and is ignored.")
+        elif not used or _matches(key, _UNUSED.get(command, ())):
             raise UserError(f"{key} has no effect on `{command}`. Leave it out.")
 
 

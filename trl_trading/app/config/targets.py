@@ -4,6 +4,7 @@ import difflib
 import inspect
 import logging
 import pkgutil
+import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
@@ -74,18 +75,23 @@ def build(node: Mapping[str, Any], key: str, kind: type[Part], *args: Any) -> Pa
     cls, given = find(node, key, kind), options(node)
     signature = inspect.signature(cls)
     names = list(signature.parameters)[len(args) :]
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+    if not (takes_any or cls.__module__.startswith("trl_trading.")):
+        # The null keys of the option whose `_target_` was replaced ask nothing of this class.
+        given = {name: v for name, v in given.items() if v is not None or name in names}
     with under(key):
         try:
             signature.bind(*args, **given)
         except TypeError as error:
-            for name in given.keys() - set(names):
-                hint = suggest(name, names)
+            if unknown := [name for name in given if name not in names and not takes_any]:
+                hint = suggest(unknown[0], names)
                 if key in ("loss", "policy") and (base := _shipped_base(cls)):
+                    drop = shlex.join(f"~{key}.{name}" for name in unknown)
                     hint += (
                         f" {cls.__name__} extends {base.__name__}, but gets the keys of the {key}= "
-                        f"that is chosen. Choose one of its kind, or add ~{key}.{name}."
+                        f"that is chosen. Choose one of its kind, or add {drop}."
                     )
-                raise OptionError(name, f" is not an option. {hint}") from None
+                raise OptionError(unknown[0], f" is not an option. {hint}") from None
             raise UserError(f"{key} is {error}. Add it with +{key}.NAME=VALUE.") from None
         return cls(*args, **given)
 
