@@ -135,7 +135,8 @@ def test_the_advice_for_a_class_with_fewer_keys_works_as_pasted(cli, monkeypatch
 
 def test_a_null_key_can_be_deleted_in_python_and_in_a_sweep(cli):
     assert "target_entropy" not in tt.compose("loss=sac", "~loss.target_entropy").loss
-    assert "failed" not in cli("data", "-m", "~data.start", "data.sample=fx", "out=s")
+    shown = cli("train", "-m", "loss=sac", "~loss.target_entropy", "--cfg", "job")
+    assert "auto_temperature" in shown and "target_entropy" not in shown
 
 
 def test_one_item_counts_as_a_list_of_one(cli, tiny_run):

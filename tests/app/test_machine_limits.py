@@ -45,6 +45,11 @@ def test_an_absurd_size_is_refused(cli, typed, message):
     assert not list(Path().iterdir())
 
 
+def test_threads_need_room_for_their_stacks(cli, memory):
+    memory(2 * 10**9)
+    assert "threads=500 would need about 4.0 GB" in cli("train", "threads=500", status=2)
+
+
 def zipped(path, **members):
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, content in members.items():

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -86,7 +87,7 @@ def scored(monkeypatch):
     monkeypatch.setattr("trl_trading.app.commands.train.in_sweep", run)
 
 
-OPTUNA = ("hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweeper.n_jobs=1")
+OPTUNA = ("hydra/sweeper=optuna", "hydra.sweeper.n_jobs=1")
 
 
 def test_the_table_names_damaged_files_and_shows_the_other_runs(cli, scored):
@@ -98,12 +99,19 @@ def test_the_table_names_damaged_files_and_shows_the_other_runs(cli, scored):
 
 
 def test_a_search_goes_on_after_trials_without_a_score(cli, scored):
-    said = cli("train", "-m", *OPTUNA, "seed=0,1,2,3", "out=s", status=2)
-    assert said.count("Running") == 4 and said.count("error:") == 1 and "unlucky" in said
-    assert OmegaConf.load("s/optimization_results.yaml").best_value == 30
-    cli("train", "-m", *OPTUNA, "seed=2,5", "out=s")  # its own file is no obstacle
-    assert OmegaConf.load("s/optimization_results.yaml").best_value == 50
-    assert "No trial has" in cli("train", "-m", *OPTUNA, "seed=0,1", "out=none", status=2)
+    search = ("train", "-m", *OPTUNA, "hydra.sweeper.n_trials=6", "out=s")
+    said = cli(*search, "seed=0,1,2", status=2)
+    assert said.count("Running") == 6 and said.count("error:") == 1 and "unlucky" in said
+    assert OmegaConf.load("s/optimization_results.yaml").best_value == 20
+    for seeds in "1,5", "6,1":  # one of these ends on the failure
+        said = cli(*search, "hydra/sweeper/sampler=grid", f"seed={seeds}", status=2)
+        assert said.count("error:") == 1
+    assert OmegaConf.load("s/optimization_results.yaml").best_value == 60
+
+
+def test_a_search_without_any_score_says_so(cli, scored):
+    said = cli("train", "-m", *OPTUNA, "hydra.sweeper.n_trials=2", "seed=0,1", status=2)
+    assert said.count("Running") == 2 and "No trial has a validation score" in said
 
 
 @pytest.mark.parametrize(
@@ -159,7 +167,9 @@ def test_joblib_shares_the_cores_by_the_most_demanding_run(cli, monkeypatch):
         return lambda jobs: []
 
     monkeypatch.setattr("joblib.cpu_count", lambda: 24)
-    monkeypatch.setattr("hydra_plugins.hydra_joblib_launcher._core.Parallel", parallel)
+    monkeypatch.setattr(
+        import_module("hydra_plugins.hydra_joblib_launcher._core"), "Parallel", parallel
+    )
     cli("train", "-m", "threads=range(1,5)", "collector=single,sync", "hydra/launcher=joblib")
     assert asked == [24 // (4 + 2)]
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from tensordict import TensorDict
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trl_trading.envs import Gym
@@ -35,7 +36,7 @@ class Echo(gymnasium.Env):
 def echo(monkeypatch):
     spec = gymnasium.envs.registration.EnvSpec("Echo-v0", Echo, disable_env_checker=True)
     monkeypatch.setitem(gymnasium.registry, spec.id, spec)
-    return lambda space, device="cpu": Gym(spec.id, 1, {"space": space}).make(0, device)
+    return lambda space: Gym(spec.id, 1, {"space": space}).make(0)
 
 
 PAIRS = [[0, 2], [2, 0]], [[-1, 7], [1, 5]], [[1, 0, 0, 0, 0, 1], [0, 0, 1, 1, 0, 0]]
@@ -51,7 +52,7 @@ PAIRS = [[0, 2], [2, 0]], [[-1, 7], [1, 5]], [[1, 0, 0, 0, 0, 1], [0, 0, 1, 1, 0
 )
 def test_discrete_spaces_count_from_their_start(echo, space, chosen, sent, seen):
     env, actions = echo(space), iter(torch.tensor(chosen))
-    steps = env.rollout(len(chosen), lambda step: step.set("action", next(actions)[None]))
+    steps = env.rollout(len(chosen), lambda observation: next(actions)[None])
     (copy,) = replayable(env)
     assert copy.unwrapped.sent == sent and steps["next", "observation"][0].tolist() == seen
     copy.restore(copy.snapshot())
@@ -71,7 +72,8 @@ class Readable(TorchDispatchMode):
 
 
 def test_a_reset_mask_on_another_device_reaches_each_copy_on_the_cpu(monkeypatch):
-    env, devices = Gym("CartPole-v1", 2).make(0, "meta"), []
+    with Readable():
+        env, devices = Gym("CartPole-v1", 2).make(0, "meta"), []
     for copy in env._envs:
 
         def reset(tensordict, plain=copy.reset):
@@ -79,9 +81,8 @@ def test_a_reset_mask_on_another_device_reaches_each_copy_on_the_cpu(monkeypatch
             return plain(tensordict)
 
         monkeypatch.setattr(copy, "reset", reset)
-    step = env.fake_tensordict().exclude("next")
     with Readable():
-        after = env.reset(step.set("_reset", torch.ones(2, 1, dtype=torch.bool, device="meta")))
+        after = env.reset(TensorDict({"_reset": torch.ones(2, 1, dtype=torch.bool)}, [2], "meta"))
     assert devices == ["cpu", "cpu"] and after["observation"].is_meta
 
 

@@ -24,6 +24,8 @@ class Plugins:
 
     Attributes:
         varied: the keys that are swept.
+        no_score: what a job without a score returns. None fails an Optuna trial, whereas NaN
+            would end the search.
         settings: overrides to add. A value that the user has given is kept.
     """
 
@@ -45,6 +47,9 @@ class Plugins:
         self._swept = [each for each in swept if each.key_or_group in (*_COUNTS, *_CHOICES)]
         hydra = next(self._configs()).hydra
         self.is_optuna = hydra.sweeper._target_.endswith(".OptunaSweeper")
+        # The plugin crashes if the last trial of a grid fails, so there it ranks last instead.
+        is_grid = self.is_optuna and hydra.sweeper.sampler._target_.endswith(".GridSampler")
+        self.no_score = -math.inf if is_grid else None
         if hydra.sweeper._target_.endswith(".BasicSweeper"):
             _check_count(swept)
         defaults = self._launcher(hydra.launcher) | (

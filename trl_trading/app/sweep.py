@@ -35,6 +35,7 @@ class Sweep:
         out = value_of(overrides, "out") or f"runs/sweep_{_digest(named)}"
         self.command, self.folder, self._home = command, Path(out).expanduser(), Path.cwd()
         self._varied, self._is_search = plugins.varied, plugins.is_optuna
+        self._no_score = plugins.no_score
         self._hydra_folder = Path(value_of(overrides, "hydra.sweep.dir") or self.folder)
         self._typed = {key_of(each) for each in overrides}
         self._outcomes = self.folder / ".outcomes"
@@ -83,10 +84,7 @@ class Sweep:
             return False
 
     def job(self, work: Callable[[Path], int | None]) -> float | None:
-        """Do one job in its folder. Returns its validation score, which sweepers maximise.
-
-        Without one it returns None, which fails an Optuna trial. NaN would end the search.
-        """
+        """Do one job in its folder. Returns its validation score, which sweepers maximise."""
         name = self._name(list(HydraConfig.get().overrides.task))
         if self._home.is_dir():  # a cluster's worker starts elsewhere
             os.chdir(self._home)
@@ -105,7 +103,7 @@ class Sweep:
         self._outcomes.mkdir(parents=True, exist_ok=True)
         # Not .json: the job named run would leave a run.json, which marks a run folder.
         (self._outcomes / f"{name}.job").write_text(json.dumps(outcome))
-        return None if math.isnan(score) else score
+        return self._no_score if math.isnan(score) else score
 
     def report(self) -> int:
         """Print the validation figures and the failures, and return the exit status."""

@@ -8,10 +8,12 @@ from contextlib import contextmanager
 import torch
 
 from trl_trading.errors import Stopped, UserError
+from trl_trading.limits import require_memory
 from trl_trading.training import randomness
 
 _CPU = torch.device("cpu")
 _MOST_THREADS = 1024
+_BYTES_PER_THREAD = 8_000_000  # the usual size of a stack
 
 
 @contextmanager
@@ -22,6 +24,7 @@ def isolated(seed: int = 0, threads: int = 1, device: torch.device = _CPU) -> It
             f"threads={threads} is above the limit of {_MOST_THREADS:,}. Give at most the number "
             "of cores."
         )
+    require_memory(threads * _BYTES_PER_THREAD, f"threads={threads}", "Lower it.")
     dtype, count = torch.get_default_dtype(), torch.get_num_threads()
     generators = randomness.get_state(device)
     try:
