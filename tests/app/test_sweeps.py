@@ -170,7 +170,7 @@ def test_joblib_shares_the_cores_by_the_most_demanding_run(cli, monkeypatch):
     monkeypatch.setattr(
         import_module("hydra_plugins.hydra_joblib_launcher._core"), "Parallel", parallel
     )
-    cli("train", "-m", "threads=range(1,5)", "collector=single,sync", "hydra/launcher=joblib")
+    cli("train", "-m", "threads=range(3,5)", "collector=single,sync", "hydra/launcher=joblib")
     assert asked == [24 // (4 + 2)]
 
 

@@ -64,10 +64,12 @@ class Readable(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if args and getattr(args[0], "is_meta", False):
-            leaves = kwargs.get("device") == torch.device("cpu")
-            if leaves or operation is torch.ops.aten._local_scalar_dense.default:
-                args = (torch.ones_like(args[0], device="cpu"), *args[1:])
+        reads = operation.overloadpacket.__name__ in ("allclose", "equal", "_local_scalar_dense")
+        if reads or kwargs.get("device") == torch.device("cpu"):
+            args = [
+                torch.ones_like(each, device="cpu") if getattr(each, "is_meta", False) else each
+                for each in args
+            ]
         return operation(*args, **kwargs)
 
 
