@@ -166,12 +166,12 @@ def test_joblib_shares_the_cores_by_the_most_demanding_run(cli, monkeypatch):
         asked.append(n_jobs)
         return lambda jobs: []
 
-    monkeypatch.setattr("joblib.cpu_count", lambda: 24)
+    monkeypatch.setattr("joblib.cpu_count", lambda: 60)
     monkeypatch.setattr(
         import_module("hydra_plugins.hydra_joblib_launcher._core"), "Parallel", parallel
     )
     cli("train", "-m", "threads=range(3,5)", "collector=single,sync", "hydra/launcher=joblib")
-    assert asked == [24 // (4 + 2)]
+    assert asked == [60 // (4 + 2)]
 
 
 def test_submitit_keeps_its_signal_handlers():

@@ -1,8 +1,7 @@
 """Training on a gymnasium env of the user's."""
 
 import sys
-from importlib.machinery import ModuleSpec
-from importlib.util import module_from_spec
+from importlib import import_module
 
 import gymnasium
 import numpy as np
@@ -88,7 +87,10 @@ def test_a_reset_mask_on_another_device_reaches_each_copy_on_the_cpu(monkeypatch
     assert devices == ["cpu", "cpu"] and after["observation"].is_meta
 
 
-def test_a_folder_named_gym_is_not_taken_for_the_library(monkeypatch):
-    empty = module_from_spec(ModuleSpec("gym", None, is_package=True))
-    monkeypatch.setitem(sys.modules, "gym", empty)
+def test_a_folder_named_gym_is_not_taken_for_the_library(monkeypatch, tmp_path):
+    (tmp_path / "gym").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "gym", raising=False)
     assert Gym("CartPole-v1", 2).make(0).rollout(3).shape == (2, 3)
+    with pytest.raises(ModuleNotFoundError):  # TorchRL asks again at each function's first call
+        import_module("gym")

@@ -2,9 +2,11 @@
 
 import copy
 import json
+import sys
 import warnings
 from contextlib import closing
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import Any
 
 import gymnasium
@@ -36,6 +38,7 @@ class Gym:
     video: bool = False
 
     def make(self, seed: int, device: torch.device | str = "cpu") -> EnvBase:
+        _rule_out_gym_folder()
         with closing(self._one()) as one:
             observation = one.observation_spec["observation"].shape.numel()
         size = self.num_envs * (_BYTES_PER_COPY + 16 * observation)  # it and its bounds, twice over
@@ -58,16 +61,15 @@ class Gym:
             warnings.filterwarnings("ignore", ".*precision lowered by casting")  # as it is meant to
             floats = gymnasium.wrappers.DtypeObservation(flat, np.float32)
         # With a device of its own, a copy gets its actions and reset mask moved there.
-        return _Wrapper(
+        return GymWrapper(
             Replayable(_FromZero(floats)), categorical_action_encoding=True, device="cpu"
         )
 
 
-class _Wrapper(GymWrapper):
-    @staticmethod
-    def get_library_name(env: gymnasium.Env) -> str:
-        """TorchRL would try `import gym`, which any folder of that name satisfies."""
-        return "gymnasium"
+def _rule_out_gym_folder() -> None:
+    """TorchRL keeps trying `import gym`, which a mere folder such as `out=gym` would satisfy."""
+    if (spec := find_spec("gym")) is None or spec.origin is None:
+        sys.modules["gym"] = None  # type: ignore[assignment]
 
 
 class _FromZero(gymnasium.ActionWrapper):

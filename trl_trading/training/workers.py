@@ -30,7 +30,7 @@ with warnings.catch_warnings():
     warnings.filterwarnings("ignore", ".*inherits from WeightUpdaterBase", DeprecationWarning)
     from torchrl import collectors as torchrl_collectors
 
-_BYTES_PER_WORKER = 250_000_000  # Python with torch and TorchRL imported
+_BYTES_PER_WORKER = 250_000_000  # a lower bound for Python with torch and TorchRL imported
 
 
 class WorkerError(UserError):
