@@ -45,7 +45,7 @@ MEMBERS = {
     "Trainer": "run rounds curve frames",
     "Logger": "open write close",
     "Result": "equity trades unfilled weights metrics bars_per_year stress verdict save",
-    "Verdict": "verdict sentence p_value edge edge_interval sharpe_interval years_needed",
+    "Verdict": "verdict sentence p_value edge edge_interval sharpe_interval years_needed warnings",
 }
 # Users are given these, and do not make them.
 GIVEN = ("Bars", "Networks", "Periods", "Policy", "Result", "Specs", "State", "Verdict")

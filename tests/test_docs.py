@@ -129,3 +129,10 @@ def test_links_lead_somewhere(page):
 def test_the_generated_files_are_current():
     for path, text in generate.files().items():
         assert path.read_text(encoding="utf-8") == text, "Run `python -m docs.generate`."
+
+
+@pytest.mark.parametrize("page", BLOCKS)
+def test_no_command_has_brackets_that_a_shell_would_expand(page):
+    for language, text in BLOCKS[page]:
+        unquoted = re.sub(r"'[^']*'|\"[^\"]*\"|#.*", "", text)
+        assert language != "sh" or not re.search(r"[\[{*?]", unquoted), text

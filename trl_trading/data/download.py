@@ -24,7 +24,7 @@ def download(path: Path, vendor_name: str, how: Reading) -> int:
     bar = _bar(old, how, path)
     vendor = vendors.Yahoo(bar) if vendor_name == "yahoo" else vendors.Exchange(vendor_name, bar)
     if not (symbols := list(dict.fromkeys([*old, *(how.assets or ())]))):
-        raise UserError("Say what to download, as in data.assets=[AAPL,MSFT].")
+        raise UserError("Say what to download, as in 'data.assets=[AAPL,MSFT]'.")
     start = _utc(clock.moment(how.start, "start")) if how.start else None
     end = _utc(clock.moment(how.end, "end", last=True)) if how.end else None
     if end and any(_utc(rows.index[-1]) > end for rows in old.values()):

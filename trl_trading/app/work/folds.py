@@ -48,7 +48,7 @@ class Walk:
 
     def __post_init__(self) -> None:
         if self.ensemble == "average" and len(self.candidates) < 2:
-            raise OptionError("ensemble", "=average needs several, as in candidates=[ppo,a2c].")
+            raise OptionError("ensemble", "=average needs several, as in 'candidates=[ppo,a2c]'.")
         if self.warm_start and self.jobs > len(self.candidates):
             raise UserError(
                 "With warm_start, each fold waits for the one before, so only candidates can "
