@@ -42,8 +42,8 @@ class Lead(NamedTuple):
     """A rank correlation with a later return.
 
     Attributes:
-        size: the number of independent returns behind it. Those that overlap count for less, and those of
-            several assets at one time count once, since assets move together.
+        size: the number of independent returns behind it. Those that overlap count for less, and
+            those of several assets at one time count once, since assets move together.
         where: the subset, such as "for AAPL on Fridays"; empty for the whole panel.
     """
 

@@ -1,6 +1,7 @@
 """Auditing a config's parts and columns for look-ahead."""
 
 import logging
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -61,10 +62,12 @@ def _findings(
         if cuts:
             train = sources.make_periods(config, bars).train
             env = parts.market_env(config, bars, train, list(_pipeline(config, passed).values()))
-            audit = Audit(trading_env(env), lambda: _pipeline(config, passed))
-            findings = audit.run(cuts, shipped)
-            if _own_code(config, passed) and not _is_made_predictable(config, bars):
-                findings += check_foresight(bars, audit.tables())
+            # The parts have warned once on the real bars, and would again on each altered panel.
+            with warnings.catch_warnings(action="ignore"):
+                audit = Audit(trading_env(env), lambda: _pipeline(config, passed))
+                findings = audit.run(cuts, shipped)
+                if _own_code(config, passed) and not _is_made_predictable(config, bars):
+                    findings += check_foresight(bars, audit.tables())
         if columns := _columns(config, bars, passed):
             findings += check_foresight(bars, _tables(bars, columns))
     return findings
