@@ -23,5 +23,5 @@ compile: false        # torch.compile the ledger and the loss; it pays off only 
 frames: null          # env steps over all accounts; null takes the loss's usual budget
 validate_every: null  # frames between validations; null is a twentieth of the budget
 checkpoint_every: null  # frames between checkpoints; null is every 30 seconds
-audit: true           # check your own transforms and columns for look-ahead before training
+audit: true           # check your own parts and columns for look-ahead before training
 out: null             # the folder to write; null makes a new one under runs/

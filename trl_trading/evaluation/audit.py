@@ -97,7 +97,9 @@ class Audit:
         bars, low, high = self.env.bars, self._first + 1, len(self.env.bars) - 2
         for panel, cut in _spread_cuts(bars, low, self.env.period.stop, cuts):
             self._settle(self._whole if shipped else self._lean, panel, cut)
-        if self._own and low <= high:
+        # TorchRL's own transforms know neither the calendar nor the bars.
+        homes = {type(leaf).__module__ for name in self._own for leaf in leaves(self.parts[name])}
+        if low <= high and not all(home.startswith("torchrl.") for home in homes):
             self._defeat_caches(max(low, high - len(bars) // 10))
             self._cover_calendar(low, high)
         return list(self._findings.values())
