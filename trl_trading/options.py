@@ -5,6 +5,7 @@ import functools
 import inspect
 from collections.abc import Iterable
 from typing import Annotated, Any, TypeVar
+from zoneinfo import ZoneInfo
 
 from pydantic import ConfigDict, Field, ValidationError, validate_call
 from pydantic_core import CoreConfig, SchemaValidator, core_schema
@@ -63,6 +64,15 @@ def check_option(name: str, value: Any, schema: dict[str, Any]) -> None:
         check_option(name, [value], schema)
 
 
+def check_zone(name: str) -> None:
+    """Raise an `OptionError` for the option `timezone`, unless this is the name of one."""
+    try:
+        ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        problem = f"={name} is not a zone. Write one such as America/New_York."
+        raise OptionError("timezone", problem) from None
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest of `choices`, or lists them."""
     choices = list(choices)
@@ -98,6 +108,8 @@ def _explain(error: ValidationError, names: list[str]) -> OptionError:
     if first["type"] == "string_pattern_mismatch":
         is_clock = ":" in first["ctx"]["pattern"]
         complaint = f"write it like {'16:00' if is_clock else '30s, 5min, 4h, 1d or 1w'}"
+        if name == "session":
+            complaint = "write it like 09:30-16:00"
         if name == "decide_every":
             complaint = "give a number of bars, or a duration that divides a day, like 5min or 4h"
     if first["type"] == "float_parsing" and str(first["input"]).endswith("%"):

@@ -9,6 +9,10 @@ assets: null  # the assets to keep; null is all
 start: null  # leave out the bars before this time
 end: null     # leave out those after it; a date includes its whole day
 series: null  # a second file, with series such as VIX that belong to no asset
+fields: {}    # a file for each further field of the assets, as in data.fields.open=FILE
+values: prices  # or returns, as fractions, or percent
+calendar: null  # an exchange's sessions, holidays and early closes, such as XNYS; or one per asset
+drop_suspects: false  # turn suspect bars, such as glitches and missed splits, into gaps
 
 # For a file that leaves a doubt. The message then says which to set.
 columns: {}        # a column's name or number by role, such as {close: Last}

@@ -35,6 +35,8 @@ funding_hours: 8.0  # the length of that period
 delist_after: 20     # missing bars after which a position is closed out
 delist_haircut: 0.0  # the fraction of its value that is lost then
 
+timezone: null         # the clock of the keys with a time or a day; null is the data's own
+session: null          # hold and trade only within these hours, such as 09:30-16:00
 flatten_at: null       # hold nothing across this time of day
 max_drawdown: null     # end the account at this fall from its peak
 profit_target: null    # end the account at this gain

@@ -50,6 +50,8 @@ ENV = {
     "delist_after": ("2",),
     "delist_haircut": ("0.5", "env.delist_after=2"),
     "flatten_at": ("16:00",),
+    "session": ("09:00-16:00",),
+    "timezone": ("Asia/Tokyo", "env.flatten_at=16:00", "data.timezone=UTC"),
     "max_drawdown": ("0.02",),
     "profit_target": ("0.02",),
     "max_turbulence": ("2", "env.max_turbulence=9", "env.turbulence_bars=10"),

@@ -11,6 +11,18 @@ from trl_trading.app.usage import COMMANDS, usage
 from trl_trading.errors import Stopped, UserError
 
 
+class _Once(logging.Filter):
+    """A command reads its data and builds its env several times, but gives each note once."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        is_new = record.getMessage() not in self._said
+        self._said.add(record.getMessage())
+        return is_new
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message[0].upper()}{message[1:]}. See trl-trading --help.")
@@ -36,7 +48,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0 if args.help else 2
         from trl_trading.app.launch import launch
 
-        logging.basicConfig(format="Note: %(message)s")
+        notes = logging.StreamHandler()
+        notes.addFilter(_Once())
+        logging.basicConfig(format="Note: %(message)s", handlers=[notes])
         return launch(args.command, args.overrides, args.multirun, args.config_dir, args.cfg)
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -10,12 +10,13 @@ import pandas as pd
 
 from trl_trading.data import clock
 from trl_trading.errors import UserError
-from trl_trading.options import suggest
+from trl_trading.options import check_zone, suggest
 
 PRICES = ("open", "high", "low", "close")
 ADJUSTMENT = "adjustment"
 # Ends the name under which a joined series is kept without its delay. No feature can read it.
 UNLAGGED = " (unlagged)"
+_ABOUT = ("stamp", "seed", "warnings", "zone", "calendars")
 
 
 class Bars:
@@ -30,6 +31,8 @@ class Bars:
         stamp: whether `times` mark each bar's "start" or its "end".
         seed: of a synthetic market; None for any other.
         warnings: doubts about the data, which every result on it repeats.
+        zone: the time zone that `times` are in, if they are not dates and it is known.
+        calendars: the name of each asset's exchange calendar, as far as one was given.
     """
 
     def __init__(
@@ -40,10 +43,13 @@ class Bars:
         stamp: str = "start",
         seed: int | None = None,
         warnings: Sequence[str] = (),
+        zone: str | None = None,
+        calendars: Mapping[str, str | None] | None = None,
     ) -> None:
         self.times = times.as_unit("us").rename("time")
         self.assets = tuple(assets)
         self.stamp, self.seed, self.warnings = stamp, seed, tuple(warnings)
+        self.zone, self.calendars = zone, dict(calendars or {})
         self._shared: dict[str, Any] = {}
         self._adopt(fields)
 
@@ -77,7 +83,7 @@ class Bars:
 
     def __reduce__(self) -> tuple[Any, ...]:
         fields = self._shared or self._fields
-        return Bars, (self.times, self.assets, fields, self.stamp, self.seed, self.warnings)
+        return Bars, (self.times, self.assets, fields, *(getattr(self, name) for name in _ABOUT))
 
     def _adopt(self, fields: Mapping[str, np.ndarray]) -> None:
         self._fields = {name: np.asarray(v).astype(float, copy=False) for name, v in fields.items()}
@@ -122,13 +128,34 @@ class Bars:
         time = self.times[row]
         return str(time.date() if clock.are_dates(self.times) else time)
 
+    def bars_per_year_in(self, rows: slice) -> float:
+        """`bars_per_year` by these rows alone. Under four weeks borrow the bars around them."""
+        times, month = self.times[rows], 28 * clock.DAY
+        if len(times) < 30 or times[-1] - times[0] < month:
+            around = (times[0] - month, times[-1] + month) if len(times) else (None, None)
+            times = self.times[self.times.slice_indexer(*around)]
+        return clock.bars_per_year(times) if len(times) >= 30 else self.bars_per_year
+
+    def local(self, times: pd.DatetimeIndex, zone: str | None) -> pd.DatetimeIndex:
+        """Times on the bars' clock as clock times in `zone`, if both zones are known."""
+        if zone is not None:
+            check_zone(zone)
+        if zone is None or self.zone in (None, zone):
+            return times
+        return (
+            clock.in_utc(times, str(self.zone))
+            .tz_localize("UTC")
+            .tz_convert(zone)
+            .tz_localize(None)
+        )
+
     def close_label(self, row: int) -> str:
         """When a row closes, as text: its date, or the time at which a shorter bar ends."""
         return self.label(row) if clock.are_dates(self.times) else str(self.closed_at[row])
 
     def replace(self, **changes: Any) -> "Bars":
         """The same panel, but for the constructor arguments given."""
-        kept = {n: getattr(self, n) for n in ("times", "assets", "stamp", "seed", "warnings")}
+        kept = {name: getattr(self, name) for name in ("times", "assets", *_ABOUT)}
         kept["fields"] = self._fields
         return Bars(**kept | changes)
 
@@ -155,7 +182,10 @@ class Bars:
 
     def to_stored_frame(self) -> pd.DataFrame:
         """`to_frame` with the unlagged series too, so that it loads as the same panel."""
-        return self._long(tuple(self._fields))
+        table = self._long(tuple(self._fields))
+        return (
+            table.assign(time=table["time"].dt.tz_localize("UTC")) if self.zone == "UTC" else table
+        )
 
     def _long(self, names: Sequence[str]) -> pd.DataFrame:
         row, column = np.nonzero(self.priced)

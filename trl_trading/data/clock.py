@@ -61,6 +61,12 @@ def ends_periods(times: pd.DatetimeIndex) -> bool:
     return not size % (7 * DAY) and bool((times.day_of_week >= 3).mean() > 0.8)
 
 
+def in_utc(times: pd.DatetimeIndex, zone: str) -> pd.DatetimeIndex:
+    """Clock times of `zone` in UTC. Of a time that comes twice, it takes the later."""
+    summer = np.zeros(len(times), dtype=bool)
+    return times.tz_localize(zone, ambiguous=summer, nonexistent="shift_forward").tz_convert(None)
+
+
 def years_between(times: pd.DatetimeIndex) -> np.ndarray:
     """Calendar years from each time to the next; one shorter than `times`."""
     return np.diff(times.to_numpy()) / YEAR.to_timedelta64()

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from trl_trading.data import names
@@ -32,6 +33,11 @@ class Columns:
     assets: dict[str | None, dict[str, Any]] = field(default_factory=dict)
     ticks: bool = False
 
+    @property
+    def is_crsp(self) -> bool:
+        """There, a negative price is the middle of the quotes on a day without a trade."""
+        return names.CRSP.get(names.plain(self.assets.get(None, {}).get("close"))) == "close"
+
     def __str__(self) -> str:
         time = f"time from {' and '.join(map(repr, self.time))}"
         roles = next(iter(self.assets.values()))
@@ -41,11 +47,11 @@ class Columns:
         return ", ".join([time, *known])
 
 
-def name_columns(table: Table, given: dict[str, str]) -> Columns:
-    """`given` has a label, or a number from 1, for some roles."""
+def name_columns(table: Table, given: dict[str, str], returns: bool = False) -> Columns:
+    """`given` has a label, or a number from 1, for some roles. `returns` stand in for closes."""
     chosen = {role: _label(table, role, name) for role, name in given.items()}
     whole, table = table, replace(table, frame=table.frame.iloc[:: len(table.frame) // _SAMPLE + 1])
-    time = find_time(table, chosen)
+    time, chosen = find_time(table, chosen), _special_roles(table, returns) | chosen
     rest: list[Any] = [
         label for label in table.frame if label not in time and label not in chosen.values()
     ]
@@ -55,15 +61,29 @@ def name_columns(table: Table, given: dict[str, str]) -> Columns:
     else:
         roles = _by_name(table, [label for label in rest if isinstance(label, str)], chosen)
     if not roles.keys() & {"close", "bid", "ask"} or ("close" not in roles and _one_side(roles)):
-        return Columns(time, _side_by_side(table, rest, roles))
+        return Columns(time, _side_by_side(table, rest, roles, returns))
     is_price = (
         "close" not in roles or not table.named or names.ranked(roles["close"]) != ("close", 0)
     )
     columns = Columns(time, {None: roles}, is_price and not roles.keys() & {"open", "high", "low"})
+    columns.ticks &= not (returns or columns.is_crsp)
     if not table.named and "close" not in chosen:
         log.warning(f"{table.origin} has no header. Read: {columns}. data.columns changes that.")
     _warn_of_unused_adjustment(table, roles)
     return columns
+
+
+def _special_roles(table: Table, returns: bool) -> dict[str, Any]:
+    """Those that only a file of returns has, or one from CRSP."""
+    labels = {names.plain(label): label for label in table.frame if isinstance(label, str)}
+    roles = {names.role(label) for label in labels}
+    found = {}
+    is_crsp = "asset" in roles or labels.keys() & {"shrout", "cfacpr", "vol"}
+    if is_crsp and "close" not in roles and labels.keys() & {"prc", "dlyprc"}:
+        found = {role: labels[name] for name, role in names.CRSP.items() if name in labels}
+    if returns and (name := next((each for each in names.RETURNS if each in labels), None)):
+        found["close"] = labels[name]
+    return found
 
 
 def _warn_of_unused_adjustment(table: Table, roles: dict[str, Any]) -> None:
@@ -176,7 +196,7 @@ def _by_position(table: Table, labels: list[str], chosen: dict[str, Any]) -> dic
     else:
         raise UserError(
             f"{table.origin} has no header, and its columns are not open, high, low and close, bid "
-            "and ask, or price and size. Name them by number, as in data.columns={close:5,open:2}."
+            "and ask, or price and size. Name them by number, as in data.columns.close=5."
         )
     roles = dict(zip(order, numeric, strict=False))
     if order[:1] == ("open",) and len(numeric) > 5:
@@ -188,7 +208,9 @@ def _by_position(table: Table, labels: list[str], chosen: dict[str, Any]) -> dic
     return roles | _others(labels, roles)
 
 
-def _side_by_side(table: Table, labels: list[Any], roles: dict[str, Any]) -> dict[Any, Any]:
+def _side_by_side(
+    table: Table, labels: list[Any], roles: dict[str, Any], returns: bool
+) -> dict[Any, Any]:
     """The columns of a table that has a group, or a close, for each asset."""
     groups: dict[str, dict[str, Any]] = {}
     for label in labels:
@@ -204,12 +226,27 @@ def _side_by_side(table: Table, labels: list[Any], roles: dict[str, Any]) -> dic
     # LOW and OPEN are tickers, but Low and volume are not.
     fields = [label for role, label in roles.items() if role in names.ROLES]
     is_wide = len(fields) < 3 and all(str(label).isupper() for label in fields)
+    # A column that names the assets, or one that counts, shows that the others are fields.
+    is_wide &= "asset" not in roles or (
+        roles["asset"] in numeric and values[roles["asset"]].std() > 0
+    )
+    is_wide &= returns or not any(_is_count(values[label]) for label in numeric)
     if not numeric or not is_wide or _is_bar([values[label] for label in numeric[:4]], True):
         raise UserError(
             f"There is no close column in {table.origin}. {_listed(table)} Name it with "
             "data.columns.close=NAME, and the others likewise."
         )
     return {str(label): {"close": label} for label in numeric}
+
+
+def _is_count(column: pd.Series) -> bool:
+    """Whether these are large whole numbers that jump about, as a volume does and no price."""
+    values = column[column > 0]
+    if len(values) < 4 or (values % 1).any() or values.median() < 1000:
+        return False
+    changes = values.apply(np.log).diff().dropna()
+    reverses = (changes * changes.shift() < 0).sum() >= 0.55 * (len(changes) - 1)
+    return bool(changes.abs().median() > 0.12 and reverses)
 
 
 def _split(label: str) -> tuple[str, str] | None:

@@ -140,10 +140,11 @@ def _tables(files: list[Any], home: Path) -> list[Any]:
         for file in files
         if not file.name.lower().startswith((".", "~$", "readme", "license"))
     }
-    # Beside other tables, a text file is a note or a status report.
-    tables = [file for file, kind in kinds.items() if kind in _TABLES and kind != ".txt"]
-    if not (tables := tables or [file for file, kind in kinds.items() if kind == ".txt"]):
-        raise UserError(f"{home} has no CSV, Parquet, Feather or Excel file. Check the path.")
+    # Beside other tables, a text file is a note or a status report, and JSON describes them.
+    groups = (set(_TABLES) - {".txt"}, {".txt"}, {".json"})
+    found = ([file for file, kind in kinds.items() if kind in group] for group in groups)
+    if not (tables := next(filter(None, found), None)):
+        raise UserError(f"{home} has no CSV, JSON, Parquet, Feather or Excel file. Check the path.")
     return tables
 
 

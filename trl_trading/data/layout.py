@@ -2,10 +2,11 @@
 
 import csv
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import accumulate
 
-from trl_trading.data.names import EMPTY, NUMBER, TIME, role
+from trl_trading.data.names import EMPTY, NUMBER, TIME, plain, role
 
 Row = list[str]
 
@@ -23,6 +24,7 @@ class Layout:
     skip: int
     labels: list[str] | list[tuple[str, str]]
     rows: list[Row]
+    has_times: bool = True
 
     @property
     def width(self) -> int:
@@ -47,6 +49,17 @@ def find_layout(lines: list[str]) -> Layout | None:
     elif above and _spans(rows[above[-1]], rows[first]):
         labels = rows[above[-1]]
     return Layout(separator, first, labels, [row for row in rows[first:] if any(row)])
+
+
+def find_header(lines: list[str], names: Collection[str]) -> Layout | None:
+    """For a table without times, whose header is the first line with one of these plain names."""
+    for index, line in enumerate(lines):
+        headers = {separator: _cells(line, separator) for separator in ",;\t|"}
+        separator, labels = max(headers.items(), key=lambda header: len(header[1]))
+        if any(plain(label) in names for label in labels):
+            rows = [_cells(each, separator) for each in lines[index + 1 :]]
+            return Layout(separator, index + 1, labels, [row for row in rows if any(row)], False)
+    return None
 
 
 def _cells(line: str, separator: str) -> Row:

@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from trl_trading.data import clock, oddities, panel
+from trl_trading.data import calendars, clock, oddities, panel, quality, repairs
 from trl_trading.data.bars import Bars
 from trl_trading.data.files import find_files
 from trl_trading.data.reading import Reading
-from trl_trading.data.rows import Rows, adjusted, describe, read_rows
-from trl_trading.data.series import with_series
+from trl_trading.data.rows import Rows, adjusted, compounded, describe, is_wanted, read_rows
+from trl_trading.data.series import with_fields, with_price_fields, with_series
 from trl_trading.data.source import Source
 from trl_trading.data.synthetic import random_walk
 from trl_trading.data.tables import from_frame, read_tables
@@ -28,12 +28,16 @@ def load_bars(source: str | Path | pd.DataFrame | None = None, **options: Any) -
 
     Args:
         options: the keys under `data` that say how to read: `adjust`, `stamp`, `bar`, `assets`,
-            `start`, `end`, `series`, `columns`, `date_format`, `timezone`, `decimal`, `encoding`.
+            `start`, `end`, `series`, `fields`, `values`, `calendar`, `drop_suspects`, `columns`,
+            `date_format`, `timezone`, `decimal` and `encoding`.
     """
-    given: dict[str, Any] = {
-        name: str(v) if isinstance(v, Path) else v for name, v in options.items()
-    }
-    return read(source, Reading(**given))[0]
+
+    def as_text(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: as_text(each) for key, each in value.items()}
+        return str(value) if isinstance(value, Path) else value
+
+    return read(source, Reading(**as_text(options)))[0]
 
 
 @checked
@@ -56,11 +60,17 @@ class Files(Reading, Source):
     def instead(self, given: Bars | pd.DataFrame) -> Bars:
         if isinstance(given, pd.DataFrame):
             return read(given, self)[0]
-        chosen = {name: getattr(self, name) for name in ("bar", "assets", "start", "end", "series")}
+        names = ("bar", "assets", "start", "end", "series", "fields", "calendar", "drop_suspects")
+        chosen = {name: getattr(self, name) for name in names}
         if not any(chosen.values()):
             return given
         bars = load_bars(given.to_stored_frame(), adjust=False, stamp=given.stamp, **chosen)
-        return bars.replace(seed=given.seed, warnings={*given.warnings, *bars.warnings})
+        return bars.replace(
+            seed=given.seed,
+            warnings=[*dict.fromkeys(given.warnings + bars.warnings)],
+            zone=bars.zone or given.zone,
+            calendars=bars.calendars or given.calendars,
+        )
 
 
 def read(source: str | Path | pd.DataFrame | None, how: Reading) -> tuple[Bars, list[str]]:
@@ -72,23 +82,61 @@ def read(source: str | Path | pd.DataFrame | None, how: Reading) -> tuple[Bars, 
         parts = [read_rows(table, how) for file in files for table in read_tables(file, how)]
     ticks, utc = parts[0].columns.ticks, any(part.utc for part in parts)
     _check_alike(parts)
-    rows = _without_mixed_scales(_joined(parts, how))
-    if not ticks:
-        rows = _without_repeats(rows, parts)
+    rows = _repaired(_joined(parts, how), parts, how)
     if how.bar or ticks:
         rows = panel.coarsened(rows, how, ticks, utc)
     if ticks and not how.bar:
         log.warning("These are ticks, so each time is a bar. data.bar=1min would make minute bars.")
     rows = panel.selected(rows, how)
     bars = _stamped(panel.aligned(rows, "start"), how, ticks)
-    if "adj_close" not in bars and (found := oddities.splits(bars)).cases:
-        log.warning(f"{found} Add an adjusted close, or start later with data.start.")
+    utc = utc and not clock.are_dates(bars.times)
+    bars = bars.replace(zone="UTC" if utc else None)
+    if how.calendar:
+        bars = calendars.on_calendar(bars, how.calendar)
+    bars = _screened(bars, how)
+    known_at = bars.closed_at
+    if panel.LAST_DAY in rows:  # a week that ends on Friday does not see its weekend
+        known_at = pd.DatetimeIndex(rows.groupby("time")[panel.LAST_DAY].max()) + clock.DAY
     if how.series:
-        known_at = bars.closed_at
-        if panel.LAST_DAY in rows:  # a week that ends on Friday does not see its weekend
-            known_at = pd.DatetimeIndex(rows.groupby("time")[panel.LAST_DAY].max()) + clock.DAY
-        bars = with_series(bars, how, utc and not bars.times.is_normalized, known_at)
+        bars = with_series(bars, how, utc, known_at)
+    bars = with_fields(bars, how, utc, known_at)
     return bars, list(dict.fromkeys(str(part.columns) for part in parts))
+
+
+def _repaired(rows: pd.DataFrame, parts: list[Rows], how: Reading) -> pd.DataFrame:
+    """The rows, with what the files themselves settle put right, and one note about all of it."""
+    notes: list[str] = []
+    ticks = parts[0].columns.ticks
+    rows = _without_mixed_scales(repairs.zero_prices(with_price_fields(rows, how), notes))
+    if not ticks:
+        rows = _without_repeats(rows, parts, how)
+    if not how.assets:
+        rows = repairs.ticker_case(rows, notes)
+    if how.values != "prices":
+        rows = compounded(rows)
+    elif not ticks:
+        rows = repairs.splits(rows, notes) if how.adjust else rows
+        rows = repairs.live_row(rows, notes) if how.stamp != "end" else rows
+    if any(part.columns.is_crsp for part in parts):
+        notes.append("As in CRSP's files, a negative price is taken for the middle of the quotes.")
+    if notes:
+        log.warning(" ".join(notes))
+    return rows
+
+
+def _screened(bars: Bars, how: Reading) -> Bars:
+    """Name the suspect bars, and drop them if that is asked for."""
+    if not (suspects := quality.find_suspects(bars)):
+        return bars
+    cases = [each.describe(bars) for each in suspects]
+    if how.drop_suspects:
+        log.warning(str(oddities.Oddity("Suspect bars, which are made gaps", cases)))
+        return quality.without_suspects(bars, suspects)
+    log.warning(
+        f"{oddities.Oddity('Suspect bars, such as glitches or missed splits', cases)} They count "
+        "as gains or losses. Correct them, or make them gaps with data.drop_suspects=true."
+    )
+    return bars
 
 
 def _stamped(bars: Bars, how: Reading, ticks: bool) -> Bars:
@@ -132,7 +180,7 @@ def _check_alike(parts: list[Rows]) -> None:
 
 def _joined(parts: list[Rows], how: Reading) -> pd.DataFrame:
     """All rows, with the number of each one's table in the index."""
-    frames = [adjusted(p) if how.adjust and "adj_close" in p.frame else p.frame for p in parts]
+    frames = [adjusted(p, how) if how.adjust and "adj_close" in p.frame else p.frame for p in parts]
     rows = pd.concat(frames, keys=range(len(parts)))
     return panel.selected(rows, replace(how, start=None, end=None)) if how.assets else rows
 
@@ -145,13 +193,14 @@ def _without_mixed_scales(rows: pd.DataFrame) -> pd.DataFrame:
     return rows.drop(columns=["open", "high", "low"], errors="ignore")
 
 
-def _without_repeats(rows: pd.DataFrame, parts: list[Rows]) -> pd.DataFrame:
+def _without_repeats(rows: pd.DataFrame, parts: list[Rows], how: Reading) -> pd.DataFrame:
     times = pd.Index(rows["time"])
     rising = times.is_monotonic_increasing and times.is_unique
     if rising or not rows.duplicated(["time", "asset"]).any():
         return rows
     rows = rows.drop_duplicates()
-    if (clash := rows.duplicated(["time", "asset"])).any():
+    repeats = rows.duplicated(["time", "asset"])
+    if (clash := repeats & is_wanted(rows["time"], rows["asset"], how)).any():
         row = rows[clash].iloc[0]
         number, label = rows.index[clash][0]
         raise UserError(
@@ -159,4 +208,4 @@ def _without_repeats(rows: pd.DataFrame, parts: list[Rows]) -> pd.DataFrame:
             f"{describe(row)}. Delete one of the two or, if they are different assets, name their "
             "column with data.columns.asset=NAME."
         )
-    return rows
+    return rows[~repeats]

@@ -6,7 +6,7 @@ import re
 _NAMES = {
     "time": (
         "date datetime tradedate datadate tradingdate dates pricedate gmttime localtime opentime "
-        "datum fecha data tarih dtyyyymmdd observationdate 日期 交易日期 日付 날짜 дата",
+        "datum fecha data tarih dtyyyymmdd observationdate dlycaldt 日期 交易日期 日付 날짜 дата",
         "time timestamp unix unixtimestamp unixtime epoch ts timeutc dateutc timeopen windowstart "
         "uhrzeit zeit heure hora 时间 время",
     ),
@@ -51,6 +51,17 @@ _RANKED = {
     for name in names.split()
 }
 ROLES = tuple(_NAMES)
+# CRSP's names. Some are tickers too, so they count only beside its other columns.
+CRSP = {"prc": "close", "dlyprc": "close", "cfacpr": "split_factor", "permno": "asset"}
+CRSP |= {
+    "openprc": "open",
+    "dlyopen": "open",
+    "dlyhigh": "high",
+    "dlylow": "low",
+    "dlyvol": "volume",
+}
+RETURNS = ("return", "returns", "ret", "dlyret", "totalreturn", "pctchange", "pctchg")
+QUANTITY = ("quantity", "qty", "shares", "units", "position")  # in a holdings file
 # These are tickers too, so they count only together.
 LETTERS = {"o": "open", "h": "high", "l": "low", "c": "close", "v": "volume", "t": "time"}
 
@@ -65,7 +76,7 @@ _MONTH = r"[A-Za-z]{3,9}\.?"
 TIME = re.compile(
     rf"(?:\d{{1,4}}[-/.年]\d\d?[-/.月]\d{{1,4}}日?|\d\d?[-/ ]?{_MONTH}[-/ ]?\d{{2,4}}"
     rf"|{_MONTH} \d\d?,? \d{{4}}|\d{{4}}-\d\d|\d{{8}})(?:[ T]+\d[\w:.+\-/ ]*)?"
-    r"|-?\d{9,19}(?:\.\d+)?"
+    r"|-?\d{9,19}(?:\.\d+)?|(?:19|20)\d\d(?:0[1-9]|1[0-2])"
 )
 ADJUSTED = re.compile(r"(?!.*unadj)(clos.*|price|last|px)?adj(usted)?(clos.*|price|last|px)?")
 CLOCK = re.compile(r"\d\d?:\d\d[\w:.+\- ]*|\d{1,6}|\d{9}")

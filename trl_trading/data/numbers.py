@@ -21,7 +21,8 @@ def _grammar(decimal: str) -> str:
     """Digits, in groups of three or in India's groups of two, and then decimals."""
     mark, group = re.escape(decimal), "[,]" if decimal == "." else "[.]"
     grouped = rf"[1-9]\d{{0,2}}(?:{group}\d{{2,3}})*{group}\d{{3}}"
-    return rf"[-+]?(?:(?:\d+|{grouped})(?:{mark}\d*)?|{mark}\d+)(?:[eE][-+]?\d+)?"
+    number = rf"[-+]?(?:(?:\d+|{grouped})(?:{mark}\d*)?|{mark}\d+)(?:[eE][-+]?\d+)?"
+    return number.replace(r"\d", "[0-9]")
 
 
 def decimal_mark(cells: list[str], separator: str | None, origin: str) -> str:
@@ -41,10 +42,10 @@ def decimal_mark(cells: list[str], separator: str | None, origin: str) -> str:
     return "," if has_comma else "."
 
 
-def read_numbers(table: "Table", label: Any) -> pd.Series:
-    """Finite numbers, and NaN for empty cells."""
+def read_numbers(table: "Table", label: Any, checked: "pd.Series | bool" = True) -> pd.Series:
+    """Finite numbers, and NaN for empty cells. Other text is refused in the rows `checked`."""
     numbers, bad = parse_numbers(table.frame[label], table.decimal)
-    if bad.any():
+    if bad.any() and (bad := bad & checked).any():
         problem = "which is not a finite number. Correct it, or leave the cell empty."
         raise table.bad(bad.idxmax(), label, problem)
     return numbers
@@ -60,7 +61,7 @@ def parse_numbers(column: pd.Series, decimal: str) -> tuple[pd.Series, pd.Series
     text = text.mask(text.isin(EMPTY))
     grammar = _grammar(decimal)
     if not (valid := text.str.fullmatch(grammar) | text.isna()).all():
-        bare = text.str.replace(f"{CURRENCY}|[{SPACES}]", "", regex=True)
+        bare = text.str.normalize("NFKC").str.replace(f"{CURRENCY}|[{SPACES}]", "", regex=True)
         text = bare.str.replace("\u2212", "-").str.replace(r"^\((.*)\)$", r"-\1", regex=True)
         for suffix, exponent in _SUFFIXES.items():
             text = text.str.replace(suffix, exponent)

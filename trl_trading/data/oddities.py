@@ -1,4 +1,4 @@
-"""What is odd in bars, and the two traps that fake profits."""
+"""What is odd in bars, as lists of cases to show."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -6,9 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from trl_trading.data.bars import ADJUSTMENT, Bars
+from trl_trading.data.bars import Bars
 
-_SPLITS = np.log([1.5, 2, 3, 4, 5, 6, 7, 8, 10, 15, 20, 25, 30, 40, 50, 100])
 _STALE_BARS = 10
 _NAMED = 4
 
@@ -36,21 +35,6 @@ def off_scale(rows: pd.DataFrame) -> list[str]:
     counts = apart.groupby(rows["asset"].to_numpy()).agg(["sum", "size"])
     least = 2 if "low" in rows else 20
     return list(counts.index[(counts["sum"] >= least) & (counts["sum"] > share * counts["size"])])
-
-
-def splits(bars: Bars) -> Oddity:
-    """Moves between bars by about a split's ratio, in prices that nothing has adjusted."""
-    last = bars["close"].ffill().to_numpy()[:-1]
-    closes = bars.array("close")[1:]
-    rows, assets = np.nonzero(np.abs(np.log(closes / last)) > 0.3)
-    close, before = closes[rows, assets], last[rows, assets]
-    opening = bars.array("open")[rows + 1, assets] if "open" in bars else close
-    size = np.abs(np.log(np.where(np.isnan(opening), close, opening) / before))
-    near = (np.abs(size[:, None] - _SPLITS) < np.where(_SPLITS < 0.5, 0.03, 0.08)).any(1)
-    if ADJUSTMENT in bars:
-        near &= np.isnan(bars.array(ADJUSTMENT)[rows + 1, assets])
-    cases = _cases(bars, rows[near] + 1, assets[near], (close / before)[near] - 1)
-    return Oddity("Likely splits, which will count as gains or losses", cases)
 
 
 def coverage(bars: Bars) -> Iterator[Oddity]:

@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
-from zoneinfo import ZoneInfo
 
 from pydantic import Field
 
 from trl_trading.errors import OptionError
-from trl_trading.options import Duration, checked
+from trl_trading.options import Duration, check_zone, checked
 
 
 @checked
@@ -22,6 +21,10 @@ class Reading:
     start: str | None = None
     end: str | None = None
     series: str | None = None
+    fields: dict[str, str] | None = field(default_factory=dict)
+    values: Literal["prices", "returns", "percent"] = "prices"
+    calendar: str | dict[str, str] | None = None
+    drop_suspects: bool = False
     columns: dict[str, str] | None = field(default_factory=dict)
     date_format: str | None = None
     timezone: str | None = None
@@ -29,11 +32,7 @@ class Reading:
     encoding: str | None = None
 
     def __post_init__(self) -> None:
-        try:
-            ZoneInfo(self.timezone or "UTC")
-        except (KeyError, ValueError, OSError):
-            problem = f"={self.timezone} is not a zone. Write one such as America/New_York."
-            raise OptionError("timezone", problem) from None
+        check_zone(self.timezone or "UTC")
         try:
             "a".encode(self.encoding or "utf-8")
         except LookupError:

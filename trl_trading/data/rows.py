@@ -17,6 +17,7 @@ from trl_trading.data.times import read_times
 from trl_trading.errors import UserError
 
 SPREAD = "spread"
+_TOTAL_LOSS = 1e-8  # what is left of a price after it
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def read_rows(table: Table, how: Reading) -> Rows:
     nothing = UserError(f"There is no row with a close in {table.origin}. Check the file.")
     if table.frame.empty:
         raise nothing
-    columns = name_columns(table, how.columns or {})
+    columns = name_columns(table, how.columns or {}, how.values != "prices")
     labels = [roles.get("close", roles.get("bid")) for roles in columns.assets.values()]
     cells = table.frame[labels]
     blank = cells.select_dtypes(exclude="number").isin(EMPTY)
@@ -47,7 +48,10 @@ def read_rows(table: Table, how: Reading) -> Rows:
     if table.frame.empty:
         raise nothing
     times, utc = read_times(table, columns.time, how)
-    parts = [_asset_rows(table, times, asset, roles) for asset, roles in columns.assets.items()]
+    parts = [
+        _asset_rows(table, times, asset, roles, how, columns.is_crsp)
+        for asset, roles in columns.assets.items()
+    ]
     frame = pd.concat(parts).dropna(axis="columns", how="all")
     if frame.empty:
         raise nothing
@@ -56,13 +60,26 @@ def read_rows(table: Table, how: Reading) -> Rows:
     return Rows(frame, replace(table, frame=pd.DataFrame()), columns, utc)
 
 
-def adjusted(rows: Rows) -> pd.DataFrame:
+def is_wanted(times: pd.Series, assets: pd.Series, how: Reading) -> pd.Series:
+    """The rows that the selected bars are made of. Only in those is a bad value refused."""
+    margin = clock.duration(how.bar) + clock.DAY if how.bar else pd.Timedelta(0)
+    wanted = assets.isin(how.assets) if how.assets else pd.Series(True, times.index)
+    if how.start:
+        wanted &= times >= clock.moment(how.start, "start") - margin
+    if how.end:
+        wanted &= times <= clock.moment(how.end, "end", last=True) + margin
+    return wanted
+
+
+def adjusted(rows: Rows, how: Reading) -> pd.DataFrame:
     """With the prices and the volume on the scale of the adjusted close."""
     frame = rows.frame.copy(deep=False)
     lacking = frame["adj_close"].isna()
     # An asset with no adjusted close at all stays raw; half an adjustment would fake a jump.
     if lacking.any() and (partly := lacking & frame["asset"].isin(frame["asset"][~lacking])).any():
-        row = frame[partly].iloc[0]
+        if not (wanted := partly & is_wanted(frame["time"], frame["asset"], how)).any():
+            return adjusted(replace(rows, frame=frame[~partly]), how)
+        row = frame[wanted].iloc[0]
         raise UserError(
             f"In {rows.table.place(row.name)}, {describe(row)} has a close but no adjusted close. "
             "Fill it in, delete the row, or use raw prices with data.adjust=false."
@@ -80,28 +97,74 @@ def describe(row: pd.Series) -> str:
 
 
 def _asset_rows(
-    table: Table, times: pd.Series, asset: str | None, roles: dict[str, Any]
+    table: Table,
+    times: pd.Series,
+    asset: str | None,
+    roles: dict[str, Any],
+    how: Reading,
+    is_crsp: bool,
 ) -> pd.DataFrame:
-    fields = {}
-    for name in ROLES[2:]:
-        if name in roles:
-            fields[name] = read_numbers(table, roles[name])
     assets = _assets(table, asset, roles)
-    for name in (*PRICES, "adj_close", "split_factor", "bid", "ask"):
-        if name in fields and (bad := fields[name] <= 0).any():
-            row: Any = bad.idxmax()
-            bar = describe(pd.Series({"asset": assets[row], "time": times[row]}))
-            raise UserError(
-                f"In {table.place(row)}, the {name} of {bar} is {fields[name][row]:g}, in column "
-                f"{roles[name]!r}. Prices must be above zero: correct it, or delete the row to "
-                "leave a gap."
-            )
+    wanted = is_wanted(times, assets, how)
+    if how.values == "prices":
+        fields = {n: read_numbers(table, roles[n], wanted) for n in ROLES[2:] if n in roles}
+    else:
+        fields = {"close": _growth(table, roles, wanted, how.values)}
+        fields |= {n: read_numbers(table, roles[n], wanted) for n in roles.keys() & {"volume"}}
+    for name in (n for n in (*PRICES, "adj_close", "split_factor", "bid", "ask") if n in fields):
+        if is_crsp:  # which writes 0 for no price
+            fields[name] = fields[name].abs().mask(fields[name] == 0)
+        # A zero open, high or low is repaired later.
+        bad = fields[name] < 0 if name in PRICES[:3] else fields[name] <= 0
+        if bad.any():
+            if (bad & wanted).any():
+                row: Any = (bad & wanted).idxmax()
+                bar = describe(pd.Series({"asset": assets[row], "time": times[row]}))
+                raise UserError(
+                    f"In {table.place(row)}, the {name} of {bar} is {fields[name][row]:g}, in "
+                    f"column {roles[name]!r}. {_remedy(fields[name])}"
+                )
+            fields[name] = fields[name].mask(bad)
     _derive(fields)
     for name, label in roles.items():
         if name not in ROLES and name not in fields:
             fields |= _extra(table, name, label)
     frame = pd.DataFrame({"time": times, "asset": assets, **fields}, copy=False)
     return frame[frame["close"].notna()] if frame["close"].hasnans else frame
+
+
+def _remedy(prices: pd.Series) -> str:
+    if (prices < 0).sum() >= 0.2 * prices.count():
+        return (
+            "If the file holds returns, set data.values=returns for fractions, or "
+            "data.values=percent. Prices must be above zero."
+        )
+    return (
+        "Prices must be above zero: correct it, delete the row to leave a gap, or leave it out "
+        "with data.start or data.end."
+    )
+
+
+def _growth(table: Table, roles: dict[str, Any], wanted: pd.Series, values: str) -> pd.Series:
+    """One plus each return, which `compounded` turns into prices."""
+    if "close" not in roles:
+        raise UserError(f"{table.origin} has no returns. Name them with data.columns.close=NAME.")
+    # CRSP writes letters for a missing return, and French these numbers.
+    is_code = table.frame[roles["close"]].isin(list("ABCDE"))
+    returns = read_numbers(table, roles["close"], wanted & ~is_code)
+    growth = 1 + returns.mask(returns.isin([-99.99, -999])) / (100 if values == "percent" else 1)
+    if (bad := (growth < 0) & wanted).any():
+        remedy = "Correct it" if values == "percent" else "For percentages, set data.values=percent"
+        raise table.bad(bad.idxmax(), roles["close"], f"which is a loss of over 100%. {remedy}.")
+    return growth.mask(growth < 0).clip(lower=_TOTAL_LOSS)
+
+
+def compounded(rows: pd.DataFrame) -> pd.DataFrame:
+    """Rows whose closes are growth factors, as prices that stood at 100 before the first."""
+    rows = rows.sort_values("time", kind="stable")
+    return rows.assign(
+        close=100 * rows.groupby("asset", observed=True)["close"].cumprod().to_numpy()
+    )
 
 
 def _derive(fields: dict[str, pd.Series]) -> None:

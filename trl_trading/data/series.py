@@ -1,4 +1,4 @@
-"""Joining series that belong to no asset, as of the time they were known."""
+"""Joining further files to the bars: series that belong to no asset, and a field per file."""
 
 from dataclasses import replace
 
@@ -6,14 +6,16 @@ import numpy as np
 import pandas as pd
 
 from trl_trading.data import clock, names
-from trl_trading.data.bars import UNLAGGED, Bars
+from trl_trading.data.bars import ADJUSTMENT, UNLAGGED, Bars
 from trl_trading.data.columns import find_time
 from trl_trading.data.files import find_files
 from trl_trading.data.numbers import parse_numbers, read_numbers
 from trl_trading.data.reading import Reading
 from trl_trading.data.tables import Table, read_tables
 from trl_trading.data.times import read_times
-from trl_trading.errors import UserError
+from trl_trading.errors import OptionError, UserError
+
+_OF_A_BAR = ("open", "high", "low", "volume")
 
 
 def with_series(bars: Bars, how: Reading, utc: bool, known_at: pd.DatetimeIndex) -> Bars:
@@ -28,26 +30,86 @@ def with_series(bars: Bars, how: Reading, utc: bool, known_at: pd.DatetimeIndex)
     assert how.series is not None
     own = Reading(timezone=how.timezone, encoding=how.encoding)
     for table in (each for file in find_files(how.series) for each in read_tables(file, own)):
-        values, starts, known = _read(table, own, bars, utc)
+        values, is_utc = _read_series(table, own, bars)
+        starts, known = _periods(values, is_utc, table.origin, how, bars, utc)
         for name, column in values.items():
             if str(name) in bars:
                 raise UserError(f"{table.origin} has {name!r}, as the data has. Rename one.")
-            present = column.set_axis(known).dropna()
-            seen = present[~present.index.duplicated("last")].reindex(known_at, method="ffill")
-            if seen.isna().all():
-                raise UserError(f"{name!r} in {table.origin} starts after the bars. Use an older.")
-            during = _mean_during(column.set_axis(starts).dropna(), bars)
-            bars = bars.with_fields(
-                {
-                    str(name): np.where(bars.priced, seen.to_numpy()[:, None], np.nan),
-                    f"{name}{UNLAGGED}": np.broadcast_to(during[:, None], bars.priced.shape),
-                }
+            seen, during = (
+                _as_of(column, known, known_at),
+                _mean_during(column.set_axis(starts), bars),
             )
+            bars = _with_field(bars, str(name), seen[:, None], during[:, None], table.origin)
     return bars
+
+
+def with_price_fields(rows: pd.DataFrame, how: Reading) -> pd.DataFrame:
+    """Add those of `how.fields` that are part of a bar, to the rows with the same time."""
+    for name, path in (how.fields or {}).items():
+        if name in rows or name in set(names.ROLES) - set(_OF_A_BAR):
+            remedy = "Give it another name, or put it into the file of data.path."
+            raise OptionError("fields", f".{name} is a column of the prices themselves. {remedy}")
+        if name in _OF_A_BAR:
+            times = pd.DatetimeIndex(rows["time"].unique())
+            table, _ = _read_field(name, path, how, list(rows["asset"].unique()), times)
+            if (table < 0).any(axis=None):
+                raise OptionError("fields", f".{name}={path} has a value below zero. Correct it.")
+            row = table.index.get_indexer(pd.Index(rows["time"]))
+            values = table.to_numpy()[row, table.columns.get_indexer(pd.Index(rows["asset"]))]
+            if np.isnan(values := np.where(row < 0, np.nan, values)).all():
+                raise OptionError(
+                    "fields", f".{name}={path} has none of the bars' times. Check it."
+                )
+            if ADJUSTMENT in rows:
+                values = values * rows[ADJUSTMENT].fillna(1).to_numpy() ** (
+                    -1 if name == "volume" else 1
+                )
+            rows = rows.assign(**{name: values})
+    return rows
+
+
+def with_fields(bars: Bars, how: Reading, utc: bool, known_at: pd.DatetimeIndex) -> Bars:
+    """Add the others of `how.fields`, as `with_series` does, but with a series for each asset.
+
+    Exchanges stamp a funding rate when it is paid, so it is charged for the period before that.
+    """
+    for name, path in (how.fields or {}).items():
+        if name in _OF_A_BAR:
+            continue
+        table, is_utc = _read_field(name, path, how, list(bars.assets), bars.times)
+        starts, known = _periods(table, is_utc, path, how, bars, utc)
+        seen = np.stack([_as_of(table[asset], known, known_at) for asset in table], 1)
+        is_paid = "funding" in name.lower() and not clock.are_dates(pd.DatetimeIndex(table.index))
+        own = [table[asset].set_axis(starts).dropna() for asset in table]
+        during = [_mean_during(_back_dated(each) if is_paid else each, bars) for each in own]
+        bars = _with_field(bars, name, seen, np.stack(during, 1), path)
+    return bars
+
+
+def _back_dated(paid: pd.Series) -> pd.Series:
+    """Each payment from the start of its period, which is as long as most are."""
+    times = pd.DatetimeIndex(paid.index)
+    starts = times - clock.bar_size(times)
+    return paid.set_axis(np.maximum(starts, starts[:1].append(times[:-1]))) if len(paid) else paid
+
+
+def _with_field(bars: Bars, name: str, seen: np.ndarray, during: np.ndarray, origin: str) -> Bars:
+    if np.isnan(seen).all() and np.isnan(during).all():
+        raise UserError(f"{name!r} in {origin} starts after the bars. Use an older file.")
+    during = np.broadcast_to(during, bars.priced.shape)
+    return bars.with_fields({name: np.where(bars.priced, seen, np.nan), name + UNLAGGED: during})
+
+
+def _as_of(column: pd.Series, known: pd.Index, known_at: pd.DatetimeIndex) -> np.ndarray:
+    """The newest value that is known at each of these times."""
+    present = column.set_axis(known).dropna()
+    return present[~present.index.duplicated("last")].reindex(known_at, method="ffill").to_numpy()
 
 
 def _mean_during(series: pd.Series, bars: Bars) -> np.ndarray:
     """`[time]`: the mean over each bar, where a value holds until the next. NaN before any."""
+    if (series := series.dropna()).empty:
+        return np.full(len(bars), np.nan)
     origin, second = series.index[0], pd.Timedelta(seconds=1)
     starts, values = np.asarray((series.index - origin) / second), series.to_numpy()
     closes = np.asarray((bars.closed_at - origin) / second)
@@ -60,10 +122,48 @@ def _mean_during(series: pd.Series, bars: Bars) -> np.ndarray:
     return np.where(last < 0, np.nan, mean)
 
 
-def _read(
-    table: Table, how: Reading, bars: Bars, utc: bool
-) -> tuple[pd.DataFrame, pd.Index, pd.Index]:
-    """Each series in order of time, when each row's period starts, and when it became known."""
+def _read_field(
+    name: str, path: str, how: Reading, assets: list[str], among: pd.DatetimeIndex
+) -> tuple[pd.DataFrame, bool]:
+    """`[time, asset]` from wide or long tables, and whether its times are in UTC."""
+    own = Reading(timezone=how.timezone, encoding=how.encoding, date_format=how.date_format)
+    parts, is_utc = [], False
+    for table in (each for file in find_files(path) for each in read_tables(file, own)):
+        table = replace(table, frame=table.frame.dropna(how="all"))
+        time = find_time(table, {})
+        times, is_utc = read_times(table, time, own, among)
+        rest = [label for label in table.frame if label not in time and label != "column_1"]
+        if wide := [label for label in rest if label in assets]:
+            values = pd.DataFrame({asset: read_numbers(table, asset) for asset in wide})
+            parts.append(values.assign(time=times).melt("time", var_name="asset"))
+            continue
+        who = [label for label in rest if names.role(label) == "asset"]
+        numeric = [c for c in rest if parse_numbers(table.frame[c], table.decimal)[0].notna().any()]
+        numeric = [label for label in numeric if label not in who]
+        named = [label for label in numeric if names.plain(name) in names.plain(label)] or numeric
+        if len(named) != 1:
+            raise OptionError(
+                "fields",
+                f".{name}: {table.origin} should have a column for each asset, such as "
+                f"{assets[0]}, or a column of assets and one named {name}. Rename its columns.",
+            )
+        asset = assets[0] if len(assets) == 1 else table.stem
+        whose = table.frame[min(who, key=names.ranked)].astype("str").str.strip() if who else asset
+        parts.append(
+            pd.DataFrame({"time": times, "asset": whose, "value": read_numbers(table, named[0])})
+        )
+    rows = pd.concat(parts).dropna().drop_duplicates()
+    if (rows := rows[rows["asset"].isin(assets)]).empty:
+        raise OptionError("fields", f".{name}={path} has no value for any of the assets. Check it.")
+    if (again := rows[rows.duplicated(["time", "asset"])]).size:
+        where = f"{again['asset'].iloc[0]} at {clock.label(again['time'].iloc[0])}"
+        raise OptionError("fields", f".{name}={path} has two values for {where}. Delete one.")
+    wide_table = rows.pivot(index="time", columns="asset", values="value")
+    return wide_table.reindex(columns=assets).astype(float), is_utc
+
+
+def _read_series(table: Table, how: Reading, bars: Bars) -> tuple[pd.DataFrame, bool]:
+    """`[time, series]`, and whether its times are in UTC."""
     time = find_time(table, {})
     rest = [label for label in table.frame if label not in time and label != "column_1"]
     numeric = [c for c in rest if parse_numbers(table.frame[c], table.decimal)[0].notna().any()]
@@ -82,21 +182,23 @@ def _read(
     rows = values.assign(**{" time": times}).drop_duplicates().sort_values(" time", kind="stable")
     if (again := rows[" time"].duplicated()).any():
         raise UserError(f"In {table.place(again.idxmax())}, a time has a second row. Delete one.")
-    stamps = pd.DatetimeIndex(rows.pop(" time"))
+    return rows.set_index(" time"), is_utc
+
+
+def _periods(
+    values: pd.DataFrame, is_utc: bool, origin: str, how: Reading, bars: Bars, utc: bool
+) -> tuple[pd.Index, pd.Index]:
+    """When each row's period starts, and when it became known, on the clock of the bars."""
+    stamps = pd.DatetimeIndex(values.index)
     size = clock.bar_size(stamps)
     if not clock.are_dates(stamps):
         if is_utc != utc and not clock.are_dates(bars.times):
-            raise UserError(f"Of {table.origin} and the bars, one has no zone. Set data.timezone.")
-        return rows, stamps, stamps + size
+            raise UserError(f"Of {origin} and the bars, one has no zone. Set data.timezone.")
+        return stamps, stamps + size
     # A row may be dated by the start of the week or month that it sums up.
     months = clock.whole_months(size)
     known = stamps + (pd.DateOffset(months=months) if months else size)
     if utc:  # without a zone, the day has ended in New York, if not everywhere
-        known = _in_utc(known, how.timezone or "America/New_York")
-        stamps = _in_utc(stamps, how.timezone or "UTC")
-    return rows, stamps, known
-
-
-def _in_utc(times: pd.DatetimeIndex, zone: str) -> pd.DatetimeIndex:
-    first = np.zeros(len(times), dtype=bool)
-    return times.tz_localize(zone, ambiguous=first, nonexistent="shift_forward").tz_convert(None)
+        known = clock.in_utc(known, how.timezone or "America/New_York")
+        stamps = clock.in_utc(stamps, how.timezone or "UTC")
+    return stamps, known

@@ -41,7 +41,7 @@ class Planted(Source):
         signal = np.array(list(accumulate(shocks, lambda last, new: _PERSISTENCE * last + new)))
         returns = self.volatility * noise
         returns[1:] += self.strength * signal[:-1]
-        return hourly_bars(returns, signal).replace(seed=self.seed)
+        return hourly_bars(returns, signal).replace(seed=self.seed, zone="UTC")
 
 
 @checked
@@ -67,7 +67,7 @@ class Delayed(Source):
         signal = rng.choice([-1.0, 1.0], (self.bars, 1)) * shown
         returns = rng.normal(0, self.volatility, signal.shape)
         returns[self.delay :] += self.strength * signal[: -self.delay]
-        return hourly_bars(returns, signal).replace(seed=self.seed)
+        return hourly_bars(returns, signal).replace(seed=self.seed, zone="UTC")
 
 
 def _check_size(bars: int, assets: int) -> None:

@@ -5,6 +5,7 @@ import io
 import json
 import warnings
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import PurePath
@@ -16,13 +17,14 @@ from python_calamine import CalamineError
 
 from trl_trading.data import names
 from trl_trading.data.files import COLUMNAR, DAMAGE, PARQUET, SHEETS, SMALLER, File
-from trl_trading.data.layout import Layout, find_layout
+from trl_trading.data.layout import Layout, find_header, find_layout
 from trl_trading.data.numbers import decimal_mark
 from trl_trading.data.reading import Reading
 from trl_trading.errors import UserError
 from trl_trading.limits import explained_memory
 
 _FIRST_LINES = 200
+_CANDLE = ("time", "open", "high", "low", "close", "volume")
 
 
 @dataclass(frozen=True)
@@ -54,13 +56,21 @@ class Table:
         return UserError(f"In {self.place(row)}, column {label!r} holds {held}, {problem}")
 
 
-def read_tables(file: File, how: Reading) -> list[Table]:
-    """The table in a file; of a workbook, one for each sheet that has one."""
+def read_tables(file: File, how: Reading, header: Collection[str] = ()) -> list[Table]:
+    """The table in a file; of a workbook, one for each sheet that has one.
+
+    Args:
+        header: for a table without times, the plain names of which its header has one. Its cells
+            then stay text, and a file without such a header has no table.
+    """
     suffix = file.name.suffix.lower()
-    read = _columnar if suffix in COLUMNAR else _sheets if suffix in SHEETS else _text
     try:
         with explained_memory(f"Reading {file.origin}", SMALLER):
-            tables = read(file, how)
+            if suffix in (*COLUMNAR, ".json"):
+                frame = _candles(file) if suffix == ".json" else _columnar(file)
+                tables = [from_frame(frame, how, file.origin, file.name.stem)]
+            else:
+                tables = (_sheets if suffix in SHEETS else _text)(file, how, header)
     except UnicodeError as error:
         raise UserError(
             f"{file.origin} is not {how.encoding or 'UTF-8'} text. Save it as UTF-8 or, for "
@@ -69,7 +79,7 @@ def read_tables(file: File, how: Reading) -> list[Table]:
     except (*DAMAGE, csv.Error, ArrowException, CalamineError) as error:
         reason = " ".join(str(error).split())[:200]
         raise UserError(f"Cannot read {file.origin}: {reason}. Correct or replace it.") from error
-    if not tables:
+    if not (tables or header):
         raise UserError(
             f"Cannot read {file.origin}: its first {_FIRST_LINES} lines have no row with a time "
             "and a number, and no header with a time column. Check the file."
@@ -101,13 +111,24 @@ def from_frame(
     return Table(whole, origin, stem, decimal=how.decimal or decimal_mark(cells, None, origin))
 
 
-def _columnar(file: File, how: Reading) -> list[Table]:
+def _columnar(file: File) -> pd.DataFrame:
     read: Any = pd.read_parquet if file.name.suffix.lower() in PARQUET else pd.read_feather
     with file.open() as stream:
-        return [from_frame(read(stream), how, file.origin, file.name.stem)]
+        return read(stream)
 
 
-def _sheets(file: File, how: Reading) -> list[Table]:
+def _candles(file: File) -> pd.DataFrame:
+    """JSON: a list of records, a list for each column, or rows in the order that ccxt gives."""
+    with file.open() as stream:
+        frame = pd.DataFrame(json.load(stream))
+    if any(isinstance(cell, list | dict) for cell in frame.head().to_numpy().flat):
+        raise ValueError("it should be a list of candles, each a list or a record of numbers")
+    if isinstance(frame.columns, pd.RangeIndex):
+        return frame.iloc[:, : len(_CANDLE)].rename(columns=dict(enumerate(_CANDLE)))
+    return frame
+
+
+def _sheets(file: File, how: Reading, header: Collection[str]) -> list[Table]:
     with file.open() as stream:
         options: dict[str, Any] = {"header": None, "dtype": object, "keep_default_na": False}
         sheets = pd.read_excel(stream, sheet_name=None, engine="calamine", **options)
@@ -115,18 +136,17 @@ def _sheets(file: File, how: Reading) -> list[Table]:
     for name, sheet in sheets.items():
         text = sheet.to_csv(header=False, index=False).encode()
         part = File(f"{file.origin}, sheet {name}", PurePath(), lambda t=text: io.BytesIO(t))  # type: ignore[misc]
-        tables += [
-            replace(t, stem=name, unit="row") for t in _text(part, replace(how, encoding=None))
-        ]
+        found = _text(part, replace(how, encoding=None), header)
+        tables += [replace(each, stem=name, unit="row") for each in found]
     return [replace(tables[0], stem=file.name.stem)] if len(tables) == 1 else tables
 
 
-def _text(file: File, how: Reading) -> list[Table]:
+def _text(file: File, how: Reading, header: Collection[str]) -> list[Table]:
     with file.open() as stream:
         encoding = how.encoding or json.detect_encoding(stream.read(4))
     with io.TextIOWrapper(file.open(), encoding) as text:
         lines = [line.strip("\ufeff\n") for line in islice(text, _FIRST_LINES)]
-        if (layout := find_layout(lines)) is None:
+        if (layout := find_header(lines, header) if header else find_layout(lines)) is None:
             return []
     cells = [cell for row in layout.rows for cell in row]
     decimal = how.decimal or decimal_mark(cells, layout.separator, file.origin)
@@ -150,7 +170,8 @@ def _text(file: File, how: Reading) -> list[Table]:
             skipinitialspace=True,
         )
     frame = frame.set_axis(pd.RangeIndex(len(frame)) + layout.skip + 1)
-    frame = _without_text_lines(frame.set_axis(labels, axis="columns"), layout)
+    frame = frame.set_axis(labels, axis="columns")
+    frame = _without_text_lines(frame, layout) if layout.has_times else frame
     table = Table(frame, file.origin, file.name.stem, "line", decimal, bool(layout.labels))
     for label in labels[len(layout.labels) :] if layout.labels else ():
         if (row := frame[label].first_valid_index()) is not None:
@@ -162,7 +183,7 @@ def _is_text(layout: Layout, index: int, label: object, how: Reading) -> bool:
     said = [(how.columns or {}).get(role) for role in ("time", "asset")]
     if names.role(label) in ("time", "asset") or label in said or str(index + 1) in said:
         return True
-    return not layout.labels and index == 1  # it may be a time of day
+    return not layout.has_times or (not layout.labels and index == 1)  # it may be a time of day
 
 
 def _without_text_lines(frame: pd.DataFrame, layout: Layout) -> pd.DataFrame:

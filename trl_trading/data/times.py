@@ -43,13 +43,18 @@ class Times(NamedTuple):
 
 
 def read_times(
-    table: Table, labels: Sequence[Any], how: Reading, among: pd.DatetimeIndex | None = None
+    table: Table,
+    labels: Sequence[Any],
+    how: Reading,
+    among: pd.DatetimeIndex | None = None,
+    intraday: bool = False,
 ) -> Times:
     """Daily bars keep their local date. Others become UTC where their zone is known.
 
     Args:
         labels: the column of the times, or those of the date and of the time of day.
         among: times that these should be some of, which may tell days from months.
+        intraday: they are times of day, even if they are a day apart.
     """
     column = table.frame[labels[0]]
     if len(labels) > 1:
@@ -82,7 +87,9 @@ def read_times(
     elif zoned.any() and not zoned.all() and not _at_midnight(local):
         raise bad(~zoned, "which has no offset, though others have. Set data.timezone.")
     knows_place = bool(how.timezone) or (offset != pd.Timedelta(0)).any()
-    if _at_midnight(local) or (knows_place and utc.notna().all() and _daily(local)):
+    # Yahoo stamps the newest of its daily or weekly rows with the time of its latest quote.
+    is_dated = _at_midnight(local[local < local.max()] if len(local) > 4 else local)
+    if not intraday and (is_dated or (knows_place and utc.notna().all() and _daily(local))):
         chosen, is_utc = local.dt.normalize(), False
     else:
         is_utc = bool(utc.notna().all())
@@ -207,10 +214,14 @@ def _numeric(text: pd.Series) -> tuple[pd.Series, bool]:
         if length != 10 or dated.min().year >= 1900:
             return dated, False
     numbers = pd.to_numeric(text, errors="coerce")
-    size = numbers.abs().quantile(0.9)
+    size = float(numbers.abs().quantile(0.9))
     if size < 1e8:
         days = numbers.where(numbers.between(10_000, 80_000))
         return pd.to_datetime(days, unit="D", origin="1899-12-30").dt.round("s"), False
+    # Binance went from milliseconds to microseconds in 2025. From 1990 on, a size tells its unit.
+    thousands = np.log10(numbers.clip(lower=1) / 1e8) // 3
+    if thousands.nunique() > 1 and (numbers / 1000**thousands).between(6.3e8, 4.2e9).all():
+        numbers, size = (numbers * 1000 ** (2 - thousands)).round(), _EPOCHS["ms"]
     unit: Any = next((unit for unit, most in _EPOCHS.items() if size < most), "ns")
     plausible = numbers.where(numbers.abs() < _EPOCHS[unit] * (1 if unit == "ns" else 0.09))
     return pd.to_datetime(plausible, unit=unit, errors="coerce").dt.round("us"), True

@@ -3,7 +3,8 @@
 from trl_trading.envs.broker import Broker
 from trl_trading.envs.episodes import Pieces, RandomEpisodes
 from trl_trading.envs.gym import Gym
-from trl_trading.envs.rules import FlattenAt, MaxDrawdown, MaxTurbulence, ProfitTarget
+from trl_trading.envs.hours import FlattenAt, Session
+from trl_trading.envs.rules import MaxDrawdown, MaxTurbulence, ProfitTarget
 from trl_trading.envs.schemes import ActionScheme, Brackets, Positions, Shares, Signals, Weights
 from trl_trading.envs.state import Orders, State
 from trl_trading.envs.trading import TradingEnv
@@ -22,6 +23,7 @@ __all__ = [
     "Positions",
     "ProfitTarget",
     "RandomEpisodes",
+    "Session",
     "Shares",
     "Signals",
     "State",

@@ -10,6 +10,7 @@ import torch
 from tensordict import TensorDictBase
 
 from trl_trading import keys
+from trl_trading.data.clock import are_dates
 from trl_trading.data.files import find_files
 from trl_trading.data.names import role
 from trl_trading.data.numbers import read_numbers
@@ -44,7 +45,9 @@ class ActionsFile:
         bars, (time, *labels) = env.bars, filled or [""]
         if table.frame.empty or not labels or role(time) != "time":
             raise UserError(f"{path} should have a 'time' column, a column per asset, and rows.")
-        times = read_times(table, [time], Reading(), bars.times).values
+        times, is_utc = read_times(table, [time], Reading(), bars.times, not are_dates(bars.times))
+        if is_utc and bars.zone is not None:
+            times = times.dt.tz_localize("UTC").dt.tz_convert(bars.zone).dt.tz_localize(None)
         rows = bars.times.get_indexer(pd.DatetimeIndex(times))
         for bad, problem in (rows < 0, "has no bar"), (times.duplicated(), "has an earlier row"):
             if bad.any():

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from trl_trading.data import Bars, clock
-from trl_trading.envs.rules import offset
+from trl_trading.envs.hours import offset
 from trl_trading.errors import OptionError, UserError
 from trl_trading.options import ClockTime, Count, Duration, checked
 
@@ -62,17 +62,19 @@ class RandomEpisodes(Episodes):
         start_days: the weekdays to start on.
         start_at: "open" to start on a day's first bar, or a clock time for the first from then.
         max_gap: leave out episodes with a longer wait between two bars, such as "12h".
+        timezone: the clock of `start_days` and `start_at`; by default the data's own.
     """
 
     episode_bars: Count | None = None
     start_days: Annotated[tuple[Weekday, ...], Field(min_length=1)] | None = None
     start_at: ClockTime | Literal["open"] | None = None
     max_gap: Duration | None = None
+    timezone: str | None = None
 
     def plan(self, bars: Bars, first: int, last: int, decide_every: int) -> Plan:
         length = self._length(last - first, decide_every)
         starts = np.arange(first, last - length + 1)
-        times = bars.times
+        times = bars.local(bars.times, self.timezone)
         if self.start_days:
             days = [get_args(Weekday).index(day) for day in self.start_days]
             starts = starts[np.isin(times.day_of_week[starts], days)]
@@ -85,7 +87,7 @@ class RandomEpisodes(Episodes):
             starts = np.intersect1d(starts, firsts)
         if self.max_gap:
             longest = clock.duration(self.max_gap).to_timedelta64()
-            gaps = np.append(0, np.cumsum(np.diff(times.to_numpy()) > longest))
+            gaps = np.append(0, np.cumsum(np.diff(bars.times.to_numpy()) > longest))
             starts = starts[gaps[starts + length] == gaps[starts]]
         if not len(starts):
             chosen = [name for name in ("start_days", "start_at", "max_gap") if getattr(self, name)]

@@ -1,15 +1,23 @@
 """The bars as tensors that the ledger can trade on."""
 
+import logging
+from functools import cache
+
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
 from trl_trading.data import Bars, clock
+from trl_trading.data.bars import PRICES
+from trl_trading.data.oddities import Oddity
 from trl_trading.envs.broker import Broker, per_asset
 from trl_trading.errors import OptionError
 from trl_trading.ledger import Quote, Range
 from trl_trading.options import suggest
+
+log = logging.getLogger(__name__)
+_LONGEST_CLOSURE = np.timedelta64(11, "D")  # China's exchanges shut that long for the New Year
 
 
 class Market:
@@ -32,7 +40,7 @@ class Market:
             for name in ("open", "high", "low")
         )
         ends = np.stack([close, opening])
-        self.live = self.tensor(bars.priced)
+        self.live = self.tensor(bars.priced & ~_halted(bars))
         self.close = self._prices(close)
         self.open = self._prices(np.where(has_open, opening, close))
         self.high = self._prices(np.fmax(high, np.fmax.reduce(ends)))
@@ -55,6 +63,9 @@ class Market:
         last_priced = np.maximum.accumulate(np.where(bars.priced, rows, -1))
         self.listed = last_priced >= 0
         delisted = self.listed & (rows - last_priced >= broker.delist_after)
+        if delisted.any() and bars.bar_size < clock.DAY:
+            delisted &= ~_shut(bars, last_priced)
+            delisted = np.maximum.accumulate(np.where(delisted, rows, -1)) > last_priced
         self.delisted = self.tensor(delisted) if delisted.any() else None
         self.revived = (delisted[:-1] & bars.priced[1:]).any(0)  # by asset; for a note alone
 
@@ -106,6 +117,9 @@ class Market:
             values = pd.DataFrame(unlagged).ffill().to_numpy()
             if option == "funding_rate":
                 values = _until_next_close(values, bars)
+                if (unknown := (np.isnan(values) & bars.priced).any(0)).any():
+                    _note_no_funding(value, tuple(np.array(bars.assets)[unknown]))
+                values = np.nan_to_num(values)
         if (bad := bars.priced & ~((values >= low) & (values < high))).any():
             time, asset = np.argwhere(bad)[0]
             if np.isnan(values[time, asset]):
@@ -121,6 +135,40 @@ class Market:
                 "Correct that column.",
             )
         return self.tensor(np.nan_to_num(values))
+
+
+def _halted(bars: Bars) -> np.ndarray:
+    """`[time, asset]`: bars that repeat the last close with no volume, in assets that have some."""
+    if "volume" not in bars or not (halted := bars.array("volume") == 0).any():
+        return np.zeros(bars.priced.shape, dtype=bool)
+    last = bars["close"].ffill().shift().to_numpy()
+    for name in (name for name in PRICES if name in bars):
+        halted &= ~(np.abs(bars.array(name) - last) > 1e-9 * last)
+    return halted & ~np.isnan(last) & (bars.array("volume") > 0).any(0)
+
+
+def _shut(bars: Bars, last_priced: np.ndarray) -> np.ndarray:
+    """`[time, asset]`: gaps that may be no more than the hours and holidays of an asset's market.
+
+    An asset keeps its own hours if, within the last week, others have had a bar at a time of day at
+    which it never had one, or on a Saturday when it never had.
+    """
+    times, priced = bars.times, pd.DataFrame(bars.priced)
+    known = priced.groupby(np.asarray(times - times.normalize())).cummax().to_numpy()
+    is_saturday = (times.day_of_week == 5)[:, None]
+    known = known & (np.maximum.accumulate(bars.priced & is_saturday) | ~is_saturday)
+    latest = np.maximum.accumulate(
+        np.where(~known & (last_priced >= 0), np.arange(len(bars))[:, None], -1)
+    )
+    stamps = times.to_numpy()
+    own_hours = (latest >= 0) & (stamps[:, None] - stamps[latest] <= np.timedelta64(7, "D"))
+    return own_hours & (stamps[:, None] - stamps[last_priced] <= _LONGEST_CLOSURE)
+
+
+@cache
+def _note_no_funding(field: str, assets: tuple[str, ...]) -> None:
+    found = Oddity(f"No funding is charged before {field!r} has a value for", list(assets))
+    log.warning(str(found))
 
 
 def _until_next_close(rates: np.ndarray, bars: Bars) -> np.ndarray:

@@ -1,21 +1,19 @@
 """Risk rules, which overrule the policy on every bar."""
 
-import datetime as dt
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, NamedTuple
 
 import numpy as np
-import pandas as pd
 from pydantic import Field
 from torch import Tensor
 
-from trl_trading.data import Bars, clock
+from trl_trading.data import Bars
 from trl_trading.data.indicators import turbulence
 from trl_trading.envs.broker import Broker
 from trl_trading.envs.state import State
 from trl_trading.errors import OptionError
 from trl_trading.ledger import Reason
-from trl_trading.options import ClockTime, Positive, Share, checked
+from trl_trading.options import Positive, Share, checked
 
 _REACHED = 1e-12  # equity that misses a threshold by this fraction of itself has reached it
 
@@ -89,36 +87,3 @@ class MaxTurbulence(Rule):
             )
         level = turbulence(bars, self.turbulence_bars)
         return Schedule(after_decision=(level >= self.max_turbulence)[:, None])
-
-
-@checked
-@dataclass(frozen=True)
-class FlattenAt(Rule):
-    """Hold nothing across a clock time, given as "16:00" on the data's own clock.
-
-    Positions are closed at the last close that the clock puts at or before it. If that bar never
-    comes, as on a half day, nobody could have known: they are closed at the next open.
-    """
-
-    flatten_at: ClockTime
-    reason = Reason.DAY_END
-
-    def schedule(self, bars: Bars, broker: Broker) -> Schedule:
-        if bars.bar_size >= clock.DAY:
-            raise OptionError("flatten_at", " needs bars shorter than a day. Drop it.")
-        since = bars.closed_at - offset(self.flatten_at) - pd.Timedelta(microseconds=1)
-        day = since.normalize()
-        last_of_day = np.asarray((since + bars.bar_size).normalize() > day)[:, None]
-        number = np.asarray((day - day[0]).days, dtype=float)[:, None]
-        previous = pd.DataFrame(np.where(bars.priced, number, np.nan)).ffill().shift().to_numpy()
-        return Schedule(
-            after_decision=last_of_day if broker.fill == "close" else None,
-            at_open=previous < number,
-            at_close=last_of_day,
-        )
-
-
-def offset(clock_time: str) -> pd.Timedelta:
-    """A clock time as the time since midnight."""
-    time = dt.time.fromisoformat(clock_time)
-    return pd.Timedelta(hours=time.hour, minutes=time.minute)

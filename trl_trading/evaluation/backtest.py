@@ -72,8 +72,9 @@ def result_from(
     times, assets = env.bars.times[own.rows], list(env.bars.assets)
     close = env.market.close[own.rows].numpy(force=True)
     interest = cash_returns(times, env.broker.cash_rate)
+    bars_per_year = env.bars.bars_per_year_in(own.rows)
     figures = {
-        name: _figures(track, tracks[MARKET], interest, env.bars.bars_per_year)
+        name: _figures(track, tracks[MARKET], interest, bars_per_year)
         for name, track in tracks.items()
     }
     shown = [name for name in tracks if name not in rivals.Copies.names]
@@ -92,16 +93,18 @@ def result_from(
     alpha = 0.0
     if pd.notna(plain := metrics["alpha"][AGENT]):  # its copies have the same cheap loans
         alpha = stats.regress(excess[AGENT].to_numpy(), excess[MARKET].to_numpy())[0]
-        edge = alpha * env.bars.bars_per_year
+        edge = alpha * bars_per_year
         metrics.loc[metrics.index.isin([AGENT, *rivals.Copies.names]), "alpha"] += edge - plain
-    doubts = caveats.of_market(env, own, weights, alpha) if judged else Caveats()
+    doubts = Caveats()
+    if judged:
+        doubts = caveats.of_market(env, own, weights, alpha) | caveats.of_data(env, own, positions)
     result = Result(
         equity=equity,
         trades=trades.reset_index(drop=True),
         unfilled=unfilled.reset_index(drop=True),
         weights=weights,
         metrics=metrics.loc[shown],
-        bars_per_year=env.bars.bars_per_year,
+        bars_per_year=bars_per_year,
         benchmarks=benchmarks,
         excess=excess,
         caveats=caveats.of_record(record, env.bars, own.rows.start) | doubts,

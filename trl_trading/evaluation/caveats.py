@@ -6,6 +6,7 @@ from scipy.stats import norm
 from torchrl.envs import EnvBase
 
 from trl_trading.data import Bars
+from trl_trading.data.quality import find_suspects
 from trl_trading.envs import TradingEnv
 from trl_trading.envs.broker import per_asset
 from trl_trading.envs.journal import Track
@@ -20,6 +21,8 @@ _CASH_LIKE = 0.03  # a yearly volatility below this
 _MATERIAL = 0.25  # the share of alpha from which a cause is worth a warning
 _BOUNCE_BARS = 1000  # a shorter period borrows earlier bars for its autocovariance
 _FALSE_ALARMS = 1e-4
+_NOTICEABLE = 0.005  # the share of equity that a suspect bar must move to be worth a warning
+_NAMED = 3
 
 
 def of_record(record: TrainingRecord, bars: Bars, first: int) -> Caveats:
@@ -62,9 +65,45 @@ def of_market(env: TradingEnv, track: Track, weights: pd.DataFrame, alpha: float
     return Caveats(tuple(found))
 
 
+def of_data(env: TradingEnv, track: Track, positions: np.ndarray) -> Caveats:
+    """The suspect bars of the period, and what they made for an account with these positions."""
+    bars, first, last = env.bars, track.rows.start, track.rows.stop - 1
+    close = env.market.close[track.rows].numpy(force=True)
+    rows, gains = set[int](), []
+    for each in find_suspects(bars):
+        steps = np.arange(max(each.row, first + 1), min(each.last, last) + 1) - first - 1
+        if not len(steps):
+            continue
+        rows |= {*(steps + first + 1)}
+        orders = track.orders[track.orders["asset"] == bars.assets[each.asset]]
+        orders, price = orders[orders["step"].isin(steps)], close[:, each.asset]
+        paid = orders["price"] * env.market.multiplier[each.asset]
+        traded = orders["quantity"] * (price[orders["step"].to_numpy(int) + 1] - paid)
+        made = np.bincount(orders["step"].to_numpy(int) - steps[0], traded, len(steps))
+        if each.kind != "print":
+            made = made + positions[steps, each.asset] * (price[steps + 1] - price[steps])
+        if (np.abs(made) > _NOTICEABLE * np.abs(track.equity[steps])).any():
+            gains.append((float(made.sum()), each.describe(bars)))
+    gains.sort(key=lambda gain: -abs(gain[0]))
+    profit = float(track.equity[-1] - track.equity[0])
+    found = [f"a suspect bar, {name}, which {_made(gain, profit)}" for gain, name in gains[:_NAMED]]
+    if rest := gains[_NAMED:]:
+        found.append(f"{len(rest):,} more, which {_made(sum(gain for gain, _ in rest), profit)}")
+    remedy = "Check the data, or set data.drop_suspects=true."
+    warnings = tuple(f"The account held or traded through {each}. {remedy}" for each in found)
+    return Caveats(warnings, suspect_bars=tuple(map(bars.label, sorted(rows))))
+
+
+def _made(gain: float, profit: float) -> str:
+    said = f"{'lost' if gain < 0 else 'made'} {abs(gain):,.0f}"
+    if gain * profit <= 0:
+        return f"{said}, against {profit:+z,.0f} in all"
+    return f"{said}, or {gain / profit:.0%} of the {'profit' if profit > 0 else 'loss'}"
+
+
 def _interest(env: TradingEnv, rows: slice, weights: np.ndarray, alpha: float) -> list[str]:
     """Whether much of alpha came from assets that hardly move and steadily beat the cash rate."""
-    market, per_year = env.market, env.bars.bars_per_year
+    market, per_year = env.market, env.bars.bars_per_year_in(rows)
     steps = market.tensor(np.arange(rows.start, rows.stop))
     interest = market.cash_return(steps[:-1], steps[1:]).numpy(force=True)
     excess = _returns(env, rows) - interest[:, None]

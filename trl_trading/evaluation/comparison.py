@@ -40,6 +40,7 @@ def compare(
     test: Callable[[str], tuple[pd.DataFrame, Caveats]],
     bars_per_year: float,
     failed: int = 0,
+    test_bars_per_year: float | None = None,
 ) -> Comparison:
     """Pick the config with the best mean validation Sharpe ratio, and judge its mean test return.
 
@@ -48,10 +49,13 @@ def compare(
         valid: each run's `Result.excess` in the validation period.
         test: gives that of the test period, and its caveats. It is asked only for the pick's runs.
         failed: runs that left no result, but count as trials.
+        test_bars_per_year: if it is not the validation period's `bars_per_year`.
     """
 
-    def sharpe(excess: pd.DataFrame) -> float:
-        return stats.sharpe(excess[AGENT].to_numpy(), bars_per_year) or 0.0
+    tested = test_bars_per_year or bars_per_year
+
+    def sharpe(excess: pd.DataFrame, per_year: float = bars_per_year) -> float:
+        return stats.sharpe(excess[AGENT].to_numpy(), per_year) or 0.0
 
     rows = [(run, config, sharpe(valid[run])) for config, runs in configs.items() for run in runs]
     runs = pd.DataFrame(rows, columns=["run", "config", "sharpe"])
@@ -66,7 +70,7 @@ def compare(
     mean = pd.concat(excess for excess, _ in picked.values()).groupby(level=0).mean()
     caveats = reduce(or_, (each for _, each in picked.values()))
     seeds = {
-        run: {"sharpe": sharpe(excess), "edge": _edges(excess).mean() * bars_per_year}
+        run: {"sharpe": sharpe(excess, tested), "edge": _edges(excess).mean() * tested}
         for run, (excess, _) in picked.items()
     }
     return Comparison(
@@ -77,7 +81,7 @@ def compare(
         deflated_sharpe=selection.probabilistic_sharpe(best, luck / bars_per_year**0.5),
         spa_p_value=selection.superior_ability(np.stack([*map(_edges, valid.values())], 1)),
         overfitting=selection.overfitting(np.stack([each[AGENT] for each in valid.values()], 1)),
-        verdict=verdict_on(mean, bars_per_year, caveats),
+        verdict=verdict_on(mean, tested, caveats),
     )
 
 

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -117,8 +117,21 @@ def verdict_on(excess: pd.DataFrame, bars_per_year: float, caveats: Caveats) -> 
     """The verdict on a table from `excess_returns`."""
     from trl_trading.stats.judging import judge  # slow to import
 
-    own, market, *benchmarks = excess.to_numpy().T
-    return caveats.on(judge(own, market, bars_per_year, benchmarks, AT_LISTINGS in excess))
+    def test(returns: np.ndarray) -> Verdict:
+        own, market, *benchmarks = returns.T
+        return judge(own, market, bars_per_year, benchmarks, AT_LISTINGS in excess)
+
+    found = test(excess.to_numpy())
+    if found.verdict == "edge" and caveats.suspect_bars:
+        rows = excess.index.searchsorted(pd.to_datetime(caveats.suspect_bars, format="ISO8601"))
+        clean = test(np.delete(excess.to_numpy(), rows[rows < len(excess)], 0))
+        if clean.verdict != "edge":
+            said = (
+                "No evidence of an edge: what looks like one rests on suspect bars. Without them,"
+            )
+            rest = clean.sentence.partition(":")[2]
+            found = replace(clean, verdict="no_evidence", sentence=f"{said}{rest}")
+    return caveats.on(found)
 
 
 def verdict(result: Result) -> Verdict:

@@ -38,7 +38,8 @@ class Validation:
         pieces = min(max(decisions // _DECISIONS_PER_PIECE, 1), _MOST_PIECES)
         self._training, self._utility = env, utility
         self._base = base.replace(period=period, episodes=Pieces(pieces), num_envs=pieces)
-        self._steps_per_year = base.bars.bars_per_year / base.decide_every
+        rows = slice(period.start, period.stop)
+        self._steps_per_year = base.bars.bars_per_year_in(rows) / base.decide_every
 
     def __call__(self, policy: Agent) -> dict[str, float]:
         rewards, returns, excess = [], [], []

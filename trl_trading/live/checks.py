@@ -8,7 +8,7 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from trl_trading import keys
-from trl_trading.data import Bars, clock
+from trl_trading.data import Bars, calendars, clock
 from trl_trading.envs.wrapping import pipeline, trading_env
 from trl_trading.errors import UserError
 from trl_trading.transforms import Columns, MarketFeature, Normalize
@@ -62,6 +62,12 @@ def warn_if_untimely(bars: Bars, now: pd.Timestamp, timezone: str | None) -> Non
 def _closed_in_utc(bars: Bars, timezone: str | None) -> pd.Timestamp:
     """A day ends at midnight in a market that never closes, and at 16:00 local time in others."""
     closed, recent = bars.closed_at[-1], bars.times[-_RECENT_BARS:]
+    if names := set(bars.calendars.values()) - {None}:
+        if clock.are_dates(recent):
+            tables = (calendars.sessions(str(name), bars) for name in names)
+            return max(table["close"][: recent[-1]].iloc[-1] for table in tables)
+        closed = max(calendars.closing_times(bars, name)[0][-1] for name in names)
+        return clock.in_utc(pd.DatetimeIndex([closed]), bars.zone or "UTC")[0]
     if not clock.are_dates(recent) or (bars.bar_size == clock.DAY and 5 in recent.day_of_week):
         return closed
     day = pd.offsets.BDay().rollback(closed - clock.DAY)

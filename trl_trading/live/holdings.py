@@ -1,20 +1,18 @@
 """Reading what a user holds."""
 
-import json
-import re
 from pathlib import Path
 
 import pandas as pd
-from python_calamine import CalamineError
 
 from trl_trading.data import Bars, names
-from trl_trading.data.files import SHEETS
-from trl_trading.data.numbers import decimal_mark, parse_numbers
+from trl_trading.data.files import find_files
+from trl_trading.data.numbers import parse_numbers
+from trl_trading.data.reading import Reading
+from trl_trading.data.tables import read_tables
 from trl_trading.errors import UserError
 from trl_trading.live.desk import real_units
 from trl_trading.options import suggest
 
-_QUANTITY = ("quantity", "qty", "shares", "units", "position")
 _FORM = "It should have the columns asset and quantity, and a row named cash."
 
 
@@ -50,40 +48,20 @@ def _quantities(path: Path) -> pd.Series:
     """By asset. Several rows for one are added up."""
     if not path.is_file():
         raise UserError(f"There is no holdings file at {path}. Check the path.")
-    try:
-        rows, separator = _rows(path)
-    except (ValueError, CalamineError) as error:
-        reason = " ".join(str(error).split())
-        raise UserError(f"Cannot read {path} ({reason}). Save it as CSV in UTF-8.") from error
-    rows = rows.fillna("").map(str.strip)
-    is_header = rows.map(names.plain).isin(_QUANTITY).any(axis="columns")
-    if not is_header.any():
+    tables = read_tables(find_files(path)[0], Reading(), names.QUANTITY)
+    labels = {names.plain(label): label for table in tables[:1] for label in table.frame}
+    if not (quantities := [labels[name] for name in names.QUANTITY if name in labels]):
         raise UserError(f"{path} has no column of quantities. {_FORM}")
-    header, rows = rows[is_header].iloc[0], rows[is_header.cummax() & ~is_header]
-    labels = header.sort_values(key=lambda texts: texts.map(names.plain) == "name", kind="stable")
-    assets = [c for c, label in labels.items() if names.role(label) == "asset"]
-    if not assets:
+    if not (assets := [label for label in labels.values() if names.role(label) == "asset"]):
         raise UserError(f"{path} has no column of assets. {_FORM}")
-    quantity = next(c for name in _QUANTITY for c, v in header.items() if names.plain(v) == name)
-    rows = rows[(rows[[assets[0], quantity]] != "").any(axis="columns")]
-    cells = rows[quantity]
-    numbers, _ = parse_numbers(cells, decimal_mark(cells.tolist(), separator, str(path)))
-    is_money = cells.str.contains(names.CURRENCY) & (rows[assets[0]].str.lower() != "cash")
-    spills = (rows.loc[:, header == ""] != "").any(axis="columns") & (header.iloc[0] != "")
-    bad = numbers.isna() | (rows[assets[0]] == "") | cells.str.contains("%") | is_money | spills
-    if bad.any():
-        line = separator.join(rows[bad].iloc[0]).rstrip(separator)
+    table, columns = tables[0], [min(assets, key=names.ranked), quantities[0]]
+    rows = table.frame[columns].astype("str").fillna("").map(str.strip)
+    # Files that were pasted together repeat the header.
+    rows = rows[(rows != "").any(axis="columns") & (rows[columns[1]] != columns[1])]
+    asset, cells = (rows[label].astype("str") for label in columns)
+    numbers, _ = parse_numbers(cells, table.decimal)
+    is_money = cells.str.contains(names.CURRENCY) & (asset.str.lower() != "cash")
+    if (bad := numbers.isna() | (asset == "") | cells.str.contains("%") | is_money).any():
+        line = ",".join(rows[bad].iloc[0]).rstrip(",")
         raise UserError(f"In {path}, {line!r} is not an asset and its units. Correct that row.")
-    return numbers.groupby(rows[assets[0]].str.removeprefix("'")).sum()
-
-
-def _rows(path: Path) -> tuple[pd.DataFrame, str]:
-    if path.suffix.lower() in SHEETS:
-        return pd.read_excel(path, header=None, dtype=str, na_filter=False, engine="calamine"), ","
-    content = path.read_bytes()
-    encoding = json.detect_encoding(content)
-    header = re.search(f"(?i).*({'|'.join(_QUANTITY)}).*", content.decode(encoding))
-    separator = max(",;\t|", key=(header[0] if header else "").count)
-    options = {"header": None, "names": range(32), "dtype": str, "na_filter": False}
-    rows = pd.read_csv(path, sep=separator, encoding=encoding, **options)  # type: ignore[call-overload]
-    return rows.loc[:, (rows.fillna("") != "").any()], separator
+    return numbers.groupby(asset.str.removeprefix("'")).sum()

@@ -18,6 +18,7 @@ class Verdict:
         warnings: reasons to doubt the result, a sentence or two each.
         seen_until: the first time that was used neither to fit the policy nor to choose it.
         withheld: why no test was made, if the result cannot be trusted to be out of sample.
+        suspect_bars: the times of those in the period. An edge must also show without them.
     """
 
     verdict: Literal["edge", "no_evidence", "worse"]
@@ -31,6 +32,7 @@ class Verdict:
     warnings: tuple[str, ...] = ()
     seen_until: str | None = None
     withheld: str | None = None
+    suspect_bars: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return "\n".join([self.sentence, *(f"Warning: {each}" for each in self.warnings)])
@@ -43,6 +45,7 @@ class Caveats:
     warnings: tuple[str, ...] = ()
     seen_until: str | None = None
     withheld: str | None = None
+    suspect_bars: tuple[str, ...] = ()
 
     def __or__(self, other: "Caveats") -> "Caveats":
         ends = [each.seen_until for each in (self, other) if each.seen_until]
@@ -50,6 +53,7 @@ class Caveats:
             tuple(dict.fromkeys((*self.warnings, *other.warnings))),
             max(ends, key=pd.Timestamp, default=None),
             self.withheld or other.withheld,
+            tuple(sorted({*self.suspect_bars, *other.suspect_bars})),
         )
 
     def on(self, verdict: Verdict) -> Verdict:

@@ -1,5 +1,6 @@
 """Building the data, the env and the learner that a config describes."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from inspect import signature
 from typing import Any
@@ -13,7 +14,7 @@ from trl_trading.app.assembly.process import isolated
 from trl_trading.app.assembly.sources import data_use, is_gym, make_bars, make_periods
 from trl_trading.app.config import targets
 from trl_trading.app.config.compose import Config, Node
-from trl_trading.data import Bars, Period, Periods
+from trl_trading.data import Bars, Period, Periods, clock
 from trl_trading.envs.episodes import Episodes
 from trl_trading.envs.fitness import check_transforms
 from trl_trading.envs.lean import LeanEnv
@@ -26,7 +27,9 @@ from trl_trading.policies import Encoder, Specs
 from trl_trading.policies.networks import EncoderFactory
 from trl_trading.transforms import Columns, Feedback, Standardize
 
-_RULES: tuple[Any, ...] = (envs.FlattenAt, envs.MaxDrawdown, envs.ProfitTarget, envs.MaxTurbulence)
+log = logging.getLogger(__name__)
+_CLOCK_RULES = (envs.FlattenAt, envs.Session)
+_RULES: tuple[Any, ...] = (*_CLOCK_RULES, envs.MaxDrawdown, envs.ProfitTarget, envs.MaxTurbulence)
 ACCOUNT_PARTS = (envs.Broker, envs.RandomEpisodes, *_RULES)
 
 
@@ -115,12 +118,14 @@ def market_env(
         if unknown := [name for name in targets.options(node) if name not in names]:
             raise OptionError(unknown[0], f" is not an option. {suggest(unknown[0], names)}")
         own = {name: node.pop(name) for name in ("num_envs", "decide_every") if name in node}
+        _check_clock(node, bars)
+        zone = {"timezone": node.pop("timezone", None)}
         broker = envs.Broker(**targets.take(node, envs.Broker))
-        random_episodes = envs.RandomEpisodes(**targets.take(node, envs.RandomEpisodes))
+        random_episodes = envs.RandomEpisodes(**targets.take(node, envs.RandomEpisodes), **zone)
         rules: list[Rule] = []
         for rule in _RULES:
             if given := {k: v for k, v in targets.take(node, rule).items() if v is not None}:
-                rules.append(rule(**given))
+                rules.append(rule(**given | (zone if rule in _CLOCK_RULES else {})))
         base = envs.TradingEnv(
             bars,
             period,
@@ -137,6 +142,28 @@ def market_env(
         # Build the tables and plan the episodes now, so that bad input is refused at once.
         _ = env.observation_spec, env.state_spec, base.plan
     return env
+
+
+def _check_clock(env: Node, bars: Bars) -> None:
+    """Name the clock that the keys with a time of day go by, where it may not be the one meant."""
+    timed = [key for key in ("flatten_at", "session", "start_at", "start_days") if env.get(key)]
+    if (zone := env.get("timezone")) is None:
+        if bars.zone == "UTC" and bars.seed is None and timed and timed[0] != "start_days":
+            log.warning(
+                f"env.{timed[0]}={env[timed[0]]} goes by UTC, the data's clock, which has no "
+                "summer time. For a market's own, set env.timezone, such as America/New_York."
+            )
+    elif not timed or bars.bar_size >= clock.DAY:
+        raise OptionError(
+            "timezone",
+            " is the clock of env.flatten_at, env.session, env.start_at and env.start_days, on "
+            "bars shorter than a day. Set one of those, or drop it.",
+        )
+    elif bars.zone is None:
+        log.warning(
+            f"The data's times have no zone, so they are taken to be in env.timezone={zone} "
+            "already. If they are not, set data.timezone."
+        )
 
 
 def own_classes(config: Config, passed: Sequence[Transform] = ()) -> list[type]:

@@ -57,8 +57,9 @@ def _compare(roots: list[Path], terms: list[str], folder: Path) -> None:
             trials[name] = trials[name].retested(terms, folder / "test" / name)
         return trials[name].excess(trials[name].test), trials[name].caveats()
 
-    bars_per_year = next(iter(trials.values())).bars_per_year
-    found = compare(_configs(trials), valid, test, bars_per_year, len(failed))
+    one = next(iter(trials.values()))
+    per_year, tested = one.bars_per_year(one.valid[0]), one.bars_per_year(one.test)
+    found = compare(_configs(trials), valid, test, per_year, len(failed), tested)
     changed = f" with {' '.join(terms)}" if terms else ""
     picked = {name: trials[name] for name in found.seeds.index}
     title = f"The runs in {', '.join(root.name for root in roots)}{changed}"
@@ -137,7 +138,8 @@ def _seeds(picked: dict[str, Trial]) -> pd.DataFrame:
     if len(table) > 1:
         table.loc["mean of the seeds"] = table.mean()
     first = next(iter(picked.values()))
-    others, years = first.metrics, (len(first.equity(first.test)) - 1) / first.bars_per_year
+    others = first.metrics
+    years = (len(first.equity(first.test)) - 1) / first.bars_per_year(first.test)
     rows = {name: row for name, row in others.items() if name not in (AGENT, "bars_per_year")}
     table = pd.concat([table, pd.DataFrame(rows, dtype=float).T])
     columns = summary.fitting(summary.MAIN | {"alpha": summary.MORE["alpha"]}, years)

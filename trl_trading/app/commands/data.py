@@ -7,7 +7,7 @@ from trl_trading.app import console
 from trl_trading.app.assembly import sources
 from trl_trading.app.config import targets
 from trl_trading.app.config.compose import Config
-from trl_trading.data import Files, clock, load, oddities
+from trl_trading.data import Files, clock, load, oddities, quality
 from trl_trading.errors import UserError
 
 _NAMED_ASSETS = 40
@@ -25,6 +25,8 @@ def command(config: Config) -> None:
             bars, columns = source.load(), []
     more = len(bars.assets) - _NAMED_ASSETS
     found = [str(o) for o in (*oddities.coverage(bars), *oddities.suspicions(bars)) if o.cases]
+    if suspects := [each.describe(bars) for each in quality.find_suspects(bars)]:
+        found.append(str(oddities.Oddity("Suspect bars", suspects)))
     lines = [
         *(f"Columns: {line}." for line in columns),
         f"Fields: {', '.join(bars.fields)}.",

@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -26,6 +26,13 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 _EXTRAS = {"joblib": "joblib", "ray": "ray", "submitit": "slurm", "optuna": "optuna"}
 
 Node = dict[str, Any]
+_NEWER_DATA_KEYS: Node = {
+    "fields": {},
+    "values": "prices",
+    "calendar": None,
+    "drop_suspects": False,
+}
+_NEWER_ENV_KEYS: Node = {"session": None, "timezone": None}
 
 OmegaConf.register_new_resolver(
     "trl.pairs", lambda *items: dict(zip(items[::2], items[1::2], strict=True)), replace=True
@@ -64,6 +71,15 @@ class Config:
                 f"This config sets {' and '.join(walking)}, so it is for `walkforward`. Use that."
             )
         return cls(**node)
+
+    def upgraded(self) -> "Config":
+        """A stored config, with each newer key at the value that changes nothing."""
+        data, env = self.data, self.env
+        if data.get("_target_") == "trl_trading.data.Files":
+            data = data | {k: v for k, v in _NEWER_DATA_KEYS.items() if k not in data}
+        if "flatten_at" in env:
+            env = env | {k: v for k, v in _NEWER_ENV_KEYS.items() if k not in env}
+        return replace(self, data=data, env=env)
 
     def to_yaml(self) -> str:
         return OmegaConf.to_yaml(literal(vars(self)))

@@ -65,9 +65,9 @@ def protect(override: str, sweeping: bool = False) -> str:
             and not Path(value).expanduser().exists()
         )
         return f"{prefix}={','.join(map(_quoted, _items(value) if several else [value]))}"
-    if key.startswith("data.columns."):
+    if key.startswith(("data.columns.", "data.fields.")):
         return f"++{key}={_quoted(value)}"
-    if key == "data.columns" and re.fullmatch(r"\{.*\}", value):
+    if key in ("data.columns", "data.fields", "data.calendar") and re.fullmatch(r"\{.*\}", value):
         pairs = [item.partition(":") for item in _items(value[1:-1])]
         return f"++{key}={{{','.join(f'{k.strip()}:{_quoted(v.strip())}' for k, _, v in pairs)}}}"
     if key in _LISTS:

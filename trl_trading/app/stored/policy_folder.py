@@ -65,7 +65,7 @@ class SavedPolicy:
             raise UserError(f"There is no trained policy at {path}. {remedy}.")
         saved = storage.read_json(file := folder / "policy.json", FORMAT)
         with storage.reading(file):
-            config, specs = Config(**saved["config"]), Specs.from_json(saved["specs"])
+            config, specs = Config(**saved["config"]).upgraded(), Specs.from_json(saved["specs"])
             if market := dict(saved["market"]):
                 market |= {key: market[key] for key in ("assets", "bar_seconds", "test_start")}
             later = {key: saved[key] for key in ("members", "code", "warnings") if key in saved}

@@ -143,7 +143,9 @@ def matched(bars: Bars, saved: SavedPolicy) -> Bars:
 
 def limited(bars: Bars, known: Sequence[str], whose: str) -> Bars:
     if len(known) == len(bars.assets) == 1:  # a file's one asset is named after the file
-        return bars.replace(assets=known)
+        return bars.replace(
+            assets=known, calendars=dict(zip(known, bars.calendars.values(), strict=False))
+        )
     if lacking := [asset for asset in known if asset not in bars.assets]:
         log.warning(f"The data lacks {', '.join(lacking)}, which cannot be traded.")
     if extra := [asset for asset in bars.assets if asset not in known]:

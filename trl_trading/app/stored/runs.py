@@ -70,7 +70,7 @@ def saved_config(path: str | os.PathLike[str]) -> Config:
         try:
             if not (node := OmegaConf.load(folder / "config.yaml")):
                 raise ValueError("it is empty")
-            config = Config.of(node)  # type: ignore[arg-type]
+            config = Config.of(node).upgraded()  # type: ignore[arg-type]
         except Exception as error:
             raise DamagedFile(folder / "config.yaml", str(error).rstrip(".")) from error
     else:
@@ -98,7 +98,12 @@ def portable(config: Config) -> Config:
     loss = absolute(config.loss, "demonstrations")
     if terms := loss.get("terms"):
         loss = loss | {"terms": {k: t and absolute(t, "teacher") for k, t in terms.items()}}
-    return replace(config, data=reduce(absolute, _DATA_FILES, config.data), loss=loss)
+    data = reduce(absolute, _DATA_FILES, config.data)
+    if files := data.get("fields"):
+        data = data | {
+            "fields": {k: str(Path(v).expanduser().absolute()) for k, v in files.items()}
+        }
+    return replace(config, data=data, loss=loss)
 
 
 def versions() -> dict[str, str]:

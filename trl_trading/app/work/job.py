@@ -117,7 +117,9 @@ class Job:
             bars.to_stored_frame().to_parquet(file)
         use = {name: data[name] for name in vars(sources.data_use(self.config)) if name in data}
         source = {"_target_": "trl_trading.data.Files", "path": str(path), "adjust": False}
-        self.config = runs.portable(replace(self.config, data=use | source | {"stamp": bars.stamp}))
+        calendars = {asset: name for asset, name in bars.calendars.items() if name}
+        source |= {"stamp": bars.stamp, "calendar": calendars or None}
+        self.config = runs.portable(replace(self.config, data=use | source).upgraded())
 
     def restore(self) -> None:
         """Go back to the newest checkpoint, if the run got that far."""

@@ -4,7 +4,7 @@ import io
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, reduce
 from itertools import chain
 from pathlib import Path
@@ -65,10 +65,10 @@ class Trial:
     def bar(self) -> pd.Timedelta:
         return pd.Timedelta(seconds=SavedPolicy.open(self.folder).market["bar_seconds"])
 
-    @property
-    def bars_per_year(self) -> float:
+    def bars_per_year(self, result: Path) -> float:
         """Of the rows that `equity` gives."""
-        return self.metrics["bars_per_year"] / (1 if self.at is None else self._decide_every)
+        stored = storage.read_json(result / "metrics.json", None, ["bars_per_year"])
+        return stored["bars_per_year"] / (1 if self.at is None else self._decide_every)
 
     def decisions(self) -> pd.DatetimeIndex:
         """The closing times at which it decided, in validation and in the test."""
@@ -123,13 +123,13 @@ class Trial:
         for result in self.valid:
             with storage.reading(result.parent / "curve.csv"):
                 pd.read_csv(result.parent / "curve.csv")[["frames", "valid_score"]]
-        _ = self.metrics, self.verdict, self.bar
+        _ = self.metrics, self.verdict, self.bar, self.bars_per_year(self.valid[0])
 
     def caveats(self) -> Caveats:
         """Those of its test. A result that was stored without any is audited now."""
         stored = self._verdict
         if "warnings" in stored:
-            return Caveats(tuple(stored["warnings"]), stored["seen_until"], stored["withheld"])
+            return Caveats(**{each.name: stored[each.name] for each in fields(Caveats)})
         config = runs.saved_config(self.folder)
         try:
             if not (config.data.get("features") or parts.own_classes(config)):

@@ -1,0 +1,187 @@
+"""Suspect bars: price moves that are more likely a vendor's error than the market's.
+
+`docs/data.md` states the rules. They use hindsight, so no policy ever sees their outcome.
+"""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from trl_trading.data import clock
+from trl_trading.data.bars import ADJUSTMENT, PRICES, Bars
+
+_NEIGHBOURS = 20  # bars on each side of a move, which say what is usual
+_SPIKE, _JUMP = 25, 10  # times the usual move
+_SMALLEST = 0.02
+_SPLIT, _DOUBLING, _ABSURD = np.log([1.4, 1.9, 5])
+_SMALL_SPLITS = np.log([5 / 4, 4 / 3, 3 / 2])
+_SURGE = 3  # real news brings this many times the usual turnover, or the usual moves after it
+_MOST_PER_ASSET = 500  # moves that are looked at, from the largest down
+
+
+class Suspect(NamedTuple):
+    """
+    Attributes:
+        kind: a "spike" of the close that comes back, a "jump" that stays, or a "print": an open,
+            high or low that is far from the closes around it.
+        row: the bar on which it shows.
+        last: the bar on which a spike comes back; else `row`.
+        ratio: the suspect price over the one before it.
+    """
+
+    kind: Literal["spike", "jump", "print"]
+    asset: int
+    row: int
+    last: int
+    ratio: float
+
+    def describe(self, bars: Bars) -> str:
+        return f"{bars.assets[self.asset]} ({self.ratio - 1:+,.0%} at {bars.label(self.row)})"
+
+
+def find_suspects(bars: Bars) -> list[Suspect]:
+    """From the largest down. A synthetic market has none."""
+    if bars.seed is not None or len(bars) < 2:
+        return []
+    found = [each for asset in range(len(bars.assets)) for each in _Asset(bars, asset).suspects()]
+    return sorted(found, key=lambda each: -abs(np.log(each.ratio)))
+
+
+def without_suspects(bars: Bars, suspects: list[Suspect]) -> Bars:
+    """With gaps in their place. A jump that stays would outlast its gap, so it is adjusted for."""
+    fields = {name: bars.array(name).copy() for name in (*PRICES, "volume") if name in bars}
+    for kind, asset, row, last, _ in suspects:
+        names = PRICES[:3] if kind == "print" else fields
+        for name in fields.keys() & names:
+            fields[name][row : max(last, row + 1), asset] = np.nan
+    bars = bars.with_fields(fields)
+    return adjusted(bars, [each for each in suspects if each.kind == "jump"])
+
+
+def adjusted(bars: Bars, jumps: list[Suspect]) -> Bars:
+    """With the prices before each jump on the scale of those after it."""
+    if not jumps:
+        return bars
+    scale = np.ones(bars.priced.shape)
+    for each in jumps:
+        scale[: each.row, each.asset] *= each.ratio
+    powers = dict.fromkeys((*PRICES, ADJUSTMENT), 1) | {"volume": -1}
+    fields = {name: bars.array(name) * scale**p for name, p in powers.items() if name in bars}
+    return bars.with_fields({ADJUSTMENT: np.where(bars.priced, scale, np.nan)} | fields)
+
+
+class _Asset:
+    """One asset's priced bars, in logarithms. `moves[i]` leads from bar `i - 1` to bar `i`."""
+
+    def __init__(self, bars: Bars, asset: int) -> None:
+        self.bars, self.asset, self.rows = bars, asset, np.flatnonzero(bars.priced[:, asset])
+        self.close = np.log(self._field("close"))
+        self.moves = np.diff(self.close, prepend=self.close[:1])
+        # Stands in where prices hardly move: 1% a day.
+        self.typical = 0.01 * (bars.bar_size / clock.DAY) ** 0.5
+
+    def suspects(self) -> list[Suspect]:
+        if len(self.rows) < 2:
+            return []
+        sizes = np.abs(self.moves)
+        least = np.clip(_JUMP * self._median(sizes), _SMALLEST, 0.2)
+        found, explained = [], set[int]()
+        for at in _largest(sizes, least):
+            if at not in explained and (each := self._spike(at) or self._jump(at)):
+                found.append(each)
+                explained |= set(range(at, int(self.rows.searchsorted(each.last)) + 1))
+        return found + self._prints(least, explained)
+
+    def _spike(self, at: int) -> Suspect | None:
+        size = abs(self.moves[at])
+        ahead = self.close[at + 1 : at + 1 + (_NEIGHBOURS if size > _DOUBLING else 3)]
+        # It leaves in one bar and returns in one, which no real crash and recovery does.
+        returns = np.abs(np.diff(ahead, prepend=self.close[at]) + self.moves[at]) < 0.2 * size
+        if not returns.any() or not (size > _ABSURD or size > _SPIKE * self._usual(at)):
+            return None
+        if size < _DOUBLING and (self._has_surged(at) or self._is_market_wide(at)):
+            return None
+        return self._suspect("spike", at, at + 1 + int(returns.argmax()), self.moves[at])
+
+    def _jump(self, at: int) -> Suspect | None:
+        opening = self._field("open", at)
+        gap = np.log(opening) - self.close[at - 1] if opening > 0 else self.moves[at]
+        if abs(self.moves[at]) > _ABSURD:
+            is_gap = abs(gap - self.moves[at]) < _SPLIT
+            return self._suspect("jump", at, at, gap if is_gap else self.moves[at])
+        size, surged = abs(gap), self._has_surged(at)
+        missed = self.rows[at] - self.rows[at - 1]
+        if size < _JUMP * self._usual(at) * missed**0.5 or surged or self._is_market_wide(at):
+            return None
+        is_round = np.abs(size - _SMALL_SPLITS) < (0.015, 0.015, 0.03)
+        if surged is None:  # with no volume to go by
+            after = np.abs(self.moves[at + 1 : at + 6])
+            is_turmoil = len(after) > 2 and after.mean() > _SURGE * self._usual(at, ahead=0)
+            likely = not is_turmoil and (size > _DOUBLING or is_round[-1])
+        else:
+            likely = size > _SPLIT or is_round.any()
+        return self._suspect("jump", at, at, gap) if likely else None
+
+    def _prints(self, least: float, explained: set[int]) -> list[Suspect]:
+        """How far each lies beyond both its own close and the one before."""
+        before = self.close - self.moves
+        top, bottom = np.maximum(before, self.close), np.minimum(before, self.close)
+        found = {}
+        for name in (name for name in ("low", "high", "open") if name in self.bars):
+            price = np.log(self._field(name))
+            beyond = np.nan_to_num(price - price.clip(bottom, top))
+            # Real highs and lows reach far in a flash crash.
+            for at in _largest(np.abs(beyond), least if name == "open" else _DOUBLING):
+                size = abs(beyond[at])
+                is_real = size < _DOUBLING and (
+                    self._has_surged(at) or self._is_market_wide(at, name)
+                )
+                is_far = size > min(_SPIKE * self._usual(at), _ABSURD)
+                if is_far and not is_real and at not in explained:
+                    found[at] = self._suspect("print", at, at, price[at] - before[at])
+        return list(found.values())
+
+    def _usual(self, at: int, ahead: int = _NEIGHBOURS) -> float:
+        """The median move on the wilder side, so that a turbulent time raises no alarm."""
+        sides = (self.moves[max(at - _NEIGHBOURS, 0) : at], self.moves[at + 1 : at + 1 + ahead])
+        known = [np.abs(side) for side in sides if np.count_nonzero(side) >= 5]
+        return max(map(self._median, known), default=self.typical)
+
+    def _median(self, sizes: np.ndarray) -> float:
+        return float(np.median(sizes[sizes > 0])) if np.count_nonzero(sizes) >= 5 else self.typical
+
+    def _has_surged(self, at: int) -> bool | None:
+        """Whether both the units and the value traded soared. A split changes only the units."""
+        span = slice(max(at - _NEIGHBOURS, 0), at + 1)
+        units = self._field("volume", span)
+        if not (units[-1] > 0 and (traded := units[:-1] > 0).any()):
+            return None
+        both = (units, units * np.exp(self.close[span]))
+        return all(each[-1] > _SURGE * np.median(each[:-1][traded]) for each in both)
+
+    def _is_market_wide(self, at: int, name: str = "close") -> bool:
+        """Whether the median of the other assets moved the same way, a quarter as far or more."""
+        after, before = (
+            self.bars.array(name)[self.rows[at]],
+            self.bars.array("close")[self.rows[at - 1]],
+        )
+        moves = pd.Series(np.log(after / before))
+        return bool(at and moves.drop(self.asset).dropna().median() / moves[self.asset] > 0.25)
+
+    def _field(self, name: str, at: int | slice = slice(None)) -> np.ndarray:
+        if name not in self.bars:
+            return np.full(np.shape(self.rows[at]), np.nan)
+        return self.bars.array(name)[self.rows[at], self.asset]
+
+    def _suspect(
+        self, kind: Literal["spike", "jump", "print"], at: int, last: int, move: float
+    ) -> Suspect:
+        rows = int(self.rows[at]), int(self.rows[last])
+        return Suspect(kind, self.asset, *rows, float(np.exp(move)))
+
+
+def _largest(sizes: np.ndarray, least: float) -> list[int]:
+    """The places of the largest sizes above `least`, in order of time."""
+    places = np.flatnonzero(sizes > least)
+    return np.sort(places[np.argsort(-sizes[places])[:_MOST_PER_ASSET]]).tolist()

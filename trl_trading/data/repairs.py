@@ -1,0 +1,82 @@
+"""Correcting what a file itself settles. Each function adds to `notes` what it has changed."""
+
+import numpy as np
+import pandas as pd
+
+from trl_trading.data import clock, names
+from trl_trading.data.bars import ADJUSTMENT, PRICES
+from trl_trading.data.oddities import Oddity
+
+_SPLIT_COLUMNS = ("stocksplits", "splits", "split", "splitratio", "splitfactor", "splitcoefficient")
+
+
+def zero_prices(rows: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
+    """Vendors write 0 for an open, high or low that they do not have."""
+    counts = {name: int((rows[name] == 0).sum()) for name in PRICES[:3] if name in rows}
+    if not (zeros := {name: count for name, count in counts.items() if count}):
+        return rows
+    counted = " and ".join(f"{count:,} of the {name}s" for name, count in zeros.items())
+    notes.append(f"Zero is taken for missing in {counted}.")
+    return rows.assign(**{name: rows[name].mask(rows[name] == 0) for name in zeros})
+
+
+def ticker_case(rows: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
+    """Names that differ only in case are one asset, unless they have prices at the same time."""
+    found = pd.Series(np.asarray(rows["asset"].unique(), dtype=object))
+    renamed, folded = dict[str, str](), found.str.casefold()
+    for _, group in found[folded.duplicated(keep=False)].groupby(folded):
+        own = rows.loc[rows["asset"].isin(group), ["time", "asset"]].drop_duplicates()
+        if own["time"].is_unique:
+            newest = own["asset"].iloc[own["time"].argmax()]
+            renamed |= {name: newest for name in group if name != newest}
+    if not renamed:
+        return rows
+    notes.append(str(Oddity("Taken for one asset", [f"{a} and {b}" for a, b in renamed.items()])))
+    return rows.assign(asset=rows["asset"].astype("str").replace(renamed))
+
+
+def live_row(rows: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
+    """Yahoo ends a history with the latest quote in a row of its own, within the last bar."""
+    times = pd.DatetimeIndex(rows["time"].unique()).sort_values()
+    if len(times) < 5 or clock.ends_periods(times[:-1]):
+        return rows
+    steps, (bar, quote) = np.diff(times.to_numpy()), times[-2:]
+    is_monthly = clock.whole_months(pd.Timedelta(steps[:-1].min())) and bar.month == quote.month
+    if not (is_monthly or steps[-1] < 0.8 * steps[:-1].min()):
+        return rows
+    notes.append(f"The row at {clock.label(quote)} is merged into the bar at {clock.label(bar)}.")
+    is_last = rows["time"] >= bar
+    groups = rows[is_last].sort_values("time").groupby("asset", observed=True)
+    merges = {"open": "first", "high": "max", "low": "min"}
+    merged = groups.agg({name: merges.get(name, "last") for name in rows.columns.drop("asset")})
+    if "volume" in rows:
+        merged["volume"] = groups["volume"].sum(min_count=1)
+    return pd.concat([rows[~is_last], merged.assign(time=bar).reset_index()])
+
+
+def splits(rows: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
+    """Adjust for each split that a column gives, if the prices still show it."""
+    column = next((name for name in rows if names.plain(name) in _SPLIT_COLUMNS), None)
+    if column is None or not (is_split := (rows[column] > 0) & (rows[column] != 1)).any():
+        return rows
+    scale, cases = np.ones(len(rows)), []
+    for time, asset, ratio in rows.loc[is_split, ["time", "asset", column]].itertuples(index=False):
+        own = np.flatnonzero(rows["asset"] == asset)
+        own = own[np.argsort(rows["time"].to_numpy()[own], kind="stable")]
+        at = int(rows["time"].iloc[own].searchsorted(time))
+        moves = np.diff(np.log(rows["close"].to_numpy()[own] * scale[own]), prepend=np.nan)
+        # The prices may show it a bar apart, and vendors give the ratio either way up.
+        near = np.arange(max(at - 1, 1), min(at + 2, len(own)))
+        size = abs(np.log(ratio))
+        misfit = np.abs(np.abs(moves[near]) - size)
+        if size > 0.15 and len(near) and misfit.min() < 0.3 * size:
+            shown = near[misfit.argmin()]
+            scale[own[:shown]] *= np.exp(np.sign(moves[shown]) * size)
+            cases.append(f"{asset} ({ratio:g} at {clock.label(time)})")
+    if not cases:
+        return rows
+    notes.append(str(Oddity(f"Adjusted for splits that only the column {column!r} gives", cases)))
+    scaled = {name: rows[name] * scale for name in PRICES if name in rows}
+    if "volume" in rows:
+        scaled["volume"] = rows["volume"] / scale
+    return rows.assign(**scaled, **{ADJUSTMENT: rows.get(ADJUSTMENT, 1.0) * scale})
