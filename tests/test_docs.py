@@ -43,11 +43,15 @@ SMALLER = {
 class Vendor:
     """Weekly bars, whatever is asked for, of no more than three assets."""
 
-    adjusts = True
+    usual_bars = None
+    bar = longest_step = pd.Timedelta(days=7)
 
     def __init__(self, *name_and_bar):
         self.fields = [*vendors.FIELDS, *["adj_close"] * (len(name_and_bar) == 1)]
         self.adjusts, self.asked = "adj_close" in self.fields, 0
+
+    def pages(self, symbol, start, end):
+        yield vendors.Page(self.fetch(symbol, start, end), done=1.0)
 
     def fetch(self, symbol, start, end):
         self.asked += 1
