@@ -204,7 +204,8 @@ class _Download:
     def _note_holes(self, symbol: str, times: pd.DatetimeIndex) -> None:
         steps = times[1:] - times[:-1]
         if count := (steps > self._vendor.longest_step).sum():
-            before, after = times[steps.argmax()], times[steps.argmax() + 1]
+            longest = int(steps.argmax())
+            before, after = times[longest], times[longest + 1]
             where = f"between {_label(before)} and {_label(after)}"
             detail = f" ({where})" if count == 1 else f" ({count:,}, the longest {where})"
             self._notes["holes"][symbol] = self._notes["holes"].get(symbol, "") + detail
