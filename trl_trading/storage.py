@@ -28,7 +28,7 @@ def locked(folder: Path, wait: bool = False) -> Iterator[None]:
 
     A thread may take it again. A folder that was made for nothing is removed.
     """
-    is_new = not folder.exists()
+    made = [each for each in (folder, *folder.parents) if not each.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder.resolve() / _LOCK, is_singleton=True)
     try:
@@ -38,12 +38,13 @@ def locked(folder: Path, wait: bool = False) -> Iterator[None]:
     try:
         yield
     finally:
-        is_unused = is_new and folder.is_dir() and all(p.name == _LOCK for p in folder.iterdir())
+        is_unused = made and folder.is_dir() and all(p.name == _LOCK for p in folder.iterdir())
         lock.release()
         if is_unused:
             with suppress(OSError):
                 (folder / _LOCK).unlink(missing_ok=True)
-                folder.rmdir()
+                for each in made:
+                    each.rmdir()
 
 
 @contextmanager
