@@ -102,7 +102,8 @@ def untrained(transforms: Iterable[Transform]) -> tuple[Transform, ...]:
 
 def load_state(transform: nn.Module, state: Mapping[str, Any]) -> None:
     """`load_state_dict`, also for buffers that the transform makes only once it is on an env."""
-    own = transform.state_dict(keep_vars=True)
+    with warnings.catch_warnings(action="ignore"):  # VecNorm's, that it has no statistics yet
+        own = transform.state_dict(keep_vars=True)
     state = {key: v for key, v in state.items() if not is_lazy(v)}
     modules, buffers = dict(transform.named_modules()), dict(transform.named_buffers())
     for key, value in state.items():
