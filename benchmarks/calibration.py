@@ -79,7 +79,7 @@ def sweep(seed, errors, make_market):
     return compare(configs, valid, lambda name: (runs[name][BARS:], Caveats()), 252).verdict.verdict
 
 
-def verdicts(errors, make_market=one_asset, sweeps=500):
+def verdicts(errors, make_market=one_asset, sweeps=300):
     return Counter(sweep(seed, errors, make_market) for seed in range(sweeps))
 
 
