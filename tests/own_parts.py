@@ -1,6 +1,7 @@
 """Parts as users write them, most of them with state."""
 
-from collections import deque
+import threading
+from collections import defaultdict, deque
 from dataclasses import dataclass
 
 import torch
@@ -11,13 +12,14 @@ from torchrl.objectives import LossModule
 from trl_trading.envs import Weights
 from trl_trading.losses import OnPolicy, Pathwise
 from trl_trading.policies import MLP, Encoder
-from trl_trading.transforms import Observation, Overlay, Penalty
+from trl_trading.transforms import Observation, Overlay, Penalty, market_feature
 
 
 class _Mean(nn.Module):
     def __init__(self):
         super().__init__()
         self.register_buffer("value", torch.zeros(()))
+        self.lock = threading.Lock()  # which cannot be copied
 
 
 class RunningMean(Observation):
@@ -82,6 +84,16 @@ class EverySecond(Overlay):
     def adjust(self, orders, state):
         self.count += 1
         return orders._replace(quantity=orders.quantity * (self.count % 2))
+
+
+class EverySecondByKey(Overlay):
+    def __init__(self):
+        super().__init__()
+        self.counts = defaultdict(int)
+
+    def adjust(self, orders, state):
+        self.counts["all"] += 1
+        return orders._replace(quantity=orders.quantity * (self.counts["all"] % 2))
 
 
 class EverySecondByBuffer(Overlay):
@@ -156,3 +168,11 @@ class PolicyGradient(OnPolicy):
 
 class OwnPathwise(Pathwise):
     pass
+
+
+LAG = 0
+
+
+@market_feature
+def moves(bars):
+    return bars["close"].pct_change().shift(LAG)

@@ -3,7 +3,8 @@
 import errno
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 
@@ -20,6 +21,8 @@ _NO_MEMORY = re.compile(
 def memory() -> int:
     """The bytes of memory that this process could have: the machine's, or its own lower limit."""
     total = int(psutil.virtual_memory().total)
+    with suppress(OSError, ValueError):  # a container's limit, or the word "max"
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     if not hasattr(psutil, "RLIMIT_AS"):  # macOS and Windows have no such limits
         return total
     caps = (psutil.Process().rlimit(kind)[0] for kind in (psutil.RLIMIT_AS, psutil.RLIMIT_DATA))

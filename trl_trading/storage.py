@@ -9,6 +9,7 @@ import os
 import shutil
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -19,7 +20,7 @@ from trl_trading.errors import DamagedFile, UserError
 if TYPE_CHECKING:
     from torch import Tensor
 
-_LOCK, _STAGING, _STAGED = ".lock", ".trl-staging", ".trl-staged"
+_LOCK, _STAGING, _STAGED, _OWN = ".lock", ".trl-staging", ".trl-staged", ".move.json"
 
 
 @contextmanager
@@ -66,26 +67,27 @@ def staging(folder: Path, own: Collection[str] = ()) -> Iterator[Path]:
             for file in filter(Path.is_file, stage.rglob("*")):
                 with file.open("r+b") as opened:
                     os.fsync(opened.fileno())
+            write_json(stage / _OWN, {"own": list(own), "names": names})
             stage.rename(folder / _STAGED)
         finally:
             shutil.rmtree(stage, ignore_errors=True)
+        finish_move(folder)
+
+
+def finish_move(folder: Path) -> None:
+    """Move what `staging` has made whole, also after a kill. The caller holds the lock."""
+    if (plan := (staged := folder / _STAGED) / _OWN).is_file():
+        own, names = itemgetter("own", "names")(read_json(plan, None))
         for name in own:
-            if (folder / name).is_dir():
+            is_moved = name in names and not (staged / name).exists()
+            if (folder / name).is_dir() and not is_moved:
                 shutil.rmtree(folder / name)
             elif name not in names:
                 (folder / name).unlink(missing_ok=True)
         for name in names:
-            (folder / _STAGED / name).replace(folder / name)
-        (folder / _STAGED).rmdir()
-
-
-def finish_move(folder: Path) -> None:
-    """Complete a move out of `staging` that a kill has cut short. The caller holds the lock."""
-    if (staged := folder / _STAGED).is_dir():
-        for entry in staged.iterdir():
-            if not os.path.lexists(folder / entry.name):
-                entry.rename(folder / entry.name)
-        shutil.rmtree(staged)
+            if (staged / name).exists() and (name in own or not os.path.lexists(folder / name)):
+                (staged / name).replace(folder / name)
+    shutil.rmtree(staged, ignore_errors=True)
 
 
 def require_free(folder: Path, names: Iterable[str]) -> None:

@@ -12,6 +12,7 @@ series: null  # a second file, with series such as VIX that belong to no asset
 fields: {}    # a file for each further field of the assets, as in data.fields.open=FILE
 values: prices  # or returns, as fractions, or percent
 calendar: null  # an exchange's sessions, holidays and early closes, such as XNYS; or one per asset
+repair: true    # adjust for a column of splits, and merge a live row and names that differ in case
 drop_suspects: false  # turn suspect bars, such as glitches and missed splits, into gaps
 
 # For a file that leaves a doubt. The message then says which to set.

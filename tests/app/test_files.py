@@ -81,11 +81,12 @@ def test_a_folder_that_is_being_written_is_refused(cli, tiny_run):
 def test_a_move_that_was_cut_short_is_finished(tmp_path, monkeypatch):
     replace = Path.replace
     monkeypatch.setattr(
-        Path, "replace", lambda old, new: replace(old, new) if old.name == "a" else 1 / 0
+        Path, "replace", lambda old, new: replace(old, new) if old.name != "b" else 1 / 0
     )
     with pytest.raises(ZeroDivisionError), storage.staging(tmp_path) as stage:
         for name in "ab":
             (stage / name).write_text(name)
+    monkeypatch.undo()
     storage.finish_move(tmp_path)
     assert files(tmp_path) == ["a", "b"]
 

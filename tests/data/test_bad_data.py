@@ -9,6 +9,8 @@ import pytest
 
 import trl_trading as tt
 from tests.helpers import ROOT, SHARED, bars_of, frame, needs_shared, random_frame, trade
+from trl_trading.app.assembly.sources import make_bars
+from trl_trading.app.config.compose import Config
 from trl_trading.data.quality import find_suspects
 from trl_trading.evaluation import evaluate
 from trl_trading.live.holdings import read_holdings
@@ -258,3 +260,63 @@ def test_the_funding_of_perpetuals_is_the_sum_of_their_payments():
     hourly = funding.reindex(values.index[1:], method="bfill") / 8
     assert paid == pytest.approx((hourly * values.shift()).sum().sum(), rel=1e-6)
     assert paid == pytest.approx((funding * values).sum().sum(), rel=0.02)
+
+
+def test_a_value_under_no_heading_is_refused_in_holdings(tmp_path):
+    (tmp_path / "held.csv").write_text("asset,quantity,\nA,1,200\ncash,10,000\n")
+    with pytest.raises(tt.UserError, match="under no heading"):
+        read_holdings(tmp_path / "held.csv", bars_of([1, 2]), short=False)
+
+
+def test_a_stored_config_without_the_key_reads_its_data_unrepaired():
+    config = Config.of(tt.compose(f"data.path={CASES / 'live_row.csv'}", "~data.repair"))
+    assert [len(make_bars(each)) for each in (config, config.upgraded())] == [5, 6]
+
+
+def test_a_live_row_on_the_last_bars_own_day():
+    times = [*pd.date_range("2021-01-04", periods=5), pd.Timestamp("2021-01-08 21:30")]
+    bars = bars_of([10, 10, 10, 10, 10, 11], times=times)
+    assert bars["close"]["A"].to_dict() == dict(zip(times[:5], [10, 10, 10, 10, 11], strict=True))
+
+
+@pytest.mark.parametrize(
+    ("given", "row", "move", "left"), [(0.5, 51, 0.6, 0.6), (1.1, 50, 1 / 1.1, 1)]
+)
+def test_a_splits_column_repairs_only_the_move_that_it_names(given, row, move, left):
+    table = split_at(row, move).assign(splits=[given * (each == 50) for each in range(100)])
+    close = tt.load_bars(table)["close"]["A"]
+    assert close.iloc[row] / close.iloc[row - 1] == pytest.approx(left, abs=0.03)
+
+
+def test_dropping_a_jump_is_itself_a_warning_and_spares_a_real_collapse():
+    table = split_at(50, 0.15)
+    assert "took these moves" in str(trade(tt.load_bars(table, drop_suspects=True), [1.0]).verdict)
+    table.loc[50, "volume"] = 200_000
+    assert tt.load_bars(table, drop_suspects=True)["close"]["A"].pct_change().min() < -0.8
+
+
+def test_a_glitch_in_all_assets_at_once_is_suspect():
+    table = random_frame(bars=100, assets=2, volatility=0.01)[["time", "asset", "close"]]
+    table.loc[table["time"] == "2021-02-23", "close"] *= 0.6
+    assert [each.kind for each in find_suspects(tt.load_bars(table))] == ["spike"] * 2
+
+
+def test_a_halt_may_repeat_the_whole_bar_before():
+    bars = bars_of([10, 10, 10, 11], open=[9.9, 9.9, 9.9, 11], volume=[5, 0, 0, 5])
+    assert trade(bars, [1.0, 1.0]).trades.empty
+
+
+def test_prices_are_not_taken_for_returns():
+    with pytest.raises(tt.UserError, match=r"drop data\.values=returns"):
+        load("pence.csv", values="returns")
+
+
+def test_funding_follows_a_change_of_its_interval(tmp_path):
+    # Three payments of 0.1% on 1,000, after 8, 4 and 4 hours, and then one of nothing.
+    times = pd.Timestamp("2021-01-04") + pd.to_timedelta([1, 9, 13, 17, 21], "h")
+    pd.DataFrame({"time": times, "A": [0, 1e-3, 1e-3, 1e-3, 0]}).to_csv(
+        tmp_path / "f.csv", index=False
+    )
+    bars = tt.load_bars(frame([100] * 24, freq="h"), fields={"funding": tmp_path / "f.csv"})
+    equity = trade(bars, [], cash=0, holdings={"A": 10}, funding_rate="funding").equity["agent"]
+    assert equity.iloc[-1] == pytest.approx(997)

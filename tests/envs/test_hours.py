@@ -107,3 +107,12 @@ def test_episodes_start_by_that_clock_too():
 def test_what_cannot_work_is_refused(cli, typed, message):
     files = (f"data.path={CASES}/short_last_bar.csv", f"actions={CASES}/short_last_bar.actions.csv")
     assert message in cli("backtest", *files, *typed.split(), status=2)
+
+
+def test_a_day_is_made_of_its_sessions_bars_and_a_lunch_break_is_left_out():
+    times = pd.date_range("2024-07-08", periods=48, freq="h", tz="UTC")
+    table = frame(list(range(100, 148)), times=times)
+    # New York's last hour starts at 19:00 in UTC. Tokyo rests from 02:30 to 03:30.
+    assert tt.load_bars(table, calendar="XNYS", bar="1d")["close"]["A"].tolist() == [119, 143]
+    halves = frame([1] * 12, times=pd.date_range("2024-07-08", periods=12, freq="30min", tz="UTC"))
+    assert len(tt.load_bars(halves, calendar="XTKS")) == 10

@@ -188,3 +188,10 @@ def test_a_period_outside_the_bars_is_refused(start, stop):
         TransformedEnv(
             envs.TradingEnv(random_bars(), Period("x", start, stop, range(9))), Compose()
         )
+
+
+def test_a_leak_that_is_added_to_a_helper_after_the_training_is_found(cli, monkeypatch):
+    cli("train", *TINY, "frames=256", "+transforms.it._target_=tests.own_parts.moves", "out=run")
+    monkeypatch.setattr("tests.own_parts.LAG", -1)
+    assert "can see the future" in tt.backtest("run").verdict.sentence
+    assert "leaks" in cli("resume", "run=run", "frames=512", status=2)

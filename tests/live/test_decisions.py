@@ -33,7 +33,7 @@ def train(cli, *overrides):
 @pytest.mark.parametrize(
     "part",
     [
-        "+transforms.it._target_=tests.own_parts.EverySecond",
+        "+transforms.it._target_=tests.own_parts.EverySecondByKey",
         "+transforms.it._target_=tests.own_parts.EverySecondByBuffer",
         "env._target_=tests.own_parts.Averaged",
     ],

@@ -16,6 +16,7 @@ PRICES = ("open", "high", "low", "close")
 ADJUSTMENT = "adjustment"
 # Ends the name under which a joined series is kept without its delay. No feature can read it.
 UNLAGGED = " (unlagged)"
+YEARLY = " a year"  # before that ending: it holds payments, spread over their periods
 _ABOUT = ("stamp", "seed", "warnings", "zone", "calendars")
 
 

@@ -50,7 +50,7 @@ def _schedule(name: str, start: pd.Timestamp, end: pd.Timestamp) -> tuple[pd.Dat
             f"{known_to:%Y-%m-%d}. Choose bars with data.start and data.end, or drop it.",
         )
     calendar = kind(start=max(start, known_from), end=min(end, known_to))
-    return calendar.schedule[["open", "close"]], str(calendar.tz)
+    return calendar.schedule[["open", "break_start", "break_end", "close"]], str(calendar.tz)
 
 
 def on_calendar(bars: "Bars", given: str | Mapping[str, str]) -> "Bars":
@@ -109,7 +109,11 @@ def _is_open(name: str | None, bars: "Bars") -> np.ndarray:
     if clock.are_dates(bars.times):
         return bars.times.isin(table.index)
     own = _session_of(bars, table["close"].to_numpy())
-    return np.asarray(bars.closed_at > table["open"].to_numpy()[own])
+    opens, lunch, afternoon = (
+        table[n].to_numpy()[own] for n in ("open", "break_start", "break_end")
+    )
+    at_lunch = (bars.closed_at - bars.bar_size >= lunch) & (bars.closed_at <= afternoon)
+    return np.asarray((bars.closed_at > opens) & ~at_lunch)
 
 
 def _session_of(bars: "Bars", ends: np.ndarray) -> np.ndarray:

@@ -28,8 +28,8 @@ def load_bars(source: str | Path | pd.DataFrame | None = None, **options: Any) -
 
     Args:
         options: the keys under `data` that say how to read: `adjust`, `stamp`, `bar`, `assets`,
-            `start`, `end`, `series`, `fields`, `values`, `calendar`, `drop_suspects`, `columns`,
-            `date_format`, `timezone`, `decimal` and `encoding`.
+            `start`, `end`, `series`, `fields`, `values`, `calendar`, `repair`, `drop_suspects`,
+            `columns`, `date_format`, `timezone`, `decimal` and `encoding`.
     """
 
     def as_text(value: Any) -> Any:
@@ -64,7 +64,8 @@ class Files(Reading, Source):
         chosen = {name: getattr(self, name) for name in names}
         if not any(chosen.values()):
             return given
-        bars = load_bars(given.to_stored_frame(), adjust=False, stamp=given.stamp, **chosen)
+        chosen |= {"adjust": False, "repair": False, "stamp": given.stamp}
+        bars = load_bars(given.to_stored_frame(), **chosen)
         return bars.replace(
             seed=given.seed,
             warnings=[*dict.fromkeys(given.warnings + bars.warnings)],
@@ -83,6 +84,11 @@ def read(source: str | Path | pd.DataFrame | None, how: Reading) -> tuple[Bars, 
     ticks, utc = parts[0].columns.ticks, any(part.utc for part in parts)
     _check_alike(parts)
     rows = _repaired(_joined(parts, how), parts, how)
+    if how.calendar and how.bar:
+        if ticks and not clock.duration(how.bar) % clock.duration("1min"):
+            rows = panel.coarsened(rows, replace(how, bar="1min"), ticks, utc)
+            ticks = False
+        rows = rows if ticks else _in_session(rows, how, utc)
     if how.bar or ticks:
         rows = panel.coarsened(rows, how, ticks, utc)
     if ticks and not how.bar:
@@ -91,7 +97,7 @@ def read(source: str | Path | pd.DataFrame | None, how: Reading) -> tuple[Bars, 
     bars = _stamped(panel.aligned(rows, "start"), how, ticks)
     utc = utc and not clock.are_dates(bars.times)
     bars = bars.replace(zone="UTC" if utc else None)
-    if how.calendar:
+    if how.calendar and not (how.bar and bars.bar_size > clock.DAY):
         bars = calendars.on_calendar(bars, how.calendar)
     bars = _screened(bars, how)
     known_at = bars.closed_at
@@ -110,11 +116,11 @@ def _repaired(rows: pd.DataFrame, parts: list[Rows], how: Reading) -> pd.DataFra
     rows = _without_mixed_scales(repairs.zero_prices(with_price_fields(rows, how), notes))
     if not ticks:
         rows = _without_repeats(rows, parts, how)
-    if not how.assets:
+    if how.repair and not how.assets:
         rows = repairs.ticker_case(rows, notes)
     if how.values != "prices":
         rows = compounded(rows)
-    elif not ticks:
+    elif how.repair and not ticks:
         rows = repairs.splits(rows, notes) if how.adjust else rows
         rows = repairs.live_row(rows, notes) if how.stamp != "end" else rows
     if any(part.columns.is_crsp for part in parts):
@@ -124,6 +130,15 @@ def _repaired(rows: pd.DataFrame, parts: list[Rows], how: Reading) -> pd.DataFra
     return rows
 
 
+def _in_session(rows: pd.DataFrame, how: Reading, utc: bool) -> pd.DataFrame:
+    """The rows within the calendar's sessions, which longer bars are then made of."""
+    assert how.calendar is not None
+    bars = panel.aligned(rows[["time", "asset", "close"]], how.stamp or "start")
+    kept = calendars.on_calendar(bars.replace(zone="UTC" if utc else None), how.calendar).to_frame()
+    rows = rows.assign(asset=rows["asset"].astype("str"))
+    return rows.merge(kept[["time", "asset"]], on=["time", "asset"])
+
+
 def _screened(bars: Bars, how: Reading) -> Bars:
     """Name the suspect bars, and drop them if that is asked for."""
     if not (suspects := quality.find_suspects(bars)):
@@ -131,7 +146,12 @@ def _screened(bars: Bars, how: Reading) -> Bars:
     cases = [each.describe(bars) for each in suspects]
     if how.drop_suspects:
         log.warning(str(oddities.Oddity("Suspect bars, which are made gaps", cases)))
-        return quality.without_suspects(bars, suspects)
+        clean = quality.without_suspects(bars, suspects)
+        if not (jumps := [each.describe(bars) for each in suspects if each.kind == "jump"]):
+            return clean
+        taken = oddities.Oddity("data.drop_suspects took these moves for splits", jumps)
+        doubt = f"{taken} If one was real, the result lacks that gain or loss."
+        return clean.replace(warnings=[*bars.warnings, doubt])
     log.warning(
         f"{oddities.Oddity('Suspect bars, such as glitches or missed splits', cases)} They count "
         "as gains or losses. Correct them, or make them gaps with data.drop_suspects=true."

@@ -14,7 +14,8 @@ from trl_trading.data.bars import ADJUSTMENT, PRICES, Bars
 _NEIGHBOURS = 20  # bars on each side of a move, which say what is usual
 _SPIKE, _JUMP = 25, 10  # times the usual move
 _SMALLEST = 0.02
-_SPLIT, _DOUBLING, _ABSURD = np.log([1.4, 1.9, 5])
+_SPLIT, _DOUBLING, _ABSURD = np.log([1.4, 1.8, 5])
+_WIDEST_MARKET = np.log([0.45, 1.4])  # the most that a whole market falls or rises in a bar
 _SMALL_SPLITS = np.log([5 / 4, 4 / 3, 3 / 2])
 _SURGE = 3  # real news brings this many times the usual turnover, or the usual moves after it
 _MOST_PER_ASSET = 500  # moves that are looked at, from the largest down
@@ -100,19 +101,22 @@ class _Asset:
         returns = np.abs(np.diff(ahead, prepend=self.close[at]) + self.moves[at]) < 0.2 * size
         if not returns.any() or not (size > _ABSURD or size > _SPIKE * self._usual(at)):
             return None
-        if size < _DOUBLING and (self._has_surged(at) or self._is_market_wide(at)):
+        if (size < _DOUBLING and self._has_surged(at)) or (
+            size < 0.25 and self._is_market_wide(at)
+        ):
             return None
         return self._suspect("spike", at, at + 1 + int(returns.argmax()), self.moves[at])
 
     def _jump(self, at: int) -> Suspect | None:
         opening = self._field("open", at)
         gap = np.log(opening) - self.close[at - 1] if opening > 0 else self.moves[at]
+        if surged := self._has_surged(at):
+            return None
         if abs(self.moves[at]) > _ABSURD:
             is_gap = abs(gap - self.moves[at]) < _SPLIT
             return self._suspect("jump", at, at, gap if is_gap else self.moves[at])
-        size, surged = abs(gap), self._has_surged(at)
-        missed = self.rows[at] - self.rows[at - 1]
-        if size < _JUMP * self._usual(at) * missed**0.5 or surged or self._is_market_wide(at):
+        size, missed = abs(gap), self.rows[at] - self.rows[at - 1]
+        if size < _JUMP * self._usual(at) * missed**0.5 or self._is_market_wide(at):
             return None
         is_round = np.abs(size - _SMALL_SPLITS) < (0.015, 0.015, 0.03)
         if surged is None:  # with no volume to go by
@@ -167,7 +171,9 @@ class _Asset:
             self.bars.array("close")[self.rows[at - 1]],
         )
         moves = pd.Series(np.log(after / before))
-        return bool(at and moves.drop(self.asset).dropna().median() / moves[self.asset] > 0.25)
+        others, own = moves.drop(self.asset).dropna(), moves[self.asset]
+        is_possible = at > 0 and len(others) > 0 and _WIDEST_MARKET[0] < own < _WIDEST_MARKET[1]
+        return bool(is_possible and own and others.median() / own > 0.25)
 
     def _field(self, name: str, at: int | slice = slice(None)) -> np.ndarray:
         if name not in self.bars:

@@ -24,6 +24,7 @@ class Reading:
     fields: dict[str, str] | None = field(default_factory=dict)
     values: Literal["prices", "returns", "percent"] = "prices"
     calendar: str | dict[str, str] | None = None
+    repair: bool = True
     drop_suspects: bool = False
     columns: dict[str, str] | None = field(default_factory=dict)
     date_format: str | None = None

@@ -42,14 +42,15 @@ def live_row(rows: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
         return rows
     steps, (bar, quote) = np.diff(times.to_numpy()), times[-2:]
     is_monthly = clock.whole_months(pd.Timedelta(steps[:-1].min())) and bar.month == quote.month
-    if not (is_monthly or steps[-1] < 0.8 * steps[:-1].min()):
+    is_same_day = clock.are_dates(times[:-1]) and bar == quote.normalize()
+    if not (is_monthly or is_same_day or steps[-1] < 0.8 * steps[:-1].min()):
         return rows
     notes.append(f"The row at {clock.label(quote)} is merged into the bar at {clock.label(bar)}.")
     is_last = rows["time"] >= bar
     groups = rows[is_last].sort_values("time").groupby("asset", observed=True)
     merges = {"open": "first", "high": "max", "low": "min"}
     merged = groups.agg({name: merges.get(name, "last") for name in rows.columns.drop("asset")})
-    if "volume" in rows:
+    if "volume" in rows and not is_same_day:  # a quote has its whole day's volume
         merged["volume"] = groups["volume"].sum(min_count=1)
     return pd.concat([rows[~is_last], merged.assign(time=bar).reset_index()])
 
@@ -64,15 +65,22 @@ def splits(rows: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
         own = np.flatnonzero(rows["asset"] == asset)
         own = own[np.argsort(rows["time"].to_numpy()[own], kind="stable")]
         at = int(rows["time"].iloc[own].searchsorted(time))
-        moves = np.diff(np.log(rows["close"].to_numpy()[own] * scale[own]), prepend=np.nan)
-        # The prices may show it a bar apart, and vendors give the ratio either way up.
-        near = np.arange(max(at - 1, 1), min(at + 2, len(own)))
+        close = np.log(rows["close"].to_numpy()[own] * scale[own])
+        opening = np.log(rows.get("open", rows["close"]).to_numpy()[own] * scale[own])
+        gaps = np.where(np.isnan(opening), close, opening) - np.append(np.nan, close[:-1])
         size = abs(np.log(ratio))
-        misfit = np.abs(np.abs(moves[near]) - size)
-        if size > 0.15 and len(near) and misfit.min() < 0.3 * size:
-            shown = near[misfit.argmin()]
-            scale[own[:shown]] *= np.exp(np.sign(moves[shown]) * size)
-            cases.append(f"{asset} ({ratio:g} at {clock.label(time)})")
+        tight = min(0.3 * size, max(3 * np.median(np.abs(np.diff(close, prepend=close[0]))), 0.02))
+        # The prices may show it a bar apart, and some vendors give the ratio the other way up.
+        readings = [(at, 1 / ratio, 0.3 * size if size > 0.6 else tight), (at, ratio, tight)]
+        for row, factor, tolerance in [
+            *readings,
+            (at - 1, 1 / ratio, tight),
+            (at + 1, 1 / ratio, tight),
+        ]:
+            if 0 < row < len(own) and abs(gaps[row] - np.log(factor)) < tolerance:
+                scale[own[:row]] *= factor
+                cases.append(f"{asset} ({ratio:g} at {clock.label(time)})")
+                break
     if not cases:
         return rows
     notes.append(str(Oddity(f"Adjusted for splits that only the column {column!r} gives", cases)))

@@ -153,6 +153,11 @@ def _growth(table: Table, roles: dict[str, Any], wanted: pd.Series, values: str)
     is_code = table.frame[roles["close"]].isin(list("ABCDE"))
     returns = read_numbers(table, roles["close"], wanted & ~is_code)
     growth = 1 + returns.mask(returns.isin([-99.99, -999])) / (100 if values == "percent" else 1)
+    if growth.count() > 2 and growth.min() > 1 and growth.median() > 1.15:
+        raise UserError(
+            f"In {table.origin}, column {roles['close']!r} only ever gains, typically "
+            f"{growth.median() - 1:,.0%} a bar. If it holds prices, drop data.values={values}."
+        )
     if (bad := (growth < 0) & wanted).any():
         remedy = "Correct it" if values == "percent" else "For percentages, set data.values=percent"
         raise table.bad(bad.idxmax(), roles["close"], f"which is a loss of over 100%. {remedy}.")

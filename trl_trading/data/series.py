@@ -1,12 +1,13 @@
 """Joining further files to the bars: series that belong to no asset, and a field per file."""
 
+import logging
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from trl_trading.data import clock, names
-from trl_trading.data.bars import ADJUSTMENT, UNLAGGED, Bars
+from trl_trading.data.bars import ADJUSTMENT, UNLAGGED, YEARLY, Bars
 from trl_trading.data.columns import find_time
 from trl_trading.data.files import find_files
 from trl_trading.data.numbers import parse_numbers, read_numbers
@@ -15,6 +16,7 @@ from trl_trading.data.tables import Table, read_tables
 from trl_trading.data.times import read_times
 from trl_trading.errors import OptionError, UserError
 
+log = logging.getLogger(__name__)
 _OF_A_BAR = ("open", "high", "low", "volume")
 
 
@@ -81,16 +83,26 @@ def with_fields(bars: Bars, how: Reading, utc: bool, known_at: pd.DatetimeIndex)
         seen = np.stack([_as_of(table[asset], known, known_at) for asset in table], 1)
         is_paid = "funding" in name.lower() and not clock.are_dates(pd.DatetimeIndex(table.index))
         own = [table[asset].set_axis(starts).dropna() for asset in table]
-        during = [_mean_during(_back_dated(each) if is_paid else each, bars) for each in own]
-        bars = _with_field(bars, name, seen, np.stack(during, 1), path)
+        bars = _with_field(
+            bars, name, seen, np.stack([_mean_during(s, bars) for s in own], 1), path
+        )
+        if is_paid:
+            rates = np.stack([_mean_during(_yearly(each), bars) for each in own], 1)
+            bars = bars.with_fields({name + YEARLY + UNLAGGED: rates})
+            if known[-1] < bars.closed_at[-1]:
+                log.warning(f"{path} ends at {starts[-1]}, so no later funding is charged.")
     return bars
 
 
-def _back_dated(paid: pd.Series) -> pd.Series:
-    """Each payment from the start of its period, which is as long as most are."""
+def _yearly(paid: pd.Series) -> pd.Series:
+    """Each payment as a yearly rate from the one before it. The last is expected once more."""
+    if paid.empty:
+        return paid
     times = pd.DatetimeIndex(paid.index)
-    starts = times - clock.bar_size(times)
-    return paid.set_axis(np.maximum(starts, starts[:1].append(times[:-1]))) if len(paid) else paid
+    steps = np.diff(times.to_numpy()) if len(times) > 1 else np.array([np.timedelta64(8, "h")])
+    bounds = (times[:1] - steps[0]).append([times, times[-1:] + steps[-1]])
+    rates = np.append(paid, paid.iloc[-1]) / clock.years_between(pd.DatetimeIndex(bounds))
+    return pd.Series(np.append(rates, 0), bounds)
 
 
 def _with_field(bars: Bars, name: str, seen: np.ndarray, during: np.ndarray, origin: str) -> Bars:

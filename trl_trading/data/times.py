@@ -88,9 +88,12 @@ def read_times(
         raise bad(~zoned, "which has no offset, though others have. Set data.timezone.")
     knows_place = bool(how.timezone) or (offset != pd.Timedelta(0)).any()
     # Yahoo stamps the newest of its daily or weekly rows with the time of its latest quote.
-    is_dated = _at_midnight(local[local < local.max()] if len(local) > 4 else local)
+    earlier = local[local < local.max()] if how.repair and len(local) > 4 else local
+    is_dated = _at_midnight(earlier)
     if not intraday and (is_dated or (knows_place and utc.notna().all() and _daily(local))):
         chosen, is_utc = local.dt.normalize(), False
+        if is_dated and chosen.max() == earlier.max():  # `repairs.live_row` merges those two
+            chosen = local
     else:
         is_utc = bool(utc.notna().all())
         chosen = utc.dt.as_unit("us") if is_utc else local

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
@@ -42,7 +43,13 @@ class Attributes:
         for path, value in json.loads(text).items():
             owner, _, name = path.rpartition("/")
             if owner in owners:
-                vars(owners[owner])[name] = _decode(json.loads(value))
+                held, new = vars(owners[owner]).get(name), _decode(json.loads(value))
+                if isinstance(held, dict) and isinstance(new, dict):  # it may be a defaultdict
+                    held.clear()
+                    for key, item in new.items():
+                        held[key] = item
+                else:
+                    vars(owners[owner])[name] = new
 
     def _encoded(self) -> Iterator[tuple[str, str]]:
         for path, owner in self._owners():
@@ -76,7 +83,9 @@ def _encode(value: Any) -> Any:
             return ["array", value.tolist(), value.dtype.name, value.shape]
     elif type(value) in (list, tuple, set, deque):
         return [type(value).__name__, [*map(_encode, value)], getattr(value, "maxlen", None)]
-    elif type(value) is dict:
+    elif isinstance(value, pd.Timestamp):
+        return ["time", value.isoformat()]
+    elif isinstance(value, dict):
         return ["dict", [*map(_encode, value.items())]]
     elif isinstance(value, torch.Generator):
         return ["torch_generator", value.get_state().tolist(), str(value.device)]
@@ -95,6 +104,8 @@ def _decode(encoded: Any) -> Any:
             return np.array(values, dtype).reshape(shape)[()]
         case ["deque", items, longest]:
             return deque(map(_decode, items), longest)
+        case ["time", text]:
+            return pd.Timestamp(text)
         case ["dict", items]:
             return dict(map(_decode, items))
         case ["torch_generator", state, device]:

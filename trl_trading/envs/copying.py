@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterable
-from contextlib import suppress
 from multiprocessing.synchronize import SemLock
 from typing import Any, TypeVar
 
@@ -32,7 +31,8 @@ def deep_copy(part: Part, shared: Iterable[object] = ()) -> Part:
     What cannot be copied is an attribute such as an open file or a lock.
     """
     memo: dict[int, Any] = {id(each): each for each in shared}
-    for owner in part.modules() if isinstance(part, nn.Module) else [part]:
+    owners = list(part.modules()) if isinstance(part, nn.Module) else [part]
+    for owner in owners:
         for value in [*vars(owner).values(), *vars(owner).get("_buffers", {}).values()]:
             if isinstance(value, EnvBase | Bars | Market | SemLock):
                 memo[id(value)] = value
@@ -42,7 +42,10 @@ def deep_copy(part: Part, shared: Iterable[object] = ()) -> Part:
     clone = copy.copy(part)
     memo[id(part)] = clone
     with _Detaching():
-        for name, value in vars(part).items():
-            with suppress(TypeError, RuntimeError):
-                vars(clone)[name] = copy.deepcopy(value, memo)
+        for value in (v for owner in owners for n, v in vars(owner).items() if n != "_modules"):
+            try:
+                copy.deepcopy(value, memo)
+            except (TypeError, RuntimeError):
+                memo[id(value)] = value
+        vars(clone).update(copy.deepcopy(vars(part), memo))
     return clone

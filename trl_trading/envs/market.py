@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trl_trading.data import Bars, clock
-from trl_trading.data.bars import PRICES
+from trl_trading.data.bars import YEARLY
 from trl_trading.data.oddities import Oddity
 from trl_trading.envs.broker import Broker, per_asset
 from trl_trading.errors import OptionError
@@ -48,9 +48,7 @@ class Market:
         self.volume = self._volume(broker)
         self.cash_rate = broker.cash_rate
         self.spread = self._series("spread", broker.spread, low=0.0, high=1.0)
-        funding = self._series("funding_rate", broker.funding_rate, low=-1.0, high=1.0)
-        per_year = clock.YEAR / pd.Timedelta(hours=broker.funding_hours)
-        self.funding = None if funding is None else funding * per_year
+        self.funding = self._funding(broker)
 
         # Years from the previous close to each bar's open, and from its open to its close.
         elapsed = np.append(0.0, clock.years_between(bars.times))[:, None]
@@ -101,6 +99,20 @@ class Market:
             )
         return self.tensor(np.nan_to_num(volume).clip(min=0) / self.multiplier)
 
+    def _funding(self, broker: Broker) -> Tensor | None:
+        """The yearly rate from each close to the next."""
+        name = broker.funding_rate
+        rates = self._series("funding_rate", name, low=-1.0, high=1.0)
+        if (paid := self.bars.unlagged(f"{name}{YEARLY}")) is None:
+            per_year = clock.YEAR / pd.Timedelta(hours=broker.funding_hours)
+            return None if rates is None else rates * per_year
+        if broker.funding_hours != 8:
+            raise OptionError(
+                "funding_hours", f" has no effect: the times of {name} give it. Drop it."
+            )
+        paid = _until_next_close(pd.DataFrame(paid).ffill().to_numpy(), self.bars)
+        return self.tensor(np.nan_to_num(paid))
+
     def _series(
         self, option: str, value: float | dict[str, float] | str, *, low: float, high: float
     ) -> Tensor | None:
@@ -142,9 +154,8 @@ def _halted(bars: Bars) -> np.ndarray:
     if "volume" not in bars or not (halted := bars.array("volume") == 0).any():
         return np.zeros(bars.priced.shape, dtype=bool)
     last = bars["close"].ffill().shift().to_numpy()
-    for name in (name for name in PRICES if name in bars):
-        halted &= ~(np.abs(bars.array(name) - last) > 1e-9 * last)
-    return halted & ~np.isnan(last) & (bars.array("volume") > 0).any(0)
+    is_stale = np.abs(bars.array("close") - last) <= 1e-9 * last
+    return halted & is_stale & (bars.array("volume") > 0).any(0)
 
 
 def _shut(bars: Bars, last_priced: np.ndarray) -> np.ndarray:

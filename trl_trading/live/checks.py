@@ -68,7 +68,9 @@ def _closed_in_utc(bars: Bars, timezone: str | None) -> pd.Timestamp:
             return max(table["close"][: recent[-1]].iloc[-1] for table in tables)
         closed = max(calendars.closing_times(bars, name)[0][-1] for name in names)
         return clock.in_utc(pd.DatetimeIndex([closed]), bars.zone or "UTC")[0]
-    if not clock.are_dates(recent) or (bars.bar_size == clock.DAY and 5 in recent.day_of_week):
+    if not clock.are_dates(recent):
+        return clock.in_utc(pd.DatetimeIndex([closed]), bars.zone or timezone or "UTC")[0]
+    if bars.bar_size == clock.DAY and 5 in recent.day_of_week:
         return closed
     day = pd.offsets.BDay().rollback(closed - clock.DAY)
     return (

@@ -55,6 +55,10 @@ def _quantities(path: Path) -> pd.Series:
     if not (assets := [label for label in labels.values() if names.role(label) == "asset"]):
         raise UserError(f"{path} has no column of assets. {_FORM}")
     table, columns = tables[0], [min(assets, key=names.ranked), quantities[0]]
+    for label in table.frame.columns[1:]:  # as when 1,200 is written without quotes
+        row = table.frame[label].first_valid_index()
+        if label.startswith("column_") and row is not None and table.frame.columns[0] != "column_1":
+            raise table.bad(row, label, "under no heading. Correct that row.")
     rows = table.frame[columns].astype("str").fillna("").map(str.strip)
     # Files that were pasted together repeat the header.
     rows = rows[(rows != "").any(axis="columns") & (rows[columns[1]] != columns[1])]

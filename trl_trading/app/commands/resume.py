@@ -70,7 +70,7 @@ def go_on(
         # Before anything is built: a changed network would otherwise fail in some other way.
         check_same(identity(saved, None, []), identity(runs.portable(config), None, []), folder)
         frames = config.frames or saved.frames
-        task = make_task(config, None, transforms, info)
+        task = make_task(config, None, transforms, folder)
         job = Job(replace(config, frames=frames), folder, task, quiet)
         if info:
             check_same(identity(job.config, info["data_hash"], job.passed), job.identity, folder)

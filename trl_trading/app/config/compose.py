@@ -32,6 +32,7 @@ _NEWER_DATA_KEYS: Node = {
     "calendar": None,
     "drop_suspects": False,
 }
+_NEWER_DATA_KEYS["repair"] = False
 _NEWER_ENV_KEYS: Node = {"session": None, "timezone": None}
 
 OmegaConf.register_new_resolver(

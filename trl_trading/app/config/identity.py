@@ -15,7 +15,7 @@ _DATA = "the data's hash"
 def identity(config: Config, data_hash: str | None, passed: list[str]) -> dict[str, Any]:
     """Settings by their dotted keys. Files count by their content, so they may move."""
     settings = dict(_flattened({name: getattr(config, name) for name in _GROUPS}))
-    for key in ("data.path", "data.series", "data.fields", "data.index"):
+    for key in ("data.path", "data.series", "data.fields", "data.index", "data.repair"):
         settings.pop(key, None)
     if "data.stamp" in settings:  # a config without a choice used to say "start"
         settings["data.stamp"] = settings["data.stamp"] or "start"

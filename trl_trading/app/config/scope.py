@@ -31,7 +31,7 @@ _UNUSED = {
     "Trading-v0": (*_BUDGET, "loss*", "policy*", "seed", "out"),
     "backtest run=": (*_SAVED, "transforms.reward*"),
     "backtest actions=": _GIVEN,
-    "resume run=": ("out", "audit"),
+    "resume run=": ("out",),
     "walkforward": ("data.valid_start",),
     "inspect": _LEARNING,
     "inspect run=": (*_SAVED, "data.index"),

@@ -110,7 +110,9 @@ def show_orders(desk: Desk, config: Config) -> pd.DataFrame:
     """Print the orders for after the newest bar, with any warning about the data."""
     base, orders = desk.base, desk.orders()
     now = pd.Timestamp.now("UTC").tz_localize(None)
-    checks.warn_if_untimely(base.bars, now, config.data.get("timezone"))
+    checks.warn_if_untimely(
+        base.bars, now, config.data.get("timezone") or config.env.get("timezone")
+    )
     for warning in base.broker.warnings():
         log.warning(warning)
     checks.warn_if_lapsed(desk.env)

@@ -1,10 +1,11 @@
 """The doubts about a policy that its results repeat: look-ahead, and code or data that changed."""
 
-import logging
 from collections.abc import Sequence
+from pathlib import Path
 
 from torchrl.envs import Transform
 
+from trl_trading import storage
 from trl_trading.app.assembly import auditing, parts
 from trl_trading.app.config.compose import Config
 from trl_trading.app.stored import own_code
@@ -12,8 +13,6 @@ from trl_trading.app.stored.policy_folder import SavedPolicy
 from trl_trading.data import Bars
 from trl_trading.errors import UserError
 from trl_trading.stats.verdict import Caveats
-
-log = logging.getLogger(__name__)
 
 
 def before_training(config: Config, bars: Bars, passed: Sequence[Transform]) -> list[str]:
@@ -30,20 +29,32 @@ def before_judging(
     passed: Sequence[Transform] = (),
     data_hash: str | None = None,
 ) -> Caveats:
-    """Audit again, unless the audit before training covered these parts and these bars.
+    """Audit again, unless these bars were audited before training and no code is the user's.
+
+    The user's code is audited each time, since what it calls or reads may have changed unseen.
 
     Args:
         data_hash: of the bars that were audited, if that is known.
     """
-    edited = own_code.edits(saved.code, parts.own_classes(config, passed))
-    same_parts = (config.transforms, config.env.get("_target_"), len(passed)) == (
-        saved.config.transforms,
-        saved.config.env.get("_target_"),
-        len(saved.passed),
-    )
-    if saved.warnings is not None and same_parts and not edited and bars.fingerprint() == data_hash:
+    classes = parts.own_classes(config, passed)
+    runs_own_code = any(not each.__module__.startswith("torchrl.") for each in classes)
+    if not runs_own_code and saved.warnings is not None and bars.fingerprint() == data_hash:
         return Caveats()
-    return Caveats(tuple(edited)) | audited(config, bars, passed)
+    return Caveats(tuple(own_code.edits(saved.code, classes))) | audited(config, bars, passed)
+
+
+def before_resuming(
+    config: Config, bars: Bars, passed: Sequence[Transform], run: Path
+) -> list[str]:
+    """As `before_training`, with the warnings that the run has already."""
+    found = (
+        storage.read_json(run / "run.json", None).get("warnings", [])
+        if (run / "run.json").exists()
+        else []
+    )
+    if (run / "policy" / "policy.json").exists():
+        found += own_code.edits(SavedPolicy.open(run).code, parts.own_classes(config, passed))
+    return [*dict.fromkeys([*found, *before_training(config, bars, passed)])]
 
 
 def audited(config: Config, bars: Bars, passed: Sequence[Transform]) -> Caveats:

@@ -27,7 +27,6 @@ from trl_trading.evaluation.video import Camera
 from trl_trading.losses import Recipe
 from trl_trading.policies import Policy
 from trl_trading.policies.record import TrainingRecord
-from trl_trading.stats.verdict import Caveats
 
 log = logging.getLogger(__name__)
 Validate = Callable[[Policy], dict[str, float]]
@@ -39,9 +38,9 @@ def make_task(
     config: Config,
     bars: Bars | pd.DataFrame | None,
     transforms: Sequence[Transform],
-    resumed: dict[str, Any] | None = None,
+    resumed: Path | None = None,
 ) -> "MarketTask | GymTask":
-    """`resumed` is the `run.json` of a run that goes on, which is not audited again."""
+    """`resumed` is the folder of a run that goes on."""
     if sources.is_gym(config):
         return GymTask(config, bars, transforms)
     panel = sources.make_bars(config, bars)
@@ -51,14 +50,10 @@ def make_task(
     if index is not None:
         aligned_index(index, panel, slice(periods.test.start, periods.test.stop))
     if resumed is None:
-        caveats = Caveats(tuple(review.before_training(config, panel, transforms)))
-    elif resumed.get("warnings") is None:
-        caveats = review.audited(config, panel, transforms)
+        warnings = review.before_training(config, panel, transforms)
     else:
-        caveats = Caveats(tuple(resumed["warnings"]))
-    if caveats.withheld:
-        raise UserError(f"{' '.join(caveats.warnings)} To go on all the same, set audit=false.")
-    return MarketTask(config, panel, periods, caveats.warnings, transforms, index)
+        warnings = review.before_resuming(config, panel, transforms, resumed)
+    return MarketTask(config, panel, periods, warnings, transforms, index)
 
 
 class MarketTask:

@@ -13,11 +13,10 @@ from typing import Any
 import pandas as pd
 
 from trl_trading import storage
-from trl_trading.app.assembly import parts, sources
 from trl_trading.app.config.identity import identity
 from trl_trading.app.stored import runs
 from trl_trading.app.stored.policy_folder import SavedPolicy
-from trl_trading.app.work import folds, review
+from trl_trading.app.work import folds
 from trl_trading.app.work.backtesting import backtest
 from trl_trading.data import clock
 from trl_trading.errors import DamagedFile, UserError
@@ -126,17 +125,14 @@ class Trial:
         _ = self.metrics, self.verdict, self.bar, self.bars_per_year(self.valid[0])
 
     def caveats(self) -> Caveats:
-        """Those of its test. A result that was stored without any is audited now."""
+        """Those of its test. A result that was stored without any is back-tested again for them."""
         stored = self._verdict
         if "warnings" in stored:
             return Caveats(**{each.name: stored[each.name] for each in fields(Caveats)})
-        config = runs.saved_config(self.folder)
         try:
-            if not (config.data.get("features") or parts.own_classes(config)):
-                return Caveats()
-            return review.audited(config, sources.make_bars(config), ())
+            return backtest(self.folder).caveats
         except UserError as error:
-            return Caveats((f"{self.folder} could not be checked for look-ahead. {error}",))
+            return Caveats((f"{self.folder} was not checked for look-ahead or bad data. {error}",))
 
     def retested(self, overrides: Sequence[str], out: Path) -> "Trial":
         """With its test period traded again under these overrides, and the result in `out`."""
