@@ -172,7 +172,9 @@ class _Asset:
         )
         moves = pd.Series(np.log(after / before))
         others, own = moves.drop(self.asset).dropna(), moves[self.asset]
-        is_possible = at > 0 and len(others) > 0 and _WIDEST_MARKET[0] < own < _WIDEST_MARKET[1]
+        # One other asset is a market only if it moved about as far.
+        is_market = len(others) > 1 or (len(others) == 1 and abs(others.iloc[0] - own) < 0.1)
+        is_possible = at > 0 and is_market and _WIDEST_MARKET[0] < own < _WIDEST_MARKET[1]
         return bool(is_possible and own and others.median() / own > 0.25)
 
     def _field(self, name: str, at: int | slice = slice(None)) -> np.ndarray:

@@ -79,6 +79,8 @@ class Journal:
         )
         rows = np.concatenate([part[part[:, 0] == account] for part in self._packed_fills]).T
         (asset, bar, step, reason), (asked, quantity, price, cost) = rows[1:5].astype(int), rows[5:]
+        is_halt = (reason == Reason.NO_PRICE) & market.bars.priced[bar, asset]
+        reason = np.where(is_halt, Reason.VOLUME, reason)
         orders = {
             "time": market.bars.times[bar],
             "asset": pd.Series(np.array(market.bars.assets, dtype=object)[asset], dtype="str"),
