@@ -8,9 +8,9 @@ from collections import Counter
 import numpy as np
 import pandas as pd
 
-from trl_trading.evaluation.comparison import compare
+from trl_trading.evaluation.comparison import compare_returns
 from trl_trading.stats import simple_returns
-from trl_trading.stats.benchmarks import whole_market
+from trl_trading.stats.metrics import market_benchmarks
 from trl_trading.stats.verdict import Caveats
 
 BARS, CONFIGS, SEEDS, ASSETS = 1000, 10, 3, 10
@@ -52,7 +52,7 @@ def listing(rng, first_bars):
     ridden, benchmarks = [], []
     for period in returns[:BARS], returns[BARS:]:
         prices = pd.DataFrame(np.vstack([np.ones(ASSETS), 1 + period]).cumprod(0), TIMES)
-        values = whole_market(prices, listed)
+        values = market_benchmarks(prices, listed)
         values.insert(0, "buy_and_hold", prices.loc[:, listed[0]].mean(axis="columns"))
         benchmarks.append(pd.DataFrame(simple_returns(values.to_numpy().T).T, columns=[*values]))
         ridden.append((period * listed[:-1]).sum(1) / listed[:-1].sum(1))
@@ -76,7 +76,9 @@ def sweep(seed, errors, make_market):
     }
     configs = {str(config): list(runs)[config::CONFIGS] for config in range(CONFIGS)}
     valid = {name: run[:BARS] for name, run in runs.items()}
-    return compare(configs, valid, lambda name: (runs[name][BARS:], Caveats()), 252).verdict.verdict
+    return compare_returns(
+        configs, valid, lambda name: (runs[name][BARS:], Caveats()), 252
+    ).verdict.verdict
 
 
 def verdicts(errors, make_market=one_asset, sweeps=300):

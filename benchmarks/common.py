@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import trl_trading as tt
-from trl_trading.app.assembly.parts import make_device
-from trl_trading.app.assembly.process import isolated
-from trl_trading.app.config.compose import Config
-from trl_trading.app.work.job import Job
-from trl_trading.app.work.tasks import make_task
+from trl_trading.config.builders import make_device
+from trl_trading.config.schema import Config
+from trl_trading.process import isolated
+from trl_trading.workflows.tasks import make_task
+from trl_trading.workflows.train import TrainingJob
 
 ROOT = Path(__file__).parents[1]
 
@@ -37,4 +37,4 @@ def job(*overrides):
     """What `train` builds, to be run without back-tests or a folder."""
     config = Config.of(tt.compose(*overrides))
     with isolated(config.seed, config.threads, make_device(config.device)):
-        yield Job(config, Path("unwritten"), make_task(config, None, ()))
+        yield TrainingJob(config, Path("unwritten"), make_task(config, None, ()))

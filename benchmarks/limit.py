@@ -5,7 +5,7 @@ import time
 import torch
 from torch import nn
 
-from trl_trading.policies.encoder import Dense
+from trl_trading.policies.encoders import Dense
 
 SEEN, ACTIONS, STEPS, BATCH, EPOCHS = 300, 30, 16, 1024, 4
 

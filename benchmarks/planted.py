@@ -5,8 +5,8 @@ import pandas as pd
 import torch
 
 from trl_trading.data import Period, Planted
-from trl_trading.envs import Pieces, derive
-from trl_trading.evaluation.rollout import play
+from trl_trading.envs import SequentialEpisodes, derive
+from trl_trading.evaluation.runner import run_episode
 
 FEE = 0.001
 UNSEEN_SEED = 1000
@@ -35,9 +35,13 @@ def score(policy, env, strength=0.001, threshold=0.44, bars=50_000):
     unseen = Planted(bars=bars, strength=strength, seed=UNSEEN_SEED).load()
     accounts = bars // 500
     env = derive(
-        env, bars=unseen, period=Period.whole(unseen), episodes=Pieces(accounts), num_envs=accounts
+        env,
+        bars=unseen,
+        period=Period.whole(unseen),
+        episodes=SequentialEpisodes(accounts),
+        num_envs=accounts,
     )
-    steps = torch.stack(list(play(env, policy)), 1).cpu()
+    steps = torch.stack(list(run_episode(env, policy)), 1).cpu()
     rows = steps["bar"].numpy()
     # Each bar opens at the last close, so this is the weight that the bar's return applies to.
     held = steps["next", "position"][..., 0].numpy() * unseen.array("close")[rows, 0]

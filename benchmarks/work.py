@@ -7,9 +7,9 @@ import torch
 
 import trl_trading as tt
 from benchmarks.common import job
-from trl_trading.envs import Pieces, derive
+from trl_trading.envs import SequentialEpisodes, derive
 from trl_trading.evaluation import evaluate
-from trl_trading.evaluation.rollout import play
+from trl_trading.evaluation.runner import run_episode
 
 NOISE = ("data=noise", "data.bars=3400", "data.features=[]")
 ONE_ASSET = (*NOISE, "transforms.window.size=10")
@@ -54,10 +54,12 @@ def steps_of(env, steps=504):
 
 def backtest_steps(*overrides):
     """One account through the training period, with random actions and a log of every order."""
-    env = derive(tt.make_env(tt.compose(*overrides)), episodes=Pieces(), num_envs=1, record=True)
+    env = derive(
+        tt.make_env(tt.compose(*overrides)), episodes=SequentialEpisodes(), num_envs=1, record=True
+    )
     started = time.perf_counter()
-    steps = sum(1 for _ in play(env, _random(env)))
-    env.journal.track()
+    steps = sum(1 for _ in run_episode(env, _random(env)))
+    env.blotter.track()
     return steps / (time.perf_counter() - started)
 
 
@@ -85,6 +87,6 @@ def sac_updates(width, *overrides, updates=100):
             list(map(learner.update, source.round()))
         started = time.perf_counter()
         for _ in range(updates):
-            metrics = learner.update(source._memory.sample(256))
+            metrics = learner.update(source._buffer.sample(256))
         torch.stack(list(metrics.values())).sum().item()
         return updates / (time.perf_counter() - started)

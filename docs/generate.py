@@ -2,23 +2,22 @@
 
 import inspect
 import json
+import pkgutil
 import re
 from functools import cache
 from pathlib import Path
 
+from omegaconf import OmegaConf
 from pydantic import ConfigDict, TypeAdapter
-from torchrl.envs import Transform
 
 import trl_trading as tt
 from docs import reference
-from trl_trading import data, envs, losses, policies, training, transforms
-from trl_trading.app.assembly import parts, sources
-from trl_trading.app.config import precheck
-from trl_trading.app.config.compose import CONF, Config
-from trl_trading.data.source import Source
+from trl_trading import envs
+from trl_trading.config.builders import ACCOUNT_PARTS, make_algorithm, make_encoder
+from trl_trading.config.data import DataOptions
+from trl_trading.config.schema import CONF, Config
+from trl_trading.data.source import DataSource
 from trl_trading.policies import Specs
-from trl_trading.training.collectors import Collection
-from trl_trading.training.loggers import Logger
 
 PAGE = Path(__file__).parent / "learning.md"
 REFERENCE = PAGE.with_name("reference.md")
@@ -35,9 +34,9 @@ def compatibility():
     def cell(group, config, env):
         try:
             if group == "loss":
-                parts.make_recipe(config).check(env)
+                make_algorithm(config).check(env)
             else:
-                parts.make_encoder(config)(Specs.of(env))
+                make_encoder(config)(Specs.of(env))
         except tt.UserError:
             return "no"
         return "yes"
@@ -75,33 +74,46 @@ def _bare(schema):
     return list(map(_bare, schema)) if isinstance(schema, list) else schema
 
 
-def options():
-    """What `trl_trading.app.config.precheck` reads, a part to a line."""
-    own = schemas(envs.TradingEnv.__init__)
-    account = {n: own[n] for n in ("num_envs", "decide_every")} | schemas(*parts.ACCOUNT_PARTS)
-    table = {"account": {"options": account}, "use": {"options": schemas(sources.DataUse)}}
-    kinds = (losses.Recipe, losses.Term, policies.Encoder, Collection, Logger, Transform, envs.Gym)
-    shared = {envs.ActionScheme: "account", Source: "use"} | dict.fromkeys(kinds)
-    for module in data, envs, losses, policies, training, transforms:
-        for name in module.__all__:
-            cls = getattr(module, name)
-            for kind, beside in shared.items():
-                if inspect.isclass(cls) and issubclass(cls, kind) and not inspect.isabstract(cls):
-                    taken = schemas(cls.__init__)
-                    table[f"{module.__name__}.{name}"] = {"beside": beside, "options": taken}
-    lines = (f"{json.dumps(name)}: {json.dumps(part)}" for name, part in table.items())
-    return "{\n" + ",\n".join(lines) + "\n}\n"
+def with_defaults(path):
+    """The text of a config option, with each key at its constructor's default."""
+    node, text = OmegaConf.to_container(OmegaConf.load(path)), path.read_text(encoding="utf-8")
+    if path.stem == "account":
+        classes = [envs.AccountConfig, envs.RandomEpisodes]
+    elif path.stem == "common":
+        classes = [DataOptions]
+    else:
+        nodes = [each for each in (node, *node.values()) if isinstance(each, dict)]
+        classes = [pkgutil.resolve_name(n["_target_"]) for n in nodes if "_target_" in n]
+    written = {}
+    for cls in classes:
+        for key, option in inspect.signature(cls).parameters.items():
+            if isinstance(option.default, int | float | str | tuple | None):
+                written[key] = option.default
+
+    def line(found):
+        indent, key, value, comment = found.groups("")
+        if key in written and "${" not in value:
+            wanted = list(written[key]) if isinstance(written[key], tuple) else written[key]
+            if OmegaConf.to_container(OmegaConf.create(f"a: {value}"))["a"] != wanted:
+                value = json.dumps(wanted).replace('"', "")
+        return f"{indent}{key}: {value}{comment}"
+
+    return re.sub(r"(?m)^( *)(\w+): (\S.*?)( +#.*)?$", line, text)
 
 
 @cache
 def _with_those_beside(cls):
     if issubclass(cls, envs.ActionScheme):
-        return schemas(cls, envs.TradingEnv.__init__, *parts.ACCOUNT_PARTS)
-    return schemas(cls.__init__, *[sources.DataUse] * issubclass(cls, Source))
+        return schemas(cls, envs.TradingEnv.__init__, *ACCOUNT_PARTS)
+    return schemas(cls.__init__, *([DataOptions] if issubclass(cls, DataSource) else []))
 
 
 def files():
-    return {precheck.FILE: options(), PAGE: page(), REFERENCE: reference.page(_with_those_beside)}
+    groups = ("data", "env", "transforms", "policy", "loss", "collector", "logger")
+    # `data=noise` is the planted market with other values, which are its whole point.
+    options = [f for group in groups for f in CONF.glob(f"{group}/*.yaml") if f.stem != "noise"]
+    pages = {PAGE: page(), REFERENCE: reference.page(_with_those_beside)}
+    return pages | {path: with_defaults(path) for path in options}
 
 
 if __name__ == "__main__":

@@ -6,10 +6,10 @@ import re
 
 import trl_trading as tt
 from docs import surface
-from trl_trading import keys
-from trl_trading.app.config.compose import CONF, Config
+from trl_trading import aliases, keys
 from trl_trading.app.usage import COMMANDS
-from trl_trading.losses import Recipe
+from trl_trading.config.schema import CONF, Config
+from trl_trading.losses import Algorithm
 
 _HEAD = """# Reference
 
@@ -33,6 +33,10 @@ def page(schemas):
         parts += [f"### `{module}`\n", _module(module)]
     entries = ", ".join(f"`{name}`" for name in keys.__all__)
     parts += ["### `trl_trading.keys`\n", f"The names of TensorDict entries: {entries}.\n"]
+    renamed = [*(p for names in aliases.NAMES.values() for p in names.items())]
+    renamed += [(f"{old}=", f"{new}=") for old, new in aliases.ARGUMENTS.items()]
+    rows = [[f"`{old}`", f"`{new}`"] for old, new in renamed]
+    parts += ["### Aliases\n", "These names work too.\n", _table(["alias", "for"], rows)]
     return "\n".join(parts)
 
 
@@ -67,7 +71,7 @@ def _group(group, schemas):
                 row = (f"`{dotted}`", _takes(schemas(cls)[key]), _meaning(cls, key, files, name))
                 rows.setdefault(row, {}).setdefault(_shown(part[key]), []).append(option)
     usual = re.search(rf"- {group}: (\w+)", (CONF / "config.yaml").read_text())[1]
-    named = ", ".join(f"`{each}`{' (default)' * (each == usual)}" for each in options)
+    named = ", ".join(f"`{each}`{' (default)' if each == usual else ''}" for each in options)
     everyone = [option for option in options if option != "gym"]
     cells = [[key, _by_option(values, everyone), *rest] for (key, *rest), values in rows.items()]
     first = list(dict.fromkeys(row[0] for row in cells))
@@ -77,7 +81,7 @@ def _group(group, schemas):
 
 def _by_option(values, everyone):
     return "; ".join(
-        value + f" ({', '.join(options)})" * (options != everyone)
+        value if options == everyone else f"{value} ({', '.join(options)})"
         for value, options in values.items()
     )
 
@@ -122,7 +126,7 @@ def _module(module):
         taken = [stars.get(each.kind, "") + each.name for each in surface.parameters(part)]
         summary = " ".join(inspect.getdoc(part).partition("\n\n")[0].split())
         members = ", ".join(f"`.{each}`" for each in surface.MEMBERS.get(name, "").split())
-        if inspect.isclass(part) and issubclass(part, Recipe):
+        if inspect.isclass(part) and issubclass(part, Algorithm):
             taken = ["its keys under `loss`"]
         rows.append([f"`{name}`", ", ".join(taken), summary, members])
     return _table(["name", "takes", "is", "has"], rows)

@@ -8,9 +8,10 @@ from importlib import import_module
 from omegaconf import OmegaConf
 
 import trl_trading as tt
-from trl_trading import keys
-from trl_trading.app.config.compose import CONF, compose_from
+from trl_trading import aliases, keys
+from trl_trading.app.compose import compose_from
 from trl_trading.app.usage import COMMANDS
+from trl_trading.config.schema import CONF
 
 PACKAGES = ("data", "envs", "transforms", "policies", "losses", "training", "evaluation", "gym")
 MODULES = ("trl_trading", *(f"trl_trading.{name}" for name in PACKAGES))
@@ -22,7 +23,7 @@ MEMBERS = {
     "Run": "path info policy",
     "Period": "name start stop fit",
     "Periods": "train valid test",
-    "TradingEnv": "bars period broker scheme state",
+    "TradingEnv": "bars period account scheme state",
     "State": "bar cash position price tradable equity peak weights orders_for",
     "Orders": "quantity reason stop take",
     "ActionScheme": "prepare orders",
@@ -37,11 +38,11 @@ MEMBERS = {
     "Specs": "observations actions choices assets",
     "Networks": "specs encoder policy",
     "StochasticActor": "get_dist",
-    "Recipe": "learner build utility",
+    "Algorithm": "learner build utility",
     "OnPolicy": "objective",
     "Learner": "policy loss update",
-    "Term": "build",
-    "TermLoss": "learner actor features",
+    "AuxiliaryLoss": "build",
+    "AuxiliaryLossModule": "learner actor features",
     "Trainer": "run rounds curve frames",
     "Logger": "open write close",
     "Result": "equity trades unfilled weights metrics bars_per_year stress verdict save",
@@ -51,9 +52,10 @@ MEMBERS = {
 GIVEN = ("Bars", "Networks", "Periods", "Policy", "Result", "Specs", "State", "Verdict")
 
 
-def names(module):
-    home = import_module(module)
-    return {name: getattr(home, name) for name in home.__all__}
+def names(module, released=False):
+    """Today's public names, and with `released` their aliases too."""
+    home, hidden = import_module(module), () if released else aliases.NAMES.get(module, ())
+    return {name: getattr(home, name) for name in home.__all__ if name not in hidden}
 
 
 def parameters(part):
@@ -90,9 +92,10 @@ def facts():
             found[f"config {group}={option}"] = _dotted(defaults(group, option))
     found["trl_trading.keys"] = [f"{k}={v}" for k, v in vars(keys).items() if k in keys.__all__]
     for module in MODULES:
-        for name, part in names(module).items():
+        for name, part in names(module, released=True).items():
             found[f"{module}.{name}"] = _words(parameters(part))
-            for member in MEMBERS.get(name, "").split():
+            members = MEMBERS.get(aliases.NAMES.get(module, {}).get(name, name), "").split()
+            for member in members + [k for k, v in aliases.ARGUMENTS.items() if v in members]:
                 assert _has(part, member), f"{name} has lost {member}"
                 value = inspect.getattr_static(part, member, None)
                 found[f"{module}.{name}"].append(f".{member}")
@@ -104,9 +107,11 @@ def facts():
 def _words(parameters):
     """`2:fee=` is the third by position and optional, `fee=` is by name alone."""
     return [
-        f"{f'{index}:' * (each.kind != each.KEYWORD_ONLY)}{each.name}"
-        f"{'=' * (each.default is not each.empty)}"
+        ("" if each.kind == each.KEYWORD_ONLY else f"{index}:")
+        + name
+        + ("" if each.default is each.empty else "=")
         for index, each in enumerate(parameters)
+        for name in (each.name, *(k for k, v in aliases.ARGUMENTS.items() if v == each.name))
     ]
 
 

@@ -6,7 +6,7 @@ import torch
 from torchrl.envs import Compose, TransformedEnv
 
 from trl_trading.data import load_bars, split
-from trl_trading.envs import Broker, TradingEnv, Weights
+from trl_trading.envs import AccountConfig, TradingEnv, Weights
 from trl_trading.evaluation import Validation, evaluate
 from trl_trading.losses import PPO
 from trl_trading.policies import MLP
@@ -18,7 +18,11 @@ bars = load_bars()  # the bundled sample; give a path or a DataFrame for your ow
 periods = split(bars)
 
 accounts = TradingEnv(
-    bars, periods.train, scheme=Weights(max_weight=0.5), broker=Broker(fee=0.0005), num_envs=128
+    bars,
+    periods.train,
+    scheme=Weights(max_weight=0.5),
+    account=AccountConfig(fee=0.0005),
+    num_envs=128,
 )
 env = TransformedEnv(accounts, Compose(ReturnWindow(10), AccountState(), Normalize(), LogReturn()))
 

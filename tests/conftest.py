@@ -26,6 +26,8 @@ def cli(capsys, caplog, tmp_path, monkeypatch):
     """Run a command in this process and in `tmp_path`. Gives its output, or its error message."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "argv", list(sys.argv))
+    monkeypatch.delenv("HYDRA_FULL_ERROR", raising=False)
 
     def run(*arguments, status=0):
         capsys.readouterr()

@@ -12,7 +12,7 @@ import torch
 from torchrl.envs import Compose, TransformedEnv
 
 import trl_trading as tt
-from trl_trading.envs import Broker, Pieces, TradingEnv
+from trl_trading.envs import AccountConfig, SequentialEpisodes, TradingEnv
 from trl_trading.evaluation import evaluate
 
 ROOT = Path(__file__).parents[1]
@@ -74,9 +74,9 @@ def account(bars, *transforms, scheme=None, rules=(), decide_every=1, num_envs=1
     base = TradingEnv(
         bars,
         scheme=scheme,
-        broker=Broker(**{"cash": 1000, "fee": 0, **terms}),
+        account=AccountConfig(**{"cash": 1000, "fee": 0, **terms}),
         rules=rules,
-        episodes=Pieces(),
+        episodes=SequentialEpisodes(),
         decide_every=decide_every,
         num_envs=num_envs,
     )

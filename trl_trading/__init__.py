@@ -6,12 +6,10 @@ from typing import TYPE_CHECKING, Any
 from trl_trading.errors import UserError
 
 if TYPE_CHECKING:
-    from trl_trading.app.assembly.parts import make_env
-    from trl_trading.app.commands.resume import resume
-    from trl_trading.app.commands.train import train
-    from trl_trading.app.config.compose import compose
-    from trl_trading.app.stored.runs import Run, load_policy
-    from trl_trading.app.work.backtesting import backtest
+    from trl_trading.app.api import backtest, resume, train
+    from trl_trading.app.compose import compose
+    from trl_trading.artifacts.run import Run, load_policy
+    from trl_trading.config.builders import make_env
     from trl_trading.data import Bars, load_bars
     from trl_trading.evaluation.result import verdict
 
@@ -32,14 +30,14 @@ __all__ = [
 # Importing torch takes seconds, so each name is loaded when it is first used.
 _HOMES = {
     "Bars": "data",
-    "Run": "app.stored.runs",
-    "backtest": "app.work.backtesting",
-    "compose": "app.config.compose",
+    "Run": "artifacts.run",
+    "backtest": "app.api",
+    "compose": "app.compose",
     "load_bars": "data",
-    "load_policy": "app.stored.runs",
-    "make_env": "app.assembly.parts",
-    "resume": "app.commands.resume",
-    "train": "app.commands.train",
+    "load_policy": "artifacts.run",
+    "make_env": "config.builders",
+    "resume": "app.api",
+    "train": "app.api",
     "verdict": "evaluation.result",
 }
 

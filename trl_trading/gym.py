@@ -15,21 +15,22 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase, Transform
 
 from trl_trading import keys
-from trl_trading.app.assembly import parts, sources
-from trl_trading.app.config import scope
-from trl_trading.app.config.compose import Config, compose
-from trl_trading.app.config.overrides import key_of
-from trl_trading.app.work import backtesting, review
+from trl_trading.app.compose import compose
+from trl_trading.app.overrides import check_keys, key_of
+from trl_trading.config.builders import make_env
+from trl_trading.config.data import make_bars, make_index
+from trl_trading.config.schema import Config
 from trl_trading.data import Bars
-from trl_trading.envs.wrapping import trading_env
+from trl_trading.envs.transformed import trading_env
 from trl_trading.errors import UserError
 from trl_trading.evaluation import Result, evaluate
-from trl_trading.evaluation.sketch import Sketch
 from trl_trading.policies import Specs
+from trl_trading.reporting.render import EpisodeRenderer
 from trl_trading.stats.verdict import Caveats
+from trl_trading.workflows.audit import audit_before_training
+from trl_trading.workflows.backtest import optional_output, write_result
 
 __all__ = ["TradingGym", "TradingVectorGym", "backtest"]
-
 _LARGEST = 1e30  # gymnasium wants finite bounds
 _METADATA: dict[str, Any] = {"render_modes": ["rgb_array"], "render_fps": 10}
 Data = Bars | pd.DataFrame | None
@@ -89,14 +90,14 @@ class _Accounts(_View):
         config = _config(overrides, f"env.num_envs={count}")
         super().__init__(_audited_env(config, split, bars, transforms)[0])
         self.step = self.env.reset()
-        self.sketches = [Sketch(self.base.bars) for _ in range(count * bool(render_mode))]
+        self.renderers = [EpisodeRenderer(self.base.bars) for _ in range(count * bool(render_mode))]
 
     def restart(self, random: np.random.Generator, options: dict[str, Any] | None) -> None:
         if options:
             raise UserError("reset takes no options. Give the env overrides when you make it.")
         self.env.set_seed(int(random.integers(2**62)))
         self.step = self.env.reset()
-        self._sketch()
+        self._record_frame()
 
     def advance(self, action: Any, ended: np.ndarray) -> list[np.ndarray]:
         """Step the accounts, or restart those that have `ended`. Gives the reward and the ends."""
@@ -105,7 +106,7 @@ class _Accounts(_View):
             done = self.env.step(self.act(self.step, action))
         self.step = self.env.step_mdp(done)
         self._restart(ended)
-        self._sketch()
+        self._record_frame()
         names = (keys.REWARD, keys.TERMINATED, keys.TRUNCATED)
         return [done["next", name].numpy(force=True)[:, 0] * ~ended for name in names]
 
@@ -114,11 +115,11 @@ class _Accounts(_View):
             which = self.base.market.tensor(ended[:, None])
             self.step = self.env.reset(self.step.set(keys.RESET, which))
 
-    def _sketch(self) -> None:
-        for index, sketch in enumerate(self.sketches):
+    def _record_frame(self) -> None:
+        for index, renderer in enumerate(self.renderers):
             state, is_first = self.base.state, bool(self.step[keys.IS_INIT][index])
             weights = state.weights[index].numpy(force=True)
-            sketch.add(int(state.bar[index]), float(state.equity[index]), weights, is_first)
+            renderer.add(int(state.bar[index]), float(state.equity[index]), weights, is_first)
 
 
 class TradingGym(gymnasium.Env):
@@ -144,7 +145,7 @@ class TradingGym(gymnasium.Env):
         return observation, reward.item(), terminated.item(), truncated.item(), info
 
     def render(self) -> Any:
-        return self._accounts.sketches[0].draw() if self.render_mode else None
+        return self._accounts.renderers[0].draw() if self.render_mode else None
 
     def _seen(self) -> tuple[np.ndarray, dict[str, Any]]:
         accounts = self._accounts
@@ -180,7 +181,7 @@ class TradingVectorGym(VectorEnv):
         return observations, reward, terminated, truncated, info
 
     def render(self) -> Any:
-        return tuple(sketch.draw() for sketch in self._accounts.sketches) or None
+        return tuple(renderer.draw() for renderer in self._accounts.renderers) or None
 
     def _seen(self) -> tuple[np.ndarray, dict[str, Any]]:
         accounts = self._accounts
@@ -204,17 +205,17 @@ def backtest(
         raise UserError("Give each override by itself, as in backtest(agent, *overrides).")
     out = [each for each in overrides if key_of(each) == "out"]
     config = _config([each for each in overrides if each not in out], *out)
-    with backtesting.optional_output(config) as folder:
+    with optional_output(config) as folder:
         env, warnings = _audited_env(config, "test", bars, transforms)
         view = _View(env)
         outcome = evaluate(
             lambda step: view.act(step, agent(view.observe(step)[0])),
             env,
-            index=sources.make_index(config),
+            index=make_index(config),
         )
         outcome = replace(outcome, caveats=outcome.caveats | Caveats(tuple(warnings)))
         if folder is not None:
-            backtesting.write(outcome, folder, config, "Back-test")
+            write_result(outcome, folder, config, "Back-test")
     return outcome
 
 
@@ -222,15 +223,15 @@ def _audited_env(
     config: Config, split: str, bars: Data, transforms: Sequence[Transform]
 ) -> tuple[EnvBase, list[str]]:
     """The env, and the audit's warnings."""
-    panel = sources.make_bars(config, bars)
-    warnings = review.before_training(config, panel, transforms)
-    return parts.make_env(config, split, bars=panel, transforms=transforms), warnings
+    panel = make_bars(config, bars)
+    warnings = audit_before_training(config, panel, transforms)
+    return make_env(config, split, bars=panel, transforms=transforms), warnings
 
 
 def _config(overrides: Sequence[str], *own: str) -> Config:
     if isinstance(overrides, str):
         raise UserError(f"overrides should be a list. Write overrides=[{overrides!r}].")
-    scope.check("Trading-v0", map(key_of, overrides))
+    check_keys("Trading-v0", map(key_of, overrides))
     return Config.of(compose(*overrides, *own))
 
 

@@ -6,27 +6,23 @@ floating-point entries that transforms add.
 
 __all__ = ["ACTION", "BAR", "CASH", "EQUITY", "IS_INIT", "POSITION", "REWARD", "TRADABLE"]
 __all__ += ["ADVANTAGE", "DRAW", "LOG_PROB", "VALUE", "VALUE_TARGET"]
-
 BAR = "bar"  # [B] int64, row of the bars whose close this is
 CASH = "cash"  # [B, 1] float64, account currency
 EQUITY = "equity"  # [B, 1] float64, cash plus positions at the close
 POSITION = "position"  # [B, A] float64, units; negative is short
 TRADABLE = "tradable"  # [B, A] bool, whether the asset has a price on this bar
 IS_INIT = "is_init"  # [B, 1] bool, whether this is an episode's first observation
-
 ACTION = "action"
 REWARD = "reward"
 DONE = "done"
 TERMINATED = "terminated"
 TRUNCATED = "truncated"
 RESET = "_reset"
-
 # Optional inputs of a step, all [B, A]. When ORDER is there, the action is not read.
 ORDER = "order"  # float64, units to trade
 ORDER_REASON = "order_reason"  # int64, a `ledger.Reason`
 ORDER_STOP = "order_stop"  # float64, stop-loss as a fraction of the entry price
 ORDER_TAKE = "order_take"  # float64, take-profit as a fraction of the entry price
-
 # Written by policies and losses.
 DRAW = "draw"  # the sample behind an action, before it is squashed into the action's bounds
 LOG_PROB = "log_prob"  # of DRAW
@@ -38,8 +34,8 @@ CHOSEN_VALUE = "chosen_action_value"
 Q_VALUE = "state_action_value"
 FLAT = "flat"  # all of an encoder's observations side by side
 FEATURES = "features"  # what a recurrent encoder makes of the episode so far
-MEMORY = "memory"  # a recurrent encoder's state after this observation
-MEMORY_BEFORE = "memory_before"  # and before it
+RNN_STATE = "memory"  # a recurrent encoder's state after this observation
+PREVIOUS_RNN_STATE = "memory_before"  # and before it
 NOISE = "noise"  # the state of correlated exploration noise
 STEPS = "steps_to_next_obs"  # how many steps an n-step transition spans
 PRIORITY_WEIGHT = "priority_weight"  # corrects for prioritised sampling

@@ -8,7 +8,6 @@ from typing import Annotated, Any, TypeVar
 from zoneinfo import ZoneInfo
 
 from pydantic import ConfigDict, Field, ValidationError, validate_call
-from pydantic_core import CoreConfig, SchemaValidator, core_schema
 
 from trl_trading.errors import OptionError
 
@@ -21,12 +20,10 @@ Share = Annotated[float, Field(gt=0, le=1)]
 Unit = Annotated[float, Field(ge=0, le=1)]
 Duration = Annotated[str, Field(pattern=r"^[1-9]\d* ?(s|min|h|d|D|w|W)$")]
 ClockTime = Annotated[str, Field(pattern=r"^([01]\d|2[0-3]):[0-5]\d$")]
-
 _Class = TypeVar("_Class", bound=type)
 _CONFIG = ConfigDict(
     arbitrary_types_allowed=True, allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True
 )
-_CORE = CoreConfig(allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
 def checked(cls: _Class) -> _Class:
@@ -52,18 +49,6 @@ def checked(cls: _Class) -> _Class:
     return cls
 
 
-def check_option(name: str, value: Any, schema: dict[str, Any]) -> None:
-    """Raise what `checked` would for one option, given pydantic's core schema of it."""
-    fields = {name: core_schema.typed_dict_field(schema)}
-    named = core_schema.typed_dict_schema(fields, config=_CORE)
-    try:
-        SchemaValidator(named, _CORE).validate_python({name: value})
-    except ValidationError as error:
-        if not _lone_items(error):
-            raise _explain(error, []) from None
-        check_option(name, [value], schema)
-
-
 def check_zone(name: str) -> None:
     """Raise an `OptionError` for the option `timezone`, unless this is the name of one."""
     try:
@@ -80,7 +65,8 @@ def suggest(word: str, choices: Iterable[str]) -> str:
         return f"Did you mean {near[0]!r}?"
     if not choices:
         return "There are none to choose from."
-    return f"Choose from: {', '.join(choices[:40])}{', ...' * (len(choices) > 40)}."
+    shown = [*choices[:40], "..."] if len(choices) > 40 else choices
+    return f"Choose from: {', '.join(shown)}."
 
 
 def _lone_items(error: ValidationError) -> set[int | str]:
@@ -115,3 +101,8 @@ def _explain(error: ValidationError, names: list[str]) -> OptionError:
     if first["type"] == "float_parsing" and str(first["input"]).endswith("%"):
         complaint = "write a fraction, such as 0.001 for 0.1%"
     return OptionError(name, f"={first['input']!r} is not valid: {complaint}.")
+
+
+def counted(number: int, noun: str) -> str:
+    """Put a number before a noun, as in "1 bar" and "1,200 bars"."""
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"

@@ -19,7 +19,6 @@ from trl_trading.errors import DamagedFile, UserError
 
 if TYPE_CHECKING:
     from torch import Tensor
-
 _LOCK, _STAGING, _STAGED, _OWN = ".lock", ".trl-staging", ".trl-staged", ".move.json"
 
 

@@ -14,8 +14,8 @@ from omegaconf import OmegaConf
 import trl_trading as tt
 from tests.helpers import random_frame
 from trl_trading import transforms as T
-from trl_trading.app.config.compose import CONF
-from trl_trading.envs import Broker, RandomEpisodes
+from trl_trading.config.schema import CONF
+from trl_trading.envs import AccountConfig, RandomEpisodes
 
 MARGIN = "env.leverage=10"
 # A key's new value, and the settings that it needs to matter.
@@ -152,7 +152,7 @@ def test_dropping_a_transform_takes_effect(name):
 
 def test_the_config_and_the_constructors_have_the_same_defaults():
     shared = OmegaConf.to_container(OmegaConf.load(CONF / "env" / "account.yaml"))
-    assert (vars(Broker()) | vars(RandomEpisodes())).items() <= shared.items()
+    assert (vars(AccountConfig()) | vars(RandomEpisodes())).items() <= shared.items()
     files = [f for group in ("env", "policy", "loss", "collector") for f in CONF.glob(f"{group}/*")]
     nodes = [OmegaConf.load(file) for file in files]
     nodes += OmegaConf.load(CONF / "transforms" / "default.yaml").values()

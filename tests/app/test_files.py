@@ -11,7 +11,7 @@ from filelock import FileLock
 import trl_trading as tt
 from tests.helpers import TINY, bars_of, random_frame, trade
 from trl_trading import storage
-from trl_trading.evaluation.report import Report
+from trl_trading.reporting.report import Report
 
 
 def files(folder):

@@ -90,13 +90,13 @@ def test_a_file_just_within_the_limit_is_read(tmp_path, memory):
 @pytest.mark.parametrize("allocate", [torch.empty, np.empty, bytearray])
 @pytest.mark.parametrize("sweep", [(), ("-m",)])
 def test_an_allocation_that_fails_gets_one_message(cli, monkeypatch, allocate, sweep):
-    monkeypatch.setattr("trl_trading.app.commands.train.make_task", lambda *_: allocate(2**58))
+    monkeypatch.setattr("trl_trading.workflows.train.make_task", lambda *_: allocate(2**58))
     said = cli("train", *sweep, *TINY, status=2)
     assert "ran out of memory" in said and "Traceback" not in said
 
 
 def test_another_error_is_not_taken_for_a_lack_of_memory(cli, monkeypatch):
-    monkeypatch.setattr("trl_trading.app.commands.train.make_task", lambda *_: torch.empty(-1))
+    monkeypatch.setattr("trl_trading.workflows.train.make_task", lambda *_: torch.empty(-1))
     with pytest.raises(RuntimeError, match="negative dimension"):
         cli("train", *TINY)
 

@@ -14,10 +14,10 @@ from omegaconf import OmegaConf
 import trl_trading as tt
 from tests.app.interrupt import stopped_run
 from tests.helpers import SHARED, needs_shared, python, random_frame
-from trl_trading.app.config.compose import CONF
+from trl_trading.config.schema import CONF
 from trl_trading.data.synthetic import random_walk
-from trl_trading.envs import Pieces, derive
-from trl_trading.evaluation.rollout import play
+from trl_trading.envs import SequentialEpisodes, derive
+from trl_trading.evaluation.runner import run_episode
 
 BRIEF = ("env.num_envs=4", "frames=64", "validate_every=64", "policy.hidden=[8]")
 BATCH = ("loss.batch_size=32", "collector.frames_per_batch=32")
@@ -159,8 +159,8 @@ def test_all_eight_sets_of_auxiliary_tasks_train(loss):
 
 def decision_times(*chosen, bars=None):
     env = tt.make_env(tt.compose("preset=btgym_unreal", *chosen), bars=bars)
-    env = derive(env, num_envs=1, episodes=Pieces())
-    rows = [int(step["bar"]) for step in play(env, lambda step: env.rand_action(step))]
+    env = derive(env, num_envs=1, episodes=SequentialEpisodes())
+    rows = [int(step["bar"]) for step in run_episode(env, lambda step: env.rand_action(step))]
     return env.bars.closed_at[rows]
 
 
@@ -251,11 +251,11 @@ def test_tradzqai_trades_ticks_and_holds_nothing_overnight(cli):
     cli("train", "preset=tradzqai", "data.path=t.csv", *BRIEF, *BATCH, "out=run")
     assert tt.Run("run").info["finished"]
     env = derive(tt.make_env(tt.compose(*brief("tradzqai")), "test"), num_envs=1, record=True)
-    for _ in play(env, lambda step: step.set("action", torch.ones(1, 1, dtype=torch.int64))):
+    for _ in run_episode(env, lambda step: step.set("action", torch.ones(1, 1, dtype=torch.int64))):
         pass
-    orders = env.journal.track().orders
+    orders = env.blotter.track().orders
     assert orders.query("reason == 'day_end'")["time"].dt.strftime("%H:%M").tolist() == ["16:59"]
-    assert env.journal.positions().max() == 5
+    assert env.blotter.positions().max() == 5
 
 
 @pytest.mark.slow

@@ -16,7 +16,6 @@ import trl_trading as tt
 from tests.app.interrupt import stopped_run
 from tests.helpers import python
 from tests.losses.parts import settings
-from trl_trading.app.assembly.process import Signals
 
 SMALL = [each for each in settings("ppo") if each != "loss=ppo"]
 SWEEP = ("train", "-m", *SMALL, "loss=ppo,sac", "seed=0,1")
@@ -84,7 +83,7 @@ def scored(monkeypatch):
             for damaged in "seed-2/run.json", "seed-3/valid/metrics.json", ".outcomes/seed-4.job":
                 (folder.parent / damaged).write_text('{"')
 
-    monkeypatch.setattr("trl_trading.app.commands.train.in_sweep", run)
+    monkeypatch.setattr("trl_trading.app.commands.sweep_job", lambda _, config: run(config))
 
 
 OPTUNA = ("hydra/sweeper=optuna", "hydra.sweeper.n_jobs=1")
@@ -180,7 +179,7 @@ def test_submitit_keeps_its_signal_handlers():
     theirs = SignalHandler(None, None, None).bypass
     before = signal.signal(signal.SIGTERM, theirs)
     try:
-        with Signals("") as ours:
+        with SignalHandler("") as ours:
             assert signal.getsignal(signal.SIGTERM) == theirs
             assert signal.getsignal(signal.SIGINT).__self__ is ours
     finally:

@@ -15,8 +15,8 @@ from tests.evaluation import leaky
 from tests.helpers import SHARED, TINY, needs_shared, python, random_frame
 from tests.losses.parts import settings
 from trl_trading import keys
-from trl_trading.app.assembly.parts import make_bars
-from trl_trading.app.config.compose import Config
+from trl_trading.config.builders import make_bars
+from trl_trading.config.schema import Config
 from trl_trading.transforms import Observation
 
 ON_A_FILE = [each for each in TINY if not each.startswith("data")]

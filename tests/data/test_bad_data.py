@@ -9,8 +9,8 @@ import pytest
 
 import trl_trading as tt
 from tests.helpers import ROOT, SHARED, bars_of, frame, needs_shared, random_frame, trade
-from trl_trading.app.assembly.sources import make_bars
-from trl_trading.app.config.compose import Config
+from trl_trading.config.data import make_bars
+from trl_trading.config.schema import Config
 from trl_trading.data.quality import find_suspects
 from trl_trading.evaluation import evaluate
 from trl_trading.live.holdings import read_holdings

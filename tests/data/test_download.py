@@ -12,7 +12,7 @@ import pytest
 import trl_trading as tt
 from trl_trading.data import vendors
 from trl_trading.data.download import download
-from trl_trading.data.reading import Reading
+from trl_trading.data.readers.files import ReadOptions
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::yfinance")]
 NEW_YORK = "America/New_York"
@@ -486,7 +486,7 @@ def test_a_pair_delisted_a_year_ago_takes_few_requests(cli, exchange, clock, win
 
 def test_progress_is_reported_and_drawn(cli, exchange, clock, tmp_path, monkeypatch):
     clock.now, seen = "2024-04-12 07:00", []  # 2,000 hours with the unfinished one: two pages
-    how = Reading(assets=("BTC/USDT", "ETH/USDT"), bar="1h", start="2024-01-20")
+    how = ReadOptions(assets=("BTC/USDT", "ETH/USDT"), bar="1h", start="2024-01-20")
     download(tmp_path / "p.csv", "binance", how, nullcontext(lambda *each: seen.append(each)))
     assert [symbol for symbol, _ in seen] == ["BTC/USDT"] * 3 + ["ETH/USDT"] * 3
     assert [done for _, done in seen] == [0, 0.25, 0.5, 0.5, 0.75, 1]

@@ -19,13 +19,13 @@ def largest(fits):
 
 
 class PlainAccount:
-    def __init__(self, bars, broker, whole_shares=False):
-        self.b, self.whole_shares = broker, whole_shares
-        self.lot = broker.lot_size or (1.0 if whole_shares else None)
+    def __init__(self, bars, account, whole_shares=False):
+        self.b, self.whole_shares = account, whole_shares
+        self.lot = account.lot_size or (1.0 if whole_shares else None)
         self.assets = range(len(bars.assets))
         self.field = {name: bars.array(name).tolist() for name in bars.fields}
         self.days = [(time - bars.times[0]).days for time in bars.times]
-        self.cash, self.t = broker.cash, 0
+        self.cash, self.t = account.cash, 0
         self.held, self.missing = [0.0 for _ in self.assets], [0 for _ in self.assets]
         self.entry, self.stop, self.take = ([0.0 for _ in self.assets] for _ in range(3))
         self.mark = [1.0 for _ in self.assets]

@@ -5,7 +5,7 @@ import pytest
 
 import trl_trading as tt
 from tests.helpers import account, bars_of, fills, frame, trade, values
-from trl_trading.envs import Broker, Shares
+from trl_trading.envs import AccountConfig, Shares
 
 FLAT = bars_of([10] * 4, volume=[400] * 4, quoted=[0.5, 0.02, 0.04, 0.5])
 
@@ -137,7 +137,7 @@ def test_a_short_opened_on_monday_does_not_pay_for_the_weekend():
 )
 def test_terms_that_cannot_work_are_refused_by_name(terms, named):
     with pytest.raises(tt.UserError, match=named):
-        Broker(**terms)
+        AccountConfig(**terms)
 
 
 def test_the_proceeds_of_a_short_do_not_repay_a_loan():

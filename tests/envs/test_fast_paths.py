@@ -13,8 +13,8 @@ import trl_trading as tt
 from tests.helpers import account, random_bars
 from trl_trading import envs, losses
 from trl_trading import transforms as T
-from trl_trading.envs.lean import LeanEnv
-from trl_trading.envs.state import Orders
+from trl_trading.envs.account import Orders
+from trl_trading.envs.transformed import TransformedTradingEnv
 
 PLAIN = {
     "fee": st.sampled_from([0, 0.001, 0.02, {"A": 0.01, "default": 0.002}]),
@@ -36,7 +36,7 @@ def traded(bars, seed, terms, fused):
     torch.manual_seed(seed)
     env.reset()
     states = [env.trade(env.orders(env.rand_action())) for _ in range(10)]
-    return states, [env.journal.track(each).orders for each in range(5)]
+    return states, [env.blotter.track(each).orders for each in range(5)]
 
 
 def assert_fused_equals_general(bars, seed, terms):
@@ -77,7 +77,7 @@ ENDS_EARLY = (envs.MaxDrawdown(0.03),)
 def pipeline(kind, device="cpu", rules=ENDS_EARLY, **terms):
     base = envs.TradingEnv(
         random_bars(holes=True),
-        broker=envs.Broker(**terms),
+        account=envs.AccountConfig(**terms),
         rules=rules,
         episodes=envs.RandomEpisodes(episode_bars=7),
         num_envs=4,
@@ -101,10 +101,10 @@ def test_the_lean_env_steps_and_resets_as_torchrls_does(foreign):
             done, step = env.step_and_maybe_reset(env.rand_action(step))
             yield done.to_dict(), step.to_dict()
 
-    lean = list(steps(LeanEnv))
+    lean = list(steps(TransformedTradingEnv))
     assert_close(lean, list(steps(TransformedEnv)), rtol=0, atol=0)
     assert any(0 < done["next"]["done"].sum() < 4 for done, _ in lean)
-    check_env_specs(pipeline(LeanEnv))
+    check_env_specs(pipeline(TransformedTradingEnv))
 
 
 COSTLY = {"short": True, "leverage": 2, "spread": 0.001, "cash_rate": 0.02, "borrow_rate": 0.1}
@@ -130,10 +130,10 @@ def test_a_bar_compiles_as_one_graph(scheme, terms):
 @pytest.mark.parametrize("loss", [losses.PPO, losses.SAC])
 def test_a_step_reads_no_value_and_stays_on_its_device(loss):
     """On the meta device, reading a value or mixing in a CPU tensor is an error."""
-    policy = loss().learner(pipeline(LeanEnv, rules=())).policy.to("meta")
+    policy = loss().learner(pipeline(TransformedTradingEnv, rules=())).policy.to("meta")
     # TorchRL itself reads values as it builds specs and resets.
     with patch("torch.allclose", return_value=False), patch("torch.Tensor.any", return_value=False):
-        env = pipeline(LeanEnv, "meta", rules=(), spread=0.001)
+        env = pipeline(TransformedTradingEnv, "meta", rules=(), spread=0.001)
         step = env.reset()
     for _ in range(3):
         done, step = env.step_and_maybe_reset(policy(step))

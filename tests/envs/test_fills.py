@@ -7,7 +7,7 @@ import pytest
 import trl_trading as tt
 from tests.helpers import SHARED, account, bars_of, fills, needs_shared, trade, values
 from trl_trading.envs import Shares, Weights
-from trl_trading.evaluation.replay import replay
+from trl_trading.evaluation.backtest import replay_actions
 
 NAN = np.nan
 
@@ -104,7 +104,7 @@ def test_finrls_account_is_reproduced_on_every_day():
     folder = SHARED / "finrl_trace"
     bars = tt.load_bars(folder / "prices.csv")
     env = account(bars, scheme=Shares(max_shares=1000), cash=1e6, fee=0.001, fill="close")
-    result = replay(folder / "actions.csv", env)
+    result = replay_actions(folder / "actions.csv", env)
     expected = pd.read_csv(folder / "expected.csv", index_col="time", parse_dates=True)
     assert result.equity["agent"].tolist() == pytest.approx(expected["value"].tolist(), abs=0.005)
     traded = result.trades.pivot(index="time", columns="asset", values="quantity")

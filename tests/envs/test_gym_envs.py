@@ -12,7 +12,7 @@ from tensordict import TensorDict
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trl_trading.envs import Gym
-from trl_trading.envs.gym import replayable
+from trl_trading.envs.gymnasium import action_recorders
 
 
 class Echo(gymnasium.Env):
@@ -52,7 +52,7 @@ PAIRS = [[0, 2], [2, 0]], [[-1, 7], [1, 5]], [[1, 0, 0, 0, 0, 1], [0, 0, 1, 1, 0
 def test_discrete_spaces_count_from_their_start(echo, space, chosen, sent, seen):
     env, actions = echo(space), iter(torch.tensor(chosen))
     steps = env.rollout(len(chosen), lambda observation: next(actions)[None])
-    (copy,) = replayable(env)
+    (copy,) = action_recorders(env)
     assert copy.unwrapped.sent == sent and steps["next", "observation"][0].tolist() == seen
     copy.restore(copy.snapshot())
     assert copy.unwrapped.sent == sent

@@ -72,7 +72,7 @@ def random_actions(env, seed):
 @given(markets, schemes, terms(COSTS | RATES), seeds)
 def test_the_ledger_agrees_with_a_plain_account(bars, scheme, terms, seed):
     env = account(bars, scheme=scheme, **terms).base_env
-    plain = PlainAccount(bars, env.broker, scheme.whole_shares)
+    plain = PlainAccount(bars, env.account, scheme.whole_shares)
     env.reset()
     for action in random_actions(env, seed):
         orders = env.scheme.orders(action, env.state)

@@ -12,7 +12,7 @@ from tests.helpers import account, bars_of, random_bars, steps
 from trl_trading.data import split
 from trl_trading.envs import Brackets, RandomEpisodes, TradingEnv
 from trl_trading.policies import Networks, Specs, StochasticActor
-from trl_trading.policies.encoder import MLP
+from trl_trading.policies.encoders import MLP
 from trl_trading.training import Single
 from trl_trading.transforms import LogReturn
 

@@ -115,9 +115,9 @@ def centred_gap(bars):
 class Centred(Weights):
     """Buys only what is below its centred mean."""
 
-    def prepare(self, market, broker):
+    def prepare(self, market, account):
         self.buys = market.tensor(self.gap(market.bars).to_numpy() > 0)
-        return super().prepare(market, broker)
+        return super().prepare(market, account)
 
     def gap(self, bars):
         return centred_gap(bars)
@@ -149,7 +149,7 @@ class MonthEndScheme(Centred):
 class Dodge(Rule):
     reason = Reason.TURBULENCE
 
-    def schedule(self, bars, broker):
+    def schedule(self, bars, account):
         return Schedule(after_decision=(bars["close"].shift(-1) < bars["close"]).to_numpy())
 
 

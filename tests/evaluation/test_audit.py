@@ -9,7 +9,7 @@ from tests.helpers import TINY, random_bars, random_frame
 from trl_trading import transforms as T
 from trl_trading.data import split
 from trl_trading.envs import Brackets, FlattenAt, MaxTurbulence, TradingEnv
-from trl_trading.evaluation.audit import audit
+from trl_trading.evaluation.leakage.audit import audit
 
 HOURLY = random_bars(bars=300, holes=True, freq="h")
 ARGUMENTS = {

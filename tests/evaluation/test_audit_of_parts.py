@@ -10,11 +10,12 @@ import trl_trading as tt
 from tests.evaluation import leaky
 from tests.helpers import TINY, bars_of, random_bars
 from trl_trading import transforms as T
-from trl_trading.app.assembly import auditing, sources
-from trl_trading.app.config.compose import Config
+from trl_trading.config.data import make_bars
+from trl_trading.config.schema import Config
 from trl_trading.data import split
 from trl_trading.envs import TradingEnv
-from trl_trading.evaluation.audit import audit
+from trl_trading.evaluation.leakage.audit import audit
+from trl_trading.workflows.audit import _own_parts, _quick_findings, _refuse_leaks
 
 DAILY = random_bars(bars=300, assets=2)
 YEARLY = random_bars(bars=150, assets=2, freq="YS")  # a calendar that takes few cuts
@@ -28,7 +29,7 @@ def config(*overrides):
 
 
 def found(*passed, overrides=(), bars=YEARLY):
-    return auditing.quick_findings(config(*overrides), bars, passed)
+    return _quick_findings(config(*overrides), bars, passed)
 
 
 def leak(*passed, **options):
@@ -114,7 +115,7 @@ def test_a_centred_mean_is_caught_however_it_is_kept():
 
 def test_a_feature_that_ignores_the_bars_gets_a_note_that_is_returned():
     feature = leaky.memoised(lambda bars: "once", lambda bars: bars["close"].pct_change(5))
-    (note,) = auditing.before_training(config(), YEARLY, [feature()])
+    (note,) = _refuse_leaks(config(), YEARLY, [feature()])
     assert note.startswith("transforms[0] (Memoised) is not fully audited for look-ahead")
 
 
@@ -150,16 +151,16 @@ def test_a_part_that_cannot_be_audited_gets_a_note_and_hides_no_other():
 def test_own_parts_names_what_there_is_to_audit():
     mine = config(SCHEME + "Trailing", "data.features=[extra]")
     named = ["env (Trailing)", "transforms[0] (honest)", "the column 'extra'"]
-    assert auditing.own_parts(mine, DAILY, [leaky.honest()]) == named
-    assert auditing.own_parts(config(), DAILY, [T.Calendar()]) == []
+    assert _own_parts(mine, DAILY, [leaky.honest()]) == named
+    assert _own_parts(config(), DAILY, [T.Calendar()]) == []
 
 
 def test_a_synthetic_signal_is_trusted_unless_it_has_been_replaced():
     delayed = config("data=delayed", "data.bars=600", "data.strength=0.05")
-    bars = sources.make_bars(delayed)
-    assert auditing.own_parts(delayed, bars, ()) == []
+    bars = make_bars(delayed)
+    assert _own_parts(delayed, bars, ()) == []
     shown = T.market_feature(lambda bars: bars["signal"])
-    assert auditing.quick_findings(delayed, bars, [shown()]) == []
+    assert _quick_findings(delayed, bars, [shown()]) == []
     replaced = bars.with_fields({"signal": bars["close"].pct_change().shift(-9).to_numpy()})
-    (finding,) = auditing.quick_findings(delayed, replaced, ())
+    (finding,) = _quick_findings(delayed, replaced, ())
     assert finding.kind == "leak" and "the return 9 bars ahead" in finding.message

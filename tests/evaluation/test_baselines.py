@@ -4,9 +4,9 @@ import pytest
 
 from tests.helpers import TINY, account, bars_of, frame, random_frame, scripted, trade
 from trl_trading import load_bars
-from trl_trading.envs.wrapping import trading_env
+from trl_trading.envs.transformed import trading_env
 from trl_trading.evaluation import evaluate
-from trl_trading.evaluation.baselines import BASELINES
+from trl_trading.strategies.baselines import BASELINES
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,14 @@ import trl_trading as tt
 from tests.helpers import TINY, account, bars_of, fills, random_bars, scripted, trade
 from trl_trading import envs, losses
 from trl_trading.data import Period, split
-from trl_trading.evaluation import Validation, evaluate, summary
-from trl_trading.stats.benchmarks import whole_market
+from trl_trading.evaluation import Validation, evaluate
+from trl_trading.reporting.tables import (
+    breakdown_table,
+    format_value,
+    metrics_table,
+    stress_sentences,
+)
+from trl_trading.stats.metrics import market_benchmarks
 from trl_trading.training import Trainer
 from trl_trading.transforms import Normalize, ReturnWindow, StopLoss
 
@@ -112,7 +118,7 @@ def test_the_whole_market_takes_in_each_asset_as_it_lists():
     # A alone doubles to 2. Then half of that stays at 1, and half triples to 3.
     values = pd.DataFrame([[1, 9], [2, 1], [2, 3.0]], pd.date_range("2021-01-04", periods=3))
     listed = np.array([[True, False], [True, True], [True, True]])
-    assert whole_market(values, listed)["all_listed"].tolist() == [1, 2, 4]
+    assert market_benchmarks(values, listed)["all_listed"].tolist() == [1, 2, 4]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -171,14 +177,14 @@ def test_the_late_account_is_stopped_with_the_agent():
 def test_weeks_of_data_show_no_yearly_return_and_promise_nothing():
     bars = bars_of(prices(NOISE[0][:144] / 5), freq="h")
     result = trade(bars, np.random.default_rng(0).integers(2, size=144).astype(float), fee=0.001)
-    said = " ".join([str(result.verdict), *summary.stresses(result)])
+    said = " ".join([str(result.verdict), *stress_sentences(result)])
     assert "in all" in said and "a year" not in said and "further data" not in said
-    assert "Annual return" not in summary.figures(result)
-    assert "Edge a year" not in summary.by_part(result, result.stress["by_year"])
+    assert "Annual return" not in metrics_table(result)
+    assert "Edge a year" not in breakdown_table(result, result.stress["by_year"])
 
 
 def test_a_small_loss_is_not_shown_as_a_gain():
-    shown = [summary.show(value, "{:+z,.1%}") for value in (-0.0002, 0.0003, -1e-15, -0.012)]
+    shown = [format_value(value, "{:+z,.1%}") for value in (-0.0002, 0.0003, -1e-15, -0.012)]
     assert shown == ["-0.02%", "+0.03%", "+0.0%", "-1.2%"]
 
 

@@ -10,7 +10,7 @@ from tests.helpers import account, bars_of, fills, scripted, trade
 from trl_trading.data import Period
 from trl_trading.envs import MaxDrawdown, Shares, Weights
 from trl_trading.evaluation import Validation
-from trl_trading.evaluation.replay import replay
+from trl_trading.evaluation.backtest import replay_actions
 from trl_trading.transforms import LogReturn
 
 NAN = np.nan
@@ -40,7 +40,7 @@ def test_buy_and_hold_keeps_buying_while_the_volume_cap_cuts_it():
 def test_a_replay_starts_at_its_first_row_and_skips_what_is_not_given(tmp_path):
     path = tmp_path / "actions.csv"
     path.write_text("time,B,A\n2021-01-05,0.2,0.5\n2021-01-07,,0\n")
-    result = replay(path, account(bars_of({"A": [10] * 6, "B": [20, 20, 20, 40, 40, 40]})))
+    result = replay_actions(path, account(bars_of({"A": [10] * 6, "B": [20, 20, 20, 40, 40, 40]})))
     assert result.equity.index[0] == pd.Timestamp("2021-01-05")
     assert fills(result) == [(1, 50, 10, "order"), (1, 10, 20, "order"), (3, -50, 10, "order")]
 
@@ -59,7 +59,7 @@ def test_a_replay_starts_at_its_first_row_and_skips_what_is_not_given(tmp_path):
 def test_a_bad_actions_file_is_refused(tmp_path, text, message):
     (tmp_path / "actions.csv").write_text(text)
     with pytest.raises(tt.UserError, match=message):
-        replay(tmp_path / "actions.csv", account(bars_of([1, 1, 1]), scheme=Shares()))
+        replay_actions(tmp_path / "actions.csv", account(bars_of([1, 1, 1]), scheme=Shares()))
 
 
 def test_an_agent_in_cash_has_defined_figures(tmp_path):
@@ -84,7 +84,9 @@ def test_buy_and_hold_buys_an_asset_whose_first_fill_lapsed():
 def test_a_replay_counts_what_it_leaves_alone_against_the_gross_limit(tmp_path):
     (tmp_path / "a.csv").write_text("time,A,B\n2021-01-04,,0.4\n2021-01-05,0.5,\n")
     env = account(bars_of({"A": [1] * 3, "B": [1] * 3}), scheme=Weights(max_gross=0.5))
-    assert replay(tmp_path / "a.csv", env).weights.iloc[-1].tolist() == pytest.approx([0.1, 0.4])
+    assert replay_actions(tmp_path / "a.csv", env).weights.iloc[-1].tolist() == pytest.approx(
+        [0.1, 0.4]
+    )
 
 
 def test_validation_runs_on_when_a_transform_truncates():

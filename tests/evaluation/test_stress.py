@@ -5,7 +5,7 @@ import pytest
 
 from tests.helpers import bars_of, random_bars, trade
 from trl_trading.envs import Brackets
-from trl_trading.evaluation import summary
+from trl_trading.reporting.tables import stress_sentences
 
 RNG = np.random.default_rng(0)
 RETURNS = RNG.normal(0, 0.002, 500)
@@ -57,4 +57,4 @@ def test_random_policies_match_the_agents_turnover_and_exposure(found):
 
 def test_trades_within_a_bar_are_not_said_to_be_matched():
     result = trade(random_bars(), [2] * 119, scheme=Brackets(stops=(0.001,), takes=(0.001,)))
-    assert "no fair match" in summary.stresses(result)[0]
+    assert "no fair match" in stress_sentences(result)[0]

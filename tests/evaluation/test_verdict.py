@@ -6,10 +6,11 @@ import pytest
 import trl_trading as tt
 from benchmarks.calibration import MARKETS, verdicts
 from tests.helpers import account, bars_of, random_bars, scripted, trade
-from trl_trading.evaluation import evaluate, summary
-from trl_trading.evaluation.report import Report
-from trl_trading.stats import selection
-from trl_trading.stats.judging import judge
+from trl_trading.evaluation import evaluate
+from trl_trading.reporting.report import Report
+from trl_trading.reporting.tables import result_sentences, stress_sentences
+from trl_trading.stats import multiple_testing as selection
+from trl_trading.stats.significance import alpha_test
 
 RETURNS = np.random.default_rng(0).normal(0, 0.01, 300)
 
@@ -42,7 +43,7 @@ def test_neither_cash_nor_leverage_is_an_edge(drift, weight, terms):
     result = trade(market(drift), [weight] * 300, **terms)
     assert result.equity["agent"].iloc[-1] > result.equity["buy_and_hold"].iloc[-1]
     assert tt.verdict(result).verdict == "no_evidence"
-    assert ("in disguise" if weight else "never traded") in " ".join(summary.remarks(result))
+    assert ("in disguise" if weight else "never traded") in " ".join(result_sentences(result))
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -72,7 +73,7 @@ def test_buying_more_the_lower_the_price_is_seldom_taken_for_an_edge():
     found = 0
     for returns in np.random.default_rng(0).normal(0, 0.01, (100, 500)):
         exposure = 0.5 - np.append(0, returns.cumsum()[:-1])
-        found += judge(exposure * returns, returns, 252).verdict == "edge"
+        found += alpha_test(exposure * returns, returns, 252).verdict == "edge"
     assert found <= 7
 
 
@@ -88,7 +89,7 @@ def test_knowing_the_next_return_is_told_from_luck(sign, expected):
 def test_it_says_how_much_more_data_it_would_take():
     # Four years that show one standard error need (1.645 + 0.842)^2 times as long: 24.7 years.
     own, index = np.random.default_rng(0).normal(0, 0.01, (2, 1008))
-    found = judge(own - own.mean() + 0.01 / 1008**0.5, index - index.mean(), 252)
+    found = alpha_test(own - own.mean() + 0.01 / 1008**0.5, index - index.mean(), 252)
     assert found.verdict == "no_evidence" and found.years_needed == pytest.approx(24.7, rel=0.2)
     assert f"about {found.years_needed - 4:.0f} years of further data" in str(found)
 
@@ -104,7 +105,7 @@ def test_odd_accounts_have_defined_figures_and_a_report(tmp_path, close, weight)
     for name in "metrics", "verdict", "stress":
         json.loads((tmp_path / f"{name}.json").read_text(), parse_constant=pytest.fail)
     assert result.verdict.verdict != "edge"
-    assert "n/a" not in " ".join([*summary.remarks(result), *summary.stresses(result)])
+    assert "n/a" not in " ".join([*result_sentences(result), *stress_sentences(result)])
     report = Report("Odd")
     report.result(result)
     report.stress(result)

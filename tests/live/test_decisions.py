@@ -20,7 +20,7 @@ from tests.live.common import (
     scramble,
     upto,
 )
-from trl_trading.live.checks import warn_if_untimely
+from trl_trading.live.checks import warn_if_stale
 
 
 def train(cli, *overrides):
@@ -94,5 +94,5 @@ DAYS = pd.bdate_range(end="2026-03-06", periods=100)  # to a Friday
 def test_unfinished_and_stale_go_by_the_bars_own_clock(caplog, times, now, expected):
     bars = bars_of([1.0] * len(times), times=times)
     caplog.clear()
-    warn_if_untimely(bars, pd.Timestamp(now), None)
+    warn_if_stale(bars, pd.Timestamp(now), None)
     assert expected in caplog.text and bool(expected) == bool(caplog.text)

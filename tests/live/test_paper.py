@@ -167,18 +167,18 @@ def test_a_call_that_is_overtaken_starts_again(cli, runs, run):
 @pytest.mark.slow
 def test_kills_and_calls_at_once_leave_the_same_account(cli, runs, tmp_path):
     paper, moments = ("paper", f"run={runs('lstm')}", ACCOUNT, START), random.Random(0)
-    journal, cut_short = Path("paper.db-journal"), 0
+    blotter, cut_short = Path("paper.db-journal"), 0
     for row in range(FIRST, 98):
         began = time.time()
         with started(tmp_path, *paper, upto(row)) as process:
             if row % 3 == 0:
                 time.sleep(moments.uniform(0, 5))
             else:  # within its transaction
-                while process.poll() is None and not _written(journal, began):
+                while process.poll() is None and not _written(blotter, began):
                     pass
                 time.sleep(moments.choice([0, 0, 0.001]))
             process.kill()
-        cut_short += _written(journal, began)
+        cut_short += _written(blotter, began)
     assert cut_short
     with started(tmp_path, *paper) as one, started(tmp_path, *paper, "out=paper") as other:
         assert (one.wait(), other.wait()) == (0, 0)

@@ -8,8 +8,8 @@ from torchrl.envs import Compose, TransformedEnv
 
 from tests.helpers import random_bars
 from trl_trading import envs, losses, policies, transforms
-from trl_trading.app.config.compose import CONF
-from trl_trading.evaluation.baselines import BASELINES, as_agent
+from trl_trading.config.schema import CONF
+from trl_trading.strategies.baselines import BASELINES, as_agent
 from trl_trading.training import Trainer
 
 
@@ -28,7 +28,7 @@ def market(scheme="weights", bars=None, num_envs=4, extra=(), **terms):
     base = envs.TradingEnv(
         bars or random_bars(holes=True),
         scheme=SCHEMES[scheme](),
-        broker=envs.Broker(short=True, **terms),
+        account=envs.AccountConfig(short=True, **terms),
         episodes=envs.RandomEpisodes(episode_bars=10),
         num_envs=num_envs,
     )
@@ -48,8 +48,8 @@ def trainer(env, loss="ppo", policy="mlp", frames=64, collector=None, **options)
         options.setdefault(
             "demonstrations", losses.Teacher(as_agent(BASELINES["buy_and_hold"], env.base_env))
         )
-    recipe = LOSSES[loss](**small(loss) | options)
-    learner = recipe.learner(env, partial(POLICIES[policy], hidden=(8,)))
+    algorithm = LOSSES[loss](**small(loss) | options)
+    learner = algorithm.learner(env, partial(POLICIES[policy], hidden=(8,)))
     return Trainer(learner, env, frames=frames, collector=collector)
 
 

@@ -43,12 +43,12 @@ def test_a_lean_loss_equals_torchrls(theirs, scheme, options):
 @pytest.mark.parametrize("loss", ["sac", "td3"])
 def test_targets_follow_as_with_torchrls_updater(loss):
     ours, theirs = (trainer(market(), loss).learner for _ in range(2))
-    updater = SoftUpdate(theirs.loss, tau=theirs.recipe.tau)
+    updater = SoftUpdate(theirs.loss, tau=theirs.algorithm.tau)
     for learner in ours, theirs:
         with torch.no_grad():
             for weight in learner.optimized():
                 weight += 1
-    ours.follow()
+    ours.update_targets()
     updater.step()
     tensors = [
         {k: v for k, v in each.state_dict().items() if torch.is_tensor(v)}
@@ -59,8 +59,8 @@ def test_targets_follow_as_with_torchrls_updater(loss):
 
 @pytest.mark.parametrize("policy", ["mlp", "lstm"])
 def test_the_collector_and_its_values_equal_torchrls(policy):
-    stream = trainer(market(leverage=30), policy=policy).source.stream
-    ours = [stream.next().clone() for _ in range(2)]
+    own = trainer(market(leverage=30), policy=policy).source.collector
+    ours = [own.collect().clone() for _ in range(2)]
     env = market(leverage=30)
     learner = trainer(market(leverage=30), policy=policy).learner
     collector = torchrl_collectors.Collector(

@@ -12,7 +12,7 @@ from tests.losses.parts import LOSSES, market
 from trl_trading import losses, transforms
 from trl_trading.data import Planted
 from trl_trading.data.synthetic import hourly_bars
-from trl_trading.envs import Broker, TradingEnv
+from trl_trading.envs import AccountConfig, TradingEnv
 from trl_trading.evaluation import Validation
 from trl_trading.training import Trainer
 
@@ -56,7 +56,7 @@ def test_on_noise_it_learns_to_trade_little(loss):
 def test_pathwise_gradients_agree_with_finite_differences(objective):
     costs = {"fee": 0.002, "spread": 0.001, "impact": 0.05, "borrow_rate": 0.1, "leverage": 1.5}
     env = market(bars=random_bars(holes=True), **costs)
-    recipe = losses.Pathwise(
+    algorithm = losses.Pathwise(
         objective=objective, risk_aversion=3.0 if objective == "mean_variance" else None
     )
 
@@ -67,7 +67,7 @@ def test_pathwise_gradients_agree_with_finite_differences(objective):
             equity.append(step["equity"])
             step = env.step_mdp(env.step(step.set("action", action)))
         equity = torch.cat([*equity, step["equity"]], -1)
-        return recipe.utility(None, equity[:, 1:] / equity[:, :-1] - 1)
+        return algorithm.utility(None, equity[:, 1:] / equity[:, :-1] - 1)
 
     generator = torch.Generator().manual_seed(0)
     actions = 1.6 * torch.rand(3, 4, 3, generator=generator, dtype=torch.float64) - 0.8
@@ -80,7 +80,7 @@ def test_pathwise_recovers_mertons_fraction(aversion):
     # A mean of 0.002 and a variance of 0.0025 give 0.8 over the risk aversion.
     noise = np.random.default_rng(0).normal(size=(20_000, 1))
     bars = hourly_bars(0.002 + 0.05 * (noise - noise.mean()) / noise.std(), 0 * noise)
-    base = TradingEnv(bars, broker=Broker(fee=0, leverage=2), num_envs=2048)
+    base = TradingEnv(bars, account=AccountConfig(fee=0, leverage=2), num_envs=2048)
     env = base.append_transform(transforms.AccountState()).append_transform(transforms.LogReturn())
     torch.manual_seed(0)
     options = {} if aversion == 1 else {"objective": "mean_variance", "risk_aversion": aversion}

@@ -8,7 +8,7 @@ from omegaconf import OmegaConf
 import trl_trading as tt
 from tests.helpers import python
 from tests.losses.parts import LOSSES, POLICIES, SCHEMES, market, settings, trainer
-from trl_trading.app.config.compose import CONF
+from trl_trading.config.schema import CONF
 
 CONTINUOUS, DISCRETE = {"weights", "shares"}, {"positions", "signals", "brackets"}
 ONLY = {"td3": CONTINUOUS, "ddpg": CONTINUOUS, "naf": CONTINUOUS, "pathwise": {"weights"}}

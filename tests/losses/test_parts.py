@@ -11,7 +11,7 @@ import trl_trading as tt
 from tests.helpers import random_bars
 from tests.losses.parts import LOSSES, market, settings, small, trainer
 from trl_trading import losses
-from trl_trading.losses.returns import n_step
+from trl_trading.losses.off_policy import n_step
 from trl_trading.losses.trpo import conjugate_gradient
 
 

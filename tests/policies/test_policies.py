@@ -7,8 +7,8 @@ import trl_trading as tt
 from tests.helpers import random_bars, random_frame
 from tests.losses.parts import POLICIES, market, settings, trainer
 from trl_trading.policies import Specs
-from trl_trading.policies.distributions import Bounds, Choices, Gaussian, Squashed
-from trl_trading.policies.encoder import Dense
+from trl_trading.policies.distributions import Bounds, MaskedCategorical, MaskedNormal, TanhNormal
+from trl_trading.policies.encoders import Dense
 from trl_trading.transforms import Feedback
 
 
@@ -98,7 +98,7 @@ def test_exploration_noise_has_its_size_and_its_memory(kind, expected):
 def test_the_distributions_agree_with_torchs():
     torch.manual_seed(0)
     dists, loc, log_scale = torch.distributions, torch.randn(5, 2), torch.randn(2) / 3
-    ours, theirs = Gaussian(loc, log_scale, None), dists.Normal(loc, log_scale.exp())
+    ours, theirs = MaskedNormal(loc, log_scale, None), dists.Normal(loc, log_scale.exp())
     draw = theirs.sample()
     assert_close(ours.log_prob(draw), theirs.log_prob(draw).sum(-1))
     assert_close(ours.entropy(), theirs.entropy().sum(-1))
@@ -107,9 +107,13 @@ def test_the_distributions_agree_with_torchs():
         dists.TransformedDistribution(theirs, dists.TanhTransform()),
         draw.tanh() * 0.99,
     )
-    assert_close(Squashed(ours, bounds).log_prob(action), squashed.log_prob(action).sum(-1))
+    assert_close(TanhNormal(ours, bounds).log_prob(action), squashed.log_prob(action).sum(-1))
     logits = torch.randn(2, 3)
-    counts = torch.nn.functional.one_hot(Choices(logits, None).sample((20_000,))).float().mean(0)
+    counts = (
+        torch.nn.functional.one_hot(MaskedCategorical(logits, None).sample((20_000,)))
+        .float()
+        .mean(0)
+    )
     assert_close(counts, logits.softmax(-1), atol=0.015, rtol=0)
 
 

@@ -13,9 +13,9 @@ from tests import own_parts
 from tests.helpers import TINY, account, random_bars
 from trl_trading import envs, losses
 from trl_trading.data import split
-from trl_trading.envs import seeding
-from trl_trading.envs.attributes import Attributes
-from trl_trading.envs.lean import LeanEnv
+from trl_trading.envs.attributes import AttributeState
+from trl_trading.envs.episodes import _warn_of_seed
+from trl_trading.envs.transformed import TransformedTradingEnv
 from trl_trading.evaluation import Validation, evaluate
 from trl_trading.training import Trainer
 from trl_trading.transforms import DifferentialSharpe, LogReturn, Reward
@@ -87,7 +87,7 @@ def test_a_run_that_could_not_be_loaded_is_refused_before_it_trains(cli):
 def test_plain_attributes_go_on_in_a_copy():
     def make():
         env = account(random_bars(), own_parts.EverySecond(), scheme=own_parts.Averaged())
-        return env, Attributes(env)
+        return env, AttributeState(env)
 
     (first, watched), (second, restored) = make(), make()
     first.rollout(5)
@@ -102,10 +102,10 @@ def test_a_network_behind_a_function_acts_in_eval_mode_and_keeps_its_own():
     assert result.weights["A"][1:].between(0.35, 0.45).all() and dropout.training
 
 
-def trained(recipe, **options):
+def trained(algorithm, **options):
     torch.manual_seed(0)
     env = small_env()
-    trainer = Trainer(recipe.learner(env), env, frames=256, **options)
+    trainer = Trainer(algorithm.learner(env), env, frames=256, **options)
     trainer.run()
     return trainer
 
@@ -144,10 +144,10 @@ def test_interest_alone_has_a_sharpe_ratio_of_zero(kind):
     def in_cash(step):
         return step.set("action", torch.zeros_like(step["position"]).float())
 
-    recipe, env = kind(objective="sharpe"), small_env("env.cash_rate=0.02")
-    assert abs(Validation(env, env.period, recipe.utility)(in_cash)["score"]) < 1e-6
+    algorithm, env = kind(objective="sharpe"), small_env("env.cash_rate=0.02")
+    assert abs(Validation(env, env.period, algorithm.utility)(in_cash)["score"]) < 1e-6
     assert (
-        abs(recipe.learner(env).loss(env.rollout(8, in_cash, trust_policy=True))["loss_utility"])
+        abs(algorithm.learner(env).loss(env.rollout(8, in_cash, trust_policy=True))["loss_utility"])
         < 1e-6
     )
     moments = account(random_bars(), DifferentialSharpe(), cash_rate=0.02).rollout(
@@ -177,7 +177,7 @@ def test_the_lean_env_does_as_torchrl_with_a_users_own_hooks(parts):
             assert step["is_init"].equal(done["next", "terminated"])
             yield step.to_dict()
 
-    assert_close(list(steps(LeanEnv)), list(steps(TransformedEnv)), rtol=0, atol=0)
+    assert_close(list(steps(TransformedTradingEnv)), list(steps(TransformedEnv)), rtol=0, atol=0)
 
 
 def test_a_derived_env_follows_its_parents_seed():
@@ -186,7 +186,7 @@ def test_a_derived_env_follows_its_parents_seed():
 
 
 def test_copies_of_an_env_with_one_seed_are_a_warning(caplog):
-    seeding._warn.cache_clear()
+    _warn_of_seed.cache_clear()
     seeded = SerialEnv(2, small_env)
     seeded.set_seed(0)
     assert not torch.equal(*seeded.reset()["bar"]) and not caplog.text

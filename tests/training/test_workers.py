@@ -27,24 +27,24 @@ slow = pytest.mark.slow
 def test_workers_have_their_own_seeds_fresh_weights_and_one_panel(collector):
     env = market(num_envs=16)
     training = trainer(env, collector=collector(workers=2))
-    stream, actor = training.source.stream, training.learner.policy.actor
+    collector, actor = training.source.collector, training.learner.policy.actor
     try:
-        first = stream.next()
+        first = collector.collect()
         assert first.shape == (16, 16) and not first["bar"][:8].equal(first["bar"][8:])
         noise = first["draw"] - actor.get_dist(first).loc
         assert not torch.allclose(noise[:8], noise[8:], atol=0.1)
         with torch.no_grad():
             actor.readout.bias.fill_(50)
-        for _ in range(6 if stream.lagging else 1):
-            draws = stream.next()["draw"]
+        for _ in range(6 if collector.lagging else 1):
+            draws = collector.collect()["draw"]
         assert draws.min() > 40
-        theirs = stream._collector.create_env_fn
+        theirs = collector._collector.create_env_fn
         tables = [(e.base_env.market.close, e.transform[0]._table) for e in theirs]
         assert all(
             a.is_shared() and a.data_ptr() == b.data_ptr() for a, b in zip(*tables, strict=True)
         )
     finally:
-        stream.close()
+        collector.close()
     assert not torch.multiprocessing.active_children()
 
 

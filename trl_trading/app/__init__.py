@@ -1,1 +1,1 @@
-"""The command line and Hydra: from a config to plain objects, and run folders."""
+"""The command line and Hydra: parsing overrides, launching sweeps, and printing."""

@@ -4,36 +4,32 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from importlib import import_module
+from importlib import import_module, machinery
 from pathlib import Path
+from types import ModuleType
 from typing import Any
-from unittest.mock import patch
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from trl_trading.app.config import scope, working_folder
-from trl_trading.app.config.compose import (
-    CONF,
-    Config,
-    Node,
-    check_config_dir,
-    compose_from,
-    explained,
-    literal,
-    register,
-    resolved,
-)
-from trl_trading.app.config.overrides import deletable, key_of, protect, value_of
-from trl_trading.app.config.precheck import precheck
+from trl_trading import progress
+from trl_trading.app.compose import check_config_dir, compose_from, explained, register
+from trl_trading.app.console import Terminal
+from trl_trading.app.overrides import check_keys, deletable, key_of, protect, value_of
 from trl_trading.app.plugins import Plugins
 from trl_trading.app.sweep import Sweep
 from trl_trading.app.usage import COMMANDS
+from trl_trading.config.schema import CONF, Config, Node, literal, resolved
 from trl_trading.errors import UserError
 from trl_trading.limits import explained_memory
 
 _SMALLER = "Use less data, or lower a size such as env.num_envs, policy.hidden or loss.buffer_size."
+_LOADERS = (
+    (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+    (machinery.SourceFileLoader, machinery.SOURCE_SUFFIXES),
+    (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+)
 
 
 @explained_memory("The command", _SMALLER)
@@ -44,8 +40,8 @@ def launch(
     terms = _terms(overrides) if name == "compare" else []
     if terms and sweeping:
         raise UserError(f"compare cannot sweep {key_of(terms[0])}. Run it once for each value.")
-    scope.check("backtest run=", map(key_of, terms))
-    working_folder.put_on_path()
+    check_keys("backtest run=", map(key_of, terms))
+    put_working_folder_on_path()
     typed = deletable(protect(each, sweeping) for each in overrides if each not in terms)
     if name == "walkforward":  # of any candidates, each takes the keys that it has, later
         typed = [f"++{each}" if each.startswith("loss.") else each for each in typed]
@@ -91,11 +87,11 @@ def _primary(name: str, overrides: list[str]) -> str:
     inputs = ("run", "actions", "holdings")
     given = [key for key in inputs if key in arguments and value_of(overrides, key)]
     both = "actions" in given and "run" in given  # which the command itself refuses
-    scope.check(" ".join([name, *(f"{k}=" for k in given if not both)]), map(key_of, overrides))
+    check_keys(" ".join([name, *(f"{k}=" for k in given if not both)]), map(key_of, overrides))
     if "run" in given:
         if not Path(run := str(value_of(overrides, "run"))).expanduser().exists():
             raise UserError(f"There is no trained policy at {run}. Check the path.")
-        from trl_trading.app.stored.runs import saved_config
+        from trl_trading.artifacts.run import saved_config
 
         saved = vars(saved_config(run))
         if "account" in arguments and "end" in saved["data"]:  # these want the newest bar
@@ -113,7 +109,7 @@ def _primary(name: str, overrides: list[str]) -> str:
 def _run(
     name: str, node: Node, overrides: list[str], config_dir: str | None, out: Path | None = None
 ) -> int | None:
-    working_folder.put_on_path()  # a sweep's job may be in a process of its own
+    put_working_folder_on_path()  # a sweep's job may be in a process of its own
     command = COMMANDS[name]
     arguments = {key: node.pop(key) for key in command.arguments}
     config = Config.of(literal(node))
@@ -122,16 +118,15 @@ def _run(
         config = replace(config, loss=next(iter(arguments["candidates"].values())))
     if name == "compare":
         arguments["terms"] = _terms(overrides)
-    precheck(vars(config))
-    if value_of(overrides, "data.path") and name in ("train", "walkforward"):
-        from trl_trading.data.files import find_paths
-
-        find_paths(config.data["path"])  # a wrong path is refused before torch is imported
     if out is not None:
         config = replace(config, out=str(out))
-    module = import_module(f"trl_trading.app.commands.{name}")
-    work = module.command if out is None else getattr(module, "in_sweep", module.command)
-    return work(config, **arguments)
+    module = import_module(
+        f"trl_trading.app.{'data_commands' if name in ('data', 'download') else 'commands'}"
+    )
+    if out is not None and name in ("train", "walkforward"):
+        return module.sweep_job(name, config, **arguments)
+    with progress.showing(Terminal()):
+        return getattr(module, name)(config, **arguments)
 
 
 def _losses(names: object, overrides: list[str], config_dir: str | None) -> dict[str, Node]:
@@ -158,10 +153,33 @@ def _losses(names: object, overrides: list[str], config_dir: str | None) -> dict
 
 
 def _hydra(primary: str, task: Callable[[DictConfig], Any], arguments: list[str]) -> None:
-    # Hydra reads sys.argv, and unless told otherwise it prints errors and exits by itself.
-    with (
-        patch.object(sys, "argv", ["trl-trading", *arguments]),
-        patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
-        explained(primary),
-    ):
+    """Hand the process over to Hydra, whose entry point reads its arguments from `sys.argv`."""
+    sys.argv[1:] = arguments
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # or it prints errors and exits by itself
+    with explained(primary):
         hydra.main(str(CONF), primary, version_base="1.3")(task)()
+
+
+def put_working_folder_on_path() -> None:
+    """`python -m` puts the working folder on the path; a console script does not."""
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)
+    sys.path_importer_cache[here] = _CodeFinder(here, *_LOADERS)
+
+
+class _CodeFinder(machinery.FileFinder):
+    """Passes over folders with no code, which Python would import as namespace packages.
+
+    Libraries would take a folder of runs named `gym` or `triton` for their optional dependency.
+    """
+
+    def find_spec(
+        self, fullname: str, target: ModuleType | None = None
+    ) -> machinery.ModuleSpec | None:
+        spec = super().find_spec(fullname, target)
+        if spec is None or spec.loader is not None:
+            return spec
+        names = (file.name for file in Path(self.path, fullname).rglob("*"))
+        return (
+            spec if any(name.endswith(tuple(machinery.all_suffixes())) for name in names) else None
+        )

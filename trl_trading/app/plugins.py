@@ -9,11 +9,12 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, IntervalSweep, Override, RangeSweep
 from omegaconf import DictConfig
 
-from trl_trading.app.config.compose import CONF, compose_from, explained
+from trl_trading.app.compose import compose_from, explained
+from trl_trading.config.schema import CONF
 from trl_trading.errors import UserError
 
-_MOST_RUNS = 100_000
-_MOST_REQUEUES = 20
+_MAX_RUNS = 100_000
+_MAX_REQUEUES = 20
 # The keys that decide what a run needs of a machine.
 _COUNTS = ("threads", "collector.workers", "jobs")
 _CHOICES = ("preset", "collector", "device")
@@ -90,7 +91,7 @@ class Plugins:
             if gpus and not any(map(launcher.get, ("gpus_per_node", "gpus_per_task", "gres"))):
                 defaults["gpus_per_node"] = gpus
             if launcher.get("max_num_timeout") == 0:
-                defaults["max_num_timeout"] = _MOST_REQUEUES
+                defaults["max_num_timeout"] = _MAX_REQUEUES
         return {f"hydra.launcher.{key}": value for key, value in defaults.items()}
 
     def _optuna(self, command: str) -> dict[str, Any]:
@@ -106,7 +107,7 @@ def _demanding(override: Override) -> list[str]:
     if isinstance(sweep, IntervalSweep):
         return [f"{key}={int(sweep.end or 1)}"]
     if isinstance(sweep, RangeSweep):
-        return [f"{key}={max(islice(sweep.range(), _MOST_RUNS), default=1)}"]
+        return [f"{key}={max(islice(sweep.range(), _MAX_RUNS), default=1)}"]
     if isinstance(sweep, Glob):
         shipped = sweep.filter([file.stem for file in (CONF / key).glob("*.yaml")])
         return [f"{key}={name}" for name in shipped]
@@ -116,9 +117,9 @@ def _demanding(override: Override) -> list[str]:
 def _check_count(swept: list[Override]) -> None:
     """Hydra lists all of a grid's combinations before it runs the first."""
     listed = (each for each in swept if not isinstance(each.value(), Glob | IntervalSweep))
-    lengths = (sum(1 for _ in islice(each.sweep_iterator(), _MOST_RUNS + 1)) for each in listed)
-    if math.prod(lengths) > _MOST_RUNS:
+    lengths = (sum(1 for _ in islice(each.sweep_iterator(), _MAX_RUNS + 1)) for each in listed)
+    if math.prod(lengths) > _MAX_RUNS:
         raise UserError(
-            f"This sweep has more runs than the limit of {_MOST_RUNS:,}. Vary fewer values, or "
+            f"This sweep has more runs than the limit of {_MAX_RUNS:,}. Vary fewer values, or "
             "search among them with hydra/sweeper=optuna."
         )

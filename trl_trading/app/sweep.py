@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 
-from trl_trading.app.config.overrides import key_of, protect, value_of
+from trl_trading.app.overrides import key_of, protect, value_of
 from trl_trading.app.plugins import Plugins
 from trl_trading.errors import Stopped, UserError
 

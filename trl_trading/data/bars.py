@@ -122,7 +122,7 @@ class Bars:
     @cached_property
     def closed_at(self) -> pd.DatetimeIndex:
         """When each bar closes, and so becomes known."""
-        return clock.closing(self.times, self.bar_size, self.stamp)
+        return clock.close_times(self.times, self.bar_size, self.stamp)
 
     def label(self, row: int) -> str:
         """The time of a row as text, without the clock for daily bars."""

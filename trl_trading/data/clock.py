@@ -27,7 +27,7 @@ def bar_size(times: pd.DatetimeIndex) -> pd.Timedelta:
     return pd.Timedelta(steps[counts.argmax()])
 
 
-def closing(times: pd.DatetimeIndex, size: pd.Timedelta, stamp: str) -> pd.DatetimeIndex:
+def close_times(times: pd.DatetimeIndex, size: pd.Timedelta, stamp: str) -> pd.DatetimeIndex:
     """When bars close. A date names its whole day, so a bar that ends on it closes at midnight."""
     if stamp == "end":
         return times + DAY if are_dates(times) else times
@@ -51,7 +51,7 @@ def _months(count: int) -> pd.DateOffset:
     return pd.DateOffset(months=count)
 
 
-def ends_periods(times: pd.DatetimeIndex) -> bool:
+def are_period_ends(times: pd.DatetimeIndex) -> bool:
     """Whether these are bars of weeks or months that seem to be dated by their last days."""
     size = bar_size(times)
     if size < 7 * DAY or not are_dates(times):
@@ -95,7 +95,7 @@ def duration(text: str) -> pd.Timedelta:
     return pd.Timedelta(text.replace("d", "D").replace("w", "W"))
 
 
-def moment(text: str, option: str, last: bool = False) -> pd.Timestamp:
+def parse_time(text: str, option: str, last: bool = False) -> pd.Timestamp:
     """The value of `option` as a time; with `last`, the end of the day, month or year it names."""
     try:
         stamp = pd.to_datetime(str(text), format="ISO8601", utc=True).tz_localize(None)
@@ -104,7 +104,7 @@ def moment(text: str, option: str, last: bool = False) -> pd.Timestamp:
         raise OptionError(option, f"={text} is not a time. Write it as 2020-12-31.") from None
 
 
-def as_text(size: pd.Timedelta) -> str:
+def format_duration(size: pd.Timedelta) -> str:
     """The reverse of `duration`."""
     for unit in "w", "d", "h", "min":
         if not size % (one := duration(f"1{unit}")):

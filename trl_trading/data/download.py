@@ -15,7 +15,7 @@ from pyarrow import ArrowException
 from trl_trading import storage
 from trl_trading.data import clock, vendors
 from trl_trading.data.bars import PRICES
-from trl_trading.data.reading import Reading
+from trl_trading.data.readers.files import ReadOptions
 from trl_trading.errors import OptionError, Stopped, UserError
 
 log = logging.getLogger(__name__)
@@ -40,10 +40,10 @@ class _NoOverlap(Exception):
 def download(
     path: Path,
     vendor_name: str,
-    how: Reading,
+    options: ReadOptions,
     progress: AbstractContextManager[Callable[[str, float], None]] | None = None,
 ) -> int:
-    """Fetch `how.assets` and those of the file at `path`. Returns the number of new rows.
+    """Fetch `options.assets` and those of the file at `path`. Returns the number of new rows.
 
     After a failure or Ctrl-C, the bars that leave no hole are written before the error is raised.
 
@@ -54,20 +54,20 @@ def download(
     if path.suffix not in (".csv", ".parquet"):
         raise UserError(f"out={path} should end in .csv or .parquet. Rename it.")
     old = _read(path, yahoo=vendor_name == "yahoo") if path.exists() else {}
-    bar = _bar(old, how, path)
+    bar = _bar(old, options, path)
     vendor = vendors.Yahoo(bar) if vendor_name == "yahoo" else vendors.Exchange(vendor_name, bar)
-    if not (symbols := list(dict.fromkeys([*old, *(how.assets or ())]))):
+    if not (symbols := list(dict.fromkeys([*old, *(options.assets or ())]))):
         raise UserError("Say what to download, as in 'data.assets=[AAPL,MSFT]'.")
-    start = _utc(clock.moment(how.start, "start")) if how.start else None
-    end = _utc(clock.moment(how.end, "end", last=True)) if how.end else None
+    start = _utc(clock.parse_time(options.start, "start")) if options.start else None
+    end = _utc(clock.parse_time(options.end, "end", last=True)) if options.end else None
     if end and any(_utc(rows.index[-1]) > end for rows in old.values()):
-        raise OptionError("end", f"={how.end} lies before the end of {path}. Drop it.")
+        raise OptionError("end", f"={options.end} lies before the end of {path}. Drop it.")
     # A new symbol starts where the file does, unless the file's first download is still under way.
     unfinished = path.with_name(f".{path.name}.unfinished")
     if old and start is None and not unfinished.exists():
         start = min(_utc(rows.index[0]) for rows in old.values())
 
-    job = _Download(vendor, old, start, end, backfill=bool(how.start))
+    job = _Download(vendor, old, start, end, backfill=bool(options.start))
     try:
         with progress or nullcontext(lambda symbol, done: None) as show:
             job.run(symbols, show)
@@ -256,13 +256,15 @@ def _between(
     return rows[(times >= (start or times.min())) & (times <= (end or times.max()))]
 
 
-def _bar(old: dict[str, pd.DataFrame], how: Reading, path: Path) -> pd.Timedelta:
+def _bar(old: dict[str, pd.DataFrame], options: ReadOptions, path: Path) -> pd.Timedelta:
     longest = max(old.values(), key=len, default=pd.DataFrame())
     if len(longest) < 3:
-        return clock.duration(how.bar or "1d")
+        return clock.duration(options.bar or "1d")
     own = clock.bar_size(pd.DatetimeIndex(longest.index).tz_localize(None))
-    if how.bar and clock.duration(how.bar) != own:
-        raise OptionError("bar", f"={how.bar}, but {path} has {clock.as_text(own)}. Drop it.")
+    if options.bar and clock.duration(options.bar) != own:
+        raise OptionError(
+            "bar", f"={options.bar}, but {path} has {clock.format_duration(own)}. Drop it."
+        )
     return own
 
 

@@ -7,15 +7,38 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from trl_trading.data import calendars, clock, oddities, panel, quality, repairs
+from trl_trading.data import clock
+from trl_trading.data.adjustments import (
+    adjust_for_dividends,
+    adjust_for_splits,
+    mask_zero_prices,
+    merge_live_row,
+    merge_ticker_case,
+)
 from trl_trading.data.bars import Bars
-from trl_trading.data.files import find_files
-from trl_trading.data.reading import Reading
-from trl_trading.data.rows import Rows, adjusted, compounded, describe, is_wanted, read_rows
-from trl_trading.data.series import with_fields, with_price_fields, with_series
-from trl_trading.data.source import Source
+from trl_trading.data.calendar import filter_sessions
+from trl_trading.data.quality import (
+    QualityIssue,
+    find_suspects,
+    mixed_scale_assets,
+    without_suspects,
+)
+from trl_trading.data.readers.files import ReadOptions, find_files
+from trl_trading.data.readers.panel import (
+    LAST_DAY,
+    Rows,
+    compound_returns,
+    describe_row,
+    is_wanted,
+    read_rows,
+    resample,
+    select_rows,
+    to_panel,
+)
+from trl_trading.data.readers.series import with_fields, with_price_fields, with_series
+from trl_trading.data.readers.tables import from_frame, read_tables
+from trl_trading.data.source import DataSource
 from trl_trading.data.synthetic import random_walk
-from trl_trading.data.tables import from_frame, read_tables
 from trl_trading.errors import UserError
 from trl_trading.options import checked
 
@@ -37,19 +60,19 @@ def load_bars(source: str | Path | pd.DataFrame | None = None, **options: Any) -
             return {key: as_text(each) for key, each in value.items()}
         return str(value) if isinstance(value, Path) else value
 
-    return read(source, Reading(**as_text(options)))[0]
+    return read_bars(source, ReadOptions(**as_text(options)))[0]
 
 
 @checked
 @dataclass(frozen=True, kw_only=True)
-class Files(Reading, Source):
+class Files(ReadOptions, DataSource):
     """The arguments of `load_bars`, as a part that a config can name."""
 
     path: str | None = None
     sample: Literal["stocks", "fx", "crypto"] = "stocks"
 
     def load(self) -> Bars:
-        return read(self.origin(), self)[0]
+        return read_bars(self.origin(), self)[0]
 
     def origin(self) -> str | pd.DataFrame | None:
         """What `read` is given."""
@@ -57,9 +80,10 @@ class Files(Reading, Source):
             return self.path
         return random_walk(self.sample)
 
-    def instead(self, given: Bars | pd.DataFrame) -> Bars:
+    def applied_to(self, given: Bars | pd.DataFrame) -> Bars:
+        """Read the caller's own data with these options, in place of the file."""
         if isinstance(given, pd.DataFrame):
-            return read(given, self)[0]
+            return read_bars(given, self)[0]
         names = ("bar", "assets", "start", "end", "series", "fields", "calendar", "drop_suspects")
         chosen = {name: getattr(self, name) for name in names}
         if not any(chosen.values()):
@@ -74,55 +98,59 @@ class Files(Reading, Source):
         )
 
 
-def read(source: str | Path | pd.DataFrame | None, how: Reading) -> tuple[Bars, list[str]]:
+def read_bars(
+    source: str | Path | pd.DataFrame | None, options: ReadOptions
+) -> tuple[Bars, list[str]]:
     """The bars, and a line for each way in which a table's columns were understood."""
     if isinstance(source, pd.DataFrame):
-        parts = [read_rows(from_frame(source, how), how)]
+        parts = [read_rows(from_frame(source, options), options)]
     else:
         files = find_files(SAMPLE if source is None else source)
-        parts = [read_rows(table, how) for file in files for table in read_tables(file, how)]
+        parts = [
+            read_rows(table, options) for file in files for table in read_tables(file, options)
+        ]
     ticks, utc = parts[0].columns.ticks, any(part.utc for part in parts)
     _check_alike(parts)
-    rows = _repaired(_joined(parts, how), parts, how)
-    if how.calendar and how.bar:
-        if ticks and not clock.duration(how.bar) % clock.duration("1min"):
-            rows = panel.coarsened(rows, replace(how, bar="1min"), ticks, utc)
+    rows = _repaired(_joined(parts, options), parts, options)
+    if options.calendar and options.bar:
+        if ticks and not clock.duration(options.bar) % clock.duration("1min"):
+            rows = resample(rows, replace(options, bar="1min"), ticks, utc)
             ticks = False
-        rows = rows if ticks else _in_session(rows, how, utc)
-    if how.bar or ticks:
-        rows = panel.coarsened(rows, how, ticks, utc)
-    if ticks and not how.bar:
+        rows = rows if ticks else _in_session(rows, options, utc)
+    if options.bar or ticks:
+        rows = resample(rows, options, ticks, utc)
+    if ticks and not options.bar:
         log.warning("These are ticks, so each time is a bar. data.bar=1min would make minute bars.")
-    rows = panel.selected(rows, how)
-    bars = _stamped(panel.aligned(rows, "start"), how, ticks)
+    rows = select_rows(rows, options)
+    bars = _stamped(to_panel(rows, "start"), options, ticks)
     utc = utc and not clock.are_dates(bars.times)
     bars = bars.replace(zone="UTC" if utc else None)
-    if how.calendar and not (how.bar and bars.bar_size > clock.DAY):
-        bars = calendars.on_calendar(bars, how.calendar)
-    bars = _screened(bars, how)
+    if options.calendar and not (options.bar and bars.bar_size > clock.DAY):
+        bars = filter_sessions(bars, options.calendar)
+    bars = _screened(bars, options)
     known_at = bars.closed_at
-    if panel.LAST_DAY in rows:  # a week that ends on Friday does not see its weekend
-        known_at = pd.DatetimeIndex(rows.groupby("time")[panel.LAST_DAY].max()) + clock.DAY
-    if how.series:
-        bars = with_series(bars, how, utc, known_at)
-    bars = with_fields(bars, how, utc, known_at)
+    if LAST_DAY in rows:  # a week that ends on Friday does not see its weekend
+        known_at = pd.DatetimeIndex(rows.groupby("time")[LAST_DAY].max()) + clock.DAY
+    if options.series:
+        bars = with_series(bars, options, utc, known_at)
+    bars = with_fields(bars, options, utc, known_at)
     return bars, list(dict.fromkeys(str(part.columns) for part in parts))
 
 
-def _repaired(rows: pd.DataFrame, parts: list[Rows], how: Reading) -> pd.DataFrame:
+def _repaired(rows: pd.DataFrame, parts: list[Rows], options: ReadOptions) -> pd.DataFrame:
     """The rows, with what the files themselves settle put right, and one note about all of it."""
     notes: list[str] = []
     ticks = parts[0].columns.ticks
-    rows = _without_mixed_scales(repairs.zero_prices(with_price_fields(rows, how), notes))
+    rows = _without_mixed_scales(mask_zero_prices(with_price_fields(rows, options), notes))
     if not ticks:
-        rows = _without_repeats(rows, parts, how)
-    if how.repair and not how.assets:
-        rows = repairs.ticker_case(rows, notes)
-    if how.values != "prices":
-        rows = compounded(rows)
-    elif how.repair and not ticks:
-        rows = repairs.splits(rows, notes) if how.adjust else rows
-        rows = repairs.live_row(rows, notes) if how.stamp != "end" else rows
+        rows = _without_repeats(rows, parts, options)
+    if options.repair and not options.assets:
+        rows = merge_ticker_case(rows, notes)
+    if options.values != "prices":
+        rows = compound_returns(rows)
+    elif options.repair and not ticks:
+        rows = adjust_for_splits(rows, notes) if options.adjust else rows
+        rows = merge_live_row(rows, notes) if options.stamp != "end" else rows
     if any(part.columns.is_crsp for part in parts):
         notes.append("As in CRSP's files, a negative price is taken for the middle of the quotes.")
     if notes:
@@ -130,48 +158,48 @@ def _repaired(rows: pd.DataFrame, parts: list[Rows], how: Reading) -> pd.DataFra
     return rows
 
 
-def _in_session(rows: pd.DataFrame, how: Reading, utc: bool) -> pd.DataFrame:
+def _in_session(rows: pd.DataFrame, options: ReadOptions, utc: bool) -> pd.DataFrame:
     """The rows within the calendar's sessions, which longer bars are then made of."""
-    assert how.calendar is not None
-    bars = panel.aligned(rows[["time", "asset", "close"]], how.stamp or "start")
-    kept = calendars.on_calendar(bars.replace(zone="UTC" if utc else None), how.calendar).to_frame()
+    assert options.calendar is not None
+    bars = to_panel(rows[["time", "asset", "close"]], options.stamp or "start")
+    kept = filter_sessions(bars.replace(zone="UTC" if utc else None), options.calendar).to_frame()
     rows = rows.assign(asset=rows["asset"].astype("str"))
     return rows.merge(kept[["time", "asset"]], on=["time", "asset"])
 
 
-def _screened(bars: Bars, how: Reading) -> Bars:
+def _screened(bars: Bars, options: ReadOptions) -> Bars:
     """Name the suspect bars, and drop them if that is asked for."""
-    if not (suspects := quality.find_suspects(bars)):
+    if not (suspects := find_suspects(bars)):
         return bars
     cases = [each.describe(bars) for each in suspects]
-    if how.drop_suspects:
-        log.warning(str(oddities.Oddity("Suspect bars, which are made gaps", cases)))
-        clean = quality.without_suspects(bars, suspects)
+    if options.drop_suspects:
+        log.warning(str(QualityIssue("Suspect bars, which are made gaps", cases)))
+        clean = without_suspects(bars, suspects)
         if not (jumps := [each.describe(bars) for each in suspects if each.kind == "jump"]):
             return clean
-        taken = oddities.Oddity("data.drop_suspects took these moves for splits", jumps)
+        taken = QualityIssue("data.drop_suspects took these moves for splits", jumps)
         doubt = f"{taken} If one was real, the result lacks that gain or loss."
         return clean.replace(warnings=[*bars.warnings, doubt])
     log.warning(
-        f"{oddities.Oddity('Suspect bars, such as glitches or missed splits', cases)} They count "
+        f"{QualityIssue('Suspect bars, such as glitches or missed splits', cases)} They count "
         "as gains or losses. Correct them, or make them gaps with data.drop_suspects=true."
     )
     return bars
 
 
-def _stamped(bars: Bars, how: Reading, ticks: bool) -> Bars:
+def _stamped(bars: Bars, options: ReadOptions, ticks: bool) -> Bars:
     """The bars, knowing which end of each their times mark."""
-    if how.bar and clock.duration(how.bar) > clock.DAY:
+    if options.bar and clock.duration(options.bar) > clock.DAY:
         return bars  # those that are made here are dated by their first day
-    if (ticks and not how.bar) or how.stamp == "end":
+    if (ticks and not options.bar) or options.stamp == "end":
         return bars.replace(stamp="end")
-    if not clock.ends_periods(bars.times):
+    if not clock.are_period_ends(bars.times):
         return bars
     found = f"The bars seem to be dated by their last days, such as {bars.times[0]:%A %Y-%m-%d}"
-    if how.stamp is None:
+    if options.stamp is None:
         log.warning(f"{found}, so they are read as with data.stamp=end. If not, set it to start.")
         return bars.replace(stamp="end")
-    if how.series is None:
+    if options.series is None:
         return bars
     warning = (
         f"{found}. With data.stamp=start, each then sees values of data.series from after its "
@@ -198,34 +226,37 @@ def _check_alike(parts: list[Rows]) -> None:
         )
 
 
-def _joined(parts: list[Rows], how: Reading) -> pd.DataFrame:
+def _joined(parts: list[Rows], options: ReadOptions) -> pd.DataFrame:
     """All rows, with the number of each one's table in the index."""
-    frames = [adjusted(p, how) if how.adjust and "adj_close" in p.frame else p.frame for p in parts]
+    frames = [
+        adjust_for_dividends(p, options) if options.adjust and "adj_close" in p.frame else p.frame
+        for p in parts
+    ]
     rows = pd.concat(frames, keys=range(len(parts)))
-    return panel.selected(rows, replace(how, start=None, end=None)) if how.assets else rows
+    return select_rows(rows, replace(options, start=None, end=None)) if options.assets else rows
 
 
 def _without_mixed_scales(rows: pd.DataFrame) -> pd.DataFrame:
-    if not (assets := oddities.off_scale(rows)):
+    if not (assets := mixed_scale_assets(rows)):
         return rows
-    found = oddities.Oddity("The close is on another scale than the open, high and low of", assets)
+    found = QualityIssue("The close is on another scale than the open, high and low of", assets)
     log.warning(f"{found} It seems to be adjusted while they are raw, so only closes are used.")
     return rows.drop(columns=["open", "high", "low"], errors="ignore")
 
 
-def _without_repeats(rows: pd.DataFrame, parts: list[Rows], how: Reading) -> pd.DataFrame:
+def _without_repeats(rows: pd.DataFrame, parts: list[Rows], options: ReadOptions) -> pd.DataFrame:
     times = pd.Index(rows["time"])
     rising = times.is_monotonic_increasing and times.is_unique
     if rising or not rows.duplicated(["time", "asset"]).any():
         return rows
     rows = rows.drop_duplicates()
     repeats = rows.duplicated(["time", "asset"])
-    if (clash := repeats & is_wanted(rows["time"], rows["asset"], how)).any():
+    if (clash := repeats & is_wanted(rows["time"], rows["asset"], options)).any():
         row = rows[clash].iloc[0]
         number, label = rows.index[clash][0]
         raise UserError(
             f"In {parts[number].table.place(label)}, a second row gives other values for "
-            f"{describe(row)}. Delete one of the two or, if they are different assets, name their "
-            "column with data.columns.asset=NAME."
+            f"{describe_row(row)}. Delete one of the two or, if they are different assets, "
+            "name their column with data.columns.asset=NAME."
         )
     return rows[~repeats]

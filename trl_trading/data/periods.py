@@ -65,4 +65,4 @@ def split(bars: Bars, valid_start: str | None = None, test_start: str | None = N
 
 def row_at(bars: Bars, time: str, option: str) -> int:
     """The first row at or after `time`, which is the value of `option`."""
-    return int(bars.times.searchsorted(clock.moment(time, option)))
+    return int(bars.times.searchsorted(clock.parse_time(time, option)))

@@ -1,8 +1,9 @@
-"""Suspect bars: price moves that are more likely a vendor's error than the market's.
+"""Data quality: gaps, stale prices, and suspect bars, which are likely a vendor's error.
 
 `docs/data.md` states the rules. They use hindsight, so no policy ever sees their outcome.
 """
 
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -10,7 +11,10 @@ import pandas as pd
 
 from trl_trading.data import clock
 from trl_trading.data.bars import ADJUSTMENT, PRICES, Bars
+from trl_trading.options import counted
 
+_STALE_BARS = 10
+_NAMED = 4
 _NEIGHBOURS = 20  # bars on each side of a move, which say what is usual
 _SPIKE, _JUMP = 25, 10  # times the usual move
 _SMALLEST = 0.02
@@ -18,7 +22,76 @@ _SPLIT, _DOUBLING, _ABSURD = np.log([1.4, 1.8, 5])
 _WIDEST_MARKET = np.log([0.45, 1.4])  # the most that a whole market falls or rises in a bar
 _SMALL_SPLITS = np.log([5 / 4, 4 / 3, 3 / 2])
 _SURGE = 3  # real news brings this many times the usual turnover, or the usual moves after it
-_MOST_PER_ASSET = 500  # moves that are looked at, from the largest down
+_MAX_PER_ASSET = 500  # moves that are looked at, from the largest down
+
+
+class QualityIssue(NamedTuple):
+    title: str
+    cases: list[str]
+
+    def __str__(self) -> str:
+        more = f" and {len(self.cases) - _NAMED:,} more" if len(self.cases) > _NAMED else ""
+        return f"{self.title}: {', '.join(self.cases[:_NAMED])}{more}."
+
+
+def mixed_scale_assets(rows: pd.DataFrame) -> list[str]:
+    """The assets whose close is on another scale than the rest of their bars."""
+    if "low" in rows and "high" in rows:
+        apart = (rows["close"] < 0.999 * rows["low"]) | (rows["close"] > 1.001 * rows["high"])
+        share = 0.02
+    elif "open" in rows:
+        apart, share = rows["close"] < 0.98 * rows["open"], 0.4
+    else:
+        return []
+    if not apart.any():
+        return []
+    counts = apart.groupby(rows["asset"].to_numpy()).agg(["sum", "size"])
+    least = 2 if "low" in rows else 20
+    return list(counts.index[(counts["sum"] >= least) & (counts["sum"] > share * counts["size"])])
+
+
+def coverage_issues(bars: Bars) -> Iterator[QualityIssue]:
+    """The assets that do not have all the bars."""
+    priced, names = bars.priced, bars.assets
+    first, last = priced.argmax(0), len(bars) - 1 - priced[::-1].argmax(0)
+    gaps = (last - first + 1 - priced.sum(0)) * priced.any(0)
+    late, early = np.flatnonzero(first), np.flatnonzero(last < len(bars) - 1)
+    yield QualityIssue("Listed late", [f"{names[i]} ({bars.label(first[i])})" for i in late])
+    yield QualityIssue("Ended early", [f"{names[i]} ({bars.label(last[i])})" for i in early])
+    cases = [f"{names[i]} ({counted(n, 'bar')})" for i, n in enumerate(gaps) if n]
+    yield QualityIssue("Gaps", cases)
+
+
+def describe_bars(bars: Bars) -> str:
+    """Give the number of bars and of assets, and the first and the last time."""
+    span = f"{bars.label(0)} to {bars.label(-1)}"
+    return f"{len(bars):,} bars of {counted(len(bars.assets), 'asset')}, {span}"
+
+
+def quality_issues(bars: Bars) -> Iterator[QualityIssue]:
+    """Yield every check of the `data` command, with the cases that it finds."""
+    yield from coverage_issues(bars)
+    steps = bars.times[1:] - bars.times[:-1]
+    pauses = np.flatnonzero(steps > max(pd.Timedelta(days=4, hours=12), 2 * bars.bar_size))
+    yield QualityIssue(
+        "No bars at all", [f"{bars.label(i)} to {bars.label(i + 1)}" for i in pauses.tolist()]
+    )
+    close = bars["close"]
+    change = close / close.ffill().shift() - 1
+    suspects = [each.describe(bars) for each in find_suspects(bars)]
+    yield QualityIssue("Suspicious jumps and other suspect bars", suspects)
+    stale = []
+    for asset in bars.assets:
+        same = change[asset].dropna() == 0
+        if (runs := same.groupby((~same).cumsum()).cumsum()).max() >= _STALE_BARS:
+            until = bars.label(bars.times.get_indexer(runs.index)[runs.argmax()])
+            stale.append(f"{asset} ({runs.max():,} bars to {until})")
+    yield QualityIssue("Stale prices", stale)
+    if "high" in bars and "low" in bars:
+        outside = ((close > 1.001 * bars["high"]) | (close < 0.999 * bars["low"])).to_numpy()
+        places = np.argwhere(outside)
+        cases = [f"{bars.assets[asset]} ({bars.label(row)})" for row, asset in places]
+        yield QualityIssue("Closes outside their bar's range", cases)
 
 
 class Suspect(NamedTuple):
@@ -57,10 +130,10 @@ def without_suspects(bars: Bars, suspects: list[Suspect]) -> Bars:
         for name in fields.keys() & names:
             fields[name][row : max(last, row + 1), asset] = np.nan
     bars = bars.with_fields(fields)
-    return adjusted(bars, [each for each in suspects if each.kind == "jump"])
+    return adjust_for_jumps(bars, [each for each in suspects if each.kind == "jump"])
 
 
-def adjusted(bars: Bars, jumps: list[Suspect]) -> Bars:
+def adjust_for_jumps(bars: Bars, jumps: list[Suspect]) -> Bars:
     """With the prices before each jump on the scale of those after it."""
     if not jumps:
         return bars
@@ -192,4 +265,4 @@ class _Asset:
 def _largest(sizes: np.ndarray, least: float) -> list[int]:
     """The places of the largest sizes above `least`, in order of time."""
     places = np.flatnonzero(sizes > least)
-    return np.sort(places[np.argsort(-sizes[places])[:_MOST_PER_ASSET]]).tolist()
+    return np.sort(places[np.argsort(-sizes[places])[:_MAX_PER_ASSET]]).tolist()

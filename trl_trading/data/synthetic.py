@@ -7,19 +7,19 @@ import numpy as np
 import pandas as pd
 
 from trl_trading.data.bars import Bars
-from trl_trading.data.source import Source
+from trl_trading.data.source import DataSource
 from trl_trading.errors import OptionError
 from trl_trading.limits import require_memory
 from trl_trading.options import Count, Fraction, Natural, Positive, checked
 
 _PERSISTENCE = 0.9
 _BYTES_PER_PRICE = 200  # with the tables that an env makes of it
-_MOST_BARS = 50_000_000  # hours from 2000 to before the year 9999
+_MAX_BARS = 50_000_000  # hours from 2000 to before the year 9999
 
 
 @checked
 @dataclass(frozen=True)
-class Planted(Source):
+class Planted(DataSource):
     """Hourly bars whose next return is `strength * signal + volatility * noise`.
 
     The `signal` column is an AR(1) series with unit variance and persistence 0.9, known at each
@@ -46,7 +46,7 @@ class Planted(Source):
 
 @checked
 @dataclass(frozen=True)
-class Delayed(Source):
+class Delayed(DataSource):
     """Hourly bars whose `signal` shows 1 or -1 once, and moves the price `delay` bars later.
 
     It is 0 on the bars between, so only a policy that remembers can earn it.
@@ -73,8 +73,8 @@ class Delayed(Source):
 def _check_size(bars: int, assets: int) -> None:
     market = f"A market of {bars:,} bars and {assets:,} asset{'s' if assets > 1 else ''}"
     require_memory(bars * assets * _BYTES_PER_PRICE, market, "Lower data.bars or data.num_assets.")
-    if bars > _MOST_BARS:
-        raise OptionError("bars", f"={bars} is above the limit of {_MOST_BARS:,}. Lower it.")
+    if bars > _MAX_BARS:
+        raise OptionError("bars", f"={bars} is above the limit of {_MAX_BARS:,}. Lower it.")
 
 
 def random_walk(market: str) -> pd.DataFrame:

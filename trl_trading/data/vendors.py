@@ -223,9 +223,11 @@ def _extra(module: str, extra: str) -> Any:
 
 
 def _interval(bar: pd.Timedelta, offered: list[str], who: str) -> str:
-    if (interval := clock.as_text(bar).replace("min", "m")) not in offered:
+    if (interval := clock.format_duration(bar).replace("min", "m")) not in offered:
         known = ", ".join(each.replace("m", "min") for each in offered if each[-1] in "smhdw")
-        raise OptionError("bar", f"={clock.as_text(bar)} is not offered by {who}, only: {known}.")
+        raise OptionError(
+            "bar", f"={clock.format_duration(bar)} is not offered by {who}, only: {known}."
+        )
     return interval
 
 

@@ -1,28 +1,27 @@
 """The trading env and the small parts that it is made of."""
 
-from trl_trading.envs.broker import Broker
-from trl_trading.envs.episodes import Pieces, RandomEpisodes
-from trl_trading.envs.gym import Gym
-from trl_trading.envs.hours import FlattenAt, Session
-from trl_trading.envs.rules import MaxDrawdown, MaxTurbulence, ProfitTarget
+from trl_trading import aliases
+from trl_trading.envs.account import AccountConfig, Orders, State
+from trl_trading.envs.episodes import RandomEpisodes, SequentialEpisodes
+from trl_trading.envs.gymnasium import Gym
+from trl_trading.envs.rules import FlattenAt, MaxDrawdown, MaxTurbulence, ProfitTarget, Session
 from trl_trading.envs.schemes import ActionScheme, Brackets, Positions, Shares, Signals, Weights
-from trl_trading.envs.state import Orders, State
 from trl_trading.envs.trading import TradingEnv
-from trl_trading.envs.wrapping import derive
+from trl_trading.envs.transformed import derive
 
 __all__ = [
+    "AccountConfig",
     "ActionScheme",
     "Brackets",
-    "Broker",
     "FlattenAt",
     "Gym",
     "MaxDrawdown",
     "MaxTurbulence",
     "Orders",
-    "Pieces",
     "Positions",
     "ProfitTarget",
     "RandomEpisodes",
+    "SequentialEpisodes",
     "Session",
     "Shares",
     "Signals",
@@ -31,3 +30,5 @@ __all__ = [
     "Weights",
     "derive",
 ]
+
+aliases.install(globals())

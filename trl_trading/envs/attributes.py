@@ -1,4 +1,4 @@
-"""What a user's own parts remember in plain attributes, which no state dict holds."""
+"""Saving what a user's own parts remember in plain attributes, which no state dict holds."""
 
 import json
 from collections import deque
@@ -12,15 +12,16 @@ import torch
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
+from trl_trading.envs.copying import is_user_defined
 from trl_trading.envs.trading import TradingEnv
-from trl_trading.envs.wrapping import is_own, pipeline, unwrap
+from trl_trading.envs.transformed import pipeline, unwrap
 
-_MOST_VALUES = 100_000  # a larger array is a table of the market, not a memory
+_MAX_VALUES = 100_000  # a larger array is a table of the market, not a memory
 _FRAMEWORK = {*vars(nn.Module()), "_container", "_parent", "env"}
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set)}
 
 
-class Attributes:
+class AttributeState:
     """Watches the user's transforms and scheme on `env`. Make it before the env's first reset.
 
     Numbers, text, arrays, tensors, random generators, and containers and objects of those are kept
@@ -31,7 +32,9 @@ class Attributes:
         _ = env.observation_spec  # which has the transforms compute their tables
         base = unwrap(env)
         parts = [*pipeline(env), *([base.scheme] if isinstance(base, TradingEnv) else [])]
-        self._parts = {str(number): part for number, part in enumerate(parts) if is_own(part)}
+        self._parts = {
+            str(number): part for number, part in enumerate(parts) if is_user_defined(part)
+        }
         self._first = dict(self._encoded())
 
     def dumps(self) -> str:
@@ -68,7 +71,9 @@ class Attributes:
                 pending += [
                     (f"{path}/{name}", each)
                     for name, each in inner.items()
-                    if hasattr(each, "__dict__") and is_own(each) and not isinstance(each, type)
+                    if hasattr(each, "__dict__")
+                    and is_user_defined(each)
+                    and not isinstance(each, type)
                 ]
 
 
@@ -76,9 +81,9 @@ def _encode(value: Any) -> Any:
     """Raises `TypeError` for what cannot be kept."""
     if value is None or type(value) in (bool, int, float, str):
         return value
-    if isinstance(value, Tensor) and value.numel() <= _MOST_VALUES:
+    if isinstance(value, Tensor) and value.numel() <= _MAX_VALUES:
         return ["tensor", _encode(value.numpy(force=True)), str(value.device)]
-    if isinstance(value, np.ndarray | np.generic) and value.size <= _MOST_VALUES:
+    if isinstance(value, np.ndarray | np.generic) and value.size <= _MAX_VALUES:
         if value.dtype.kind in "biuf":
             return ["array", value.tolist(), value.dtype.name, value.shape]
     elif type(value) in (list, tuple, set, deque):

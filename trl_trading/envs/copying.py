@@ -1,6 +1,7 @@
-"""Copying a user's part with all of its state, but not the market that it reads."""
+"""Telling a user's own part from ours, and copying it with all of its state."""
 
 import copy
+import sys
 from collections.abc import Iterable
 from multiprocessing.synchronize import SemLock
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from trl_trading.data import Bars
 from trl_trading.envs.market import Market
 
 Part = TypeVar("Part")
+_LIBRARIES = ("trl_trading", "torchrl", "torch", "tensordict", "numpy", "pandas")
 
 
 class _Detaching(TorchFunctionMode):
@@ -49,3 +51,13 @@ def deep_copy(part: Part, shared: Iterable[object] = ()) -> Part:
                 memo[id(value)] = value
         vars(clone).update(copy.deepcopy(vars(part), memo))
     return clone
+
+
+def is_builtin(part: object) -> bool:
+    return type(part).__module__.startswith("trl_trading.")
+
+
+def is_user_defined(part: object) -> bool:
+    """Whether its class is the user's: not ours, nor Python's, nor of a library that we use."""
+    package = type(part).__module__.partition(".")[0]
+    return package not in _LIBRARIES and package not in sys.stdlib_module_names

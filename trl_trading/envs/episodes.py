@@ -1,55 +1,60 @@
 """Which bars each account trades."""
 
+import logging
+import traceback
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cache
 from typing import Annotated, ClassVar, Literal, NamedTuple, get_args
 
 import numpy as np
 from pydantic import Field
 
 from trl_trading.data import Bars, clock
-from trl_trading.envs.hours import offset
+from trl_trading.envs.rules import since_midnight
 from trl_trading.errors import OptionError, UserError
 from trl_trading.options import ClockTime, Count, Duration, checked
 
 Weekday = Literal["mon", "tue", "wed", "thu", "fri", "sat", "sun"]
-_USUAL_DECISIONS = 252
+_DEFAULT_DECISIONS = 252
+log = logging.getLogger(__name__)
+_COPIERS = ("torchrl.envs.batched_envs", "torchrl.envs.async_envs", "torchrl.collectors._runner")
 
 
-class Plan(NamedTuple):
+class EpisodePlan(NamedTuple):
     starts: np.ndarray  # the rows that an episode may start on
     length: int  # bars from an episode's first close to its last
     random: bool  # draw a start at each reset, or else deal them out to the accounts in turn
 
 
 class Episodes(ABC):
-    fewest_bars: ClassVar[int] = 2
+    min_bars: ClassVar[int] = 2
 
     @abstractmethod
-    def plan(self, bars: Bars, first: int, last: int, decide_every: int) -> Plan:
+    def plan(self, bars: Bars, first: int, last: int, decide_every: int) -> EpisodePlan:
         """Episodes that lie within rows `first` to `last`, both included."""
 
 
 @checked
 @dataclass(frozen=True)
-class Pieces(Episodes):
+class SequentialEpisodes(Episodes):
     """The period cut into equal consecutive pieces, one per account; by default, all of it."""
 
     count: Count = 1
 
-    def plan(self, bars: Bars, first: int, last: int, decide_every: int) -> Plan:
+    def plan(self, bars: Bars, first: int, last: int, decide_every: int) -> EpisodePlan:
         length = max((last - first) // self.count, 1)
         starts = np.minimum(first + length * np.arange(self.count), last - length)
-        return Plan(starts, length, random=False)
+        return EpisodePlan(starts, length, random=False)
 
 
-class Onward(Episodes):
+class OpenEndedEpisode(Episodes):
     """One episode to the newest bar, which may be its first."""
 
-    fewest_bars = 1
+    min_bars = 1
 
-    def plan(self, bars: Bars, first: int, last: int, decide_every: int) -> Plan:
-        return Plan(np.array([first]), last - first, random=False)
+    def plan(self, bars: Bars, first: int, last: int, decide_every: int) -> EpisodePlan:
+        return EpisodePlan(np.array([first]), last - first, random=False)
 
 
 @checked
@@ -71,7 +76,7 @@ class RandomEpisodes(Episodes):
     max_gap: Duration | None = None
     timezone: str | None = None
 
-    def plan(self, bars: Bars, first: int, last: int, decide_every: int) -> Plan:
+    def plan(self, bars: Bars, first: int, last: int, decide_every: int) -> EpisodePlan:
         length = self._length(last - first, decide_every)
         starts = np.arange(first, last - length + 1)
         times = bars.local(bars.times, self.timezone)
@@ -81,7 +86,7 @@ class RandomEpisodes(Episodes):
         if self.start_at:
             if bars.bar_size >= clock.DAY:
                 raise OptionError("start_at", " needs bars shorter than a day. Drop it.")
-            since = offset("00:00" if self.start_at == "open" else self.start_at)
+            since = since_midnight("00:00" if self.start_at == "open" else self.start_at)
             late_enough = np.flatnonzero(times - times.normalize() >= since)
             firsts = late_enough[~times[late_enough].normalize().duplicated()]
             starts = np.intersect1d(starts, firsts)
@@ -95,7 +100,7 @@ class RandomEpisodes(Episodes):
                 f"No episode of {length} bars meets {' and '.join(f'env.{n}' for n in chosen)}. "
                 "Loosen that, or lower env.episode_bars."
             )
-        return Plan(starts, length, random=True)
+        return EpisodePlan(starts, length, random=True)
 
     def _length(self, available: int, decide_every: int) -> int:
         if decide_every > available:
@@ -104,7 +109,7 @@ class RandomEpisodes(Episodes):
                 "train on. Lower it, or use more data."
             )
         if self.episode_bars is None:
-            return decide_every * max(min(_USUAL_DECISIONS, available // 2 // decide_every), 1)
+            return decide_every * max(min(_DEFAULT_DECISIONS, available // 2 // decide_every), 1)
         if self.episode_bars > available:
             raise UserError(
                 f"env.episode_bars={self.episode_bars} is more than the {available} bars there "
@@ -116,3 +121,18 @@ class RandomEpisodes(Episodes):
                 f"env.decide_every={decide_every}. Make it a multiple of {decide_every}."
             )
         return self.episode_bars
+
+
+def warn_if_copied(seed: int) -> None:
+    """Call this at the first reset of an env that still has the seed that it was made with."""
+    if any(frame.f_globals.get("__name__") in _COPIERS for frame, _ in traceback.walk_stack(None)):
+        _warn_of_seed(seed)
+
+
+@cache
+def _warn_of_seed(seed: int) -> None:
+    log.warning(
+        f"This env has seed={seed}, and copies of it with the same seed play identical episodes. "
+        "Call set_seed on the batch or the collector. Or raise env.num_envs instead, which is "
+        "faster too."
+    )

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from trl_trading.data import Bars, clock
 from trl_trading.data.bars import YEARLY
-from trl_trading.data.oddities import Oddity
-from trl_trading.envs.broker import Broker, per_asset
+from trl_trading.data.quality import QualityIssue
+from trl_trading.envs.account import AccountConfig, per_asset
 from trl_trading.errors import OptionError
 from trl_trading.ledger import Quote, Range
 from trl_trading.options import suggest
@@ -28,9 +28,9 @@ class Market:
     bar happens at its close for every asset: a sale at one's close cannot pay for another's open.
     """
 
-    def __init__(self, bars: Bars, broker: Broker, device: torch.device) -> None:
+    def __init__(self, bars: Bars, account: AccountConfig, device: torch.device) -> None:
         self.bars, self.device = bars, device
-        self.multiplier = np.array(per_asset("multiplier", broker.multiplier, bars.assets, 1.0))
+        self.multiplier = np.array(per_asset("multiplier", account.multiplier, bars.assets, 1.0))
         close = bars["close"].ffill().fillna(1.0).to_numpy()
         lacks_open = np.isnan(bars.array("open")) if "open" in bars else True
         self.has_opens = ~(bars.priced & lacks_open).any(1, keepdims=True)
@@ -45,10 +45,10 @@ class Market:
         self.open = self._prices(np.where(has_open, opening, close))
         self.high = self._prices(np.fmax(high, np.fmax.reduce(ends)))
         self.low = self._prices(np.fmin(low, np.fmin.reduce(ends)))
-        self.volume = self._volume(broker)
-        self.cash_rate = broker.cash_rate
-        self.spread = self._series("spread", broker.spread, low=0.0, high=1.0)
-        self.funding = self._funding(broker)
+        self.volume = self._volume(account)
+        self.cash_rate = account.cash_rate
+        self.spread = self._series("spread", account.spread, low=0.0, high=1.0)
+        self.funding = self._funding(account)
 
         # Years from the previous close to each bar's open, and from its open to its close.
         elapsed = np.append(0.0, clock.years_between(bars.times))[:, None]
@@ -60,7 +60,7 @@ class Market:
         rows = np.arange(len(bars))[:, None]
         last_priced = np.maximum.accumulate(np.where(bars.priced, rows, -1))
         self.listed = last_priced >= 0
-        delisted = self.listed & (rows - last_priced >= broker.delist_after)
+        delisted = self.listed & (rows - last_priced >= account.delist_after)
         if delisted.any() and bars.bar_size < clock.DAY:
             delisted &= ~_shut(bars, last_priced)
             delisted = np.maximum.accumulate(np.where(delisted, rows, -1)) > last_priced
@@ -86,27 +86,27 @@ class Market:
     def _prices(self, values: np.ndarray) -> Tensor:
         return self.tensor(values * self.multiplier)
 
-    def _volume(self, broker: Broker) -> Tensor | None:
-        if not (broker.impact or broker.max_volume_share):
+    def _volume(self, account: AccountConfig) -> Tensor | None:
+        if not (account.impact or account.max_volume_share):
             return None
         bars = self.bars
         volume = bars.array("volume") if "volume" in bars else np.zeros(bars.priced.shape)
         if (lacking := ~(volume > 0).any(0) & bars.priced.any(0)).any():
             raise OptionError(
-                "impact" if broker.impact else "max_volume_share",
+                "impact" if account.impact else "max_volume_share",
                 f" needs volume, and the data has none for {bars.assets[lacking.argmax()]}. "
                 "Add a volume column, or drop this cost and use env.spread.",
             )
         return self.tensor(np.nan_to_num(volume).clip(min=0) / self.multiplier)
 
-    def _funding(self, broker: Broker) -> Tensor | None:
+    def _funding(self, account: AccountConfig) -> Tensor | None:
         """The yearly rate from each close to the next."""
-        name = broker.funding_rate
+        name = account.funding_rate
         rates = self._series("funding_rate", name, low=-1.0, high=1.0)
         if (paid := self.bars.unlagged(f"{name}{YEARLY}")) is None:
-            per_year = clock.YEAR / pd.Timedelta(hours=broker.funding_hours)
+            per_year = clock.YEAR / pd.Timedelta(hours=account.funding_hours)
             return None if rates is None else rates * per_year
-        if broker.funding_hours != 8:
+        if account.funding_hours != 8:
             raise OptionError(
                 "funding_hours", f" has no effect: the times of {name} give it. Drop it."
             )
@@ -178,7 +178,7 @@ def _shut(bars: Bars, last_priced: np.ndarray) -> np.ndarray:
 
 @cache
 def _note_no_funding(field: str, assets: tuple[str, ...]) -> None:
-    found = Oddity(f"No funding is charged before {field!r} has a value for", list(assets))
+    found = QualityIssue(f"No funding is charged before {field!r} has a value for", list(assets))
     log.warning(str(found))
 
 

@@ -4,10 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trl_trading.envs.journal import Journal
+from trl_trading.envs.account import Orders, State
+from trl_trading.envs.blotter import Blotter
 from trl_trading.envs.market import Market
-from trl_trading.envs.state import Orders, State
-from trl_trading.ledger import Fill, Terms, fused
+from trl_trading.ledger import Fill, Terms
+from trl_trading.ledger.fused import mark, trade
 
 _UNRECORDED = np.empty((0, 0, 0))
 _CHANGING = ("bar", "cash", "position", "price", "tradable", "equity", "peak", "halted")
@@ -24,7 +25,7 @@ class PlainBar:
         # The state that it last made, and its arrays: it is usually the next to come in.
         self._last: tuple[State | None, tuple[np.ndarray, ...]] = (None, ())
 
-    def __call__(self, state: State, orders: Orders | None, journal: Journal | None) -> State:
+    def __call__(self, state: State, orders: Orders | None, blotter: Blotter | None) -> State:
         market, (last, arrays) = self._market, self._last
         if state is not last:
             given = (state.bar, state.cash, state.position, state.equity, state.peak, state.halted)
@@ -34,18 +35,18 @@ class PlainBar:
         if orders is not None:
             rows, prices = (bar, market.close) if self._at_close else (coming, market.open)
             record = _UNRECORDED
-            if journal is not None and orders.reason is not None:
+            if blotter is not None and orders.reason is not None:
                 record = np.empty((4, *position.shape))
                 record[0] = orders.reason.numpy()
             quantity, quotes = _array(orders.quantity), (rows, prices.numpy(), live)
-            cash, position = fused.trade(
+            cash, position = trade(
                 cash, position, quantity, *quotes, self._terms, self._largest_first, record
             )
-            if journal is not None:
+            if blotter is not None:
                 reason, filled, price, cost = map(torch.from_numpy, record)
                 fill = Fill(filled, price, cost, reason)
-                journal.decide(torch.from_numpy(rows), orders.quantity, fill)
-        marked = fused.mark(cash, position, coming, market.close.numpy(), live, *before)
+                blotter.decide(torch.from_numpy(rows), orders.quantity, fill)
+        marked = mark(cash, position, coming, market.close.numpy(), live, *before)
         new = map(torch.from_numpy, (coming, cash, position, *marked))
         state = state._replace(**dict(zip(_CHANGING, new, strict=True)))
         self._last = (state, (coming, cash, position, *marked[2:]))

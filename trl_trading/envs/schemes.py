@@ -9,9 +9,8 @@ from pydantic import Field
 from torch import Tensor
 from torchrl.data import Bounded, Categorical, TensorSpec
 
-from trl_trading.envs.broker import Broker, per_asset
+from trl_trading.envs.account import AccountConfig, Orders, State, per_asset
 from trl_trading.envs.market import Market
-from trl_trading.envs.state import Orders, State
 from trl_trading.errors import OptionError, UserError
 from trl_trading.ledger import Reason
 from trl_trading.ledger.types import surely_all
@@ -34,7 +33,7 @@ class ActionScheme(ABC):
     brackets: ClassVar[bool] = False
 
     @abstractmethod
-    def prepare(self, market: Market, broker: Broker) -> TensorSpec:
+    def prepare(self, market: Market, account: AccountConfig) -> TensorSpec:
         """Check the options against the account, and return one account's action spec, `[A]`."""
 
     @abstractmethod
@@ -71,21 +70,21 @@ class Weights(ActionScheme):
     max_gross: Positive | None = None
     differentiable = True
 
-    def prepare(self, market: Market, broker: Broker) -> TensorSpec:
+    def prepare(self, market: Market, account: AccountConfig) -> TensorSpec:
         assets = market.bars.assets
-        self._gross = self.max_gross or broker.leverage
+        self._gross = self.max_gross or account.leverage
         limits = per_asset("max_weight", self.max_weight or self._gross, assets, self._gross)
         for option, value in ("max_gross", self._gross), ("max_weight", max(limits)):
-            if value > broker.leverage:
+            if value > account.leverage:
                 raise OptionError(
                     option,
-                    f"={value:g} is more than env.leverage={broker.leverage:g} allows. "
+                    f"={value:g} is more than env.leverage={account.leverage:g} allows. "
                     "Lower it, or raise the leverage.",
                 )
         high = torch.tensor([min(limit, self._gross) for limit in limits], dtype=torch.float64)
-        low = -high if broker.short else torch.zeros_like(high)
+        low = -high if account.short else torch.zeros_like(high)
         self._low, self._high = low.to(market.device), high.to(market.device)
-        self._can_exceed, self._in_lots = sum(limits) > self._gross, broker.lot_size is not None
+        self._can_exceed, self._in_lots = sum(limits) > self._gross, account.lot_size is not None
         return Bounded(low.float(), high.float(), dtype=torch.float32)
 
     def orders(self, action: Tensor, state: State) -> Orders:
@@ -127,7 +126,7 @@ class Shares(ActionScheme):
     max_shares: Count = 100
     whole_shares = True
 
-    def prepare(self, market: Market, broker: Broker) -> TensorSpec:
+    def prepare(self, market: Market, account: AccountConfig) -> TensorSpec:
         return Bounded(-1.0, 1.0, (len(market.bars.assets),), dtype=torch.float32)
 
     def orders(self, action: Tensor, state: State) -> Orders:
@@ -150,15 +149,15 @@ class Positions(ActionScheme):
         Annotated[tuple[Annotated[float, Field(ge=-1, le=1)], ...], Field(min_length=2)] | None
     ) = None
 
-    def prepare(self, market: Market, broker: Broker) -> TensorSpec:
-        levels = self.levels or ((-1.0, 0.0, 1.0) if broker.short else (0.0, 1.0))
-        if (min(levels) < 0) != broker.short:
+    def prepare(self, market: Market, account: AccountConfig) -> TensorSpec:
+        levels = self.levels or ((-1.0, 0.0, 1.0) if account.short else (0.0, 1.0))
+        if (min(levels) < 0) != account.short:
             raise OptionError(
                 "levels",
-                f"={list(levels)} does not go with env.short={str(broker.short).lower()}. "
+                f"={list(levels)} does not go with env.short={str(account.short).lower()}. "
                 "Have a negative level exactly when shorts are allowed.",
             )
-        self._levels = market.tensor(levels).double() * broker.leverage
+        self._levels = market.tensor(levels).double() * account.leverage
         return Categorical(len(levels), (len(market.bars.assets),))
 
     def orders(self, action: Tensor, state: State) -> Orders:
@@ -177,9 +176,9 @@ class Signals(ActionScheme):
     stake: Positive | dict[str, Positive] | None = None
     max_stakes: Count = 4
 
-    def prepare(self, market: Market, broker: Broker) -> TensorSpec:
+    def prepare(self, market: Market, account: AccountConfig) -> TensorSpec:
         assets = market.bars.assets
-        self._leverage = broker.leverage
+        self._leverage = account.leverage
         self._units = None
         if self.stake is not None:
             self._units = market.tensor(per_asset("stake", self.stake, assets)).double()
@@ -211,7 +210,7 @@ class Brackets(ActionScheme):
     size: Annotated[float, Field(gt=0, le=1)] = 1.0
     brackets = True
 
-    def prepare(self, market: Market, broker: Broker) -> TensorSpec:
+    def prepare(self, market: Market, account: AccountConfig) -> TensorSpec:
         lacking = [name for name in ("open", "high", "low") if name not in market.bars]
         if lacking or market.has_opens.mean() < 0.5:
             what = f"no {lacking[0]} column" if lacking else "an asset with no open"
@@ -219,10 +218,10 @@ class Brackets(ActionScheme):
                 f"env=brackets triggers within a bar, but the data has {what}. "
                 "Use data with one, or env=positions."
             )
-        sides = (1.0, -1.0) if broker.short else (1.0,)
+        sides = (1.0, -1.0) if account.short else (1.0,)
         entries = [(s, stop, take) for s in sides for stop in self.stops for take in self.takes]
         self._choices = market.tensor([(0.0, 0.0, 0.0)] * 2 + entries)
-        self._exposure = self.size * broker.leverage
+        self._exposure = self.size * account.leverage
         return Categorical(len(self._choices), (len(market.bars.assets),))
 
     def orders(self, action: Tensor, state: State) -> Orders:

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from trl_trading import ledger
-from trl_trading.envs.broker import Broker, per_asset
-from trl_trading.envs.journal import Journal
+from trl_trading.envs.account import AccountConfig, Orders, State, per_asset
+from trl_trading.envs.blotter import Blotter
 from trl_trading.envs.market import Market
 from trl_trading.envs.plain import PlainBar
 from trl_trading.envs.rules import Rule
-from trl_trading.envs.state import Orders, State
 from trl_trading.errors import OptionError, UserError
 from trl_trading.ledger import Fill, Quote, Range, Reason, Terms, Triggers
 from trl_trading.ledger.types import may_hold, surely_all
@@ -26,50 +25,50 @@ class Simulator:
     """
 
     def __init__(
-        self, market: Market, broker: Broker, rules: Sequence[Rule], whole_shares: bool
+        self, market: Market, account: AccountConfig, rules: Sequence[Rule], whole_shares: bool
     ) -> None:
-        self.market, self.broker, self.rules = market, broker, rules
-        lot = broker.lot_size or (1.0 if whole_shares else None)
+        self.market, self.account, self.rules = market, account, rules
+        lot = account.lot_size or (1.0 if whole_shares else None)
         self.terms = Terms(
-            buy_fee=self._per_asset("fee", broker.fee),
+            buy_fee=self._per_asset("fee", account.fee),
             sell_fee=None
-            if broker.sell_fee is None
-            else self._per_asset("sell_fee", broker.sell_fee),
-            min_fee=broker.min_fee,
-            impact=broker.impact,
-            max_volume_share=broker.max_volume_share,
-            short=broker.short,
-            leverage=broker.leverage,
+            if account.sell_fee is None
+            else self._per_asset("sell_fee", account.sell_fee),
+            min_fee=account.min_fee,
+            impact=account.impact,
+            max_volume_share=account.max_volume_share,
+            short=account.short,
+            leverage=account.leverage,
             lot=None if lot is None else self._per_asset("lot_size", lot),
-            min_trade=broker.min_trade,
-            no_trade_band=broker.no_trade_band,
+            min_trade=account.min_trade,
+            no_trade_band=account.no_trade_band,
             largest_first=whole_shares,
         )
-        self.holdings = self._per_asset("holdings", broker.holdings or {}, 0.0)
-        borrow_rate = self._per_asset("borrow_rate", broker.borrow_rate)
-        self._borrow_rate = borrow_rate if broker.borrow_rate else None
+        self.holdings = self._per_asset("holdings", account.holdings or {}, 0.0)
+        borrow_rate = self._per_asset("borrow_rate", account.borrow_rate)
+        self._borrow_rate = borrow_rate if account.borrow_rate else None
         self._accrues = bool(
-            broker.cash_rate or broker.loan_rate or broker.borrow_rate or broker.funding_rate
+            account.cash_rate or account.loan_rate or account.borrow_rate or account.funding_rate
         )
-        schedules = [(rule.reason, rule.schedule(market.bars, broker)) for rule in rules]
+        schedules = [(rule.reason, rule.schedule(market.bars, account)) for rule in rules]
         self._after_decision, self._at_open, self._at_close = (
             [(why, market.tensor(when[i])) for why, when in schedules if when[i] is not None]
             for i in range(3)
         )
         # Whether an account can end before its bars do.
-        debts = broker.on_margin or broker.cash < 0 or broker.funding_rate or broker.min_fee
+        debts = account.on_margin or account.cash < 0 or account.funding_rate or account.min_fee
         ending = any(type(rule).ends is not Rule.ends for rule in rules)
         self.can_halt = bool(debts or ending or market.delisted is not None)
-        at_close = broker.fill == "close"
+        at_close = account.fill == "close"
         self.plain = PlainBar(market, self.terms, at_close) if self._is_plain() else None
 
     def open(self, bar: Tensor, end: Tensor, brackets: bool) -> State:
         """New accounts at the close of `bar` (`[B]`), able to hold stops if `brackets`."""
         price = self.market.close.index_select(0, bar)
-        cash = torch.full_like(price[:, :1], self.broker.cash)
+        cash = torch.full_like(price[:, :1], self.account.cash)
         position = self.holdings.repeat(len(bar), 1)
         equity = ledger.equity(ledger.Account(cash, position), price)
-        if self.broker.holdings and (equity <= 0).any():
+        if self.account.holdings and (equity <= 0).any():
             raise OptionError("holdings", " and env.cash add up to nothing or less. Add cash.")
         tradable = self.market.live.index_select(0, bar)
         halted = torch.zeros_like(cash, dtype=torch.int64)
@@ -79,62 +78,62 @@ class Simulator:
         none, never = torch.zeros_like(price), torch.full_like(price, -1, dtype=torch.int64)
         return state._replace(entry=price, stop=none, take=none, stopped_at=never)
 
-    def advance(self, state: State, orders: Orders | None, journal: Journal | None) -> State:
+    def advance(self, state: State, orders: Orders | None, blotter: Blotter | None) -> State:
         """Fill the orders decided at `state`'s close, and go on to the next close."""
-        orders = self._overrule(state, orders, explain=journal is not None)
+        orders = self._overrule(state, orders, explain=blotter is not None)
         if self.plain is not None and _fuses(state, orders):
-            state = self.plain(state, orders, journal)
+            state = self.plain(state, orders, blotter)
         else:
-            state = self._pass_bar(state, orders, journal)
+            state = self._pass_bar(state, orders, blotter)
         for rule in self.rules:
             if (ends := rule.ends(state)) is not None:
                 halted = state.halted.masked_fill(ends & (state.halted == 0), rule.reason)
                 state = state._replace(halted=halted)
-        if journal is not None:
-            journal.mark(state)
+        if blotter is not None:
+            blotter.mark(state)
         return state
 
-    def _pass_bar(self, state: State, orders: Orders | None, journal: Journal | None) -> State:
+    def _pass_bar(self, state: State, orders: Orders | None, blotter: Blotter | None) -> State:
         market, bar, coming = self.market, state.bar, state.bar + 1
         if orders is not None:
             state = _protected(state, orders)
-        if orders is not None and self.broker.fill == "close":
-            state = self._trade(state, orders, bar, market.quote(bar, state.price), journal)
+        if orders is not None and self.account.fill == "close":
+            state = self._trade(state, orders, bar, market.quote(bar, state.price), blotter)
             orders = None
         if self._accrues:
             state = self._accrue(state, state.price, market.years_before.index_select(0, coming))
 
         opening = market.quote(coming, market.open.index_select(0, coming))
-        state, exited = self._exit_at_open(state, coming, opening, journal)
+        state, exited = self._exit_at_open(state, coming, opening, blotter)
         if orders is not None:
             if exited is not None:  # they were sized for a position that has just gone
                 orders = orders._replace(quantity=orders.quantity * ~exited)
-            state = self._trade(state, orders, coming, opening, journal)
+            state = self._trade(state, orders, coming, opening, blotter)
         if self._accrues:
             state = self._accrue(state, opening.price, market.years_during.index_select(0, coming))
-        if state.entry is not None or self.broker.on_margin:
-            state = self._protect(state, coming, opening, exited, journal)
+        if state.entry is not None or self.account.on_margin:
+            state = self._protect(state, coming, opening, exited, blotter)
 
         closing = opening._replace(price=market.close.index_select(0, coming))
         for why, due in self._at_close:
             fill = ledger.close_out(state.account, due[coming], closing, self.terms, why)
-            state = self._book(state, coming, fill, journal)
+            state = self._book(state, coming, fill, blotter)
         if market.delisted is not None:
             gone = -state.position * market.delisted.index_select(0, coming)
-            haircut = gone.abs() * closing.price * self.broker.delist_haircut
+            haircut = gone.abs() * closing.price * self.account.delist_haircut
             usual = ledger.trading_cost(gone, closing._replace(volume=None), self.terms)
             fill = Fill(gone, closing.price, haircut + usual, Reason.DELISTED)
-            state = self._book(state, coming, fill, journal)
+            state = self._book(state, coming, fill, blotter)
         return self._mark(state, coming, closing)
 
-    def exit_at(self, state: State, where: Tensor, price: Tensor, journal: Journal) -> State:
+    def exit_at(self, state: State, where: Tensor, price: Tensor, blotter: Blotter) -> State:
         """Amend the bar that has just closed: the positions `where` left at `price` within it."""
-        journal.unmark()
+        blotter.unmark()
         quote = self.market.quote(state.bar, price)
         fill = ledger.close_out(state.account, where, quote, self.terms, Reason.STOP_LOSS)
-        state = self._book(state, state.bar, fill, journal)
+        state = self._book(state, state.bar, fill, blotter)
         state = self._mark(state, state.bar, quote._replace(price=state.price))
-        journal.mark(state)
+        blotter.mark(state)
         return state
 
     def preview(self, state: State, orders: Orders, real: Tensor) -> tuple[State, Orders, Fill]:
@@ -172,11 +171,11 @@ class Simulator:
         return Orders(quantity, reason.expand_as(quantity) if explain else None, *orders[2:])
 
     def _trade(
-        self, state: State, orders: Orders, bar: Tensor, quote: Quote, journal: Journal | None
+        self, state: State, orders: Orders, bar: Tensor, quote: Quote, blotter: Blotter | None
     ) -> State:
         fill = ledger.execute(state.account, orders.quantity, quote, self.terms, orders.reason)
-        if journal is not None:
-            journal.decide(bar, orders.quantity, fill)
+        if blotter is not None:
+            blotter.decide(bar, orders.quantity, fill)
         before, (cash, position) = state.position, ledger.settle(state.account, fill)
         state = state._replace(cash=cash, position=position)
         if state.entry is None or state.stop is None or state.take is None:
@@ -190,16 +189,16 @@ class Simulator:
         )
 
     def _exit_at_open(
-        self, state: State, bar: Tensor, opening: Quote, journal: Journal | None
+        self, state: State, bar: Tensor, opening: Quote, blotter: Blotter | None
     ) -> tuple[State, Tensor | None]:
         """Exits that come before new orders. Also gives `[B, A]` bool, the positions they hit."""
         exited = None
         if state.entry is not None:
             hit = _triggers(state, Range(opening.price, opening.price, opening.price))
-            state, exited = self._exit(state, bar, opening, hit, journal), hit.stopped | hit.taken
+            state, exited = self._exit(state, bar, opening, hit, blotter), hit.stopped | hit.taken
         for why, due in self._at_open:
             fill = ledger.close_out(state.account, due[bar], opening, self.terms, why)
-            state = self._book(state, bar, fill, journal)
+            state = self._book(state, bar, fill, blotter)
             exited = (fill.quantity != 0) | (False if exited is None else exited)
         return state, exited
 
@@ -209,24 +208,24 @@ class Simulator:
         bar: Tensor,
         quote: Quote,
         exited: Tensor | None,
-        journal: Journal | None,
+        blotter: Blotter | None,
     ) -> State:
         """Margin calls, stop-losses and take-profits, from the open through the bar's range."""
         prices = self.market.range(bar, quote.price)
         worst = prices.against(state.position)
         if state.entry is None or exited is None:
-            return self._liquidate(state, bar, quote, worst, journal)
+            return self._liquidate(state, bar, quote, worst, blotter)
         hit = _triggers(state, prices)
         hit = hit._replace(stopped=hit.stopped & ~exited, taken=hit.taken & ~exited)
-        if self.broker.on_margin:  # a position that leaves at its stop falls no further
-            state = self._liquidate(state, bar, quote, hit.price.where(hit.stopped, worst), journal)
-        state = self._exit(state, bar, quote, hit, journal)
-        if self.broker.on_margin and quote.volume is not None:  # a stop may have filled in part
-            state = self._liquidate(state, bar, quote, worst, journal)
+        if self.account.on_margin:  # a position that leaves at its stop falls no further
+            state = self._liquidate(state, bar, quote, hit.price.where(hit.stopped, worst), blotter)
+        state = self._exit(state, bar, quote, hit, blotter)
+        if self.account.on_margin and quote.volume is not None:  # a stop may have filled in part
+            state = self._liquidate(state, bar, quote, worst, blotter)
         return state
 
     def _exit(
-        self, state: State, bar: Tensor, quote: Quote, hit: Triggers, journal: Journal | None
+        self, state: State, bar: Tensor, quote: Quote, hit: Triggers, blotter: Blotter | None
     ) -> State:
         assert state.stop is not None and state.stopped_at is not None
         wanted = -state.position * ((hit.stopped | hit.taken) & quote.live)
@@ -235,23 +234,23 @@ class Simulator:
         why = torch.where(hit.stopped, Reason.STOP_LOSS, Reason.TAKE_PROFIT)
         fill = Fill(quantity, hit.price, ledger.trading_cost(quantity, quote, self.terms), why)
         stopped = hit.stopped & (wanted != 0)
-        return self._book(state, bar, fill, journal)._replace(
+        return self._book(state, bar, fill, blotter)._replace(
             stop=state.stop.masked_fill(stopped, -1.0),  # what the volume left goes on selling
             stopped_at=torch.where(stopped, bar[:, None], state.stopped_at),
         )
 
     def _liquidate(
-        self, state: State, bar: Tensor, opening: Quote, worst: Tensor, journal: Journal | None
+        self, state: State, bar: Tensor, opening: Quote, worst: Tensor, blotter: Blotter | None
     ) -> State:
-        margin = self.broker.maintenance_margin
+        margin = self.account.maintenance_margin
         called, price = ledger.margin_call(state.account, opening.price, worst, margin)
         quote = opening._replace(price=price)
         fill = ledger.close_out(state.account, called, quote, self.terms, Reason.LIQUIDATION)
-        return self._book(state, bar, fill, journal)
+        return self._book(state, bar, fill, blotter)
 
-    def _book(self, state: State, bar: Tensor, fill: Fill, journal: Journal | None) -> State:
-        if journal is not None and fill.quantity.any():
-            journal.trade(bar, fill.quantity, fill)
+    def _book(self, state: State, bar: Tensor, fill: Fill, blotter: Blotter | None) -> State:
+        if blotter is not None and fill.quantity.any():
+            blotter.trade(bar, fill.quantity, fill)
         cash, position = ledger.settle(state.account, fill)
         return state._replace(cash=cash, position=position)
 
@@ -261,8 +260,8 @@ class Simulator:
             state.account,
             price,
             years,
-            cash_rate=self.broker.cash_rate,
-            loan_rate=self.broker.loan_rate,
+            cash_rate=self.account.cash_rate,
+            loan_rate=self.account.loan_rate,
             borrow_rate=self._borrow_rate,
             funding_rate=None if funding is None else funding.index_select(0, state.bar),
         )

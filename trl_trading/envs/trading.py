@@ -12,18 +12,17 @@ from torch import Tensor
 from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
-from trl_trading import keys
-from trl_trading.data import Bars, Period, grid
-from trl_trading.envs.broker import Broker
+from trl_trading import aliases, keys
+from trl_trading.data import Bars, Period
+from trl_trading.data.calendar import decision_rows
+from trl_trading.envs.account import ORDER_KEYS, AccountConfig, Orders, State, equity_divisor
+from trl_trading.envs.blotter import Blotter
 from trl_trading.envs.copying import deep_copy
-from trl_trading.envs.episodes import Episodes, Plan, RandomEpisodes
-from trl_trading.envs.journal import Journal
+from trl_trading.envs.episodes import EpisodePlan, Episodes, RandomEpisodes, warn_if_copied
 from trl_trading.envs.market import Market
 from trl_trading.envs.rules import Rule
 from trl_trading.envs.schemes import ActionScheme, Weights
-from trl_trading.envs.seeding import warn_if_copied
 from trl_trading.envs.simulator import Simulator
-from trl_trading.envs.state import ORDER_KEYS, Orders, State, solvent
 from trl_trading.errors import OptionError, UserError
 from trl_trading.ledger import Fill
 from trl_trading.ledger.types import can_look, may_hold
@@ -57,11 +56,11 @@ class TradingEnv(EnvBase):
     Args:
         period: the bars to trade; all of them by default.
         scheme: how an action becomes orders; `Weights()` by default.
-        broker: cash, costs and limits; `Broker()` by default.
+        account: cash, costs and limits; `AccountConfig()` by default.
         episodes: where accounts start; `RandomEpisodes()` by default.
         decide_every: a number of bars, or a duration such as "1h" to decide on the hour. That
             needs a row for every bar of the hour; `make_env` adds those that a file lacks.
-        record: keep a `journal` of every close and order since the last reset.
+        record: keep a `blotter` of every close and order since the last reset.
         simulator: for `replace` alone, which shares one that is already built.
     """
 
@@ -74,7 +73,7 @@ class TradingEnv(EnvBase):
         period: Period | None = None,
         *,
         scheme: ActionScheme | None = None,
-        broker: Broker | None = None,
+        account: AccountConfig | None = None,
         rules: Sequence[Rule] = (),
         episodes: Episodes | None = None,
         num_envs: Count = 1,
@@ -97,23 +96,23 @@ class TradingEnv(EnvBase):
         # Each env has its own copy, so that what a scheme remembers stays in one env.
         self.__dict__["_unused_scheme"] = deep_copy(scheme or Weights())
         self.scheme = deep_copy(self._unused_scheme)
-        self.broker = broker or Broker()
+        self.account = account or AccountConfig()
         self.rules = tuple(rules)
         self.episodes = episodes or RandomEpisodes()
         self.num_envs, self.record, self._every = num_envs, record, decide_every
         if isinstance(decide_every, str):
-            self._due = grid.decisions(bars, decide_every)
+            self._due = decision_rows(bars, decide_every)
             self.decide_every = self._due.step
         else:
             self._due, self.decide_every = range(len(bars)), decide_every
         self._simulator = simulator or Simulator(
-            Market(bars, self.broker, self.device),
-            self.broker,
+            Market(bars, self.account, self.device),
+            self.account,
             self.rules,
             self.scheme.whole_shares,
         )
         self.market = self._simulator.market
-        self.journal: Journal | None = None
+        self.blotter: Blotter | None = None
         self.path: list[State] = []  # each close of the latest step
         self.brackets = self.scheme.brackets  # a transform that places stops switches this on
         self.carries_over = False  # a reset then observes the accounts as they are
@@ -129,10 +128,11 @@ class TradingEnv(EnvBase):
 
     def replace(self, **changes: Any) -> "TradingEnv":
         """A new env like this one, but for the constructor arguments given."""
-        names = "bars period broker rules episodes num_envs device record"
+        names = "bars period account rules episodes num_envs device record"
         arguments = {name: getattr(self, name) for name in names.split()}
         arguments |= {"decide_every": self._every, "scheme": self._unused_scheme}
-        if not changes.keys() & {"bars", "scheme", "broker", "rules", "device"}:
+        changes = aliases.renamed(changes)
+        if not changes.keys() & {"bars", "scheme", "account", "rules", "device"}:
             arguments["simulator"] = self._simulator
         arguments["seed"] = self._seed
         env = TradingEnv(**arguments | changes)
@@ -148,9 +148,9 @@ class TradingEnv(EnvBase):
         """Step through `torch.compile(..., **options)`, for this env and none derived from it."""
         compiled = torch.compile(self._simulator.advance, dynamic=False, **options)
 
-        def advance(state: State, orders: Orders | None, journal: Journal | None) -> State:
+        def advance(state: State, orders: Orders | None, blotter: Blotter | None) -> State:
             # A CUDA graph overwrites its outputs when it runs again.
-            return compiled(state, orders, journal).map(torch.clone)
+            return compiled(state, orders, blotter).map(torch.clone)
 
         self._compiled = advance
 
@@ -194,7 +194,7 @@ class TradingEnv(EnvBase):
         """Go on from these accounts, with a new journal. Their fewest `bars_left` saves a look."""
         self._state = state
         self._bars_left = int((state.end - state.bar).min()) if bars_left is None else bars_left
-        self.journal = Journal(self.market, state) if self.record else None
+        self.blotter = Blotter(self.market, state) if self.record else None
 
     def preview(self, orders: Orders, real: Tensor) -> tuple[State, Orders, Fill]:
         """The accounts, the orders that the rules leave, and how they would fill at this close.
@@ -229,7 +229,7 @@ class TradingEnv(EnvBase):
         self.path.clear()
         bars = min(self.decide_every, self._bars_left)
         for _ in range(bars):
-            state = (self._compiled or self._simulator.advance)(state, orders, self.journal)
+            state = (self._compiled or self._simulator.advance)(state, orders, self.blotter)
             self.path.append(state)
             orders = None
         # Not by assignment, which on a module takes as long as the ledger.
@@ -238,8 +238,8 @@ class TradingEnv(EnvBase):
 
     def exit_at(self, where: Tensor, price: Tensor) -> None:
         """Amend the recorded bar that has just closed: the positions `where` left at `price`."""
-        assert self.journal is not None
-        self._state = self._simulator.exit_at(self.state, where, price, self.journal)
+        assert self.blotter is not None
+        self._state = self._simulator.exit_at(self.state, where, price, self.blotter)
 
     def __getstate__(self) -> dict[str, Any]:
         # As it is, the generator would go to a worker as shared memory that nothing keeps alive.
@@ -252,7 +252,7 @@ class TradingEnv(EnvBase):
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         before = self.state.equity
         state = self.trade(self.orders(tensordict))
-        reward = (state.equity - before) / solvent(before)
+        reward = (state.equity - before) / equity_divisor(before)
         first, done, terminated, truncated = self._no_flags.clone().unbind()
         if self.may_be_done():
             terminated, truncated = state.halted > 0, (state.bar >= state.end).unsqueeze(-1)
@@ -308,21 +308,21 @@ class TradingEnv(EnvBase):
         return TensorDict._new_unsafe(entries, self.batch_size, self.device, nested=False)
 
     @cached_property
-    def plan(self) -> Plan:
+    def plan(self) -> EpisodePlan:
         """The episodes, once the transforms have said how much history they need."""
         history, cause = self._history
         period, bars = self.period, self.bars
         first, last = max(period.start, history), period.stop - 1
         first = self.decision_from(first) if first <= last else first
         name = _PERIOD_NAMES.get(period.name, period.name)
-        if last - first + 1 < (fewest := self.episodes.fewest_bars):
+        if last - first + 1 < (fewest := self.episodes.min_bars):
             needs = f"{cause} needs {history} earlier bars and" if history else "trading needs"
-            lower = f", or lower {cause}" * (history > 0 and fewest > 1)
+            lower = f", or lower {cause}" if history > 0 and fewest > 1 else ""
             raise UserError(
                 f"Too few bars: the {name} period ends on bar {period.stop} of {len(bars)}, but "
                 f"{needs} {'two' if fewest > 1 else 'one'} to trade on. Use more history{lower}."
             )
-        if self.broker.holdings:
+        if self.account.holdings:
             held = self._simulator.holdings.numpy(force=True) != 0
             if not self.market.listed[first, held].all():
                 raise OptionError(
@@ -355,7 +355,7 @@ class TradingEnv(EnvBase):
                 keys.IS_INIT: flags(1),
             }
         )
-        action = self.scheme.prepare(self.market, self.broker).to("cpu").expand(accounts, assets)
+        action = self.scheme.prepare(self.market, self.account).to("cpu").expand(accounts, assets)
         self.action_spec = composite({keys.ACTION: action})
         self.reward_spec = composite({keys.REWARD: Unbounded((accounts, 1), dtype=torch.float32)})
         ends = (keys.DONE, keys.TERMINATED, keys.TRUNCATED)

@@ -1,6 +1,7 @@
 """A back-test: one account's deterministic rollout, beside the baselines."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -8,18 +9,24 @@ from torchrl.envs import EnvBase
 
 from trl_trading import stats
 from trl_trading.data import Bars, Period, clock
-from trl_trading.envs import Pieces, TradingEnv, derive
-from trl_trading.envs.journal import Track
-from trl_trading.envs.wrapping import trading_env
-from trl_trading.evaluation import caveats, rivals
+from trl_trading.envs import SequentialEpisodes, TradingEnv, derive
+from trl_trading.envs.blotter import TrackRecord
+from trl_trading.envs.transformed import trading_env
+from trl_trading.errors import UserError
+from trl_trading.evaluation.baselines import INDEX, PlaceboPortfolios, run_baselines, run_index
+from trl_trading.evaluation.caveats import (
+    agent_caveats,
+    data_caveats,
+    market_caveats,
+    record_caveats,
+)
 from trl_trading.evaluation.result import AGENT, MARKET, Result, cash_returns, excess_returns
-from trl_trading.evaluation.rollout import play
+from trl_trading.evaluation.runner import run_episode
 from trl_trading.evaluation.stress import stress_of
-from trl_trading.policies.inference import Agent, Deterministic
-from trl_trading.policies.record import TrainingRecord
-from trl_trading.stats.benchmarks import whole_market
-from trl_trading.stats.metrics import FLAT
+from trl_trading.policies.policy import Agent, DeterministicAgent, TrainingRecord
+from trl_trading.stats.metrics import EPSILON, market_benchmarks
 from trl_trading.stats.verdict import Caveats
+from trl_trading.strategies.actions_file import ActionsFile
 
 
 def evaluate(
@@ -40,45 +47,45 @@ def evaluate(
         judged: false for a period that the agent was chosen on, which can have no verdict.
     """
     period = period or trading_env(env).period
-    single = derive(env, period=period, episodes=Pieces(), num_envs=1, record=True)
-    acting, base = Deterministic(agent), trading_env(single)
-    for _ in play(single, acting):
+    single = derive(env, period=period, episodes=SequentialEpisodes(), num_envs=1, record=True)
+    acting, base = DeterministicAgent(agent), trading_env(single)
+    for _ in run_episode(single, acting):
         pass
     result = result_of(base, acting.record or TrainingRecord(), index, judged)
-    return replace(result, caveats=caveats.of_agent(acting, env, base) | result.caveats)
+    return replace(result, caveats=agent_caveats(acting, env, base) | result.caveats)
 
 
 def result_of(
     env: TradingEnv, record: TrainingRecord, index: Bars | None = None, judged: bool = True
 ) -> Result:
     """The result of the episode that `env` has just recorded, for a policy with this `record`."""
-    assert env.journal is not None
-    return result_from(env, env.journal.track(), env.journal.positions(), record, index, judged)
+    assert env.blotter is not None
+    return build_result(env, env.blotter.track(), env.blotter.positions(), record, index, judged)
 
 
-def result_from(
+def build_result(
     env: TradingEnv,
-    own: Track,
+    own: TrackRecord,
     positions: np.ndarray,
     record: TrainingRecord,
     index: Bars | None,
     judged: bool = True,
 ) -> Result:
     """The result of an account in `env` that held these `[bar, asset]` units."""
-    copies = rivals.Copies(env, own, positions) if judged and len(positions) > 1 else None
-    tracks = {AGENT: own} | rivals.run_beside(env, own.rows, copies)
+    placebos = PlaceboPortfolios(env, own, positions) if judged and len(positions) > 1 else None
+    tracks = {AGENT: own} | run_baselines(env, own.rows, placebos)
     if index is not None:
-        tracks[rivals.INDEX] = rivals.run_index(env, own, index)
+        tracks[INDEX] = run_index(env, own, index)
     times, assets = env.bars.times[own.rows], list(env.bars.assets)
     close = env.market.close[own.rows].numpy(force=True)
-    interest = cash_returns(times, env.broker.cash_rate)
+    interest = cash_returns(times, env.account.cash_rate)
     bars_per_year = env.bars.bars_per_year_in(own.rows)
     figures = {
         name: _figures(track, tracks[MARKET], interest, bars_per_year)
         for name, track in tracks.items()
     }
-    shown = [name for name in tracks if name not in rivals.Copies.names]
-    for name in set(shown) - {rivals.INDEX}:
+    shown = [name for name in tracks if name not in PlaceboPortfolios.names]
+    for name in set(shown) - {INDEX}:
         held = pd.Series(positions[0], assets)
         figures[name] |= stats.round_trips(_closed(tracks[name], held, close))
     metrics = pd.DataFrame.from_dict(figures, orient="index", dtype=float)
@@ -89,15 +96,17 @@ def result_from(
     trades = own.orders.loc[filled, ["time", "asset", "quantity", "price", "cost", "reason"]]
     unfilled = own.orders.loc[~filled, ["time", "asset", "ordered", "reason"]]
     benchmarks = _benchmarks(env, own.rows)
-    excess = excess_returns(equity, benchmarks, weights, env.broker.cash_rate, env.broker.loan_rate)
+    excess = excess_returns(
+        equity, benchmarks, weights, env.account.cash_rate, env.account.loan_rate
+    )
     alpha = 0.0
     if pd.notna(plain := metrics["alpha"][AGENT]):  # its copies have the same cheap loans
         alpha = stats.regress(excess[AGENT].to_numpy(), excess[MARKET].to_numpy())[0]
         edge = alpha * bars_per_year
-        metrics.loc[metrics.index.isin([AGENT, *rivals.Copies.names]), "alpha"] += edge - plain
+        metrics.loc[metrics.index.isin([AGENT, *PlaceboPortfolios.names]), "alpha"] += edge - plain
     doubts = Caveats()
     if judged:
-        doubts = caveats.of_market(env, own, weights, alpha) | caveats.of_data(env, own, positions)
+        doubts = market_caveats(env, own, weights, alpha) | data_caveats(env, own, positions)
     result = Result(
         equity=equity,
         trades=trades.reset_index(drop=True),
@@ -107,11 +116,11 @@ def result_from(
         bars_per_year=bars_per_year,
         benchmarks=benchmarks,
         excess=excess,
-        caveats=caveats.of_record(record, env.bars, own.rows.start) | doubts,
+        caveats=record_caveats(record, env.bars, own.rows.start) | doubts,
         prices=env.bars["close"].iloc[own.rows],
         judged=judged,
     )
-    return replace(result, stress=stress_of(env, own, result, metrics)) if copies else result
+    return replace(result, stress=stress_of(env, own, result, metrics)) if placebos else result
 
 
 def _benchmarks(env: TradingEnv, rows: slice) -> pd.DataFrame:
@@ -121,16 +130,16 @@ def _benchmarks(env: TradingEnv, rows: slice) -> pd.DataFrame:
     gone = np.zeros_like(listed)
     if market.delisted is not None:
         gone = market.delisted[rows].numpy(force=True)
-    kept = 1 - env.broker.delist_haircut * (gone[1:] & ~gone[:-1])
+    kept = 1 - env.account.delist_haircut * (gone[1:] & ~gone[:-1])
     if market.funding is not None:
         paid = market.funding[rows][:-1].numpy(force=True) * clock.years_between(times)[:, None]
         kept = kept * np.exp(-paid * ~gone[:-1])
-    values = values * np.vstack([np.ones_like(values[:1]), kept.clip(min=FLAT).cumprod(0)])
-    return whole_market(pd.DataFrame(values, times), listed & ~gone)
+    values = values * np.vstack([np.ones_like(values[:1]), kept.clip(min=EPSILON).cumprod(0)])
+    return market_benchmarks(pd.DataFrame(values, times), listed & ~gone)
 
 
 def _figures(
-    track: Track, market: Track, interest: np.ndarray, bars_per_year: float
+    track: TrackRecord, market: TrackRecord, interest: np.ndarray, bars_per_year: float
 ) -> dict[str, float | None]:
     return stats.summarize(
         track.equity,
@@ -143,7 +152,7 @@ def _figures(
     )
 
 
-def _closed(track: Track, held: pd.Series, close: np.ndarray) -> pd.DataFrame:
+def _closed(track: TrackRecord, held: pd.Series, close: np.ndarray) -> pd.DataFrame:
     """The fills, with what was `held` at first bought then, and the rest sold at the end, free."""
 
     def fills(quantity: pd.Series, step: int, price: pd.Series) -> pd.DataFrame:
@@ -154,3 +163,23 @@ def _closed(track: Track, held: pd.Series, close: np.ndarray) -> pd.DataFrame:
     left = orders.groupby("asset")["quantity"].sum().add(held, fill_value=0)
     left = left.where((left * last).abs() > 1e-9 * track.equity.max(), 0.0)
     return pd.concat([fills(held, 0, first), orders, fills(-left, len(close) - 1, last)])
+
+
+def replay_actions(actions: str | Path, env: EnvBase, index: Bars | None = None) -> Result:
+    """Run an actions file through `env`, from its first row's bar to the data's last."""
+    base = trading_env(env)
+    agent = ActionsFile(actions, base)
+    if agent.first == len(base.bars) - 1:
+        raise UserError(f"{actions} starts on the last bar, so nothing can fill. Start it earlier.")
+    period = replace(base.period, name="replay", start=agent.first, stop=len(base.bars))
+    single = derive(env, period=period, episodes=SequentialEpisodes(), num_envs=1, record=True)
+    single.reset()
+    base = trading_env(single)
+    if (start := int(base.plan.starts[0])) != agent.first:
+        raise UserError(
+            f"A transform needs the bars up to {base.bars.label(start)} as history, but {actions} "
+            "starts before that. Start it later."
+        )
+    for _ in run_episode(single, agent):
+        pass
+    return result_of(base, TrainingRecord(), index)

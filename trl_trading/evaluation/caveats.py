@@ -8,12 +8,11 @@ from torchrl.envs import EnvBase
 from trl_trading.data import Bars
 from trl_trading.data.quality import find_suspects
 from trl_trading.envs import TradingEnv
-from trl_trading.envs.broker import per_asset
-from trl_trading.envs.journal import Track
-from trl_trading.envs.wrapping import pipeline, trading_env
-from trl_trading.policies.inference import Deterministic
-from trl_trading.policies.record import TrainingRecord
-from trl_trading.stats.metrics import FEWEST_RETURNS, FLAT
+from trl_trading.envs.account import per_asset
+from trl_trading.envs.blotter import TrackRecord
+from trl_trading.envs.transformed import pipeline, trading_env
+from trl_trading.policies.policy import DeterministicAgent, TrainingRecord
+from trl_trading.stats.metrics import EPSILON, MIN_RETURNS
 from trl_trading.stats.verdict import Caveats
 from trl_trading.transforms import Normalize
 
@@ -25,7 +24,7 @@ _NOTICEABLE = 0.005  # the share of equity that a suspect bar must move to be wo
 _NAMED = 3
 
 
-def of_record(record: TrainingRecord, bars: Bars, first: int) -> Caveats:
+def record_caveats(record: TrainingRecord, bars: Bars, first: int) -> Caveats:
     """For a result from the row `first` on, of a policy with this record."""
     end, withheld = record.end_on(bars), None
     if end is not None and bars.times[first] < pd.Timestamp(end):
@@ -36,11 +35,11 @@ def of_record(record: TrainingRecord, bars: Bars, first: int) -> Caveats:
     return Caveats(record.warnings, end, withheld)
 
 
-def of_agent(agent: Deterministic, given: EnvBase, judged: TradingEnv) -> Caveats:
+def agent_caveats(agent: DeterministicAgent, given: EnvBase, judged: TradingEnv) -> Caveats:
     """For an agent that has traded `judged`, an env that was derived from the `given` one."""
     base, period, first = trading_env(given), judged.period, int(judged.plan.starts[0])
     if (record := agent.record) is not None and record.end is not None:
-        return of_record(record, judged.bars, first)
+        return record_caveats(record, judged.bars, first)
     in_sample = period.name in ("train", "valid")
     is_split = in_sample and period.fit.stop < len(judged.bars)
     trained_here = base.has_traded and base.period.name == "train" and first < base.period.stop - 1
@@ -56,16 +55,18 @@ def of_agent(agent: Deterministic, given: EnvBase, judged: TradingEnv) -> Caveat
     return Caveats()
 
 
-def of_market(env: TradingEnv, track: Track, weights: pd.DataFrame, alpha: float) -> Caveats:
+def market_caveats(
+    env: TradingEnv, track: TrackRecord, weights: pd.DataFrame, alpha: float
+) -> Caveats:
     """For an account in `env` that held these weights, and made this alpha a bar."""
-    found = [*env.bars.warnings, *env.broker.warnings()]
-    if len(weights) > FEWEST_RETURNS:
+    found = [*env.bars.warnings, *env.account.warnings()]
+    if len(weights) > MIN_RETURNS:
         found += _interest(env, track.rows, weights.to_numpy(), alpha)
         found += _bounce(env, track, weights.to_numpy(), alpha)
     return Caveats(tuple(found))
 
 
-def of_data(env: TradingEnv, track: Track, positions: np.ndarray) -> Caveats:
+def data_caveats(env: TradingEnv, track: TrackRecord, positions: np.ndarray) -> Caveats:
     """The suspect bars of the period, and what they made for an account with these positions."""
     bars, first, last = env.bars, track.rows.start, track.rows.stop - 1
     close = env.market.close[track.rows].numpy(force=True)
@@ -110,17 +111,17 @@ def _interest(env: TradingEnv, rows: slice, weights: np.ndarray, alpha: float) -
     mean, deviation = excess.mean(0), excess.std(0)
     steady = (deviation * per_year**0.5 < _CASH_LIKE) & (mean * len(excess) ** 0.5 > 3 * deviation)
     earned = weights[:-1].mean(0) * mean * steady
-    if alpha <= FLAT or earned.sum() < _MATERIAL * alpha:
+    if alpha <= EPSILON or earned.sum() < _MATERIAL * alpha:
         return []
     most = int(earned.argmax())
     return [
         f"Much of the edge is probably interest: {env.bars.assets[most]} hardly moves, and "
-        f"earns {mean[most] * per_year:.1%} a year above env.cash_rate={env.broker.cash_rate:g}. "
+        f"earns {mean[most] * per_year:.1%} a year above env.cash_rate={env.account.cash_rate:g}. "
         "Set env.cash_rate to what cash really earns."
     ]
 
 
-def _bounce(env: TradingEnv, track: Track, weights: np.ndarray, alpha: float) -> list[str]:
+def _bounce(env: TradingEnv, track: TrackRecord, weights: np.ndarray, alpha: float) -> list[str]:
     """Whether Roll's (1984) estimate of the bid-ask spread is above the costs of a round trip.
 
     It takes overwhelming evidence, or fair evidence and an agent that lives on the reversals.
@@ -131,14 +132,14 @@ def _bounce(env: TradingEnv, track: Track, weights: np.ndarray, alpha: float) ->
     products = [(r - r.mean(0))[1:] * (r - r.mean(0))[:-1] for r in (own, returns)]
     covariance = products[0].mean(0)
     spread = 2 * np.sqrt((-covariance).clip(min=0))
-    suspect = spread > charged + FLAT
+    suspect = spread > charged + EPSILON
     # What is left of the products, once the spread that is charged has had its due.
     scores = [_z(each + charged**2 / 4) for each in products]
     bound = norm.ppf(_FALSE_ALARMS / scores[0].size)
     is_clear = (np.minimum(*scores) < bound) & np.append(suspect, suspect.mean() > 0.5)
-    slope = covariance / np.maximum(own.var(0), FLAT**2)
+    slope = covariance / np.maximum(own.var(0), EPSILON**2)
     reversals = slope * ((own - own.mean(0)) * weights[1:]).mean(0) * suspect
-    lives_on_it = alpha > FLAT and reversals.sum() > _MATERIAL * alpha and scores[0].min() < -2
+    lives_on_it = alpha > EPSILON and reversals.sum() > _MATERIAL * alpha and scores[0].min() < -2
     if not (is_clear.any() or lives_on_it):
         return []
     worst = int(np.where(suspect, scores[0][:-1], np.inf).argmin())
@@ -152,16 +153,16 @@ def _bounce(env: TradingEnv, track: Track, weights: np.ndarray, alpha: float) ->
 
 def _z(products: np.ndarray) -> np.ndarray:
     """`[asset + 1]`: each asset's mean in standard errors, and then that of all together."""
-    scale = np.maximum(products.std(0), FLAT**2)
-    scaled = products / scale * (scale > FLAT**2)
+    scale = np.maximum(products.std(0), EPSILON**2)
+    scaled = products / scale * (scale > EPSILON**2)
     scaled = np.column_stack([scaled, scaled.sum(1)])
-    return scaled.mean(0) / np.maximum(scaled.std(0), FLAT) * len(scaled) ** 0.5
+    return scaled.mean(0) / np.maximum(scaled.std(0), EPSILON) * len(scaled) ** 0.5
 
 
-def _round_trip_costs(env: TradingEnv, track: Track) -> np.ndarray:
+def _round_trip_costs(env: TradingEnv, track: TrackRecord) -> np.ndarray:
     """`[asset]`, as fractions: the fees and the spread, or what was really paid if that is more."""
-    broker, assets = env.broker, env.bars.assets
-    fees = (broker.fee, broker.fee if broker.sell_fee is None else broker.sell_fee)
+    account, assets = env.account, env.bars.assets
+    fees = (account.fee, account.fee if account.sell_fee is None else account.sell_fee)
     stated = np.sum([per_asset("fee", each, assets, 0.0) for each in fees], 0)
     if (spread := env.market.spread) is not None:
         stated = stated + spread[track.rows].mean(0).numpy(force=True)

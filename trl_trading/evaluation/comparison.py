@@ -1,16 +1,23 @@
 """Picking among many runs on validation, and testing that pick once."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from functools import reduce
 from operator import or_
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from trl_trading import stats
 from trl_trading.evaluation.result import AGENT, MARKET, verdict_on
-from trl_trading.stats import selection
+from trl_trading.stats.multiple_testing import (
+    expected_max_sharpe,
+    pbo,
+    spa_test,
+)
+from trl_trading.stats.significance import probabilistic_sharpe
 from trl_trading.stats.verdict import Caveats, Verdict
 
 
@@ -22,6 +29,10 @@ class Comparison:
         runs: the `run`, `config`, `rank` and validation `sharpe` of each, from the best down.
         seeds: the `sharpe` ratio and the `edge` in the test period, of each run of the best config.
         best_by_luck: the validation Sharpe ratio that the search alone would be expected to find.
+        pbo: the probability of back-test overfitting.
+        unfinished: the names of the runs that count as trials, but left no result.
+        best_run: the folder of the best config's best run on validation.
+        test_metrics: a row for each of the best config's seeds, their mean, and each baseline.
     """
 
     runs: pd.DataFrame
@@ -30,11 +41,30 @@ class Comparison:
     best_by_luck: float
     deflated_sharpe: float | None
     spa_p_value: float | None
-    overfitting: float | None
+    pbo: float | None
     verdict: Verdict
+    unfinished: Sequence[str] = ()
+    best_run: Path | None = None
+    test_metrics: pd.DataFrame = field(default_factory=pd.DataFrame)
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the content of `compare.json`."""
+        return {
+            "trials": self.trials,
+            "best": self.runs["run"][0],
+            "best_config": self.runs["config"][0],
+            **asdict(self.verdict),
+            "deflated_sharpe": self.deflated_sharpe,
+            "best_by_luck": self.best_by_luck,
+            "spa_p_value": self.spa_p_value,
+            "overfitting_probability": self.pbo,
+            "seeds": self.seeds.to_dict("index"),
+            "validation": self.runs.to_dict("records"),
+            "unfinished": list(self.unfinished),
+        }
 
 
-def compare(
+def compare_returns(
     configs: Mapping[str, Sequence[str]],
     valid: Mapping[str, pd.DataFrame],
     test: Callable[[str], tuple[pd.DataFrame, Caveats]],
@@ -64,7 +94,7 @@ def compare(
     runs = runs.sort_values(["rank", "sharpe"], ascending=[True, False], ignore_index=True)
 
     trials = len(runs) + failed
-    luck = selection.best_by_luck(trials, float(np.var(runs["sharpe"], ddof=int(len(runs) > 1))))
+    luck = expected_max_sharpe(trials, float(np.var(runs["sharpe"], ddof=int(len(runs) > 1))))
     best = valid[runs["run"][0]][AGENT].to_numpy()
     picked = {run: test(run) for run in runs["run"][runs["rank"] == 1]}
     mean = pd.concat(excess for excess, _ in picked.values()).groupby(level=0).mean()
@@ -78,9 +108,9 @@ def compare(
         seeds=pd.DataFrame.from_dict(seeds, orient="index"),
         trials=trials,
         best_by_luck=luck,
-        deflated_sharpe=selection.probabilistic_sharpe(best, luck / bars_per_year**0.5),
-        spa_p_value=selection.superior_ability(np.stack([*map(_edges, valid.values())], 1)),
-        overfitting=selection.overfitting(np.stack([each[AGENT] for each in valid.values()], 1)),
+        deflated_sharpe=probabilistic_sharpe(best, luck / bars_per_year**0.5),
+        spa_p_value=spa_test(np.stack([*map(_edges, valid.values())], 1)),
+        pbo=pbo(np.stack([each[AGENT] for each in valid.values()], 1)),
         verdict=verdict_on(mean, tested, caveats),
     )
 

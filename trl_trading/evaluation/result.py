@@ -14,12 +14,11 @@ import pandas as pd
 from trl_trading import stats, storage
 from trl_trading.data import clock
 from trl_trading.errors import UserError
-from trl_trading.stats.benchmarks import AT_LISTINGS
-from trl_trading.stats.metrics import FEWEST_YEARS
+from trl_trading.stats.metrics import AT_LISTINGS, MIN_YEARS
 from trl_trading.stats.verdict import Caveats, Verdict
 
 AGENT, MARKET = "agent", "buy_and_hold"
-FILES = (
+RESULT_FILES = (
     *("equity.csv", "trades.csv", "unfilled.csv", "weights.csv", "benchmarks.csv"),
     *("metrics.json", "verdict.json", "stress.json", "report.html"),
 )
@@ -69,7 +68,7 @@ class Result:
     @property
     def is_short(self) -> bool:
         """Whether a yearly figure for its return would mislead."""
-        return self.years < FEWEST_YEARS
+        return self.years < MIN_YEARS
 
     def metrics_json(self) -> dict[str, Any]:
         figures = {
@@ -83,17 +82,17 @@ class Result:
     def save(self, folder: str | Path) -> None:
         """Write the result folder, whole or not at all. Only an earlier result is replaced."""
         folder = Path(folder)
-        with storage.locked(folder), storage.staging(folder, own_files(folder)) as stage:
+        with storage.locked(folder), storage.staging(folder, replaceable_files(folder)) as stage:
             self.write(stage)
 
     def write(self, folder: Path) -> None:
         """Write its files into a folder from `storage.staging`."""
         self.equity.to_csv(folder / "equity.csv")
         self.benchmarks.to_csv(folder / "benchmarks.csv")
-        weights = self.weights.rename(columns={"time": "'time"}).rename(columns=as_text)
+        weights = self.weights.rename(columns={"time": "'time"}).rename(columns=escape_formula)
         weights.to_csv(folder / "weights.csv", float_format="%.6g")
         for name, table in ("trades", self.trades), ("unfilled", self.unfilled):
-            safe = table.assign(asset=table["asset"].map(as_text))
+            safe = table.assign(asset=table["asset"].map(escape_formula))
             safe.to_csv(folder / f"{name}.csv", index=False)
         files = {"metrics": self.metrics_json()}
         if self.stress is not None:
@@ -103,23 +102,23 @@ class Result:
             (folder / f"{name}.json").write_text(text + "\n")
 
 
-def own_files(folder: Path) -> Sequence[str]:
+def replaceable_files(folder: Path) -> Sequence[str]:
     """The files of the result that `folder` holds, which a newer one may replace."""
     try:
         storage.read_json(folder / "metrics.json", None, ("bars_per_year", AGENT, MARKET))
     except UserError:
         return ()
     # A run's report is about more than its result, and any other may be the user's.
-    return [name for name in FILES if name != "report.html"]
+    return [name for name in RESULT_FILES if name != "report.html"]
 
 
 def verdict_on(excess: pd.DataFrame, bars_per_year: float, caveats: Caveats) -> Verdict:
     """The verdict on a table from `excess_returns`."""
-    from trl_trading.stats.judging import judge  # slow to import
+    from trl_trading.stats.significance import alpha_test  # slow to import
 
     def test(returns: np.ndarray) -> Verdict:
         own, market, *benchmarks = returns.T
-        return judge(own, market, bars_per_year, benchmarks, AT_LISTINGS in excess)
+        return alpha_test(own, market, bars_per_year, benchmarks, AT_LISTINGS in excess)
 
     found = test(excess.to_numpy())
     if found.verdict == "edge" and caveats.suspect_bars:
@@ -165,6 +164,6 @@ def excess_returns(
     return pd.DataFrame(excess.T, equity.index[1:], values.columns)
 
 
-def as_text(name: str) -> str:
+def escape_formula(name: str) -> str:
     """`name`, behind an apostrophe if a spreadsheet would take it for a formula."""
     return f"'{name}" if name.startswith(("=", "+", "-", "@", "\t", "\r")) else name

@@ -7,28 +7,28 @@ import pandas as pd
 
 from trl_trading import stats
 from trl_trading.envs import TradingEnv
-from trl_trading.envs.journal import Track
+from trl_trading.envs.blotter import TrackRecord
+from trl_trading.evaluation.baselines import LATE, RANDOM
 from trl_trading.evaluation.result import AGENT, MARKET, Result
-from trl_trading.evaluation.rivals import LATE, RANDOM
-from trl_trading.stats import holding
-from trl_trading.stats.metrics import FLAT, defined
+from trl_trading.stats.metrics import EPSILON, finite_or_none
+from trl_trading.stats.verdict import is_passive, tracks_market
 
 _REGIME_BARS = 20
 _REGIMES = ("calm", "normal", "turbulent")
 
 
 def stress_of(
-    env: TradingEnv, track: Track, result: Result, metrics: pd.DataFrame
+    env: TradingEnv, track: TrackRecord, result: Result, metrics: pd.DataFrame
 ) -> dict[str, Any]:
     """The content of `stress.json`. The agent's decisions are taken as they were.
 
     Args:
-        metrics: a row for the agent, and for each of `rivals.Copies`.
+        metrics: a row for the agent, and for each of `rivals.PlaceboPortfolios`.
     """
     own, market = (result.excess[name].to_numpy() for name in (AGENT, MARKET))
     alpha, beta = stats.regress(own, market)
-    holds = holding.only_holds(own, market, result.bars_per_year)
-    has_edge = alpha > FLAT and not holds
+    holds = is_passive(own, market, result.bars_per_year)
+    has_edge = alpha > EPSILON and not holds
 
     def drag(costs: np.ndarray) -> float:
         """By how much these costs, one for each order, would lower alpha."""
@@ -37,25 +37,25 @@ def stress_of(
         return stats.regress(paid / equity, market)[0]
 
     per_fee = drag(track.orders["value"].to_numpy())
-    fee = env.broker.fee if isinstance(env.broker.fee, int | float) else None
-    extra_fee = alpha / per_fee if has_edge and per_fee > FLAT else None
+    fee = env.account.fee if isinstance(env.account.fee, int | float) else None
+    extra_fee = alpha / per_fee if has_edge and per_fee > EPSILON else None
     capital = None
     impact = _impact(env, track)
-    if has_edge and impact is not None and (now := drag(impact)) > FLAT:
+    if has_edge and impact is not None and (now := drag(impact)) > EPSILON:
         # As a share of equity, impact grows with the square root of the capital.
-        capital = track.equity[0] * (alpha / now + bool(env.broker.impact)) ** 2
+        capital = track.equity[0] * (alpha / now + bool(env.account.impact)) ** 2
     random, sharpe = metrics.loc[RANDOM], metrics["sharpe"][AGENT]
     edges = pd.Series(own - beta * market, result.excess.index)
     return {
         "extra_fee": extra_fee,
         "break_even_fee": None if fee is None or extra_fee is None else fee + extra_fee,
-        "edge_one_bar_later": defined(metrics["alpha"][LATE]),
-        "break_even_capital": defined(capital),
-        "tracks_buy_and_hold": holding.tracks(own, market) or holds,
+        "edge_one_bar_later": finite_or_none(metrics["alpha"][LATE]),
+        "break_even_capital": finite_or_none(capital),
+        "tracks_buy_and_hold": tracks_market(own, market) or holds,
         "random": {
             "count": len(random),
             "beaten": int((random["sharpe"].fillna(0) < sharpe).sum()),
-            "median": {name: defined(_median(random[name])) for name in random},
+            "median": {name: finite_or_none(_median(random[name])) for name in random},
         },
         "by_year": _by(pd.DatetimeIndex(edges.index).year, result, edges),
         "by_volatility": _by(_regimes(result.excess[MARKET]), result, edges),
@@ -66,7 +66,7 @@ def _median(values: pd.Series) -> float | None:
     return values.median() if values.count() else None
 
 
-def _impact(env: TradingEnv, track: Track) -> np.ndarray | None:
+def _impact(env: TradingEnv, track: TrackRecord) -> np.ndarray | None:
     """Each order's cost at `env.impact` or, without one, at one bar's volatility."""
     bars, orders = env.bars, track.orders
     if "volume" not in bars:
@@ -77,7 +77,7 @@ def _impact(env: TradingEnv, track: Track) -> np.ndarray | None:
         return None
     volatility = bars["close"].iloc[track.rows].pct_change().std().fillna(0).to_numpy()
     share = (orders["value"] / orders["price"]).to_numpy() / np.where(known, volume, np.inf)
-    return (env.broker.impact or volatility[column]) * orders["value"].to_numpy() * np.sqrt(share)
+    return (env.account.impact or volatility[column]) * orders["value"].to_numpy() * np.sqrt(share)
 
 
 def _regimes(market: pd.Series) -> pd.Categorical:
@@ -93,8 +93,11 @@ def _by(groups: Any, result: Result, edges: pd.Series) -> dict[str, dict[str, fl
         return {
             str(name): {
                 "bars": len(rows),
-                **{who: defined(np.prod(1 + rows[who].to_numpy()) - 1) for who in (AGENT, MARKET)},
-                "edge": defined(rows["edge"].mean() * result.bars_per_year),
+                **{
+                    who: finite_or_none(np.prod(1 + rows[who].to_numpy()) - 1)
+                    for who in (AGENT, MARKET)
+                },
+                "edge": finite_or_none(rows["edge"].mean() * result.bars_per_year),
             }
             for name, rows in table.groupby(groups, observed=True)
         }

@@ -2,21 +2,24 @@
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 
 import torch
 from torch import Tensor
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from trl_trading import keys, stats
 from trl_trading.data import Period
-from trl_trading.envs import Pieces
-from trl_trading.envs.wrapping import rewrap, trading_env
-from trl_trading.evaluation.rollout import Agent, play
+from trl_trading.envs import SequentialEpisodes
+from trl_trading.envs.transformed import trading_env, with_base_env
+from trl_trading.evaluation.runner import run_episode
 from trl_trading.losses.pathwise import wants_excess_returns
+from trl_trading.policies.policy import Agent, DeterministicAgent
 from trl_trading.transforms.rewards import excess_return, growth
 
 _DECISIONS_PER_PIECE = 126
-_MOST_PIECES = 512
+_MAX_PIECES = 512
+_MAX_STEPS = 10_000  # for envs with no time limit of their own
 
 
 class Validation:
@@ -35,16 +38,18 @@ class Validation:
     ) -> None:
         base = trading_env(env)
         decisions = (period.stop - period.start) // base.decide_every
-        pieces = min(max(decisions // _DECISIONS_PER_PIECE, 1), _MOST_PIECES)
+        pieces = min(max(decisions // _DECISIONS_PER_PIECE, 1), _MAX_PIECES)
         self._training, self._utility = env, utility
-        self._base = base.replace(period=period, episodes=Pieces(pieces), num_envs=pieces)
+        self._base = base.replace(
+            period=period, episodes=SequentialEpisodes(pieces), num_envs=pieces
+        )
         rows = slice(period.start, period.stop)
         self._steps_per_year = base.bars.bars_per_year_in(rows) / base.decide_every
 
     def __call__(self, policy: Agent) -> dict[str, float]:
         rewards, returns, excess = [], [], []
         base = self._base.replace()  # so that nothing is remembered from the last time
-        for step in play(rewrap(self._training, base), policy):
+        for step in run_episode(with_base_env(self._training, base), policy):
             after = step.get("next")
             rewards.append(after.get(keys.REWARD) * ~step.get(keys.TERMINATED))
             returns.append(growth(step, after) - 1)
@@ -56,3 +61,35 @@ class Validation:
             "reward": float(torch.cat(rewards, -1).mean()),
             "sharpe": math.nan if sharpe is None else sharpe,
         }
+
+
+class EpisodeReturn:
+    """The mean return of one deterministic episode in each copy of an env, from the same seeds.
+
+    Args:
+        env: the training env, whose transforms are used.
+        make: gives an env like the one under them.
+    """
+
+    def __init__(self, env: EnvBase, make: Callable[[], EnvBase], seed: int) -> None:
+        self._training, self._make, self._seed = env, make, seed
+
+    @cached_property
+    def _base(self) -> EnvBase:
+        return self._make()
+
+    @torch.no_grad()
+    def __call__(self, policy: Agent) -> dict[str, float]:
+        env, policy = with_base_env(self._training, self._base).eval(), DeterministicAgent(policy)
+        with torch.random.fork_rng([]), set_exploration_type(ExplorationType.DETERMINISTIC):
+            env.set_seed(self._seed)
+            step = env.reset()
+            running = torch.ones_like(step.get(keys.DONE))
+            total, steps = 0.0, 0
+            for _ in range(_MAX_STEPS):
+                taken, step = env.step_and_maybe_reset(policy(step))
+                total += float((taken.get(("next", keys.REWARD)) * running).sum())
+                steps += int(running.sum())
+                if not (running := running & ~taken.get(("next", keys.DONE))).any():
+                    break
+        return {"score": total / running.numel(), "reward": total / steps}

@@ -21,7 +21,6 @@ _LOT_SIZE, _CASH, _RUIN = int(Reason.LOT_SIZE), int(Reason.CASH), int(Reason.RUI
 _SAME = 1e-9  # an order that changes by less than this fraction was not cut
 _FEW = 64  # assets
 _BUY, _SELL, _LOT = range(3)  # the rows of `terms`
-
 Array = np.ndarray
 
 

@@ -9,7 +9,6 @@ from trl_trading.ledger.types import Terms, can_look
 
 # Maps [B, A] quantities to the [B, A] room that each takes up. It is convex in each quantity.
 Need = Callable[[Tensor], Tensor]
-
 # Cut orders stop this fraction short, so that rounding cannot overdraw the account.
 MARGIN = 1e-12
 LOT_NUDGE = 1 + 1e-11  # keeps 0.3 / 0.1 from counting as two lots

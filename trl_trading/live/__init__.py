@@ -1,1 +1,1 @@
-"""Orders for the newest bar, paper accounts, and policies for use elsewhere."""
+"""Trading at the newest bar: sessions, holdings and paper accounts."""

@@ -8,8 +8,9 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from trl_trading import keys
-from trl_trading.data import Bars, calendars, clock
-from trl_trading.envs.wrapping import pipeline, trading_env
+from trl_trading.data import Bars, clock
+from trl_trading.data.calendar import closing_times, sessions
+from trl_trading.envs.transformed import pipeline, trading_env
 from trl_trading.errors import UserError
 from trl_trading.transforms import Columns, MarketFeature, Normalize
 
@@ -37,7 +38,7 @@ def check_history(env: EnvBase, row: int, trained_from: pd.Timestamp) -> None:
         )
 
 
-def warn_if_untimely(bars: Bars, now: pd.Timestamp, timezone: str | None) -> None:
+def warn_if_stale(bars: Bars, now: pd.Timestamp, timezone: str | None) -> None:
     """Say if the newest bar is unfinished or stale at `now`, in UTC.
 
     Stale is half as old again as the longest recent gap, or when two newer bars are due at times
@@ -64,9 +65,9 @@ def _closed_in_utc(bars: Bars, timezone: str | None) -> pd.Timestamp:
     closed, recent = bars.closed_at[-1], bars.times[-_RECENT_BARS:]
     if names := set(bars.calendars.values()) - {None}:
         if clock.are_dates(recent):
-            tables = (calendars.sessions(str(name), bars) for name in names)
+            tables = (sessions(str(name), bars) for name in names)
             return max(table["close"][: recent[-1]].iloc[-1] for table in tables)
-        closed = max(calendars.closing_times(bars, name)[0][-1] for name in names)
+        closed = max(closing_times(bars, name)[0][-1] for name in names)
         return clock.in_utc(pd.DatetimeIndex([closed]), bars.zone or "UTC")[0]
     if not clock.are_dates(recent):
         return clock.in_utc(pd.DatetimeIndex([closed]), bars.zone or timezone or "UTC")[0]
@@ -99,7 +100,7 @@ def _span(time: pd.Timedelta) -> str:
     return f"{time.total_seconds():.0f} seconds"
 
 
-def warn_if_lapsed(env: EnvBase) -> None:
+def warn_of_empty_columns(env: EnvBase) -> None:
     """Name the columns that have been empty for longer than ever before."""
     bars = trading_env(env).bars
     columns = [name for each in pipeline(env) if isinstance(each, Columns) for name in each.names]
@@ -109,7 +110,7 @@ def warn_if_lapsed(env: EnvBase) -> None:
             log.warning(f"{name} is empty after {bars.label(filled[-1])}, so that value is used.")
 
 
-def warn_if_strange(env: EnvBase, step: TensorDictBase) -> None:
+def warn_if_out_of_range(env: EnvBase, step: TensorDictBase) -> None:
     """Name the features whose newest value `Normalize` had to clip."""
     assets, transforms, found = np.array(trading_env(env).bars.assets), pipeline(env), []
     clip = next((each.clip for each in transforms if isinstance(each, Normalize)), np.inf)

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import pandas as pd
 
-from trl_trading.data import Bars, names
-from trl_trading.data.files import find_files
-from trl_trading.data.numbers import parse_numbers
-from trl_trading.data.reading import Reading
-from trl_trading.data.tables import read_tables
+from trl_trading.data import Bars
+from trl_trading.data.readers import names
+from trl_trading.data.readers.files import ReadOptions, find_files
+from trl_trading.data.readers.tables import read_tables
+from trl_trading.data.readers.values import parse_numbers
 from trl_trading.errors import UserError
-from trl_trading.live.desk import real_units
+from trl_trading.live.session import real_units
 from trl_trading.options import suggest
 
 _FORM = "It should have the columns asset and quantity, and a row named cash."
@@ -48,7 +48,7 @@ def _quantities(path: Path) -> pd.Series:
     """By asset. Several rows for one are added up."""
     if not path.is_file():
         raise UserError(f"There is no holdings file at {path}. Check the path.")
-    tables = read_tables(find_files(path)[0], Reading(), names.QUANTITY)
+    tables = read_tables(find_files(path)[0], ReadOptions(), names.QUANTITY)
     labels = {names.plain(label): label for table in tables[:1] for label in table.frame}
     if not (quantities := [labels[name] for name in names.QUANTITY if name in labels]):
         raise UserError(f"{path} has no column of quantities. {_FORM}")

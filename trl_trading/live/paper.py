@@ -9,43 +9,51 @@ import pandas as pd
 
 from trl_trading.data import Bars, clock
 from trl_trading.envs import TradingEnv
-from trl_trading.envs.journal import Track
+from trl_trading.envs.blotter import TrackRecord
 from trl_trading.errors import UserError
 from trl_trading.live import store
-from trl_trading.live.desk import Desk, Snapshot
-from trl_trading.live.revisions import Adjustment, find_revisions, restate
+from trl_trading.live.reconcile import Adjustment, find_revisions, restate
+from trl_trading.live.session import Snapshot, TradingSession
 
 log = logging.getLogger(__name__)
 RESTATED = ("bars", "fills", "positions", "equity")
 _BARS_BEFORE = 20  # recorded from before the start, to tell a split from a correction
 
 
-class Update:
+class PaperUpdate:
     """Making one trades to the newest bar, and writes nothing.
 
     Args:
-        desk: at the account's last decision, or at the first bar of a new account.
+        session: at the account's last decision, or at the first bar of a new account.
         tables: those in `RESTATED`, as `store.read` gives them.
     """
 
     def __init__(
-        self, desk: Desk, head: store.Head | None, tables: dict[str, pd.DataFrame]
+        self,
+        session: TradingSession,
+        head: store.AccountHeader | None,
+        tables: dict[str, pd.DataFrame],
     ) -> None:
-        self.desk, self.head, self.bars, self._tables = desk, head, desk.base.bars, dict(tables)
+        self.session, self.head, self.bars, self._tables = (
+            session,
+            head,
+            session.base.bars,
+            dict(tables),
+        )
         self.adjustments: list[Adjustment] = []
         self.changed, self._decisions = pd.DataFrame(), []
         if head is None:
-            desk.begin()
-            self._decisions.append(desk.orders())
+            session.begin()
+            self._decisions.append(session.orders())
         else:
             self._restore(head.snapshot)
-        self.snapshot = desk.snapshot()
-        for is_last in desk.advance():
-            self._decisions.append(desk.orders())
+        self.snapshot = session.snapshot()
+        for is_last in session.advance():
+            self._decisions.append(session.orders())
             if is_last:
-                self.snapshot = desk.snapshot()
-        assert desk.base.journal is not None
-        self.track, self._positions = desk.base.journal.track(), desk.base.journal.positions()
+                self.snapshot = session.snapshot()
+        assert session.base.blotter is not None
+        self.track, self._positions = session.base.blotter.track(), session.base.blotter.positions()
 
     @property
     def new_bars(self) -> int:
@@ -77,7 +85,7 @@ class Update:
         row, column = np.nonzero(self._positions)
         held = {"time": times[row], "asset": np.array(bars.assets)[column]}
         positions = pd.DataFrame(held).assign(quantity=self._positions[row, column])
-        decisions = pd.concat([self.desk.orders()[:0], *self._decisions])
+        decisions = pd.concat([self.session.orders()[:0], *self._decisions])
         adjustments = pd.DataFrame(self.adjustments, columns=list(Adjustment._fields))
         rows = [(name, "1", self._tables[name]) for name in RESTATED if self.adjustments]
         rows += [
@@ -90,10 +98,10 @@ class Update:
             ("adjustments", "0", adjustments.assign(time=times[-1])),
         ]
         revision = (head.revision if head else 0) + 1
-        store.write(path, store.Head(revision, terms, times[-1], self.snapshot), rows)
+        store.write(path, store.AccountHeader(revision, terms, times[-1], self.snapshot), rows)
 
     def _restore(self, snapshot: Snapshot) -> None:
-        assets, seen, base = list(self.bars.assets), self._tables["bars"], self.desk.base
+        assets, seen, base = list(self.bars.assets), self._tables["bars"], self.session.base
         held = snapshot.tensors["state/position"][0].numpy() != 0
         if (unpriced := held & ~base.market.listed[int(base.state.bar)]).any():
             name = assets[unpriced.argmax()]
@@ -111,7 +119,7 @@ class Update:
                 ratios[index] = each.ratio
             else:
                 owed[index] = units
-        self.desk.restore(snapshot, ratios, owed)
+        self.session.restore(snapshot, ratios, owed)
 
     def _seen(self) -> tuple[str, pd.DataFrame]:
         """Which recorded bars to delete, and the bars to record."""
@@ -126,7 +134,9 @@ class Update:
         return "1", pd.concat([old[gone], now[now["time"] >= old["time"].min()]])
 
 
-def recorded(tables: dict[str, pd.DataFrame], env: TradingEnv) -> tuple[Track, np.ndarray]:
+def recorded_track(
+    tables: dict[str, pd.DataFrame], env: TradingEnv
+) -> tuple[TrackRecord, np.ndarray]:
     """An account's whole life on the clock of `env`, and its `[bar, asset]` positions."""
     bars: Bars = env.bars
     equity = tables["equity"].set_index("time")
@@ -138,5 +148,5 @@ def recorded(tables: dict[str, pd.DataFrame], env: TradingEnv) -> tuple[Track, n
     steps = np.searchsorted(times, equity.index[fills["step"].to_numpy(int)], "right") - 1
     fills = fills.assign(step=steps.clip(0, len(times) - 2))
     equity, held = (each.reindex(times, method="ffill") for each in (equity, held))
-    track = Track(rows, equity["equity"].to_numpy(), equity["gross"].to_numpy(), fills)
+    track = TrackRecord(rows, equity["equity"].to_numpy(), equity["gross"].to_numpy(), fills)
     return track, held.to_numpy()

@@ -12,7 +12,7 @@ import pandas as pd
 
 from trl_trading import storage
 from trl_trading.errors import UserError
-from trl_trading.live.desk import Snapshot
+from trl_trading.live.session import Snapshot
 
 FORMAT = 1
 _APPLICATION = int.from_bytes(b"trlt")
@@ -30,7 +30,7 @@ TABLES = {
 
 
 @dataclass(frozen=True)
-class Head:
+class AccountHeader:
     """All that an account needs to go on.
 
     Attributes:
@@ -45,11 +45,11 @@ class Head:
     snapshot: Snapshot
 
 
-class Overtaken(Exception):
+class ConcurrentUpdate(Exception):
     """Another process has written the account since this one read it."""
 
 
-def read(path: Path, *tables: str) -> tuple[Head | None, dict[str, pd.DataFrame]]:
+def read(path: Path, *tables: str) -> tuple[AccountHeader | None, dict[str, pd.DataFrame]]:
     """The account and these tables as of one moment; None if there is no account yet."""
     if not path.exists():
         return None, {}
@@ -58,7 +58,7 @@ def read(path: Path, *tables: str) -> tuple[Head | None, dict[str, pd.DataFrame]
         return head, {name: _table(db, name) for name in tables if head is not None}
 
 
-def write(path: Path, head: Head, rows: list[tuple[str, str, pd.DataFrame]]) -> None:
+def write(path: Path, head: AccountHeader, rows: list[tuple[str, str, pd.DataFrame]]) -> None:
     """Record one call, whole or not at all.
 
     Args:
@@ -69,7 +69,7 @@ def write(path: Path, head: Head, rows: list[tuple[str, str, pd.DataFrame]]) -> 
         if (before := _head(db, path)) is None:
             _create(db)
         if head.revision != (before.revision if before else 0) + 1:
-            raise Overtaken
+            raise ConcurrentUpdate
         for name, replaced, table in rows:
             table = table.reindex(columns=list(TABLES[name]))
             table["time"] = table["time"].map(str)
@@ -99,7 +99,7 @@ def _transaction(path: Path, kind: str) -> Iterator[sqlite3.Connection]:
         ) from error
 
 
-def _head(db: sqlite3.Connection, path: Path) -> Head | None:
+def _head(db: sqlite3.Connection, path: Path) -> AccountHeader | None:
     if not db.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
         return None  # which a kill during its first call leaves
     if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION:
@@ -108,7 +108,7 @@ def _head(db: sqlite3.Connection, path: Path) -> Head | None:
     with storage.reading(path):
         revision, terms, last, decided, tensors = db.execute("SELECT * FROM account").fetchone()
         snapshot = Snapshot(pd.Timestamp(decided), storage.unpack_tensors(tensors, path))
-        return Head(revision, json.loads(terms), pd.Timestamp(last), snapshot)
+        return AccountHeader(revision, json.loads(terms), pd.Timestamp(last), snapshot)
 
 
 def _table(db: sqlite3.Connection, name: str) -> pd.DataFrame:

@@ -7,12 +7,11 @@ from tensordict import TensorDictBase
 from torchrl.objectives import DQNLoss
 
 from trl_trading import keys
-from trl_trading.losses.learner import Learner, Metrics
-from trl_trading.losses.off_policy import OffPolicy, Replayer
-from trl_trading.losses.teachers import Teacher
+from trl_trading.losses.base import Learner, Metrics, Teacher
+from trl_trading.losses.off_policy import OffPolicy, OffPolicyLearner
 from trl_trading.options import Count, Natural, NonNegative, Share, Unit, checked
 from trl_trading.policies import Networks
-from trl_trading.policies.off_policy import ActionValues, PerEntry
+from trl_trading.policies.heads import ActionValues, PerEntry
 
 
 @checked
@@ -37,7 +36,7 @@ class DQN(OffPolicy):
     def build(self, networks: Networks) -> Learner:
         head = ActionValues(networks.encoder(), self.dueling)
         loss = DQNLoss(PerEntry(head), action_space="categorical", double_dqn=self.double)
-        return _QLearner(self, networks.policy(head), loss)
+        return _DQNLearner(self, networks.policy(head), loss)
 
 
 @checked
@@ -60,21 +59,21 @@ class DQfD(DQN):
     pretrain_updates: Natural = 200
 
 
-class _QLearner(Replayer):
-    recipe: DQN
+class _DQNLearner(OffPolicyLearner):
+    algorithm: DQN
 
     def set_progress(self, done: float) -> None:
         super().set_progress(done)
-        recipe = self.recipe
-        left = max(1 - done / recipe.epsilon_decay, 0) if recipe.epsilon_decay else 0
-        self.policy.actor.epsilon.fill_(recipe.epsilon + (1 - recipe.epsilon) * left)
+        algorithm = self.algorithm
+        left = max(1 - done / algorithm.epsilon_decay, 0) if algorithm.epsilon_decay else 0
+        self.policy.actor.epsilon.fill_(algorithm.epsilon + (1 - algorithm.epsilon) * left)
 
     def losses(self, batch: TensorDictBase) -> Metrics:
         metrics = super().losses(batch)
-        if isinstance(self.recipe, DQfD):
+        if isinstance(self.algorithm, DQfD):
             values = self.policy.actor.values(batch)
             shown = batch.get(keys.ACTION).reshape(*values.shape[:-1], 1)
-            margins = torch.full_like(values, self.recipe.margin).scatter(-1, shown, 0.0)
+            margins = torch.full_like(values, self.algorithm.margin).scatter(-1, shown, 0.0)
             excess = (values + margins).amax(-1) - values.gather(-1, shown).squeeze(-1)
             metrics["loss_margin"] = (excess * batch.get(keys.IS_DEMONSTRATION)).mean()
         return metrics

@@ -1,4 +1,4 @@
-"""Learning from a replay buffer."""
+"""Learning from a replay buffer: the base classes, DDPG, TD3 and NAF."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,27 +10,15 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.objectives import DDPGLoss, DiscreteSACLoss, LossModule, SACLoss, SoftUpdate, TD3Loss
 
 from trl_trading import keys
-from trl_trading.errors import OptionError
-from trl_trading.losses.lean_sac import LeanSACLoss
-from trl_trading.losses.learner import Learner, Metrics, Recipe
-from trl_trading.losses.returns import n_step
+from trl_trading.losses.base import Algorithm, Learner, Metrics
 from trl_trading.options import Count, NonNegative, Positive, Share, Unit, checked
-from trl_trading.policies import Networks, Policy, StochasticActor
-from trl_trading.policies.off_policy import (
-    ActionValues,
-    DeterministicActor,
-    NoiseKind,
-    PerEntry,
-    QuadraticQ,
-    QValue,
-    SquashedActor,
-    by_entry,
-)
+from trl_trading.policies import Networks, Policy
+from trl_trading.policies.heads import DeterministicActor, NoiseKind, QuadraticQ, QValue, by_entry
 
 
 @checked
 @dataclass(frozen=True, kw_only=True)
-class OffPolicy(Recipe):
+class OffPolicy(Algorithm):
     """Updates on samples from a replay buffer.
 
     Attributes:
@@ -43,7 +31,7 @@ class OffPolicy(Recipe):
         priority: sample in proportion to the last error to this power; 0 is uniform.
     """
 
-    usual_frames = 500_000
+    default_frames = 500_000
 
     gamma: Unit = 0.9
     batch_size: Count = 1024
@@ -54,25 +42,25 @@ class OffPolicy(Recipe):
     priority: Unit = 0.0
 
 
-class Replayer(Learner):
+class OffPolicyLearner(Learner):
     """A learner with target networks, which reports each transition's error for its priority.
 
     Attributes:
         errors: of the latest batch, one per transition or sequence.
     """
 
-    recipe: OffPolicy
+    algorithm: OffPolicy
     errors: Tensor
 
-    def __init__(self, recipe: OffPolicy, policy: Policy, loss: LossModule) -> None:
-        super().__init__(recipe, policy, loss)
+    def __init__(self, algorithm: OffPolicy, policy: Policy, loss: LossModule) -> None:
+        super().__init__(algorithm, policy, loss)
         if loss.default_value_estimator is not None:
-            loss.make_value_estimator(gamma=recipe.gamma)
+            loss.make_value_estimator(gamma=algorithm.gamma)
 
-    def place(self, device: torch.device | str) -> "Replayer":
+    def to_device(self, device: torch.device | str) -> "OffPolicyLearner":
         if any(name.startswith("target_") for name, _ in self.loss.named_children()):
-            SoftUpdate(self.loss, tau=self.recipe.tau)  # or the loss warns that it has none
-        super().place(device)
+            SoftUpdate(self.loss, tau=self.algorithm.tau)  # or the loss warns that it has none
+        super().to_device(device)
         self._targets, self._sources = [], []
         for name, targets in self.loss.named_children():
             if name.startswith("target_"):
@@ -85,20 +73,20 @@ class Replayer(Learner):
     def update(self, batch: TensorDictBase) -> Metrics:
         metrics = super().update(batch)
         self.errors = self.errors.reshape(len(batch), -1).mean(-1)
-        self.follow()
+        self.update_targets()
         return metrics
 
-    def follow(self) -> None:
+    def update_targets(self) -> None:
         """Move the target networks."""
         if self._targets:
-            torch._foreach_lerp_(self._targets, self._sources, self.recipe.tau)
+            torch._foreach_lerp_(self._targets, self._sources, self.algorithm.tau)
 
     def encode(self, batch: TensorDictBase) -> TensorDictBase:
-        if self.policy.memory is None:
+        if self.policy.rnn is None:
             return batch
         # Here, and not when they are stored, since the later steps' features are needed.
-        self.policy.memory.unroll(batch)
-        return n_step(batch, self.recipe.n_steps, self.recipe.gamma).reshape(-1)
+        self.policy.rnn.unroll(batch)
+        return n_step(batch, self.algorithm.n_steps, self.algorithm.gamma).reshape(-1)
 
     def losses(self, batch: TensorDictBase) -> Metrics:
         specs = self.policy.specs
@@ -111,10 +99,10 @@ class Replayer(Learner):
         return metrics
 
     def backward(self, losses: Metrics) -> None:
-        if self.policy.memory is None or "loss_actor" not in losses:
+        if self.policy.rnn is None or "loss_actor" not in losses:
             return super().backward(losses)
         # The shared memory must not learn to make the critic's values look high.
-        shared = set(self.policy.memory.parameters())
+        shared = set(self.policy.rnn.parameters())
         own = [weight for weight in self._weights if weight not in shared]
         losses["loss_actor"].backward(inputs=own, retain_graph=True)
         return super().backward({k: v for k, v in losses.items() if k != "loss_actor"})
@@ -122,54 +110,7 @@ class Replayer(Learner):
 
 @checked
 @dataclass(frozen=True, kw_only=True)
-class SAC(OffPolicy):
-    """Soft actor-critic, for continuous and discrete actions.
-
-    Attributes:
-        temperature: the weight of entropy at the start; by default 0.005, or for discrete
-            actions 0.03.
-        auto_temperature: tune it to keep the entropy at `target_entropy`.
-        target_entropy: per entry of the action; by default -3, or for discrete actions 0.5.
-    """
-
-    temperature: Positive | None = None
-    auto_temperature: bool = True
-    target_entropy: float | None = None
-
-    def __post_init__(self) -> None:
-        if self.target_entropy is not None and not self.auto_temperature:
-            raise OptionError("target_entropy", " needs loss.auto_temperature=true. Drop one.")
-
-    def build(self, networks: Networks) -> Learner:
-        specs = networks.specs
-        temperature, entropy = (0.03, 0.5) if specs.discrete else (0.005, -3.0)
-        entropy = entropy if self.target_entropy is None else self.target_entropy
-        shared: dict[str, Any] = {
-            "alpha_init": self.temperature or temperature,
-            "fixed_alpha": not self.auto_temperature,
-            "loss_function": "l2",
-        }
-        if specs.choices is None:
-            actor = SquashedActor(networks.encoder())
-            critic = QValue(networks.encoder(with_action=True))
-            loss = LeanSACLoss(actor, critic, target_entropy=specs.actions * entropy, **shared)
-            _ = loss.target_entropy  # becomes a buffer when first read, and so part of the state
-            return Replayer(self, networks.policy(actor), loss)
-        chooser = StochasticActor(networks.encoder())
-        loss = DiscreteSACLoss(
-            PerEntry(chooser),
-            PerEntry(ActionValues(networks.encoder(), dueling=True)),
-            action_space="categorical",
-            num_actions=specs.choices,
-            target_entropy=entropy,
-            **shared,
-        )
-        return Replayer(self, networks.policy(chooser), loss)
-
-
-@checked
-@dataclass(frozen=True, kw_only=True)
-class _Noisy(OffPolicy):
+class _DeterministicPolicy(OffPolicy):
     """A deterministic policy, which explores with noise.
 
     Attributes:
@@ -187,21 +128,21 @@ class _Noisy(OffPolicy):
         return actor, QValue(networks.encoder(with_action=True))
 
 
-class DDPG(_Noisy):
+class DDPG(_DeterministicPolicy):
     """Deep deterministic policy gradient."""
 
     def build(self, networks: Networks) -> Learner:
         actor, critic = self.heads(networks)
-        if networks.memory is None:
+        if networks.rnn is None:
             loss = DDPGLoss(actor, critic, delay_actor=True)
         else:  # the same loss, but DDPGLoss would cut the gradient to the memory
             loss = _td3_loss(actor, critic, critics=1, smoothing=0.0)
-        return Replayer(self, networks.policy(actor), loss)
+        return OffPolicyLearner(self, networks.policy(actor), loss)
 
 
 @checked
 @dataclass(frozen=True, kw_only=True)
-class TD3(_Noisy):
+class TD3(_DeterministicPolicy):
     """DDPG with twin critics and a delayed actor.
 
     Attributes:
@@ -215,7 +156,7 @@ class TD3(_Noisy):
     def build(self, networks: Networks) -> Learner:
         actor, critic = self.heads(networks)
         loss = _td3_loss(actor, critic, critics=2, smoothing=self.smoothing)
-        return _Delayed(self, networks.policy(actor), loss)
+        return _TD3Learner(self, networks.policy(actor), loss)
 
 
 def _td3_loss(actor: DeterministicActor, critic: QValue, critics: int, smoothing: float) -> TD3Loss:
@@ -232,21 +173,21 @@ def _td3_loss(actor: DeterministicActor, critic: QValue, critics: int, smoothing
     )
 
 
-class _Delayed(Replayer):
-    recipe: TD3
+class _TD3Learner(OffPolicyLearner):
+    algorithm: TD3
 
     def losses(self, batch: TensorDictBase) -> Metrics:
         with set_exploration_type(ExplorationType.DETERMINISTIC):
             critics, details = self.loss.value_loss(batch)
             self.errors = details["td_error"].detach().amax(0).sqrt()
-            if self.updates % self.recipe.actor_every:
+            if self.updates % self.algorithm.actor_every:
                 return {"loss_qvalue": critics}
             return {"loss_qvalue": critics, "loss_actor": self.loss.actor_loss(batch)[0]}
 
 
 @checked
 @dataclass(frozen=True, kw_only=True)
-class NAF(_Noisy):
+class NAF(_DeterministicPolicy):
     """Normalised advantage functions: Q-learning with a parabola in each entry of the action."""
 
     lr: Positive = 2e-3
@@ -254,7 +195,7 @@ class NAF(_Noisy):
 
     def build(self, networks: Networks) -> Learner:
         head = QuadraticQ(networks.encoder(), self.noise, self.noise_kind)
-        return Replayer(self, networks.policy(head), NAFLoss(head, self.gamma))
+        return OffPolicyLearner(self, networks.policy(head), NAFLoss(head, self.gamma))
 
 
 class NAFLoss(LossModule):
@@ -282,3 +223,25 @@ class NAFLoss(LossModule):
 
     def _using(self, params: TensorDictBase) -> Any:
         return params.to_module(self.network, preserve_module_state=False)
+
+
+def n_step(steps: TensorDictBase, n: int, gamma: float) -> TensorDictBase:
+    """Make each of `[accounts, time]` steps reach up to `n` ahead, with the discounted reward.
+
+    A transition stops short at the end of its episode, or of the batch. Its "next" is that of its
+    last step, `terminated` included, which TorchRL's `MultiStep` leaves in place.
+    """
+    if n == 1:
+        return steps
+    after = steps.get("next")
+    reward, done = after.get(keys.REWARD)[..., 0], after.get(keys.DONE)[..., 0]
+    accounts, length = done.shape
+    first = torch.arange(length, device=done.device).expand_as(done)
+    last, total = first, reward
+    for ahead in range(1, n):
+        goes_on = ~done.gather(1, last) & (last < length - 1)
+        last = last + goes_on
+        total = total + gamma**ahead * reward.gather(1, last) * goes_on
+    rows = torch.arange(accounts, device=done.device).unsqueeze(1)
+    reached = after[rows, last].set(keys.REWARD, total.unsqueeze(-1))
+    return steps.copy().set("next", reached).set(keys.STEPS, (last - first + 1).unsqueeze(-1))

@@ -7,18 +7,17 @@ from tensordict.nn import TensorDictModuleBase
 from torchrl.objectives import BCLoss, DiscreteIQLLoss, IQLLoss
 
 from trl_trading import keys
-from trl_trading.losses.learner import Learner, Recipe
-from trl_trading.losses.off_policy import Replayer
-from trl_trading.losses.teachers import Teacher
+from trl_trading.losses.base import Algorithm, Learner, Teacher
+from trl_trading.losses.off_policy import OffPolicyLearner
 from trl_trading.options import Count, Fraction, Positive, Share, Unit, checked
 from trl_trading.policies import Networks, StochasticActor, Value
-from trl_trading.policies.distributions import Gaussian
-from trl_trading.policies.off_policy import ActionValues, PerEntry, QValue
+from trl_trading.policies.distributions import MaskedNormal
+from trl_trading.policies.heads import ActionValues, PerEntry, QValue
 
 
 @checked
 @dataclass(frozen=True, kw_only=True)
-class Offline(Recipe):
+class Offline(Algorithm):
     """Updates on a teacher's episodes in the training period.
 
     It takes no steps of its own, so `frames` counts the transitions that it samples.
@@ -40,7 +39,7 @@ class BC(Offline):
 
     def build(self, networks: Networks) -> Learner:
         actor = StochasticActor(networks.encoder())
-        loss = _BCLoss(_Prediction(actor), loss_function=actor.mismatch)
+        loss = _BCLoss(_Prediction(actor), loss_function=actor.imitation_error)
         if networks.specs.assets is not None:
             loss.loss_mask_key = keys.TRADABLE
         return Learner(self, networks.policy(actor), loss)
@@ -60,11 +59,11 @@ class _Prediction(TensorDictModuleBase):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         return tensordict.set(keys.ACTION, self.actor.predict(tensordict))
 
-    def get_dist(self, tensordict: TensorDictBase) -> Gaussian:
+    def get_dist(self, tensordict: TensorDictBase) -> MaskedNormal:
         """Of the action. A deviation that depended on the state would excuse the rare switches."""
         actor = self.actor
         log_scale = actor.log_scale + actor.bounds.width.log()
-        return Gaussian(actor.predict(tensordict), log_scale, actor.mask(tensordict))
+        return MaskedNormal(actor.predict(tensordict), log_scale, actor.mask(tensordict))
 
 
 @checked
@@ -100,4 +99,4 @@ class IQL(Offline):
         else:
             critic = QValue(networks.encoder(with_action=True))
             loss = IQLLoss(_Prediction(actor), critic, value, **options)
-        return Replayer(self, networks.policy(actor), loss)  # type: ignore[arg-type]
+        return OffPolicyLearner(self, networks.policy(actor), loss)  # type: ignore[arg-type]

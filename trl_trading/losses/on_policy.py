@@ -10,14 +10,14 @@ from torchrl.objectives.value import GAE
 from torchrl.objectives.value.functional import vtrace_advantage_estimate
 
 from trl_trading import keys
-from trl_trading.losses.learner import Learner, Recipe
+from trl_trading.losses.base import Algorithm, Learner
 from trl_trading.options import Count, NonNegative, Positive, Unit, checked
 from trl_trading.policies import Networks, Policy, StochasticActor, Value
 
 
 @checked
 @dataclass(frozen=True, kw_only=True)
-class OnPolicy(Recipe):
+class OnPolicy(Algorithm):
     """An actor and a critic, trained for `epochs` on each rollout.
 
     Attributes:
@@ -27,7 +27,7 @@ class OnPolicy(Recipe):
         lmbda: the decay of generalised advantage estimation.
     """
 
-    usual_steps = 16  # of each account in one rollout
+    default_steps = 16  # of each account in one rollout
 
     gamma: Unit = 0.9
     lr: Positive = 5e-4
@@ -41,16 +41,20 @@ class OnPolicy(Recipe):
 
     def build(self, networks: Networks) -> Learner:
         actor, critic = StochasticActor(networks.encoder()), Value(networks.encoder())
-        return ActorCritic(self, networks.policy(actor), self.objective(actor, critic), critic)
+        return OnPolicyLearner(self, networks.policy(actor), self.objective(actor, critic), critic)
 
 
-class ActorCritic(Learner):
-    recipe: OnPolicy
+class OnPolicyLearner(Learner):
+    algorithm: OnPolicy
 
-    def __init__(self, recipe: OnPolicy, policy: Policy, loss: LossModule, critic: Value) -> None:
-        super().__init__(recipe, policy, loss)
+    def __init__(
+        self, algorithm: OnPolicy, policy: Policy, loss: LossModule, critic: Value
+    ) -> None:
+        super().__init__(algorithm, policy, loss)
         self.critic = critic
-        self.gae = GAE(gamma=recipe.gamma, lmbda=recipe.lmbda, value_network=None, vectorized=False)
+        self.gae = GAE(
+            gamma=algorithm.gamma, lmbda=algorithm.lmbda, value_network=None, vectorized=False
+        )
         wanted = {"action": keys.DRAW, "sample_log_prob": keys.LOG_PROB}
         if known := {k: v for k, v in wanted.items() if hasattr(loss.tensor_keys, k)}:
             loss.set_keys(**known)
@@ -61,8 +65,8 @@ class ActorCritic(Learner):
 
         `lagging` says that an older policy collected them, which V-trace corrects for.
         """
-        if self.policy.memory is not None:
-            self.policy.memory.unroll(rollout)
+        if self.policy.rnn is not None:
+            self.policy.rnn.unroll(rollout)
         self._value(rollout)
         if lagging:
             self._correct_lag(rollout)
@@ -75,7 +79,7 @@ class ActorCritic(Learner):
         rollout.set(keys.ADVANTAGE, (advantage - baseline) / deviation)
         learned = (keys.DRAW, keys.LOG_PROB, keys.ADVANTAGE, keys.VALUE_TARGET)
         read = self.transition_keys if len(self.terms) else self.policy.in_keys
-        return rollout.select(*read, keys.MEMORY_BEFORE, *learned, strict=False)
+        return rollout.select(*read, keys.PREVIOUS_RNN_STATE, *learned, strict=False)
 
     def _value(self, rollout: TensorDictBase) -> None:
         """Within an episode, the value after one step is the value before the next."""
@@ -91,7 +95,7 @@ class ActorCritic(Learner):
         after = rollout.get("next")
         log_prob = self.policy.actor.get_dist(rollout).log_prob(rollout.get(keys.DRAW))
         advantage, target = vtrace_advantage_estimate(
-            self.recipe.gamma,
+            self.algorithm.gamma,
             log_prob.unsqueeze(-1),
             rollout.get(keys.LOG_PROB).unsqueeze(-1),
             rollout.get(keys.VALUE),
@@ -99,7 +103,7 @@ class ActorCritic(Learner):
             after.get(keys.REWARD),
             after.get(keys.DONE),
             after.get(keys.TERMINATED),
-            c_thresh=self.recipe.lmbda,
+            c_thresh=self.algorithm.lmbda,
         )
         # The advantage now carries the ratio between the policies, so no loss should again.
         rollout.set(keys.ADVANTAGE, advantage).set(keys.VALUE_TARGET, target)
@@ -121,7 +125,7 @@ class PPO(OnPolicy):
     entropy: NonNegative = 0.0
 
     def objective(self, actor: StochasticActor, critic: Value) -> LossModule:
-        return _LeanPPOLoss(
+        return _FastPPOLoss(
             actor,
             critic,
             clip_epsilon=self.clip,
@@ -134,11 +138,11 @@ class PPO(OnPolicy):
         )
 
 
-class _LeanPPOLoss(ClipPPOLoss):
+class _FastPPOLoss(ClipPPOLoss):
     """`ClipPPOLoss` as `PPO` sets it up, without the cases and figures that it has no use for."""
 
     def forward(self, batch: TensorDictBase) -> TensorDictBase:
-        batch = self.actor_network.encoder.gathered(batch.copy())
+        batch = self.actor_network.encoder.with_flat_input(batch.copy())
         dist, advantage = self.actor_network.get_dist(batch), batch.get(keys.ADVANTAGE)[..., 0]
         log_ratio = dist.log_prob(batch.get(keys.DRAW)) - batch.get(keys.LOG_PROB)
         low, high = self._clip_bounds
@@ -166,7 +170,7 @@ class A2C(OnPolicy):
         entropy: the weight of the entropy bonus.
     """
 
-    usual_steps = 8
+    default_steps = 8
 
     batch_size: Count = 2048
     epochs: Count = 1

@@ -13,13 +13,13 @@ from torchrl.objectives import LossModule
 from trl_trading import keys
 from trl_trading.envs import TradingEnv
 from trl_trading.envs.market import Market
-from trl_trading.envs.wrapping import trading_env, unwrap
+from trl_trading.envs.transformed import trading_env, unwrap
 from trl_trading.errors import OptionError, UserError
-from trl_trading.losses.learner import Learner, Metrics, Recipe
+from trl_trading.losses.base import Algorithm, Learner, Metrics
 from trl_trading.options import Count, Positive, checked
 from trl_trading.policies import MLP, Networks
-from trl_trading.policies.networks import EncoderFactory
-from trl_trading.policies.off_policy import DeterministicActor
+from trl_trading.policies.heads import DeterministicActor
+from trl_trading.policies.policy import EncoderFactory
 from trl_trading.transforms.rewards import excess_return, growth
 
 Utility = Callable[[Tensor, Tensor], Tensor]
@@ -27,7 +27,7 @@ Utility = Callable[[Tensor, Tensor], Tensor]
 
 @checked
 @dataclass(frozen=True, kw_only=True)
-class Pathwise(Recipe):
+class Pathwise(Algorithm):
     """Back-propagates a utility through the ledger and its costs. No critic.
 
     Attributes:
@@ -38,7 +38,7 @@ class Pathwise(Recipe):
         risk_aversion: for "mean_variance", which is `mean - risk_aversion / 2 * variance`.
     """
 
-    usual_frames = 500_000
+    default_frames = 500_000
 
     lr: Positive = 5e-3
     horizon: Count = 16
@@ -64,7 +64,7 @@ class Pathwise(Recipe):
                 "loss=pathwise needs a gradient from the action to the account, and this env has "
                 "none. Use env=weights, or a loss such as ppo or sac."
             )
-        if base.broker.lot_size is not None:
+        if base.account.lot_size is not None:
             raise UserError(
                 "loss=pathwise needs a gradient, which rounding to env.lot_size removes. Train "
                 "without it, and add it in the back-test."
@@ -91,7 +91,7 @@ class Pathwise(Recipe):
 
     def build(self, networks: Networks) -> Learner:
         actor = DeterministicActor(networks.encoder(), reach=1.1)
-        return Differentiator(self, networks.policy(actor), PathwiseLoss(self.utility))
+        return PathwiseLearner(self, networks.policy(actor), PathwiseLoss(self.utility))
 
     def utility(self, rewards: Tensor, returns: Tensor) -> Tensor:
         """In percent a step, but for the reward and the Sharpe ratio."""
@@ -107,8 +107,8 @@ class Pathwise(Recipe):
 
 def wants_excess_returns(utility: Utility) -> bool:
     """Whether `utility` is a recipe's Sharpe ratio, in which interest must not count."""
-    recipe = getattr(utility, "__self__", None)
-    return isinstance(recipe, Pathwise) and recipe.objective == "sharpe"
+    algorithm = getattr(utility, "__self__", None)
+    return isinstance(algorithm, Pathwise) and algorithm.objective == "sharpe"
 
 
 class PathwiseLoss(LossModule):
@@ -129,8 +129,8 @@ class PathwiseLoss(LossModule):
         return TensorDict(loss_utility=-utility.float())
 
 
-class Differentiator(Learner):
-    recipe: Pathwise
+class PathwiseLearner(Learner):
+    algorithm: Pathwise
 
     def update(self, batch: TensorDictBase) -> Metrics:
         metrics = self.losses(batch)
@@ -138,5 +138,5 @@ class Differentiator(Learner):
             steps = batch.detach()
             steps.update(self.labels(steps))
             metrics |= self.term_losses(self.encode(steps).reshape(-1))
-        self.descend(metrics)
+        self.optimizer_step(metrics)
         return metrics

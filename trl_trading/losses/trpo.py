@@ -11,8 +11,14 @@ from torchrl.objectives import LossModule
 
 from trl_trading import keys
 from trl_trading.errors import OptionError
-from trl_trading.losses.learner import Learner, Metrics, inlets, require_finite, shrink_inputs
-from trl_trading.losses.on_policy import ActorCritic, OnPolicy
+from trl_trading.losses.base import (
+    Learner,
+    Metrics,
+    group_lasso_step,
+    input_weights,
+    require_finite,
+)
+from trl_trading.losses.on_policy import OnPolicy, OnPolicyLearner
 from trl_trading.options import Count, Positive, checked
 from trl_trading.policies import Networks, StochasticActor, Value
 
@@ -32,7 +38,7 @@ class TRPO(OnPolicy):
         damping: added to the Fisher matrix's diagonal.
     """
 
-    usual_steps = 32
+    default_steps = 32
 
     batch_size: Count = 8192
     epochs: Count = 1
@@ -45,7 +51,7 @@ class TRPO(OnPolicy):
 
     def build(self, networks: Networks) -> Learner:
         actor, critic = StochasticActor(networks.encoder()), Value(networks.encoder())
-        return _TrustRegion(self, networks.policy(actor), TRPOLoss(actor), critic)
+        return _TRPOLearner(self, networks.policy(actor), TRPOLoss(actor), critic)
 
 
 class TRPOLoss(LossModule):
@@ -61,11 +67,11 @@ class TRPOLoss(LossModule):
         dist = self.actor.get_dist(batch)
         ratio = (dist.log_prob(batch.get(keys.DRAW)) - batch.get(keys.LOG_PROB)).exp()
         gain = ratio * batch.get(keys.ADVANTAGE).squeeze(-1)
-        return TensorDict(loss_objective=-gain.mean(), kl=anchor.divergence(dist).mean())  # type: ignore[attr-defined]
+        return TensorDict(loss_objective=-gain.mean(), kl=anchor.kl(dist).mean())  # type: ignore[attr-defined]
 
 
-class _TrustRegion(ActorCritic):
-    recipe: TRPO
+class _TRPOLearner(OnPolicyLearner):
+    algorithm: TRPO
 
     def optimized(self) -> list[nn.Parameter]:
         return list(self.critic.parameters())
@@ -78,12 +84,12 @@ class _TrustRegion(ActorCritic):
         for part in fixed.chunk(min(_CRITIC_STEPS, len(fixed))):
             value = self.critic(part).get(keys.VALUE)
             fit = {"loss_critic": nn.functional.mse_loss(value, part.get(keys.VALUE_TARGET))}
-            self.descend(fit)
+            self.optimizer_step(fit)
         return metrics | fit
 
     def _step_policy(self, evaluate: Callable[[], TensorDict]) -> Metrics:
-        weights, recipe = list(self.policy.parameters()), self.recipe
-        limit = recipe.max_kl * self.optimizer.param_groups[0]["lr"] / recipe.lr
+        weights, algorithm = list(self.policy.parameters()), self.algorithm
+        limit = algorithm.max_kl * self.optimizer.param_groups[0]["lr"] / algorithm.lr
 
         def gradient(of: Tensor, graph: bool = False) -> Tensor:
             parts = torch.autograd.grad(of, weights, retain_graph=True, create_graph=graph)
@@ -94,18 +100,18 @@ class _TrustRegion(ActorCritic):
         require_finite({"loss_objective": start["loss_objective"], "gradient": ascent.norm()})
 
         def curvature(vector: Tensor) -> Tensor:
-            return gradient(slope @ vector) + recipe.damping * vector
+            return gradient(slope @ vector) + algorithm.damping * vector
 
         direction = conjugate_gradient(curvature, ascent)
         step = direction * (2 * limit / (direction @ curvature(direction)).clamp_min(1e-20)).sqrt()
-        lasso = recipe.sparsity * step.square().mean().sqrt()  # the step's size stands for `lr`
+        lasso = algorithm.sparsity * step.square().mean().sqrt()  # the step's size stands for `lr`
         with torch.no_grad():
             origin = parameters_to_vector(weights)
             for share in [*(0.5**halvings for halvings in range(_BACKTRACKS)), 0.0]:
                 moved = (origin + share * step).split([weight.numel() for weight in weights])
                 for weight, values in zip(weights, moved, strict=True):
                     weight.copy_(values.view_as(weight))
-                shrink_inputs(inlets(self.policy), share * lasso)
+                group_lasso_step(input_weights(self.policy), share * lasso)
                 end = evaluate()
                 if end["kl"] <= limit and end["loss_objective"] < start["loss_objective"]:
                     break

@@ -1,9 +1,8 @@
 """Encoders and heads, built from an env's specs."""
 
-from trl_trading.policies.assets import EIIE, Attention, Conv
-from trl_trading.policies.encoder import MLP, Encoder
+from trl_trading.policies.encoders import EIIE, MLP, Attention, Conv, Encoder
 from trl_trading.policies.heads import StochasticActor, Value
-from trl_trading.policies.networks import Networks, Policy
+from trl_trading.policies.policy import Networks, Policy
 from trl_trading.policies.recurrent import GRU, LSTM
 from trl_trading.policies.specs import Specs
 

@@ -73,7 +73,7 @@ def masked(values: Tensor, mask: Tensor | None) -> Tensor:
     return values if mask is None else values * mask
 
 
-class Gaussian(Distribution):
+class MaskedNormal(Distribution):
     """Independent normal draws along the last axis."""
 
     has_rsample = True
@@ -99,19 +99,19 @@ class Gaussian(Distribution):
         each = (self.log_scale + (0.5 + _LOG_ROOT_TAU)).expand_as(self.loc)
         return masked(each, self.mask).sum(-1)
 
-    def divergence(self, other: "Gaussian") -> Tensor:
+    def kl(self, other: "MaskedNormal") -> Tensor:
         """The Kullback-Leibler divergence of `other` from this."""
         log_ratio = self.log_scale - other.log_scale
         shift = (self.loc - other.loc) * (-other.log_scale).exp()
         return masked(((2 * log_ratio).exp() + shift**2 - 1) / 2 - log_ratio, self.mask).sum(-1)
 
 
-class Squashed(Distribution):
+class TanhNormal(Distribution):
     """The actions that `draws` stand for, with densities per `Bounds.width`."""
 
     has_rsample = True
 
-    def __init__(self, draws: Gaussian, bounds: Bounds) -> None:
+    def __init__(self, draws: MaskedNormal, bounds: Bounds) -> None:
         self.draws, self.bounds = draws, bounds
         super().__init__(draws.batch_shape, draws.event_shape, validate_args=False)
 
@@ -132,7 +132,7 @@ class Squashed(Distribution):
         return self.draws.log_prob(draw) - slope
 
 
-class Choices(Distribution):
+class MaskedCategorical(Distribution):
     """Independent choices, from `[*batch, entries, options]` logits. A masked entry picks 0."""
 
     def __init__(self, logits: Tensor, mask: Tensor | None) -> None:
@@ -162,6 +162,6 @@ class Choices(Distribution):
     def entropy(self) -> Tensor:
         return -(self.probs * self.logits).sum((-1, -2))
 
-    def divergence(self, other: "Choices") -> Tensor:
+    def kl(self, other: "MaskedCategorical") -> Tensor:
         """The Kullback-Leibler divergence of `other` from this."""
         return (self.probs * (self.logits - other.logits)).sum((-1, -2))

@@ -1,16 +1,29 @@
-"""Heads: an encoder, and a last layer shaped by the action spec."""
+"""Actors and critics: an encoder, and a last layer shaped by the action spec."""
+
+from typing import Literal
 
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
+from torch.distributions import Categorical
 from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.envs.utils import exploration_type
 
 from trl_trading import keys
 from trl_trading.ledger.types import surely_all
-from trl_trading.policies.distributions import Bounds, Choices, Gaussian, masked
-from trl_trading.policies.encoder import Encoder
+from trl_trading.policies.distributions import (
+    Bounds,
+    MaskedCategorical,
+    MaskedNormal,
+    TanhNormal,
+    masked,
+)
+from trl_trading.policies.encoders import Encoder
+
+NoiseKind = Literal["normal", "ou"]
+_OU_PULL = 0.15
+_LEAK = 0.02
 
 
 def exploring() -> bool:
@@ -24,7 +37,7 @@ class Head(TensorDictModuleBase):
         super().__init__()
         self.encoder, self.specs = encoder, encoder.specs
         self._masks = self.specs.assets is not None
-        self.in_keys = [*self.specs.observations, *[keys.TRADABLE] * self._masks]
+        self.in_keys = [*self.specs.observations, *([keys.TRADABLE] if self._masks else [])]
         self.out_keys = out_keys
 
     def mask(self, tensordict: TensorDictBase) -> Tensor | None:
@@ -47,7 +60,7 @@ class Head(TensorDictModuleBase):
             return acted.get(keys.ACTION_VALUE)
         return acted.get(keys.ACTION).reshape(*tensordict.shape, -1)
 
-    def mismatch(self, prediction: Tensor, action: Tensor) -> Tensor:
+    def imitation_error(self, prediction: Tensor, action: Tensor) -> Tensor:
         """`[*batch, entries]`: how far what `predict` gave is from `action`."""
         if self.specs.discrete:
             chosen = action.reshape(*prediction.shape[:-1], 1)
@@ -95,16 +108,16 @@ class StochasticActor(Head):
             entries = 1 if encoder.per_asset else self.specs.actions
             self.log_scale = nn.Parameter(torch.full((entries,), deviation).log())
 
-    def get_dist(self, tensordict: TensorDictBase) -> Gaussian | Choices:
+    def get_dist(self, tensordict: TensorDictBase) -> MaskedNormal | MaskedCategorical:
         outputs, mask = self.readout(self.encoder(tensordict)), self.mask(tensordict)
         if self.specs.discrete:
-            return Choices(outputs, mask)
+            return MaskedCategorical(outputs, mask)
         # A copy, so that a distribution that is kept does not move with the weights.
-        return Gaussian(outputs.squeeze(-1), self.log_scale.clone(), mask)
+        return MaskedNormal(outputs.squeeze(-1), self.log_scale.clone(), mask)
 
     def predict(self, tensordict: TensorDictBase) -> Tensor:
         dist = self.get_dist(tensordict)
-        if isinstance(dist, Choices):
+        if isinstance(dist, MaskedCategorical):
             return dist.logits
         # An action that is clipped at the wrong bound must still have a gradient.
         action, smooth = self.bounds.squash(dist.mode), self.bounds.curve(dist.mode)
@@ -129,3 +142,168 @@ class Value(Head):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         features = self.pooled(self.encoder(tensordict), tensordict)
         return tensordict.set(keys.VALUE, self.readout(features))
+
+
+class TanhNormalActor(Head):
+    """A Gaussian whose deviation depends on the state, squashed into the bounds."""
+
+    # TorchRL's losses read these.
+    dist_sample_keys, log_prob_keys = (keys.ACTION,), (keys.LOG_PROB,)
+
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__(encoder, [keys.ACTION])
+        self.readout, self.bounds = Readout(encoder, 2), Bounds(self.specs)
+
+    def get_dist(self, tensordict: TensorDictBase) -> TanhNormal:
+        loc, spread = self.readout(self.encoder(tensordict)).unbind(-1)
+        log_scale = 3 * (spread / 3).tanh() - 0.5
+        return TanhNormal(MaskedNormal(loc, log_scale, self.mask(tensordict)), self.bounds)
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        draws = self.get_dist(tensordict).draws
+        draw = draws.sample() if exploring() else draws.mode
+        return self.set_action(tensordict, self.bounds.squash(draw))
+
+
+class DeterministicActor(Head):
+    """One action for each state, plus noise while exploring.
+
+    Args:
+        noise: its deviation, in units of the action's width.
+        kind: "ou" correlates it within an episode, as an Ornstein-Uhlenbeck process.
+    """
+
+    def __init__(
+        self, encoder: Encoder, noise: float = 0.0, kind: NoiseKind = "normal", reach: float = 1.0
+    ) -> None:
+        super().__init__(encoder, [keys.ACTION, keys.NOISE] if kind == "ou" else [keys.ACTION])
+        self.readout, self.bounds = Readout(encoder, 1), Bounds(self.specs, reach)
+        self.noise, self.kind, self._overshoots = noise, kind, reach > 1
+
+    def greedy(self, features: Tensor) -> Tensor:
+        smooth = self.bounds.curve(self.readout(features).squeeze(-1))
+        action = smooth.clamp(self.bounds.low, self.bounds.high)
+        if not (self._overshoots and smooth.requires_grad):
+            return action
+        # Beyond a bound a little of the gradient still passes, or "all cash" would be a trap.
+        return action + _LEAK * (smooth - smooth.detach()) * (smooth != action)
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        action, bounds = self.greedy(self.encoder(tensordict)), self.bounds
+        if self.noise and exploring():
+            noise = torch.randn_like(action)
+            if self.kind == "ou":
+                last = tensordict.get(keys.NOISE, noise)
+                drifted = (1 - _OU_PULL) * last + (1 - (1 - _OU_PULL) ** 2) ** 0.5 * noise
+                noise = torch.where(tensordict.get(keys.IS_INIT), noise, drifted)
+                tensordict.set(keys.NOISE, noise)
+            action = (action + self.noise * bounds.width * noise).clamp(bounds.low, bounds.high)
+        return self.set_action(tensordict, action)
+
+
+class QValue(Head):
+    """The value of a continuous action. Its encoder sees the action as one more observation."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__(encoder, [keys.Q_VALUE])
+        self.readout, self.bounds = nn.Linear(encoder.width, 1), Bounds(self.specs)
+
+    def inputs(self, tensordict: TensorDictBase, action: Tensor) -> TensorDictBase:
+        """What the encoder sees."""
+        scaled = (action.reshape(*tensordict.shape, -1) - self.bounds.center) / self.bounds.width
+        seen = tensordict.select(*self.in_keys, strict=False)
+        seen.set(keys.ACTION, masked(scaled, self.mask(tensordict)).unsqueeze(-1))
+        return self.encoder.with_flat_input(seen)
+
+    def value(self, inputs: TensorDictBase) -> Tensor:
+        return self.readout(self.pooled(self.encoder(inputs), inputs))
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        inputs = self.inputs(tensordict, tensordict.get(keys.ACTION))
+        return tensordict.set(keys.Q_VALUE, self.value(inputs))
+
+
+class QuadraticQ(DeterministicActor):
+    """NAF's action values: a state's value, less a parabola in each entry of the action."""
+
+    def __init__(self, encoder: Encoder, noise: float, kind: NoiseKind) -> None:
+        super().__init__(encoder, noise, kind)
+        self.curvature, self.value = Readout(encoder, 1), nn.Linear(encoder.width, 1)
+
+    def values(self, tensordict: TensorDictBase, action: Tensor | None = None) -> Tensor:
+        """`[*batch, 1]`: the value of `action`, or of the best one."""
+        features = self.encoder(tensordict)
+        value = self.value(self.pooled(features, tensordict))
+        if action is None:
+            return value
+        miss = (action.reshape(*tensordict.shape, -1) - self.greedy(features)) / self.bounds.width
+        regret = nn.functional.softplus(self.curvature(features).squeeze(-1) - 2) * miss**2 / 2
+        return value - masked(regret, self.mask(tensordict)).sum(-1, keepdim=True)
+
+
+class ActionValues(Head):
+    """A value for each choice of each entry. As an actor, it is greedy but for `epsilon`."""
+
+    epsilon: Tensor
+
+    def __init__(self, encoder: Encoder, dueling: bool = False) -> None:
+        super().__init__(encoder, [keys.ACTION, keys.ACTION_VALUE])
+        self.readout = Readout(encoder, self.specs.choices or 1)
+        self.baseline = nn.Linear(encoder.width, 1) if dueling else None
+        self.register_buffer("epsilon", torch.zeros(()))
+
+    def values(self, tensordict: TensorDictBase) -> Tensor:
+        """`[*batch, entries, choices]`. An untradable asset's choices are all worth the first."""
+        features = self.encoder(tensordict)
+        values = self.readout(features)
+        if self.baseline is not None:
+            baseline = self.baseline(self.pooled(features, tensordict)).unsqueeze(-1)
+            values = values - values.mean(-1, keepdim=True) + baseline
+        mask = self.mask(tensordict)
+        return values if mask is None else torch.where(mask.unsqueeze(-1), values, values[..., :1])
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        values = self.values(tensordict)
+        action = values.argmax(-1)
+        if exploring():
+            wanders = torch.rand_like(values[..., 0]) < self.epsilon
+            action = torch.where(wanders, torch.randint_like(action, values.shape[-1]), action)
+        return self.set_action(tensordict.set(keys.ACTION_VALUE, values), action)
+
+
+class PerEntry(TensorDictModuleBase):
+    """A discrete head on `[transitions, entries]` batches, as made by `by_entry`.
+
+    TorchRL's discrete losses take one choice per transition. Here each asset's choice counts as a
+    transition of its own with the shared reward, as in branching Q-networks.
+    """
+
+    def __init__(self, head: ActionValues | StochasticActor | Value) -> None:
+        super().__init__()
+        self.head, self.in_keys = head, head.in_keys
+        chosen = [keys.ACTION, keys.ACTION_VALUE, keys.CHOSEN_VALUE]
+        self.out_keys = [keys.VALUE] if isinstance(head, Value) else chosen
+
+    def get_dist(self, tensordict: TensorDictBase) -> Categorical:
+        logits = self.head.predict(self._once(tensordict))
+        return Categorical(logits=logits, validate_args=False)
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if isinstance(self.head, Value):
+            value = self.head(self._once(tensordict)).get(keys.VALUE)
+            return tensordict.set(keys.VALUE, value.unsqueeze(1).expand(*tensordict.shape, 1))
+        values = self.head.values(self._once(tensordict))
+        tensordict.set(keys.ACTION_VALUE, values).set(keys.ACTION, values.argmax(-1))
+        return tensordict.set(keys.CHOSEN_VALUE, values.amax(-1, keepdim=True))
+
+    def _once(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return tensordict.select(*self.in_keys)[:, 0]
+
+
+def by_entry(batch: TensorDictBase, entries: int) -> TensorDictBase:
+    """A view of `[transitions]` as `[transitions, entries]`, with untradable ones masked."""
+    action = batch.get(keys.ACTION).reshape(len(batch), entries)
+    spread = batch.exclude(keys.ACTION).unsqueeze(1).expand(len(batch), entries)
+    if (tradable := batch.get(keys.TRADABLE, None)) is not None:
+        spread.set(("collector", "mask"), tradable)  # where TorchRL's losses look for a mask
+    return spread.set(keys.ACTION, action)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from trl_trading import keys
 from trl_trading.errors import OptionError
 from trl_trading.options import checked
-from trl_trading.policies.encoder import Activation, Dense, Encoder, Widths
+from trl_trading.policies.encoders import Activation, Dense, Encoder, Widths
 from trl_trading.policies.specs import Specs
 from trl_trading.transforms import Feedback
 
@@ -46,12 +46,12 @@ class Recurrent(Encoder):
     def forward(self, tensordict: TensorDictBase) -> Tensor:
         """One step: read the state that the last one left, and leave the next."""
         inputs = self.embed(self.flat(tensordict))
-        state = tensordict.get(keys.MEMORY, None)
+        state = tensordict.get(keys.RNN_STATE, None)
         if state is None:
             state = inputs.new_zeros(*inputs.shape[:-1], self.state_size)
         state = state * ~tensordict.get(keys.IS_INIT)
         output, after = self._advance(inputs, state)
-        tensordict.set(keys.MEMORY_BEFORE, state).set(keys.MEMORY, after)
+        tensordict.set(keys.PREVIOUS_RNN_STATE, state).set(keys.RNN_STATE, after)
         return torch.cat([inputs, output], -1)
 
     def unroll(self, batch: TensorDictBase) -> None:
@@ -60,7 +60,7 @@ class Recurrent(Encoder):
         Each sequence starts from the state that was stored when it was collected.
         """
         inputs, goes_on = self.embed(self.flat(batch)), ~batch.get(keys.IS_INIT)
-        state, outputs, states = batch.get(keys.MEMORY_BEFORE)[:, 0], [], []
+        state, outputs, states = batch.get(keys.PREVIOUS_RNN_STATE)[:, 0], [], []
         for step, keep in zip(inputs.unbind(1), goes_on.unbind(1), strict=True):
             output, state = self._advance(step, state * keep)
             outputs.append(output)

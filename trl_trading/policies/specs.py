@@ -10,7 +10,7 @@ from torchrl.envs import EnvBase
 
 from trl_trading import keys
 from trl_trading.envs import TradingEnv
-from trl_trading.envs.wrapping import pipeline, unwrap
+from trl_trading.envs.transformed import pipeline, unwrap
 from trl_trading.errors import UserError
 
 Key = str | tuple[str, ...]

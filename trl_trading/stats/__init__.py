@@ -1,6 +1,12 @@
 """Statistics of return series."""
 
-from trl_trading.stats.metrics import drawdown, regress, sharpe, simple_returns, summarize
-from trl_trading.stats.trades import round_trips
+from trl_trading.stats.metrics import (
+    drawdown,
+    regress,
+    round_trips,
+    sharpe,
+    simple_returns,
+    summarize,
+)
 
 __all__ = ["drawdown", "regress", "round_trips", "sharpe", "simple_returns", "summarize"]

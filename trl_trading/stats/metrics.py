@@ -1,13 +1,16 @@
 """The ordinary figures of an equity curve. One that is undefined is None."""
 
 import math
+from itertools import pairwise
 
 import numpy as np
+import pandas as pd
 
 # Returns that vary by less than this are constant but for rounding.
-FLAT = 1e-12
-FEWEST_RETURNS = 30  # that are tested
-FEWEST_YEARS = 0.5  # whose return is shown as a yearly one
+EPSILON = 1e-12
+MIN_RETURNS = 30  # that are tested
+MIN_YEARS = 0.5  # whose return is shown as a yearly one
+MONTHLY, AT_LISTINGS = "all_listed_monthly", "all_listed"
 
 
 def simple_returns(equity: np.ndarray) -> np.ndarray:
@@ -23,7 +26,7 @@ def drawdown(equity: np.ndarray) -> np.ndarray:
 
 def sharpe(excess: np.ndarray, bars_per_year: float) -> float | None:
     """The yearly Sharpe ratio of per-bar returns above the cash rate."""
-    if excess.size < 2 or (deviation := excess.std(ddof=1)) < FLAT:
+    if excess.size < 2 or (deviation := excess.std(ddof=1)) < EPSILON:
         return None
     return float(excess.mean() / deviation * math.sqrt(bars_per_year))
 
@@ -31,7 +34,7 @@ def sharpe(excess: np.ndarray, bars_per_year: float) -> float | None:
 def regress(excess: np.ndarray, market: np.ndarray) -> tuple[float, float]:
     """Alpha per bar and beta, by least squares. Against a flat market, beta is 0."""
     centred = market - market.mean()
-    beta = centred @ excess / (centred @ centred) if market.std() > FLAT else 0.0
+    beta = centred @ excess / (centred @ centred) if market.std() > EPSILON else 0.0
     return float(excess.mean() - beta * market.mean()), float(beta)
 
 
@@ -73,17 +76,81 @@ def summarize(
             "annual_return": annual,
             "volatility": returns.std(ddof=1) * bars_per_year**0.5 if len(returns) > 1 else None,
             "sharpe": sharpe(excess, bars_per_year),
-            "sortino": excess.mean() / downside * bars_per_year**0.5 if downside > FLAT else None,
+            "sortino": excess.mean() / downside * bars_per_year**0.5
+            if downside > EPSILON
+            else None,
             "max_drawdown": fall,
-            "calmar": annual / fall if fall > FLAT else None,
+            "calmar": annual / fall if fall > EPSILON else None,
             "alpha": alpha and alpha * bars_per_year,
             "beta": beta,
             "exposure": (gross / solvent)[1:].mean(),
             "turnover": (traded / solvent[:-1]).sum() / years,
             "costs": costs,
         }
-    return {name: defined(value) for name, value in figures.items()}
+    return {name: finite_or_none(value) for name, value in figures.items()}
 
 
-def defined(value: float | None) -> float | None:
+def finite_or_none(value: float | None) -> float | None:
     return float(value) if value is not None and math.isfinite(value) else None
+
+
+def round_trips(fills: pd.DataFrame) -> dict[str, float | None]:
+    """Figures of the trips from no position in an asset back to none, or to the other side.
+
+    Args:
+        fills: `asset`, `step`, `quantity`, `value` (unsigned) and `cost`, in order of time. Every
+            position must start from nothing and end in nothing.
+    """
+    fills = fills[fills["quantity"] != 0].sort_values("asset", kind="stable")
+    quantity, step = fills["quantity"].to_numpy(), fills["step"].to_numpy()
+    before = fills.groupby("asset")["quantity"].cumsum().to_numpy() - quantity
+    # The share of each fill that closes a position; rounding leaves specks on both sides.
+    closing = (-before / quantity).clip(0, 1).round(9)
+    flat = np.abs(before + closing * quantity) <= 1e-8 * np.abs(quantity)
+    starts = flat & (closing < 1)
+    opened = np.cumsum(starts)
+    flow = -np.sign(quantity) * fills["value"].to_numpy() - fills["cost"].to_numpy()
+    parts = pd.DataFrame(
+        {
+            "trip": np.concatenate([opened - starts, opened]),
+            "share": np.concatenate([closing, 1 - closing]),
+            "step": np.tile(step, 2),
+        }
+    )
+    trips = parts.assign(flow=parts["share"] * np.tile(flow, 2))[parts["share"] > 0].groupby("trip")
+    profit, bars = trips["flow"].sum(), trips["step"].max() - trips["step"].min()
+    won, lost = profit[profit > 0].sum(), -profit[profit < 0].sum()
+    return {
+        "round_trips": len(profit),
+        "win_rate": float((profit > 0).mean()) if len(profit) else None,
+        "mean_profit": float(profit.mean()) if len(profit) else None,
+        "profit_factor": float(won / lost) if lost else None,
+        "mean_bars_held": float(bars.mean()) if len(profit) else None,
+    }
+
+
+def market_benchmarks(values: pd.DataFrame, listed: np.ndarray) -> pd.DataFrame:
+    """The value of 1 in equal parts of all listed assets, by time.
+
+    The column `MONTHLY` goes back to equal parts each month, and when an asset lists. If any lists
+    after the first bar, there is also `AT_LISTINGS`, which does so only then.
+
+    Args:
+        values: `[time, asset]`, what holding a unit has been worth.
+        listed: `[time, asset]` bool, whether the asset can be held from that close on.
+    """
+    times = pd.DatetimeIndex(values.index)
+    lists = np.append(True, (listed[1:] & ~listed[:-1]).any(1))
+    new_month = np.diff(times.year * 12 + times.month, prepend=0) != 0
+    due = {MONTHLY: lists | new_month} | ({AT_LISTINGS: lists} if lists[1:-1].any() else {})
+    return pd.DataFrame(
+        {k: _equal_parts(values.to_numpy(), listed, v) for k, v in due.items()}, times
+    )
+
+
+def _equal_parts(values: np.ndarray, listed: np.ndarray, rebalances: np.ndarray) -> np.ndarray:
+    curve = np.ones(len(values))
+    for start, stop in pairwise([*np.flatnonzero(rebalances), len(values) - 1]):
+        held = values[start : stop + 1, listed[start]]
+        curve[start : stop + 1] = curve[start] * ((held / held[0]).mean(1) if held.size else 1)
+    return curve

@@ -3,72 +3,33 @@
 import copy
 import os
 import signal
-import threading
-import time
 import warnings
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import psutil
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
 from torchrl.weight_update import SharedMemWeightSyncScheme
 
 from trl_trading.envs import Gym, TradingEnv, derive
-from trl_trading.envs.wrapping import frozen, pipeline, unwrap
+from trl_trading.envs.transformed import frozen_clone, pipeline, unwrap
 from trl_trading.errors import UserError
-from trl_trading.limits import require_memory
-from trl_trading.options import Count, checked
 from trl_trading.policies import Policy
-from trl_trading.training.collectors import Collection, Stream
+from trl_trading.process import exit_with_parent
 
 with warnings.catch_warnings():
     # TorchRL warns about its own deprecated classes as it defines them.
     warnings.filterwarnings("ignore", ".*inherits from WeightUpdaterBase", DeprecationWarning)
     from torchrl import collectors as torchrl_collectors
 
-_BYTES_PER_WORKER = 250_000_000  # a lower bound for Python with torch and TorchRL imported
-
 
 class WorkerError(UserError):
     """A worker is gone. The learner is as it was after its last update."""
 
 
-@checked
-@dataclass(frozen=True, kw_only=True)
-class Sync(Collection):
-    """`workers` processes share the accounts, and wait for fresh weights before each batch."""
-
-    workers: Count = 2
-    lagging = False
-
-    def open(self, env: EnvBase, policy: Policy, steps: int) -> Stream:
-        size = self.workers * _BYTES_PER_WORKER
-        require_memory(size, f"collector.workers={self.workers} processes", "Lower it.")
-        if (accounts := env.batch_size.numel()) % self.workers:
-            raise UserError(
-                f"env.num_envs={accounts} cannot be shared evenly among "
-                f"collector.workers={self.workers}. Make it a multiple."
-            )
-        for transform in pipeline(env):
-            if hasattr(transform, "frozen_copy"):
-                raise UserError(
-                    f"{type(transform).__name__} learns as it goes, and each worker would learn "
-                    "alone. Use collector=single."
-                )
-        return _Workers(env, policy, steps, self.workers, self.lagging)
-
-
-class Async(Sync):
-    """The workers go on while the learner updates, so what they bring is from older weights."""
-
-    lagging = True
-
-
-class _Workers(Stream):
+class WorkerCollector:
     """Workers run on the CPU. They start with the first batch, on seeds drawn from torch's."""
 
     def __init__(self, env: EnvBase, policy: Policy, steps: int, count: int, lagging: bool) -> None:
@@ -77,7 +38,7 @@ class _Workers(Stream):
         self._collector: Any = None
         self._sharing: Any = None
 
-    def next(self) -> TensorDictBase:
+    def collect(self) -> TensorDictBase:
         try:
             if self._collector is None:
                 self._start()
@@ -91,6 +52,13 @@ class _Workers(Stream):
         rollout = TensorDict.cat(batches).to(self._env.device).clear_device_()
         rollout.names = None
         return rollout.exclude("collector")
+
+    def snapshot(self) -> dict[str, Any]:
+        """Return nothing: the workers of a resumed run start new episodes."""
+        return {}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        """Do nothing, since `snapshot` holds nothing."""
 
     def close(self) -> None:
         if self._collector is not None:
@@ -134,7 +102,7 @@ class _Workers(Stream):
 def _worker_envs(env: EnvBase, accounts: int, seeds: list[int]) -> list[Any]:
     base = unwrap(env)
     if not isinstance(base, TradingEnv):
-        transforms = [frozen(each) for each in pipeline(env)]
+        transforms = [frozen_clone(each) for each in pipeline(env)]
         gym = Gym(base.settings.id, accounts, base.settings.options)
         return [partial(_gym_env, gym, seed, transforms, _Guard()) for seed in seeds]
     # Sent as they are, their tensors go through shared memory: there is one panel for all.
@@ -149,28 +117,20 @@ def _worker_envs(env: EnvBase, accounts: int, seeds: list[int]) -> list[Any]:
 
 
 def _gym_env(gym: Gym, seed: int, transforms: list[Transform], guard: object) -> EnvBase:
-    return TransformedEnv(gym.make(seed), Compose(*map(frozen, transforms)))
+    return TransformedEnv(gym.make(seed), Compose(*map(frozen_clone, transforms)))
 
 
 class _Guard:
     """On arriving in a worker, ties its life to the parent's."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _follow, (os.getpid(),)
+        return _on_arrival, (os.getpid(),)
 
 
-def _follow(parent: int) -> _Guard:
-    def watch() -> None:
-        # Not `os.getppid`, which on Windows goes on naming a parent that has died.
-        with suppress(psutil.NoSuchProcess):
-            process = psutil.Process(parent)
-            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                time.sleep(0.2)
-        os._exit(1)
-
+def _on_arrival(parent: int) -> _Guard:
     if os.getpid() != parent:
         # These often go to the whole process group. The parent needs one more batch to save.
         for number in signal.SIGINT, signal.SIGTERM:
             signal.signal(number, signal.SIG_IGN)
-        threading.Thread(target=watch, daemon=True).start()
+        exit_with_parent(parent)
     return _Guard()

@@ -1,21 +1,21 @@
 """TorchRL transforms for a `TradingEnv`: what the policy sees, rewards and risk overlays."""
 
-from trl_trading.transforms.account import AccountHistory, AccountState
+from trl_trading.transforms.account import AccountHistory, AccountState, Feedback
 from trl_trading.transforms.base import Observation
-from trl_trading.transforms.feature import MarketFeature, market_feature
-from trl_trading.transforms.feedback import Feedback
-from trl_trading.transforms.market import (
+from trl_trading.transforms.features import (
     AverageGradients,
     Calendar,
     Columns,
     Covariance,
     Indicators,
+    MarketFeature,
     Ranks,
     ReturnWindow,
     TimeFrame,
     Turbulence,
+    market_feature,
 )
-from trl_trading.transforms.normalize import Normalize
+from trl_trading.transforms.normalize import Normalize, Standardize
 from trl_trading.transforms.overlays import Overlay, StopLoss, TurnoverCap, VolatilityTarget
 from trl_trading.transforms.rewards import (
     DifferentialSharpe,
@@ -30,7 +30,6 @@ from trl_trading.transforms.rewards import (
     Reward,
     TurnoverPenalty,
 )
-from trl_trading.transforms.standardize import Standardize
 
 __all__ = [
     "AccountHistory",

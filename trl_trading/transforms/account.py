@@ -1,12 +1,15 @@
-"""What a policy sees of its own account."""
+"""What a policy sees of its own account, and of its last action."""
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
+from torchrl.data import Categorical, Composite, Unbounded
+from torchrl.envs import Transform
 
 from trl_trading import keys
 from trl_trading.envs import MaxDrawdown, ProfitTarget
-from trl_trading.envs.state import solvent
+from trl_trading.envs.account import equity_divisor
+from trl_trading.envs.transformed import unwrap
 from trl_trading.options import Count, checked
 from trl_trading.transforms.base import Observation
 
@@ -32,7 +35,7 @@ class AccountState(Observation):
     def observe(self, tensordict: TensorDictBase) -> Tensor:
         env = self.env
         state = env.state
-        weights, leverage = state.weights, env.broker.leverage
+        weights, leverage = state.weights, env.account.leverage
         columns = [weights if leverage == 1 else weights / leverage]
         if env.scheme.brackets:
             assert state.entry is not None and state.stop is not None and state.take is not None
@@ -67,8 +70,39 @@ class AccountHistory(Observation):
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
         rows, before = [tensordict.get(self.name)], tensordict.get(keys.EQUITY)
         for state in self.env.path:
-            gain = 100 * (state.equity - before) / solvent(before)
-            pair = torch.broadcast_tensors(state.weights / self.env.broker.leverage, gain)
+            gain = 100 * (state.equity - before) / equity_divisor(before)
+            pair = torch.broadcast_tensors(state.weights / self.env.account.leverage, gain)
             rows.append(torch.stack(pair, -1).float().clamp(-20, 20).unsqueeze(-2))
             before = state.equity
         return next_tensordict.set(self.name, torch.cat(rows, -2)[..., -self.size :, :])
+
+
+class Feedback(Transform):
+    """Adds the last action, one-hot if discrete, and the last reward. Both start at zero."""
+
+    ACTION, REWARD = "last_action", "last_reward"
+    lean, inverts = True, False  # see `TransformedTradingEnv`
+
+    def __init__(self) -> None:
+        super().__init__(in_keys=[], out_keys=[self.ACTION, self.REWARD])
+
+    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        action, shape = tensordict.get(keys.ACTION), self._action_shape()
+        if not action.is_floating_point():
+            action = torch.nn.functional.one_hot(action, shape[-1])
+        next_tensordict.set(self.ACTION, action.float().reshape(shape))
+        return next_tensordict.set(self.REWARD, next_tensordict.get(keys.REWARD).float().asinh())
+
+    def _reset(self, tensordict: TensorDictBase, fresh: TensorDictBase) -> TensorDictBase:
+        for key, shape in (self.ACTION, self._action_shape()), (self.REWARD, (*fresh.shape, 1)):
+            fresh.set(key, torch.zeros(shape, dtype=torch.float32, device=fresh.device))
+        return fresh
+
+    def transform_observation_spec(self, spec: Composite) -> Composite:
+        for key, shape in (self.ACTION, self._action_shape()), (self.REWARD, (*spec.shape, 1)):
+            spec[key] = Unbounded(shape, dtype=torch.float32, device=spec.device)
+        return spec
+
+    def _action_shape(self) -> tuple[int, ...]:
+        spec = unwrap(self.container).action_spec
+        return (*spec.shape, int(spec.n) if isinstance(spec, Categorical) else 1)

@@ -11,7 +11,7 @@ from torchrl.data import Composite, Unbounded
 from torchrl.envs import Transform
 
 from trl_trading.envs import TradingEnv
-from trl_trading.envs.wrapping import trading_env
+from trl_trading.envs.transformed import trading_env
 from trl_trading.errors import UserError
 from trl_trading.limits import require_memory
 
@@ -20,7 +20,7 @@ class TradingTransform(Transform):
     """A transform that reads its `TradingEnv`, as `self.env`."""
 
     env: TradingEnv
-    lean, inverts = True, False  # see `LeanEnv`
+    lean, inverts = True, False  # see `TransformedTradingEnv`
 
     def prepare(self) -> None:
         """Check the options against `self.env`, and compute what can be computed ahead."""

@@ -59,7 +59,7 @@ class VolatilityTarget(Overlay):
 
     def adjust(self, orders: Orders, state: State) -> Orders:
         wanted = state.position + orders.quantity
-        if not self.env.broker.short:
+        if not self.env.account.short:
             wanted = wanted.clamp_min(0)
         weights = state._replace(position=wanted).weights
         past = self._returns[state.bar[:, None] - self._lags] @ weights.unsqueeze(-1)
@@ -78,7 +78,7 @@ class TurnoverCap(Overlay):
 
     def adjust(self, orders: Orders, state: State) -> Orders:
         quantity = orders.quantity * state.tradable
-        if not self.env.broker.short:
+        if not self.env.account.short:
             quantity = quantity.clamp_min(-state.position)
         excess = state._replace(position=quantity).weights.abs().sum(-1, keepdim=True) / self.most
         return _replaced(orders, excess > 1, quantity / excess.clamp_min(1), Reason.TURNOVER_CAP)

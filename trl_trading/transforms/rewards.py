@@ -13,9 +13,10 @@ from torchrl.data import Composite
 
 from trl_trading import keys
 from trl_trading.data.indicators import log_returns
+from trl_trading.envs.account import equity_divisor
+from trl_trading.envs.copying import is_builtin
 from trl_trading.envs.market import Market
-from trl_trading.envs.state import solvent
-from trl_trading.envs.wrapping import is_shipped, pipeline
+from trl_trading.envs.transformed import pipeline
 from trl_trading.errors import UserError
 from trl_trading.options import NonNegative, Positive, Share, Unit, checked, suggest
 from trl_trading.transforms.base import TradingTransform
@@ -27,7 +28,7 @@ _RUIN = 1e-4
 def growth(before: TensorDictBase, after: TensorDictBase) -> Tensor:
     """`[B, 1]`: equity after a step over equity before it; 1 for an account already ruined."""
     start, end = before.get(keys.EQUITY), after.get(keys.EQUITY)
-    return (end / solvent(start)).masked_fill(start <= 0, 1.0).clamp_min(_RUIN)
+    return (end / equity_divisor(start)).masked_fill(start <= 0, 1.0).clamp_min(_RUIN)
 
 
 def excess_return(market: Market, before: TensorDictBase, after: TensorDictBase) -> Tensor:
@@ -40,7 +41,7 @@ def excess_return(market: Market, before: TensorDictBase, after: TensorDictBase)
 
 def _complete_done(transform: TradingTransform, after: TensorDictBase) -> None:
     """A user's own may end an episode by any of the three flags, but only "done" causes a reset."""
-    if not is_shipped(transform):
+    if not is_builtin(transform):
         flags = (after.get(k).reshape(-1, 1) for k in (keys.DONE, keys.TERMINATED, keys.TRUNCATED))
         after.set(keys.DONE, reduce(or_, flags))
 
@@ -199,7 +200,7 @@ class TurnoverPenalty(Penalty):
     def penalty(self, before: TensorDictBase, after: TensorDictBase) -> Tensor:
         change = after.get(keys.POSITION) - before.get(keys.POSITION)
         value = (change.abs() * self.env.market.close[before.get(keys.BAR)]).sum(-1, keepdim=True)
-        return value / solvent(before.get(keys.EQUITY))
+        return value / equity_divisor(before.get(keys.EQUITY))
 
 
 @checked
@@ -212,7 +213,7 @@ class LowCashPenalty(Penalty):
 
     def penalty(self, before: TensorDictBase, after: TensorDictBase) -> Tensor:
         cash = 1 - self.env.state.weights.sum(-1, keepdim=True)
-        return (self.min_cash - cash).clamp(0, 1 + self.env.broker.leverage)
+        return (self.min_cash - cash).clamp(0, 1 + self.env.account.leverage)
 
 
 @checked

@@ -1,1 +1,0 @@
-"""From a `Config` to the bars, env and learner that it describes."""

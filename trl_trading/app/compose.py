@@ -1,0 +1,138 @@
+"""Composing a config with Hydra, and explaining its errors."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from trl_trading.app.overrides import deletable, protect
+from trl_trading.artifacts.run import saved_config
+from trl_trading.config.schema import CONF, Config, Node, literal
+from trl_trading.errors import UserError
+from trl_trading.options import suggest
+
+_EXTRAS = {"joblib": "joblib", "ray": "ray", "submitit": "slurm", "optuna": "optuna"}
+OmegaConf.register_new_resolver(
+    "trl.pairs", lambda *items: dict(zip(items[::2], items[1::2], strict=True)), replace=True
+)
+
+
+def compose(*overrides: str, config_dir: str | Path | None = None) -> DictConfig:
+    """The config that the command line makes from these overrides.
+
+    It also works inside another Hydra application, and leaves that one's state as it was.
+
+    Args:
+        config_dir: a folder with options of your own, laid out like `conf/`.
+    """
+    cfg = compose_from("config", [*map(protect, overrides)], config_dir)
+    Config.of(cfg)
+    return cfg
+
+
+def compose_from(
+    name: str,
+    overrides: Sequence[str],
+    config_dir: str | Path | None = None,
+    with_hydra: bool = False,
+) -> DictConfig:
+    """`overrides` are in Hydra's grammar; see `protect`."""
+    typed = deletable(overrides)
+    if config_dir is not None:
+        typed.append(f'hydra.searchpath=["file://{check_config_dir(config_dir)}"]')
+    host = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        with explained(name), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+            return hydra.compose(name, typed, return_hydra_config=with_hydra)
+    finally:
+        GlobalHydra.instance().hydra = host
+
+
+def register(name: str, node: Node, defaults: Sequence[str]) -> str:
+    """Make `node` a config that overrides can be composed onto, and return its name."""
+    ConfigStore.instance().store(name, {"defaults": [*defaults], **literal(node)})
+    return name
+
+
+def check_config_dir(folder: str | Path) -> Path:
+    folder = Path(folder).expanduser().resolve()
+    if not folder.is_dir():
+        raise UserError(f"There is no config folder at {folder}. Check the path.")
+    for file in folder.glob("*/*.yaml"):
+        if folder != CONF and (CONF / file.relative_to(folder)).exists():
+            raise UserError(f"{file} is named like a built-in option, which would win. Rename it.")
+    return folder
+
+
+@contextmanager
+def explained(name: str) -> Iterator[None]:
+    """Turn Hydra's errors, met while composing the config `name`, into one-line `UserError`s."""
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException) as error:
+        raise UserError(_explain(error, name)) from error
+
+
+def _explain(error: Exception, name: str) -> str:
+    text = str(error).strip() or str(error.__cause__).strip()
+    if isinstance(error, OverrideParseException):
+        return f"Cannot read {error.override!r}. Write key=value, and quote a value with symbols."
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, option = str(error.missing_cfg_file).rpartition("/")
+        if extra := _EXTRAS.get(option.partition("_")[0]):
+            return f"{group}={option} needs a plugin. Install trl-trading with its extra [{extra}]."
+        choices = [each for each in error.options if each not in ("account", "common")]
+        return f"{group}={option} is not an option. {suggest(option, choices)}"
+    if unknown := re.match(r"Could not override '(.+?)'", text):
+        return _unknown(unknown[1], name)
+    if swept := re.match(r"Ambiguous value for argument '(.+)'", text):
+        key, _, values = swept[1].partition("=")
+        as_list = shlex.quote(f"{key}=[{values}]")
+        return f"{swept[1]} has several values. Add -m to sweep them, or write a list: {as_list}."
+    if exists := re.search(r"An item is already at '(.+?)'", text):
+        return f"{exists[1]} is there already. Set it without the +."
+    return text.splitlines()[0]
+
+
+def _unknown(key: str, name: str) -> str:
+    if (CONF / key).is_dir():
+        return f"{key}= cannot be chosen anew for a saved run. Change its keys, as in {key}.KEY=..."
+    group, _, rest = key.partition(".")
+    homes = [
+        f"{group}={file.stem}"
+        for file in sorted((CONF / group).glob("*.yaml"))
+        if file.stem not in ("account", "common")
+        and any(
+            each in (rest, key) for each in _dotted(OmegaConf.to_container(OmegaConf.load(file)))
+        )
+    ]
+    if homes:
+        return f"{key} belongs to {' or '.join(homes)}. Choose that, or drop the key."
+    known = list(_dotted(OmegaConf.to_container(compose_from(name, []))))
+    adding = f" To add it, write +{key}=..." if group == "transforms" else ""
+    return f"Unknown key {key!r}. {suggest(key, known)}{adding}"
+
+
+def _dotted(node: Any, prefix: str = "") -> Iterator[str]:
+    for key, value in node.items():
+        if key != "_target_":
+            yield f"{prefix}{key}"
+        if isinstance(value, dict):
+            yield from _dotted(value, f"{prefix}{key}.")
+
+
+def compose_saved(path: str | os.PathLike[str], overrides: Sequence[str]) -> Config:
+    """The saved config, with overrides as they are typed on the command line."""
+    name = register("saved_run", vars(saved_config(path)), ["launch", "_self_"])
+    return Config.of(compose_from(name, [*map(protect, overrides)]))

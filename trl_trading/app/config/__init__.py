@@ -1,1 +1,0 @@
-"""From typed overrides to a checked `Config`. Nothing here imports torch."""

@@ -1,1 +1,0 @@
-"""Run folders and policy folders: choosing, writing and opening them."""

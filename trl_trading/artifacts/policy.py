@@ -1,0 +1,215 @@
+"""A policy on disk: JSON and safetensors, with all that it needs to act."""
+
+import hashlib
+import inspect
+import logging
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from tensordict import TensorDict
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torchrl.envs import EnvBase, Transform
+
+from trl_trading import storage
+from trl_trading.config.builders import make_algorithm, make_encoder
+from trl_trading.config.schema import Config, Node
+from trl_trading.envs import TradingEnv
+from trl_trading.envs.transformed import frozen_clone, load_state, pipeline, unwrap
+from trl_trading.errors import UserError
+from trl_trading.policies import Networks, Policy, Specs
+from trl_trading.policies.policy import Ensemble, TrainingRecord
+from trl_trading.process import isolated
+
+FORMAT = 1
+EARLIER_POLICIES = "earlier_policies"  # in a run folder: those that a longer training has replaced
+_WEIGHTS = "weights.safetensors"
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SavedPolicy:
+    """A policy folder.
+
+    Attributes:
+        config: of the run that trained it.
+        market: its data's `assets`, `bar_seconds`, `start`, `valid_start`, `test_start`, and the
+            `seed` of a synthetic market.
+        passed: the classes of the transforms that were passed in Python, after the config's.
+        members: for an ensemble, the `loss` node of each.
+        code: hashes of the user's own transforms and scheme, as they were in training.
+        warnings: from before and during training; None if it was saved without any record of them.
+    """
+
+    folder: Path
+    config: Config
+    specs: Specs
+    market: dict[str, Any]
+    passed: list[str]
+    members: list[Node] = field(default_factory=list)
+    code: dict[str, str] = field(default_factory=dict)
+    warnings: Sequence[str] | None = None
+
+    @classmethod
+    def open(cls, path: str | Path) -> "SavedPolicy":
+        """Read a policy folder, or the one in a run folder."""
+        folder = Path(path).expanduser()
+        if (folder / "policy").is_dir():
+            folder = folder / "policy"
+        if not (folder / "policy.json").is_file():
+            remedy = "Give the folder of one run; of a sweep, `compare` names the one to use"
+            if (folder / "config.yaml").exists():
+                remedy = "Resume it"
+            raise UserError(f"There is no trained policy at {path}. {remedy}.")
+        saved = storage.read_json(file := folder / "policy.json", FORMAT)
+        with storage.reading(file):
+            config, specs = Config(**saved["config"]).upgraded(), Specs.from_json(saved["specs"])
+            if market := dict(saved["market"]):
+                market |= {key: market[key] for key in ("assets", "bar_seconds", "test_start")}
+            later = {key: saved[key] for key in ("members", "code", "warnings") if key in saved}
+            return cls(folder, config, specs, market, list(saved["passed"]), **later)
+
+    @property
+    def record(self) -> TrainingRecord:
+        seed = self.market.get("seed", self.config.data.get("seed"))
+        return TrainingRecord(self.market.get("test_start"), seed, tuple(self.warnings or ()))
+
+    @property
+    def digest(self) -> str:
+        """A hash of its weights, by which a paper account knows it."""
+        with storage.reading(self.folder / _WEIGHTS):
+            return hashlib.sha256((self.folder / _WEIGHTS).read_bytes()).hexdigest()
+
+    def earlier(self, digest: str) -> "SavedPolicy | None":
+        """The policy of the same run that had this digest, before a longer training."""
+        folder = self.folder.parent / EARLIER_POLICIES / digest[:16]
+        return self.open(folder) if folder.is_dir() else None
+
+    def write(self, policy: Policy, env: EnvBase) -> None:
+        """Write the folder, whole. A policy that it replaces is kept, for its paper accounts."""
+        home, name = self.folder.parent, self.folder.name
+        if name == "policy" and (self.folder / _WEIGHTS).is_file():
+            kept = self.digest[:16]
+            with storage.staging(home / EARLIER_POLICIES, [kept]) as stage:
+                shutil.copytree(self.folder, stage / kept)
+        with storage.staging(home, [name]) as stage:
+            (stage / name).mkdir()
+            self._write(stage / name, policy, env)
+
+    def _write(self, folder: Path, policy: Policy, env: EnvBase) -> None:
+        _save(policy.state_dict(), folder / _WEIGHTS)
+        names = _names(transforms := pipeline(env))
+        states = {
+            name: _state(frozen_clone(each)) for name, each in zip(names, transforms, strict=True)
+        }
+        _save(TensorDict(states).flatten_keys("/").to_dict(), folder / "transforms.safetensors")
+        scheme = [base.scheme] if isinstance(base := unwrap(env), TradingEnv) else []
+        content = {"format": FORMAT, "config": vars(self.config), "specs": self.specs.to_json()}
+        content |= {"market": self.market, "passed": self.passed, "members": self.members}
+        content["code"] = code_digests(map(type, [*transforms, *scheme])) | self.code
+        storage.write_json(folder / "policy.json", content | {"warnings": self.warnings})
+
+    def as_student(self, hidden: Sequence[int]) -> "SavedPolicy":
+        """The folder beside this one for a `Student`'s network, which is that of `loss=bc`."""
+        network = {"_target_": "trl_trading.policies.MLP", "hidden": list(hidden)}
+        config = replace(self.config, policy=network, loss={"_target_": "trl_trading.losses.BC"})
+        if self.config.policy.get("feedback"):
+            seen = {"feedback": {"_target_": "trl_trading.transforms.Feedback"}}
+            config = replace(config, transforms=(config.transforms or {}) | seen)
+        return replace(self, folder=self.folder.with_name("student"), config=config)
+
+    def policy(self, specs: Specs | None = None) -> Policy:
+        """The network on the CPU, for the specs it was trained on or for others that fit."""
+        with isolated():
+            built = [
+                make_algorithm(replace(self.config, loss=loss))
+                .build(Networks(specs or self.specs, make_encoder(self.config)))
+                .policy
+                for loss in self.members or [self.config.loss]
+            ]
+            policy = Ensemble(built) if self.members else built[0]
+            try:
+                policy.load_state_dict(_load(self.folder / _WEIGHTS))
+            except RuntimeError as error:
+                raise UserError(
+                    f"The weights in {self.folder} do not fit the network that its config builds: "
+                    f"{str(error).splitlines()[-1].strip()} Restore the class as it was."
+                ) from error
+        policy.record = self.record
+        return policy.eval()
+
+    def restore(self, transforms: Sequence[Transform]) -> None:
+        """Give new transforms the statistics that were fitted in training."""
+        warn_if_edited(self.code, map(type, transforms))
+        states: dict[str, Any] = {}
+        for key, value in _load(self.folder / "transforms.safetensors").items():
+            name, entry, *inner = key.split("/", 2)
+            state = states.setdefault(name, {})
+            (state.setdefault(entry, {}) if inner else state)[(inner or [entry])[0]] = value
+        for name, transform in zip(_names(transforms), transforms, strict=True):
+            if name in states:
+                load_state(transform, states.pop(name))
+        if states:
+            raise UserError(
+                f"The policy was trained with the statistics of {min(states).partition('#')[0]}, "
+                "so that transform cannot be dropped. Leave it in."
+            )
+
+
+def _names(transforms: Sequence[Transform]) -> list[str]:
+    """Names that stay the same when other kinds of transform are added or dropped."""
+    kinds = [type(each).__name__ for each in transforms]
+    return [f"{kind}#{kinds[:index].count(kind)}" for index, kind in enumerate(kinds)]
+
+
+def _state(transform: Transform) -> dict[str, Any]:
+    return {name: v for name, v in transform.state_dict(keep_vars=True).items() if not is_lazy(v)}
+
+
+def _save(state: dict[str, Any], path: Path) -> None:
+    path.write_bytes(
+        storage.pack_tensors({k: v for k, v in state.items() if isinstance(v, Tensor)})
+    )
+
+
+def _load(path: Path) -> dict[str, Tensor]:
+    with storage.reading(path):
+        return storage.unpack_tensors(path.read_bytes(), path)
+
+
+def code_digests(classes: Iterable[type]) -> dict[str, str]:
+    """By full name, a hash of each class's or function's own text. What it calls is not in it."""
+    found = {}
+    for kind in classes:
+        if not kind.__module__.startswith(("trl_trading.", "torchrl.")):
+            with suppress(OSError, TypeError):  # typed at a prompt, it has no source
+                text = inspect.getsource(vars(kind).get("_function", kind))
+                digest = hashlib.sha256(text.encode()).hexdigest()
+                found[f"{kind.__module__}.{kind.__qualname__}"] = digest
+    return found
+
+
+def code_edits(trained: Mapping[str, str], classes: Iterable[type]) -> list[str]:
+    """A warning for each class whose digest is no longer the one in `trained`."""
+    return [
+        f"{name} has been edited since the policy was trained. If its values differ, the policy "
+        "misreads them. Restore it, or train again."
+        for name, digest in code_digests(classes).items()
+        if trained.get(name, digest) != digest
+    ]
+
+
+def warn_if_edited(trained: Mapping[str, str], classes: Iterable[type]) -> None:
+    for kind in classes:
+        for warning in code_edits(trained, [kind]):
+            _warn(warning, kind)
+
+
+@cache  # a walk-forward loads a policy for each fold
+def _warn(warning: str, kind: type) -> None:
+    log.warning(warning)

@@ -1,0 +1,156 @@
+"""Putting a saved policy back on a market, its own or another."""
+
+import logging
+from collections.abc import Sequence
+
+import pandas as pd
+from torchrl.envs import Transform, TransformedEnv
+
+from trl_trading.artifacts.policy import SavedPolicy
+from trl_trading.config.builders import make_transforms, market_env, named_transforms
+from trl_trading.config.data import data_options, make_bars
+from trl_trading.config.instantiate import config_prefix
+from trl_trading.config.schema import Config
+from trl_trading.data import Bars, Period
+from trl_trading.data.periods import row_at
+from trl_trading.envs import SequentialEpisodes
+from trl_trading.envs.episodes import Episodes
+from trl_trading.envs.transformed import untrained_clones
+from trl_trading.errors import UserError
+from trl_trading.policies import Policy, Specs
+from trl_trading.policies.specs import Key, Shape
+from trl_trading.transforms import Overlay
+
+Kinds = tuple[type[Transform], ...]
+log = logging.getLogger(__name__)
+
+
+def restore_for_test(
+    saved: SavedPolicy,
+    config: Config,
+    bars: Bars | pd.DataFrame | None = None,
+    transforms: Sequence[Transform] = (),
+    changeable: Kinds = (Overlay,),
+) -> tuple[Policy, TransformedEnv]:
+    """The policy, and an env from the time its test period began, with its fitted statistics."""
+    panel = match_assets(make_bars(config, bars), saved)
+    row = first_test_row(config, panel, saved.market["test_start"])
+    period = Period("test", row, len(panel), range(row))
+    return restore_on_period(
+        saved, config, panel, period, SequentialEpisodes(), transforms, changeable
+    )
+
+
+def first_test_row(config: Config, bars: Bars, usual: str) -> int:
+    """The row of `data.test_start` or, without one, of the time `usual`."""
+    start = data_options(config).test_start or usual
+    with config_prefix("data"):
+        row = row_at(bars, start, "test_start")
+    if row > len(bars) - 2:
+        raise UserError(
+            f"The data ends at {bars.label(-1)}, so it has no test period: that starts at "
+            f"{start}, after the bars that the policy learnt from. Use later data."
+        )
+    return row
+
+
+def restore_on_period(
+    saved: SavedPolicy,
+    config: Config,
+    bars: Bars,
+    period: Period,
+    episodes: Episodes,
+    transforms: Sequence[Transform] = (),
+    changeable: Kinds = (Overlay,),
+) -> tuple[Policy, TransformedEnv]:
+    pipeline = restored_transforms(saved, config, transforms, changeable)
+    env = market_env(config, bars, period, pipeline, episodes)
+    return policy_for(saved, saved.policy(), Specs.of(env)).to(env.device), env
+
+
+def restored_transforms(
+    saved: SavedPolicy,
+    config: Config,
+    passed: Sequence[Transform] = (),
+    changeable: Kinds = (Overlay,),
+) -> list[Transform]:
+    if [type(each).__name__ for each in passed[: len(saved.passed)]] != saved.passed:
+        raise UserError(
+            f"This run was trained with {', '.join(saved.passed)} passed in Python. Pass the same "
+            "again as transforms=[...], or train with +transforms.NAME._target_=... instead."
+        )
+    before = named_transforms(saved.config)
+    for name, transform in (before | named_transforms(config)).items():
+        nodes = [(c.transforms or {}).get(name.partition(".")[2]) for c in (saved.config, config)]
+        if nodes[0] != nodes[1] and not isinstance(transform, changeable):
+            raise UserError(
+                f"{name} cannot change for a trained policy: it would misread what it sees, or "
+                "nothing would differ. Change an overlay instead, or train a new policy."
+            )
+    pipeline = make_transforms(config, untrained_clones(passed))
+    saved.restore(pipeline)
+    return pipeline
+
+
+def policy_for(saved: SavedPolicy, policy: Policy, specs: Specs) -> Policy:
+    """The policy for an env with `specs`, which must show it what it was trained to see."""
+    trained = saved.specs
+
+    def shapes(of: Specs) -> dict[Key, Shape]:
+        free = policy.is_asset_agnostic
+        return {key: shape[free and of.per_asset(key) :] for key, shape in of.observations.items()}
+
+    before, now = shapes(trained), shapes(specs)
+    for key in {**before, **now}:
+        if before.get(key) != now.get(key):
+            raise UserError(
+                f"The policy was trained with the observation {key!r} as "
+                f"{before.get(key, 'absent')}, but here it is {now.get(key, 'absent')}. Leave "
+                "what it sees as it was, or train a new one."
+            )
+    if specs.choices != trained.choices:
+        raise UserError(
+            f"The policy picks among {trained.choices or 'continuous'} actions, but this env has "
+            f"{specs.choices or 'continuous ones'}. Leave the action scheme as it was."
+        )
+    if specs.low and (min(specs.low) < min(trained.low) or max(specs.high) > max(trained.high)):
+        raise UserError(
+            f"The policy's actions run from {min(trained.low):g} to {max(trained.high):g}, so it "
+            "would not use wider limits. Leave env.short and the limits as they were."
+        )
+    if specs.assets == trained.assets:
+        return policy  # with its own bounds, so that it asks for what it always has
+    return saved.policy(specs.seeing({key: specs.observations[key] for key in before}))
+
+
+def match_assets(bars: Bars, saved: SavedPolicy) -> Bars:
+    """The bars with the policy's assets in the policy's order."""
+    size = pd.Timedelta(seconds=saved.market["bar_seconds"])
+    if bars.bar_size != size and len(bars) > 2:
+        raise UserError(
+            f"The policy was trained on bars of {size}, but these are of {bars.bar_size}. "
+            "Use data with the same bar size."
+        )
+    known = saved.market["assets"]
+    if len(known) == len(bars.assets) == 1:
+        return bars
+    if set(bars.assets) - set(known) and saved.policy().is_asset_agnostic:
+        return bars
+    if not set(known) & set(bars.assets):
+        raise UserError(
+            f"The data has none of the policy's assets ({', '.join(known[:8])}). Use data with "
+            "those, or train policy=eiie or policy=attention, which trade any."
+        )
+    return limit_assets(bars, known, "The policy")
+
+
+def limit_assets(bars: Bars, known: Sequence[str], whose: str) -> Bars:
+    if len(known) == len(bars.assets) == 1:  # a file's one asset is named after the file
+        return bars.replace(
+            assets=known, calendars=dict(zip(known, bars.calendars.values(), strict=False))
+        )
+    if lacking := [asset for asset in known if asset not in bars.assets]:
+        log.warning(f"The data lacks {', '.join(lacking)}, which cannot be traded.")
+    if extra := [asset for asset in bars.assets if asset not in known]:
+        log.warning(f"{whose} does not know {', '.join(extra)}, which are left out.")
+    return bars.with_assets(known)

@@ -1,0 +1,172 @@
+"""Run folders and walk-forward folders: reading them, and choosing where to write."""
+
+import itertools
+import os
+import platform
+import shlex
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from functools import reduce
+from glob import has_magic
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+from torchrl.envs import Transform
+
+from trl_trading import storage
+from trl_trading.artifacts.policy import SavedPolicy
+from trl_trading.config.schema import Config, Node
+from trl_trading.errors import DamagedFile, UserError
+from trl_trading.policies import Policy
+from trl_trading.strategies.baselines import BASELINES
+
+RUN_FORMAT = 1
+OWN_BARS = "bars.parquet"
+_DATA_FILES = ("path", "series", "index")
+_LIBRARIES = ("trl-trading", "torch", "torchrl", "tensordict", "numpy", "pandas")
+WALKFORWARD_FILE, WALKFORWARD_FORMAT, FOLDS_FILE = "walkforward.json", 1, "folds.csv"
+# If one of these is there, the folder holds a run or a result.
+_SIGNS = ("config.yaml", "policy", "checkpoint", "equity.csv", "report.html")
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run folder. It can be used wherever a path can.
+
+    Attributes:
+        transforms: those that were passed to `train` in Python, which no folder can hold.
+    """
+
+    path: Path
+    transforms: tuple[Transform, ...] = field(default=(), repr=False, compare=False)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """The content of `run.json`."""
+        required = ("finished", "frames", "data_hash")
+        return storage.read_json(Path(self.path) / "run.json", RUN_FORMAT, required)
+
+    @property
+    def policy(self) -> Policy:
+        return load_policy(self)
+
+
+def load_policy(path: str | os.PathLike[str]) -> Policy:
+    """The policy of a run folder or a policy folder, as a `TensorDictModule` on the CPU.
+
+    No pickle is read. The modules of any classes of your own that its config names are imported.
+    """
+    if (Path(path).expanduser() / "run.json").exists():
+        _ = Run(Path(path).expanduser()).info
+    return SavedPolicy.open(Path(path)).policy()
+
+
+def saved_config(path: str | os.PathLike[str]) -> Config:
+    """The config of a run folder or a policy folder, with no `out`."""
+    folder = Path(path).expanduser()
+    if (folder / "run.json").is_file():
+        _ = Run(folder).info
+    if (folder / "config.yaml").is_file():
+        try:
+            if not (node := OmegaConf.load(folder / "config.yaml")):
+                raise ValueError("it is empty")
+            config = Config.of(node).upgraded()  # type: ignore[arg-type]
+        except Exception as error:
+            raise DamagedFile(folder / "config.yaml", str(error).rstrip(".")) from error
+    else:
+        config = SavedPolicy.open(folder).config
+    if (folder / OWN_BARS).is_file():
+        config = replace(config, data=config.data | {"path": str(folder / OWN_BARS)})
+    return replace(config, out=None)
+
+
+def with_absolute_paths(config: Config) -> Config:
+    """The config with absolute paths to its inputs, so that it works from any working folder."""
+
+    def absolute(node: Node, key: str) -> Node:
+        name = node.get(key)
+        if not isinstance(name, str) or (key not in _DATA_FILES and name in BASELINES):
+            return node
+        return node | {key: str(Path(name).expanduser().absolute())}
+
+    loss = absolute(config.loss, "demonstrations")
+    if terms := loss.get("terms"):
+        loss = loss | {"terms": {k: t and absolute(t, "teacher") for k, t in terms.items()}}
+    data = reduce(absolute, _DATA_FILES, config.data)
+    if files := data.get("fields"):
+        data = data | {
+            "fields": {k: str(Path(v).expanduser().absolute()) for k, v in files.items()}
+        }
+    return replace(config, data=data, loss=loss)
+
+
+def library_versions() -> dict[str, str]:
+    return {"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}}
+
+
+def provenance(config: Config, data_hash: str | None, **more: str) -> dict[str, str]:
+    """What a report needs to say for its result to be reproduced."""
+    facts = library_versions() | ({"data (SHA-256)": data_hash} if data_hash else {})
+    lines = "\n".join(f"{name}: {value}" for name, value in facts.items())
+    return {**more, "Versions and data": lines, "Config": config.to_yaml()}
+
+
+def walkforward_info(folder: Path) -> dict[str, Any]:
+    """The content of a walk-forward's `FILE`."""
+    required = ("finished", "settings", "identity", "first_choice", "data_hash")
+    return storage.read_json(folder / WALKFORWARD_FILE, WALKFORWARD_FORMAT, required)
+
+
+def fold_folder(folder: Path, number: int, candidate: str) -> Path:
+    """The run folder of a candidate in the fold `number`, which counts from 0."""
+    return folder / "folds" / f"{number + 1:03}" / candidate
+
+
+def choose_folder(config: Config, label: str, names: Iterable[str] = ()) -> Path:
+    """`config.out`, if it is free for files of these `names`, or else a new name under `runs/`."""
+    if config.out is None:
+        stem = f"runs/{datetime.now():%Y-%m-%d_%H-%M-%S}_{label}"
+        unused = (Path(stem + f"_{n}" if n > 1 else stem) for n in itertools.count(1))
+        return next(name for name in unused if not name.exists())
+    folder = named_folder(config)
+    if (folder / "run.json").exists():
+        resume = f"`resume {shlex.quote(f'run={folder}')}`"
+        raise UserError(
+            f"{folder} already holds run.json. Choose another out=, or go on with {resume}."
+        )
+    storage.require_free(folder, [*_SIGNS, *names])
+    return folder
+
+
+def named_folder(config: Config) -> Path:
+    """`config.out`, if it can be a folder whose tables would not be read as prices."""
+    folder = Path(str(config.out)).expanduser()
+    if any(each.is_file() for each in (folder, *folder.parents)):
+        raise UserError(f"out={config.out} is, or lies in, a file. Name a folder.")
+    if isinstance(path := config.data.get("path"), str):
+        source = Path(path).expanduser()
+        if has_magic(source.name) and Path("equity.csv").match(source.name):
+            source = source.parent
+        if source.resolve() == folder.resolve():
+            raise UserError(
+                f"out={config.out} is where data.path looks for prices, so results would be read "
+                "as prices next time. Choose another out=."
+            )
+    return folder
+
+
+@contextmanager
+def output_folder(config: Config, label: str, names: Iterable[str]) -> Iterator[Path]:
+    """`choose` a folder, and hold its lock while the work for it is done."""
+    folder = choose_folder(config, label, names)
+    with storage.locked(folder):
+        storage.finish_move(folder)
+        storage.require_free(folder, [*_SIGNS, *names])  # another process may have been quicker
+        yield folder

@@ -1,0 +1,1 @@
+"""From a resolved config to the objects that it describes. Nothing here needs Hydra."""

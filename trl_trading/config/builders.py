@@ -1,0 +1,226 @@
+"""Building the env, the transforms and the algorithm that a config describes."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from inspect import signature
+from typing import Any
+
+import pandas as pd
+import torch
+from torchrl.envs import Compose, InitTracker, Transform, TransformedEnv
+
+from trl_trading import envs
+from trl_trading.config.data import data_options, is_gym, make_bars, make_periods
+from trl_trading.config.instantiate import (
+    config_prefix,
+    find_class,
+    instantiate,
+    is_unused,
+    node_options,
+    pop_fields,
+)
+from trl_trading.config.schema import Config, Node
+from trl_trading.data import Bars, Period, Periods, clock
+from trl_trading.envs.checks import validate_transforms
+from trl_trading.envs.episodes import Episodes
+from trl_trading.envs.rules import Rule
+from trl_trading.envs.transformed import TransformedTradingEnv, frozen_clone, independent_clone
+from trl_trading.errors import OptionError, UserError
+from trl_trading.losses import Algorithm, AuxiliaryLoss, Teacher
+from trl_trading.options import suggest
+from trl_trading.policies import Encoder, Specs
+from trl_trading.policies.policy import EncoderFactory
+from trl_trading.process import isolated
+from trl_trading.transforms import Columns, Feedback, Standardize
+
+log = logging.getLogger(__name__)
+_CLOCK_RULES = (envs.FlattenAt, envs.Session)
+_RULES: tuple[Any, ...] = (*_CLOCK_RULES, envs.MaxDrawdown, envs.ProfitTarget, envs.MaxTurbulence)
+ACCOUNT_PARTS = (envs.AccountConfig, envs.RandomEpisodes, *_RULES)
+
+
+def make_env(
+    cfg: Mapping[Any, Any] | Config,
+    split: str = "train",
+    *,
+    bars: Bars | pd.DataFrame | None = None,
+    transforms: Sequence[Transform] = (),
+) -> TransformedEnv:
+    """The env of a config, with `env.num_envs` accounts.
+
+    On "train" they start at random; on "valid" and "test" each runs through the whole period.
+    Statistics are fitted on the training period in every case.
+
+    Args:
+        bars: data to use instead of the config's.
+        transforms: appended to the config's.
+    """
+    if split not in Periods._fields:
+        raise UserError(f"split={split!r} is not a period. {suggest(split, Periods._fields)}")
+    config = Config.of(cfg)
+    if is_gym(config):
+        return gym_env(config, make_transforms(config, transforms))
+    panel = make_bars(config, bars)
+    period = getattr(make_periods(config, panel), split)
+    pipeline = make_transforms(config, transforms)
+    return market_env(
+        config, panel, period, pipeline, None if split == "train" else envs.SequentialEpisodes()
+    )
+
+
+def gym_env(config: Config, transforms: Sequence[Transform]) -> TransformedEnv:
+    gym, device = make_gym(config), make_device(config.device)
+    with config_prefix("env"):
+        for index, each in enumerate(transforms):
+            if isinstance(each, Standardize):
+                earlier = Compose(*map(independent_clone, transforms[:index]))
+                with isolated(config.seed, config.threads, device):
+                    each.fit(TransformedEnv(gym.make(config.seed, device), earlier))
+        return TransformedEnv(gym.make(config.seed, device), Compose(InitTracker(), *transforms))
+
+
+def make_gym(config: Config) -> envs.Gym:
+    if config.data:
+        raise UserError("data has no effect on env=gym. Leave it out.")
+    return instantiate(config.env, "env", envs.Gym)
+
+
+def make_transforms(config: Config, extra: Sequence[Transform] = ()) -> list[Transform]:
+    return list(named_transforms(config, extra).values())
+
+
+def named_transforms(config: Config, extra: Sequence[Transform] = ()) -> dict[str, Transform]:
+    made = {
+        f"transforms.{name}": instantiate(node, f"transforms.{name}", Transform)
+        for name, node in (config.transforms or {}).items()
+        if node is not None and not is_unused(node)
+    }
+    for index, transform in enumerate(extra):
+        if not isinstance(transform, Transform):
+            raise UserError(f"{transform!r} is not a TorchRL Transform. Pass an instance of one.")
+        is_free = transform.__dict__.get("_container") is None
+        made[f"transforms[{index}]"] = transform if is_free else frozen_clone(transform)
+    shown = {name for each in made.values() if isinstance(each, Columns) for name in each.names}
+    if hidden := [name for name in data_options(config).features if name not in shown]:
+        raise UserError(
+            f"data.features has {hidden[0]!r}, but no transform shows it. Leave transforms.columns "
+            "as it is, or drop data.features."
+        )
+    return made | {"policy.feedback": Feedback()} if config.policy.get("feedback") else made
+
+
+def market_env(
+    config: Config,
+    bars: Bars,
+    period: Period,
+    transforms: Sequence[Transform],
+    episodes: Episodes | None = None,
+) -> TransformedEnv:
+    """Share the flat keys of `env` out among the parts that take them."""
+    node = dict(config.env)
+    with config_prefix("env"):
+        scheme = find_class(node, "env", envs.ActionScheme)
+        takers = (*ACCOUNT_PARTS, scheme)
+        names = ["num_envs", "decide_every", *(n for t in takers for n in signature(t).parameters)]
+        node = {name: v for name, v in node.items() if name in names or v is not None}
+        if unknown := [name for name in node_options(node) if name not in names]:
+            raise OptionError(unknown[0], f" is not an option. {suggest(unknown[0], names)}")
+        own = {name: node.pop(name) for name in ("num_envs", "decide_every") if name in node}
+        _check_clock(node, bars)
+        zone = {"timezone": node.pop("timezone", None)}
+        account = envs.AccountConfig(**pop_fields(node, envs.AccountConfig))
+        random_episodes = envs.RandomEpisodes(**pop_fields(node, envs.RandomEpisodes), **zone)
+        rules: list[Rule] = []
+        for rule in _RULES:
+            if given := {k: v for k, v in pop_fields(node, rule).items() if v is not None}:
+                rules.append(rule(**given | (zone if rule in _CLOCK_RULES else {})))
+        base = envs.TradingEnv(
+            bars,
+            period,
+            scheme=instantiate(node, "env", envs.ActionScheme),
+            account=account,
+            rules=rules,
+            episodes=episodes or random_episodes,
+            device=make_device(config.device),
+            seed=config.seed,
+            **own,
+        )
+        validate_transforms(base, transforms)
+        env = TransformedTradingEnv(base, Compose(*transforms).to(base.device))
+        # Build the tables and plan the episodes now, so that bad input is refused at once.
+        _ = env.observation_spec, env.state_spec, base.plan
+    return env
+
+
+def _check_clock(env: Node, bars: Bars) -> None:
+    """Name the clock that the keys with a time of day go by, where it may not be the one meant."""
+    timed = [key for key in ("flatten_at", "session", "start_at", "start_days") if env.get(key)]
+    if (zone := env.get("timezone")) is None:
+        if bars.zone == "UTC" and bars.seed is None and timed and timed[0] != "start_days":
+            log.warning(
+                f"env.{timed[0]}={env[timed[0]]} goes by UTC, the data's clock, which has no "
+                "summer time. For a market's own, set env.timezone, such as America/New_York."
+            )
+    elif not timed or bars.bar_size >= clock.DAY:
+        raise OptionError(
+            "timezone",
+            " is the clock of env.flatten_at, env.session, env.start_at and env.start_days, on "
+            "bars shorter than a day. Set one of those, or drop it.",
+        )
+    elif bars.zone is None:
+        log.warning(
+            f"The data's times have no zone, so they are taken to be in env.timezone={zone} "
+            "already. If they are not, set data.timezone."
+        )
+
+
+def own_classes(config: Config, passed: Sequence[Transform] = ()) -> list[type]:
+    """The classes of the transforms and the scheme that are not ours."""
+    found = [type(each) for each in make_transforms(config, passed)]
+    if not is_gym(config):
+        found.append(find_class(config.env, "env", envs.ActionScheme))
+    return [each for each in found if not each.__module__.startswith("trl_trading.")]
+
+
+def make_algorithm(config: Config, teacher: Callable[[str], Teacher] | None = None) -> Algorithm:
+    """The loss. Without `teacher`, which finds one by name, it can only rebuild its policy."""
+
+    def taught(node: Node, key: str) -> Node:
+        name = node.get(key)
+        return node | {key: teacher(name)} if teacher and isinstance(name, str) else node
+
+    node = taught(config.loss, "demonstrations")
+    if isinstance(terms := node.get("terms"), dict):
+        node = node | {
+            "terms": {
+                name: instantiate(taught(term, "teacher"), f"loss.terms.{name}", AuxiliaryLoss)
+                for name, term in terms.items()
+                if teacher and isinstance(term, dict)
+            }
+        }
+        if bare := [name for name, term in terms.items() if not isinstance(term, dict | None)]:
+            key = f"loss.terms.{bare[0]}"
+            raise UserError(f"{key} names no class. Write +{key}._target_=")
+    return instantiate(node, "loss", Algorithm)
+
+
+def make_encoder(config: Config) -> EncoderFactory:
+    def encoder(specs: Specs) -> Encoder:
+        return instantiate(config.policy, "policy", Encoder, specs)
+
+    return encoder
+
+
+def run_label(config: Config) -> str:
+    """The loss and the network, such as "ppo_mlp"."""
+    network = find_class(config.policy, "policy", Encoder).__name__.lower()
+    return f"{make_algorithm(config).name}_{network}"
+
+
+def make_device(name: str) -> torch.device:
+    kind, _, index = name.partition(":")
+    if name != "cpu" and not (kind == "cuda" and (index or "0").isdigit()):
+        raise UserError(f"device={name} is not supported. Use cpu, cuda or cuda:N.")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise UserError(f"device={name} was asked for, but torch sees no such GPU. Use device=cpu.")
+    return torch.device(name)

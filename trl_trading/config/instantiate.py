@@ -1,0 +1,105 @@
+"""Instantiating the class that a config node names in `_target_`."""
+
+import difflib
+import inspect
+import logging
+import pkgutil
+import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import fields
+from functools import cache
+from typing import Any, TypeVar, cast
+
+from trl_trading.errors import OptionError, UserError
+from trl_trading.options import suggest
+
+Part = TypeVar("Part")
+log = logging.getLogger(__name__)
+
+
+def find_class(node: Mapping[str, Any], key: str, kind: type[Part]) -> type[Part]:
+    """The class that `node["_target_"]` names. It must be a `kind`: a config calls nothing else."""
+    if not isinstance(target := node.get("_target_"), str):
+        raise UserError(f"{key} names no class. Add +{key}._target_=my_module.MyClass.")
+    try:
+        found = pkgutil.resolve_name(target)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(
+            f"Cannot import {key}._target_={target}: {error}. Check the name, and that its module "
+            "is in the working folder or on PYTHONPATH."
+        ) from error
+    if not (inspect.isclass(found) and issubclass(found, kind)) or inspect.isabstract(found):
+        decorate = " Put @market_feature on a function." if kind.__name__ == "Transform" else ""
+        raise UserError(
+            f"{key}._target_={target} is not a complete subclass of {kind.__name__}, so it is not "
+            f"called. Name one that is.{decorate}"
+        )
+    _warn_of_misspelt_methods(cast(Any, found))
+    return found
+
+
+def _shipped_base(cls: type) -> type | None:
+    """For a class of the user's, the one of ours that it extends."""
+    base = next((each for each in cls.__mro__ if each.__module__.startswith("trl_trading.")), cls)
+    return None if base is cls else base
+
+
+@cache
+def _warn_of_misspelt_methods(cls: Any) -> None:
+    if (base := _shipped_base(cls)) is None:
+        return
+    kept = [name for name in dir(base) if inspect.isfunction(getattr(cls, name, None))]
+    kept = [name for name in kept if getattr(cls, name) is getattr(base, name)]
+    for name, value in vars(cls).items():
+        if inspect.isfunction(value) and name[0] != "_" and not hasattr(base, name):
+            for near in difflib.get_close_matches(name, kept, n=1, cutoff=0.85):
+                log.warning(f"{cls.__name__}.{name} overrides nothing. Did you mean {near!r}?")
+
+
+def node_options(node: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in node.items() if name != "_target_"}
+
+
+def is_unused(node: Mapping[str, Any]) -> bool:
+    return node == {"_target_": "trl_trading.transforms.Columns", "names": []}
+
+
+def pop_fields(node: dict[str, Any], part: Any) -> dict[str, Any]:
+    """Remove and return the keys that are `part`'s."""
+    return {f.name: node.pop(f.name) for f in fields(part) if f.name in node}
+
+
+def instantiate(node: Mapping[str, Any], key: str, kind: type[Part], *args: Any) -> Part:
+    """Construct the part that `node`, found at `key` in the config, describes."""
+    cls, given = find_class(node, key, kind), node_options(node)
+    signature = inspect.signature(cls)
+    names = list(signature.parameters)[len(args) :]
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+    if not (takes_any or cls.__module__.startswith("trl_trading.")):
+        # The null keys of the option whose `_target_` was replaced ask nothing of this class.
+        given = {name: v for name, v in given.items() if v is not None or name in names}
+    with config_prefix(key):
+        try:
+            signature.bind(*args, **given)
+        except TypeError as error:
+            if unknown := [name for name in given if name not in names and not takes_any]:
+                hint = suggest(unknown[0], names)
+                if key in ("loss", "policy") and (base := _shipped_base(cls)):
+                    drop = shlex.join(f"~{key}.{name}" for name in unknown)
+                    hint += (
+                        f" {cls.__name__} extends {base.__name__}, but gets the keys of the {key}= "
+                        f"that is chosen. Choose one of its kind, or add {drop}."
+                    )
+                raise OptionError(unknown[0], f" is not an option. {hint}") from None
+            raise UserError(f"{key} is {error}. Add it with +{key}.NAME=VALUE.") from None
+        return cls(*args, **given)
+
+
+@contextmanager
+def config_prefix(key: str) -> Iterator[None]:
+    """Give an option's error its full name in the config."""
+    try:
+        yield
+    except OptionError as error:
+        raise UserError(f"{key}.{error}") from error

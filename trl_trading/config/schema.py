@@ -1,0 +1,148 @@
+"""The resolved config as a plain object, and what must stay the same for a run to resume."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from pydantic import Field
+
+from trl_trading.errors import UserError
+from trl_trading.options import Count, checked
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+Node = dict[str, Any]
+_NEWER_DATA_KEYS: Node = {
+    "fields": {},
+    "values": "prices",
+    "calendar": None,
+    "drop_suspects": False,
+    "repair": False,
+}
+_WALKFORWARD_KEYS = (
+    *("candidates", "ensemble", "warm_start", "jobs"),
+    *("train_bars", "valid_bars", "test_bars", "gap"),
+)
+DEFAULT_TRANSFORMS = ("window", "indicators", "columns", "account", "normalize", "reward")
+_NEWER_ENV_KEYS: Node = {"session": None, "timezone": None}
+_GROUPS = ("seed", "data", "env", "transforms", "policy", "loss", "collector")
+_DATA = "the data's hash"
+
+
+@checked
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """A resolved config. `conf/config.yaml` says what each key means."""
+
+    seed: Annotated[int, Field(ge=0, lt=2**63)]
+    device: str
+    threads: Count
+    compile: bool = False
+    frames: Count | None
+    validate_every: Count | None
+    checkpoint_every: Count | None
+    audit: bool
+    out: str | None
+    data: Node = field(default_factory=dict)
+    env: Node
+    transforms: dict[str, Node | None] | None = None
+    policy: Node
+    loss: Node
+    collector: Node
+    logger: Node
+
+    @classmethod
+    def of(cls, cfg: "Config | Mapping[Any, Any]") -> "Config":
+        if isinstance(cfg, Config):
+            return cfg
+        node = resolved(cfg)
+        if keys := sorted(node.keys() & _WALKFORWARD_KEYS):
+            raise UserError(
+                f"This config sets {' and '.join(keys)}, so it is for `walkforward`. Use that."
+            )
+        return cls(**node)
+
+    def upgraded(self) -> "Config":
+        """A stored config, with each newer key at the value that changes nothing."""
+        data, env = self.data, self.env
+        if data.get("_target_") == "trl_trading.data.Files":
+            data = data | {k: v for k, v in _NEWER_DATA_KEYS.items() if k not in data}
+        if "flatten_at" in env:
+            env = env | {k: v for k, v in _NEWER_ENV_KEYS.items() if k not in env}
+        return replace(self, data=data, env=env)
+
+    def to_yaml(self) -> str:
+        return OmegaConf.to_yaml(literal(vars(self)))
+
+
+def resolved(cfg: Mapping[Any, Any]) -> Node:
+    """Return the config as plain containers, with every interpolation resolved."""
+    try:
+        node = cfg if isinstance(cfg, DictConfig) else OmegaConf.create(dict(cfg))
+        plain = OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
+    except MissingMandatoryValue as error:
+        raise UserError(f"{error.full_key} is required. Give it a value.") from error
+    except OmegaConfBaseException as error:
+        raise UserError(str(error).strip().splitlines()[0]) from error
+    assert isinstance(plain, dict)
+    return {str(key): value for key, value in plain.items()}
+
+
+def literal(value: Any) -> Any:
+    """Plain containers whose text stays text when OmegaConf reads them."""
+    if isinstance(value, dict):
+        return {key: literal(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [literal(item) for item in value]
+    return escape(value) if isinstance(value, str) else value
+
+
+def escape(text: str) -> str:
+    """`text`, such that OmegaConf finds no interpolation in it."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
+def run_identity(config: Config, data_hash: str | None, passed: list[str]) -> dict[str, Any]:
+    """Settings by their dotted keys. Files count by their content, so they may move."""
+    settings = dict(_flattened({name: getattr(config, name) for name in _GROUPS}))
+    for key in ("data.path", "data.series", "data.fields", "data.index", "data.repair"):
+        settings.pop(key, None)
+    if "data.stamp" in settings:  # a config without a choice used to say "start"
+        settings["data.stamp"] = settings["data.stamp"] or "start"
+    for key, value in settings.items():
+        if key.endswith((".demonstrations", ".teacher")) and value and Path(value).is_absolute():
+            settings[key] = f"content {_digest(Path(value))}"
+    order = [name for name, node in (config.transforms or {}).items() if node]
+    return settings | {"the transforms": order + passed, _DATA: data_hash and data_hash[:16]}
+
+
+def check_same(before: dict[str, Any], now: dict[str, Any], folder: Path) -> None:
+    """Keys that only one side has are options from another release, or part of a named change."""
+    changed = [key for key in before if key in now and before[key] != now[key]]
+    changed += [key for key in before.keys() ^ now.keys() if key.endswith("_target_")]
+    if changed:
+        said = "; ".join(f"{k} was {before.get(k)} and is now {now.get(k)}" for k in changed[:4])
+        back = "the data that it was trained on" if changed == [_DATA] else "what it had"
+        raise UserError(
+            f"The run in {folder} cannot go on: {said}. Go back to {back}, or train anew."
+        )
+
+
+def _flattened(node: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in node.items():
+        is_part = isinstance(value, dict) and (not prefix or "_target_" in value or name == "terms")
+        if is_part:
+            yield from _flattened(value, f"{prefix}{name}.")
+        elif value is not None or prefix != "transforms.":
+            yield f"{prefix}{name}", value
+
+
+def _digest(path: Path) -> str:
+    weights = (path / "policy" / "weights.safetensors", path / "weights.safetensors")
+    file = next(filter(Path.is_file, weights), path)
+    return hashlib.sha256(file.read_bytes()).hexdigest()[:16] if file.is_file() else "missing"

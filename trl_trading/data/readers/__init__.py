@@ -1,0 +1,1 @@
+"""The steps of reading a user's file: files, tables, columns, values, panel."""

@@ -1,0 +1,217 @@
+"""Joining further files to the bars: series that belong to no asset, and a field per file."""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from trl_trading.data import clock
+from trl_trading.data.bars import ADJUSTMENT, UNLAGGED, YEARLY, Bars
+from trl_trading.data.readers import names
+from trl_trading.data.readers.columns import find_time
+from trl_trading.data.readers.files import ReadOptions, find_files
+from trl_trading.data.readers.tables import Table, read_tables
+from trl_trading.data.readers.values import parse_numbers, read_numbers, read_times
+from trl_trading.errors import OptionError, UserError
+
+log = logging.getLogger(__name__)
+_OF_A_BAR = ("open", "high", "low", "volume")
+
+
+def with_series(bars: Bars, options: ReadOptions, utc: bool, known_at: pd.DatetimeIndex) -> Bars:
+    """Add the series of `options.series` as fields.
+
+    A feature sees a value once its period has ended. A cost is charged during that period.
+
+    Args:
+        utc: whether the bars' times are in UTC.
+        known_at: for each bar, the last moment that it may know of.
+    """
+    assert options.series is not None
+    own = ReadOptions(timezone=options.timezone, encoding=options.encoding)
+    for table in (each for file in find_files(options.series) for each in read_tables(file, own)):
+        values, is_utc = _read_series(table, own, bars)
+        starts, known = _periods(values, is_utc, table.origin, options, bars, utc)
+        for name, column in values.items():
+            if str(name) in bars:
+                raise UserError(f"{table.origin} has {name!r}, as the data has. Rename one.")
+            seen, during = (
+                _as_of(column, known, known_at),
+                _mean_during(column.set_axis(starts), bars),
+            )
+            bars = _with_field(bars, str(name), seen[:, None], during[:, None], table.origin)
+    return bars
+
+
+def with_price_fields(rows: pd.DataFrame, options: ReadOptions) -> pd.DataFrame:
+    """Add those of `options.fields` that are part of a bar, to the rows with the same time."""
+    for name, path in (options.fields or {}).items():
+        if name in rows or name in set(names.ROLES) - set(_OF_A_BAR):
+            remedy = "Give it another name, or put it into the file of data.path."
+            raise OptionError("fields", f".{name} is a column of the prices themselves. {remedy}")
+        if name in _OF_A_BAR:
+            times = pd.DatetimeIndex(rows["time"].unique())
+            table, _ = _read_field(name, path, options, list(rows["asset"].unique()), times)
+            if (table < 0).any(axis=None):
+                raise OptionError("fields", f".{name}={path} has a value below zero. Correct it.")
+            row = table.index.get_indexer(pd.Index(rows["time"]))
+            values = table.to_numpy()[row, table.columns.get_indexer(pd.Index(rows["asset"]))]
+            if np.isnan(values := np.where(row < 0, np.nan, values)).all():
+                raise OptionError(
+                    "fields", f".{name}={path} has none of the bars' times. Check it."
+                )
+            if ADJUSTMENT in rows:
+                values = values * rows[ADJUSTMENT].fillna(1).to_numpy() ** (
+                    -1 if name == "volume" else 1
+                )
+            rows = rows.assign(**{name: values})
+    return rows
+
+
+def with_fields(bars: Bars, options: ReadOptions, utc: bool, known_at: pd.DatetimeIndex) -> Bars:
+    """Add the others of `options.fields`, as `with_series` does, but with a series for each asset.
+
+    Exchanges stamp a funding rate when it is paid, so it is charged for the period before that.
+    """
+    for name, path in (options.fields or {}).items():
+        if name in _OF_A_BAR:
+            continue
+        table, is_utc = _read_field(name, path, options, list(bars.assets), bars.times)
+        starts, known = _periods(table, is_utc, path, options, bars, utc)
+        seen = np.stack([_as_of(table[asset], known, known_at) for asset in table], 1)
+        is_paid = "funding" in name.lower() and not clock.are_dates(pd.DatetimeIndex(table.index))
+        own = [table[asset].set_axis(starts).dropna() for asset in table]
+        bars = _with_field(
+            bars, name, seen, np.stack([_mean_during(s, bars) for s in own], 1), path
+        )
+        if is_paid:
+            rates = np.stack([_mean_during(_yearly(each), bars) for each in own], 1)
+            bars = bars.with_fields({name + YEARLY + UNLAGGED: rates})
+            if known[-1] < bars.closed_at[-1]:
+                log.warning(f"{path} ends at {starts[-1]}, so no later funding is charged.")
+    return bars
+
+
+def _yearly(paid: pd.Series) -> pd.Series:
+    """Each payment as a yearly rate from the one before it. The last is expected once more."""
+    if paid.empty:
+        return paid
+    times = pd.DatetimeIndex(paid.index)
+    steps = np.diff(times.to_numpy()) if len(times) > 1 else np.array([np.timedelta64(8, "h")])
+    bounds = (times[:1] - steps[0]).append([times, times[-1:] + steps[-1]])
+    rates = np.append(paid, paid.iloc[-1]) / clock.years_between(pd.DatetimeIndex(bounds))
+    return pd.Series(np.append(rates, 0), bounds)
+
+
+def _with_field(bars: Bars, name: str, seen: np.ndarray, during: np.ndarray, origin: str) -> Bars:
+    if np.isnan(seen).all() and np.isnan(during).all():
+        raise UserError(f"{name!r} in {origin} starts after the bars. Use an older file.")
+    during = np.broadcast_to(during, bars.priced.shape)
+    return bars.with_fields({name: np.where(bars.priced, seen, np.nan), name + UNLAGGED: during})
+
+
+def _as_of(column: pd.Series, known: pd.Index, known_at: pd.DatetimeIndex) -> np.ndarray:
+    """The newest value that is known at each of these times."""
+    present = column.set_axis(known).dropna()
+    return present[~present.index.duplicated("last")].reindex(known_at, method="ffill").to_numpy()
+
+
+def _mean_during(series: pd.Series, bars: Bars) -> np.ndarray:
+    """`[time]`: the mean over each bar, where a value holds until the next. NaN before any."""
+    if (series := series.dropna()).empty:
+        return np.full(len(bars), np.nan)
+    origin, second = series.index[0], pd.Timedelta(seconds=1)
+    starts, values = np.asarray((series.index - origin) / second), series.to_numpy()
+    closes = np.asarray((bars.closed_at - origin) / second)
+    opens = (closes - bars.bar_size / second).clip(min=0)
+    first, last = starts.searchsorted(opens, "right") - 1, starts.searchsorted(closes) - 1
+    areas = np.append(0, np.cumsum(values[:-1] * np.diff(starts)))
+    area = areas[last] + values[last] * (closes - starts[last])
+    area -= areas[first] + values[first] * (opens - starts[first])
+    mean = np.divide(area, closes - opens, out=values[first], where=last > first)
+    return np.where(last < 0, np.nan, mean)
+
+
+def _read_field(
+    name: str, path: str, options: ReadOptions, assets: list[str], among: pd.DatetimeIndex
+) -> tuple[pd.DataFrame, bool]:
+    """`[time, asset]` from wide or long tables, and whether its times are in UTC."""
+    own = ReadOptions(
+        timezone=options.timezone, encoding=options.encoding, date_format=options.date_format
+    )
+    parts, is_utc = [], False
+    for table in (each for file in find_files(path) for each in read_tables(file, own)):
+        table = replace(table, frame=table.frame.dropna(how="all"))
+        time = find_time(table, {})
+        times, is_utc = read_times(table, time, own, among)
+        rest = [label for label in table.frame if label not in time and label != "column_1"]
+        if wide := [label for label in rest if label in assets]:
+            values = pd.DataFrame({asset: read_numbers(table, asset) for asset in wide})
+            parts.append(values.assign(time=times).melt("time", var_name="asset"))
+            continue
+        who = [label for label in rest if names.role(label) == "asset"]
+        numeric = [c for c in rest if parse_numbers(table.frame[c], table.decimal)[0].notna().any()]
+        numeric = [label for label in numeric if label not in who]
+        named = [label for label in numeric if names.plain(name) in names.plain(label)] or numeric
+        if len(named) != 1:
+            raise OptionError(
+                "fields",
+                f".{name}: {table.origin} should have a column for each asset, such as "
+                f"{assets[0]}, or a column of assets and one named {name}. Rename its columns.",
+            )
+        asset = assets[0] if len(assets) == 1 else table.stem
+        whose = table.frame[min(who, key=names.ranked)].astype("str").str.strip() if who else asset
+        parts.append(
+            pd.DataFrame({"time": times, "asset": whose, "value": read_numbers(table, named[0])})
+        )
+    rows = pd.concat(parts).dropna().drop_duplicates()
+    if (rows := rows[rows["asset"].isin(assets)]).empty:
+        raise OptionError("fields", f".{name}={path} has no value for any of the assets. Check it.")
+    if (again := rows[rows.duplicated(["time", "asset"])]).size:
+        where = f"{again['asset'].iloc[0]} at {clock.label(again['time'].iloc[0])}"
+        raise OptionError("fields", f".{name}={path} has two values for {where}. Delete one.")
+    wide_table = rows.pivot(index="time", columns="asset", values="value")
+    return wide_table.reindex(columns=assets).astype(float), is_utc
+
+
+def _read_series(table: Table, options: ReadOptions, bars: Bars) -> tuple[pd.DataFrame, bool]:
+    """`[time, series]`, and whether its times are in UTC."""
+    time = find_time(table, {})
+    rest = [label for label in table.frame if label not in time and label != "column_1"]
+    numeric = [c for c in rest if parse_numbers(table.frame[c], table.decimal)[0].notna().any()]
+    closes = [c for c in numeric if names.role(c[0] if isinstance(c, tuple) else c) == "close"]
+    if not numeric:
+        raise UserError(f"{table.origin} has no column of numbers. Check data.series.")
+    table = replace(table, frame=table.frame.dropna(subset=closes or numeric, how="all"))
+    named = {c[1] if isinstance(c, tuple) else table.stem: c for c in closes[::-1]}
+    values = pd.DataFrame(
+        {
+            n: read_numbers(table, c)
+            for n, c in (named or dict(zip(numeric, numeric, strict=True))).items()
+        }
+    )
+    times, is_utc = read_times(table, time, options, bars.times)
+    rows = values.assign(**{" time": times}).drop_duplicates().sort_values(" time", kind="stable")
+    if (again := rows[" time"].duplicated()).any():
+        raise UserError(f"In {table.place(again.idxmax())}, a time has a second row. Delete one.")
+    return rows.set_index(" time"), is_utc
+
+
+def _periods(
+    values: pd.DataFrame, is_utc: bool, origin: str, options: ReadOptions, bars: Bars, utc: bool
+) -> tuple[pd.Index, pd.Index]:
+    """When each row's period starts, and when it became known, on the clock of the bars."""
+    stamps = pd.DatetimeIndex(values.index)
+    size = clock.bar_size(stamps)
+    if not clock.are_dates(stamps):
+        if is_utc != utc and not clock.are_dates(bars.times):
+            raise UserError(f"Of {origin} and the bars, one has no zone. Set data.timezone.")
+        return stamps, stamps + size
+    # A row may be dated by the start of the week or month that it sums up.
+    months = clock.whole_months(size)
+    known = stamps + (pd.DateOffset(months=months) if months else size)
+    if utc:  # without a zone, the day has ended in New York, if not everywhere
+        known = clock.in_utc(known, options.timezone or "America/New_York")
+        stamps = clock.in_utc(stamps, options.timezone or "UTC")
+    return stamps, known

@@ -1,0 +1,1 @@
+"""The audit for look-ahead."""

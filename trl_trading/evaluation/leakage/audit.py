@@ -1,0 +1,333 @@
+"""Finding look-ahead by altering later bars and watching for earlier changes."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchrl.envs import Compose
+
+from trl_trading import keys
+from trl_trading.data import Bars
+from trl_trading.envs import SequentialEpisodes, TradingEnv
+from trl_trading.envs.rules import Rule
+from trl_trading.envs.transformed import TransformedTradingEnv
+from trl_trading.evaluation.leakage.perturbation import (
+    altered,
+    covering_cuts,
+    cropped,
+    disguised,
+    holed,
+    prices_alone,
+    rare_cuts,
+)
+from trl_trading.evaluation.leakage.probe import (
+    SCHEME,
+    Pipeline,
+    Probe,
+    is_external,
+    is_table,
+    leaves,
+    named_parts,
+)
+from trl_trading.transforms import MarketFeature
+
+_MARGIN = 128  # rows of a cropped panel after its cut, and before it beyond the parts' warm-up
+_CELLS = 4_000_000  # in all the panels that the calendar's cuts are tried on
+_MIN_CUTS = 16  # of those, however large the panel
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: Literal["leak", "note"]
+    message: str
+
+
+class _Fault(NamedTuple):
+    kind: Literal["leak", "random", "failure"]
+    details: list[str]  # the keys that changed, or the error
+
+
+class FeatureTable(NamedTuple):
+    """`[time, asset or 1]` values to hold against later returns.
+
+    Attributes:
+        search: at every horizon and in every subset, and not only at the next bar.
+    """
+
+    name: str
+    values: np.ndarray
+    search: bool = True
+
+
+Shown = dict[str, np.ndarray]  # `[time, asset or 1, feature]` values by key
+
+
+def part_label(name: str, kind: type) -> str:
+    """What a finding calls a part, such as "transforms.mine (momentum)"."""
+    return f"{name} ({kind.__name__})"
+
+
+class Audit:
+    """Alters the bars after each of many cuts, and compares all that comes before the cut.
+
+    Args:
+        env: on the training period, without transforms.
+        pipeline: makes new transforms, by name. They are fitted again on every altered panel.
+    """
+
+    def __init__(self, env: TradingEnv, pipeline: Pipeline) -> None:
+        self.env, self.parts = env, named_parts(env, transforms := pipeline())
+        whole = TransformedTradingEnv(
+            env.replace(episodes=SequentialEpisodes()), Compose(*transforms.values())
+        )
+        whole.reset()  # the real bars come first, since a part may keep what it first computes
+        self._first = int(whole.base_env.plan.starts[0])
+        self._whole = Probe(env, pipeline, tuple(self.parts))
+        self._own = [name for name, part in self.parts.items() if is_external(type(part))]
+        self._are_tables = all(is_table(self.parts[name]) for name in self._own)
+        self._real = cache(partial(self._shown, bars=env.bars))
+        self._ignores_fields = cache(self._stays_the_same)
+        self._findings: dict[str, Finding] = {}
+        self._settled: set[str] = set()  # parts that leak or are random, left out from then on
+
+    def run(self, cuts: int, shipped: bool = True) -> list[Finding]:
+        """At most one finding for each part.
+
+        Args:
+            cuts: how many to spread over the bars. More are put where a value is missing, since
+                that is where a back-fill shows, and all over the calendar for the user's parts.
+            shipped: audit the parts that ship too, and not only the user's.
+        """
+        bars, low, high = self.env.bars, self._first + 1, len(self.env.bars) - 2
+        for panel, cut in _spread_cuts(bars, low, self.env.period.stop, cuts):
+            self._settle(self._whole if shipped else self._lean, panel, cut)
+        # TorchRL's own transforms know neither the calendar nor the bars.
+        homes = {type(leaf).__module__ for name in self._own for leaf in leaves(self.parts[name])}
+        if low <= high and not all(home.startswith("torchrl.") for home in homes):
+            self._defeat_caches(max(low, high - len(bars) // 10))
+            self._cover_calendar(low, high)
+        return list(self._findings.values())
+
+    def tables(self) -> Iterator[FeatureTable]:
+        """What the user's parts show, for those that are not yet found to leak.
+
+        Altering the bars cannot change what a part has from elsewhere, has kept in a cache, or
+        reads in an extra column. It has settled the matter for what comes from the prices alone.
+        """
+        for name in self._own:
+            if name in self._findings and self._findings[name].kind == "leak":
+                continue
+            part, shown = self.parts[name], self._real(name)
+            from_prices = self._is_from_prices(name, shown)
+            if isinstance(part, MarketFeature) or not from_prices:
+                for values in shown.values():
+                    for column in np.moveaxis(values, -1, 0):
+                        yield FeatureTable(
+                            part_label(name, type(part)), column.astype(float), not from_prices
+                        )
+
+    @cached_property
+    def _lean(self) -> Probe:
+        """The user's parts, with as few shipped ones as they can run beside."""
+        if self._are_tables:
+            return self._whole.only(self._own)
+        costly = MarketFeature, Rule
+        cheap = [name for name, part in self.parts.items() if not isinstance(part, costly)]
+        for others in [SCHEME], cheap:
+            with suppress(Exception):
+                probe = self._whole.only([*self._own, *others])
+                probe.watch(self.env.bars, len(self.env.bars) - 2)
+                return probe
+        return self._whole
+
+    def _active(self, probe: Probe) -> Probe:
+        return probe.only([name for name in probe.names if name not in self._settled])
+
+    def _shown(self, name: str, bars: Bars) -> Shown:
+        """Empty if the part cannot run on `bars`."""
+        with suppress(Exception):
+            if all(map(is_table, leaves(self.parts[name]))):
+                return self._whole.only([name]).features(bars)
+            names = self._lean.names
+            earlier = [each for each in names[: names.index(name)] if each not in self._settled]
+            return self._lean.only([*earlier, name]).outputs(bars)
+        return {}
+
+    def _settle(self, probe: Probe, bars: Bars, cut: int) -> None:
+        """Try a cut, and blame each fault on the first part with which it appears."""
+        fit = self.env.period.fit
+        # Statistics of the whole training period are allowed, so only later cuts test them.
+        trial = partial(_trial, bars=bars, cut=cut, fit=fit if cut >= fit.stop - 1 else None)
+        probe = self._active(probe)
+        while probe.names and (fault := trial(probe)):
+            name = probe.names[-1]
+            for count, earlier in enumerate(probe.names[:-1], 1):
+                if (found := trial(probe.only(probe.names[:count]))) and found.kind == fault.kind:
+                    name, fault = earlier, found
+                    break
+            self._report(name, fault, bars.label(cut))
+            probe = probe.without(name)
+
+    def _report(self, name: str, fault: _Fault, time: str) -> None:
+        who = part_label(name, type(self.parts[name]))
+        if fault.kind == "failure":
+            if not self._settled:  # else it may only lack what a part that was left out gave it
+                message = (
+                    f"{who} is not fully audited for look-ahead, since it fails on the audit's "
+                    f"altered bars with {fault.details[0]}. Let it work on any prices and gaps."
+                )
+                self._findings.setdefault(name, Finding("note", message))
+            return
+        # The likeliest source of the change, before the entries that follow from it.
+        sources = [*(getattr(self.parts[name], "out_keys", None) or ()), "schedule", keys.ORDER]
+        sources += [keys.POSITION, keys.REWARD, *fault.details]
+        key = next(each for each in sources if each in fault.details)
+        if fault.kind == "random":
+            message = (
+                f"{who} writes {key!r} at random, so it cannot be audited for look-ahead. Seed it."
+            )
+        else:
+            message = (
+                f"{who} leaks through {key!r}: up to {time} it changes when only later bars do. "
+                "Compute it from each bar and earlier ones."
+            )
+        self._findings[name] = Finding("leak" if fault.kind == "leak" else "note", message)
+        self._settled.add(name)
+
+    def _cover_calendar(self, low: int, high: int) -> None:
+        """Screen many cuts on short panels. Only the whole panel can confirm a fault."""
+        bars, lean = self.env.bars, self._lean
+        features = [leaf for part in self.parts.values() for leaf in leaves(part)]
+        warm_ups = [int(f.known.argmax()) for f in features if isinstance(f, MarketFeature)]
+        length = max([self._first, *warm_ups]) + 2 * _MARGIN + 8 * self.env.decide_every
+        cuts = []
+        for name in (name for name in self._own if name not in self._settled):
+            shown = self._real(name)
+            cuts += [cut for values in shown.values() for cut in rare_cuts(values, low, high)]
+            if self._are_tables and self._ignores_fields(name):
+                lean = lean.without(name)  # no cut can tell, and a cache would keep short panels
+        budget = _CELLS
+        for count, cut in enumerate(dict.fromkeys([*cuts[:8], *covering_cuts(bars, low, high)])):
+            probe = self._active(lean)
+            if (budget <= 0 and count >= _MIN_CUTS) or not set(probe.names) & set(self._own):
+                return
+            start = max(min(cut + _MARGIN, len(bars)) - length, 0)
+            short = cropped(bars, start, start + length)
+            budget -= short.priced.size
+            if _trial(probe, short, cut - start, confirm=False):
+                self._settle(probe, bars, cut)
+                budget -= bars.priced.size
+
+    def _defeat_caches(self, cut: int) -> None:
+        """Try a cut on panels that each have their own times and length."""
+        bars = self.env.bars
+        for name in self._own:
+            names = self._active(self._lean).names
+            if name not in names:
+                continue
+            is_feature = is_table(self.parts[name])
+            probe = self._lean.only([name] if is_feature else names[: names.index(name) + 1])
+            with suppress(Exception):  # a part need not work in other centuries
+                seen, changed = probe.watch(disguised(bars, 1), cut), set[str]()
+                for up in True, False:
+                    other = disguised(altered(bars, cut, up), 3 + up)
+                    changed |= _differing(seen, probe.watch(other, cut))
+                # A part may depend on the year, or on the number of bars, and be honest.
+                controls = (probe.watch(disguised(bars, number), cut) for number in (2, 6))
+                if changed and not any(_differing(seen, each) for each in controls):
+                    self._report(name, _Fault("leak", sorted(changed)), bars.label(cut))
+            if is_feature and name not in self._findings and self._is_fixed(name):
+                message = (
+                    f"{part_label(name, type(self.parts[name]))} is not fully audited for "
+                    "look-ahead, since its values stay the same when the bars change. If it keeps "
+                    "them in a cache, remove the cache."
+                )
+                self._findings[name] = Finding("note", message)
+
+    def _stays_the_same(self, name: str) -> bool:
+        """Whether a part shows the same when every field of every bar is altered."""
+        return _agree(self._real(name), self._shown(name, altered(self.env.bars, -1, up=True)))
+
+    def _is_from_prices(self, name: str, shown: Shown) -> bool:
+        """Whether a part computes its values from the prices and the times, and every time."""
+        bars = self.env.bars
+        if not _agree(shown, self._shown(name, prices_alone(bars))):
+            return False
+        if not self._ignores_fields(name):
+            return True
+        return _agree(shown, self._shown(name, disguised(altered(bars, -1, up=True), 7)))
+
+    def _is_fixed(self, name: str) -> bool:
+        """Whether a feature's values come neither from the bars' fields nor from their times."""
+        if not self._ignores_fields(name):
+            return False
+        shown = self._real(name)
+        # On other times, values that were kept have the wrong length or match no row.
+        later = self._shown(name, prices_alone(self.env.bars))
+        return any(values.any() and not np.any(later.get(key, 0)) for key, values in shown.items())
+
+
+def audit(env: TradingEnv, pipeline: Pipeline, cuts: int = 6) -> list[Finding]:
+    """The findings of an `Audit` of every part."""
+    return Audit(env, pipeline).run(cuts)
+
+
+def _trial(
+    probe: Probe, bars: Bars, cut: int, fit: range | None = None, confirm: bool = True
+) -> _Fault | None:
+    """Whether anything up to `cut` changes with the bars after it.
+
+    With `confirm` a change is tried again, to tell a leak from a part that is random.
+    """
+    try:
+        seen = probe.watch(bars, cut, fit)
+        for other in (altered(bars, cut, up) for up in (True, False)):
+            if changed := _differing(seen, then := probe.watch(other, cut, fit)):
+                repeats = [(seen, bars), (then, other)] if confirm else []
+                random = {
+                    k for was, b in repeats for k in _differing(was, probe.watch(b, cut, fit))
+                }
+                return _Fault(
+                    "leak" if changed - random else "random", sorted(changed - random or changed)
+                )
+    except Exception as error:
+        reason = (str(error).strip().splitlines() or [""])[0][:200].rstrip(".")
+        return _Fault("failure", [f"{type(error).__name__}: {reason}"])
+    return None
+
+
+def _differing(one: dict[str, Tensor], other: dict[str, Tensor]) -> set[str]:
+    def same(a: Tensor, b: Tensor) -> bool:
+        return a.shape == b.shape and (
+            a.equal(b) or torch.allclose(a, b, rtol=1e-6, atol=1e-9, equal_nan=True)
+        )
+
+    return {key for key, value in one.items() if key not in other or not same(value, other[key])}
+
+
+def _agree(one: Shown, other: Shown) -> bool:
+    """Whether `other` has the values of `one` on the rows that both have sampled."""
+    if not one or one.keys() != other.keys():
+        return False
+    pairs = ((values, other[key][: len(values)]) for key, values in one.items())
+    return all(a.shape == b.shape and (np.isclose(a, b) | np.isnan(a + b)).all() for a, b in pairs)
+
+
+def _spread_cuts(bars: Bars, low: int, fitted: int, count: int) -> Iterator[tuple[Bars, int]]:
+    """Cuts, each with the panel to try it on."""
+    high = len(bars) - 2
+    # The offsets keep the cuts from all falling on the same hour or weekday.
+    cuts = {low, *(np.linspace(fitted - 1, high, count + 1)[:-1].astype(int) + np.arange(count))}
+    for name in bars.fields:
+        missing = np.isnan(bars.array(name)) & (bars.priced | (name == "close"))
+        returns = np.flatnonzero((missing[:-1] & ~missing[1:]).any(1))
+        cuts |= set(returns[returns >= low][[0, -1]]) if (returns >= low).any() else set()
+    for cut in sorted({int(cut) for cut in cuts if low <= cut <= high}):
+        yield bars, cut
+    if (cut := (fitted + high) // 2) > low:
+        yield holed(bars, cut), cut

@@ -1,0 +1,163 @@
+"""Finding look-ahead in precomputed values, by how well they predict later returns."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from trl_trading.data import Bars
+from trl_trading.data.bars import ADJUSTMENT
+from trl_trading.evaluation.leakage.audit import FeatureTable, Finding
+from trl_trading.evaluation.leakage.lead_search import (
+    MIN_SAMPLE,
+    NEXT_BAR,
+    FutureReturns,
+    Lead,
+    Window,
+)
+
+_NEAR = (0.2, 0.6)  # the correlations with the next bar's return for a note, and for a leak
+_FAR = (0.5, 0.9)  # and with any other return
+_ONE_TEST = 3.3  # standard errors that chance exceeds once in a thousand times
+_MANY_TESTS = 5.5  # and once in 26 million: a Bonferroni bound for the search
+
+
+class _Reading(NamedTuple):
+    """One way to read a table of values.
+
+    Attributes:
+        subject: what a message calls it.
+        near: the limits for its correlation with the next bar's return.
+        where: the rows that it is confined to, if any.
+    """
+
+    subject: str
+    values: np.ndarray
+    near: tuple[float, float]
+    where: str = ""
+
+
+class _Evidence(NamedTuple):
+    severity: int  # 0 for none, 1 for a note and 2 for a leak
+    lead: Lead
+    subject: str
+
+    @property
+    def rank(self) -> tuple[int, float]:
+        return self.severity, abs(self.lead.correlation)
+
+
+def check_leakage(bars: Bars, tables: Iterable[FeatureTable]) -> list[Finding]:
+    """Correlate tables with later returns.
+
+    Altering the bars cannot show what went into such numbers before they reached us. Tables with
+    the same name get one finding between them.
+    """
+    returns, worst = FutureReturns(bars), dict[str, _Evidence]()
+    for name, values, search in tables:
+        for evidence in _evidence(returns, np.broadcast_to(values, bars.priced.shape), search):
+            if evidence.severity and (name not in worst or evidence.rank > worst[name].rank):
+                worst[name] = evidence
+    return [_finding(name, evidence) for name, evidence in worst.items()]
+
+
+def _evidence(returns: FutureReturns, values: np.ndarray, search: bool) -> Iterator[_Evidence]:
+    """The strongest for each reading, up to the first reading that leaks."""
+    close = returns.bars.array("close")
+    linear = _pearson(values[:-1], close[1:] / close[:-1] - 1)
+    yield _Evidence(_severity(linear, _NEAR, _ONE_TEST), linear, "it")
+    for reading in _readings(returns, values) if search else ():
+        found = []
+        for lead in returns.leads(reading.values):
+            lead = lead._replace(where=f"{lead.where} {reading.where}".strip())
+            limits = reading.near if lead.window == NEXT_BAR else _FAR
+            found.append(_Evidence(_severity(lead, limits, _MANY_TESTS), lead, reading.subject))
+        if found:
+            yield (best := max(found, key=lambda e: (e.severity, e.lead.bound(_MANY_TESTS))))
+            if best.severity == 2:
+                return
+
+
+def _severity(lead: Lead, limits: tuple[float, float], errors: float) -> int:
+    """A subset was picked from many for its correlation, so only its lower bound counts."""
+    if (bound := lead.bound(errors)) <= 0:
+        return 0
+    return sum((bound if lead.where else abs(lead.correlation)) > limit for limit in limits)
+
+
+def _readings(returns: FutureReturns, values: np.ndarray) -> Iterator[_Reading]:
+    values = np.where(np.isfinite(values), values, np.nan)
+    known = values[~np.isnan(values)]
+    if not len(known):
+        return
+    yield _Reading("it", values, _NEAR)
+
+    sample = np.random.default_rng(0).choice(known, 4096)
+    distinct, counts = np.unique(sample, return_counts=True)
+    filled = values == distinct[counts.argmax()]
+    filled[1:] |= values[1:] == values[:-1]
+    if filled.sum() > 0.02 * len(known):
+        where = "on the rows where it has a value of its own"
+        yield _Reading("it", np.where(filled, np.nan, values), _NEAR, where)
+
+    # Tomorrow's price says nothing of tomorrow's return until it is set beside today's.
+    bars = returns.bars
+    closes = [bars.array("close")]
+    if ADJUSTMENT in bars:
+        closes.append(closes[0] / bars.array(ADJUSTMENT))
+    for close in closes:
+        if (ratio := _ratio_to(close, np.where(filled, np.nan, values))) is not None:
+            yield _Reading("its ratio to the close", ratio, (_FAR[0], _NEAR[1]))
+    is_level = (sample > 0).mean() > 0.9
+    level = np.log(np.where(values > 0, values, np.nan)) if is_level else values
+    change = returns.unexplained(np.diff(level, axis=0, prepend=np.nan))
+    yield _Reading("its change from bar to bar, beyond what past returns explain,", change, _FAR)
+
+
+def _ratio_to(close: np.ndarray, values: np.ndarray) -> np.ndarray | None:
+    """`values` over `close`, for the assets where they move with it as another price would."""
+    rows = np.random.default_rng(0).permutation(len(close))[: max(2**16 // close.shape[1], 256)]
+    known = ~np.isnan(values[rows] + close[rows])
+    ranks = [pd.DataFrame(table[rows]).where(known).rank(pct=True) for table in (values, close)]
+    # Unrelated ranks are a third apart on average.
+    apart = (ranks[0] - ranks[1]).abs().median()
+    follows = ((apart < 0.15) & (ranks[0].nunique() >= MIN_SAMPLE)).to_numpy()
+    return np.where(follows, values / close, np.nan) if follows.any() else None
+
+
+def _pearson(values: np.ndarray, coming: np.ndarray) -> Lead:
+    """Pooled over assets. It sees a leak of the few largest returns, which ranks play down."""
+    known = np.isfinite(values) & np.isfinite(coming)
+    times = int(known.any(1).sum())
+    if not (times and np.ptp(values[known]) and np.ptp(coming[known])):
+        return Lead(0.0, 0, NEXT_BAR, "")
+    correlation = float(np.corrcoef(values[known], coming[known])[0, 1])
+    return Lead(correlation if math.isfinite(correlation) else 0.0, times, NEXT_BAR, "")
+
+
+def _finding(name: str, evidence: _Evidence) -> Finding:
+    lead = evidence.lead
+    fact = f"a correlation of {lead.correlation:+.2f} with {_describe(lead.window)}"
+    fact = f"{lead.where} {evidence.subject} has {fact}".strip()
+    if evidence.severity == 2:
+        return Finding(
+            "leak",
+            f"{name} leaks: {fact}. Shift it so that each row holds only what was known then.",
+        )
+    return Finding(
+        "note",
+        f"{name} may hold look-ahead: {fact}, which real signals seldom have. Check that each "
+        "row holds only what was known then.",
+    )
+
+
+def _describe(window: Window) -> str:
+    if window == NEXT_BAR:
+        return "the next bar's return"
+    if window.first == 1:
+        return f"the return over the next {window.last} bars"
+    if window.length == 1:
+        return f"the return {window.last} bars ahead"
+    return f"the return from {window.first} to {window.last} bars ahead"

@@ -1,0 +1,163 @@
+"""Where an audit cuts the bars, and how it alters them after the cut."""
+
+import calendar
+from collections.abc import Iterator, Mapping
+from typing import ClassVar
+
+import numpy as np
+import pandas as pd
+
+from trl_trading.data import Bars
+from trl_trading.data.bars import PRICES, UNLAGGED
+
+_TILT = {"open": 0.7, "high": 1.2, "low": 0.8, "close": 1.4}  # the next bar rises, or falls
+_CYCLE = np.timedelta64(146_097, "D")  # 400 years, after which dates fall on the same weekdays
+_PERIODS = {"day": "D", "week": "W", "month": "M", "quarter": "Q", "year": "Y"}
+_CANDIDATES = 64  # rows of a subset that compete to be its cut
+
+
+class _Copy(Bars):
+    """Never gives up its address, or a cache keyed on `id(bars)` would take later bars for it."""
+
+    _discarded: ClassVar[list[Bars]] = []
+
+    def __del__(self) -> None:
+        vars(self).clear()
+        self._discarded.append(self)
+
+
+def altered(bars: Bars, cut: int, up: bool) -> Bars:
+    """The same bars up to `cut`. After it prices jump and wander, and other fields are jumbled."""
+    rng = np.random.default_rng(cut + 1 + up)
+    shape = (len(bars) - cut - 1, len(bars.assets))
+    factor = rng.uniform(1.5, 3, shape[1]) * rng.uniform(0.9, 1.1, shape)
+    fields = {name: bars.array(name).copy() for name in bars.fields}
+    for name, values in fields.items():
+        future = values[cut + 1 :]
+        if name in PRICES:
+            # Each price moves by itself too, or the ratios within a bar would not change.
+            own = factor * rng.uniform(0.8, 1.25, shape) * _TILT[name]
+            future *= own if up else 1 / own
+        elif len(known := values[~np.isnan(values)]):
+            others = rng.choice(known, shape)
+            others[0] = known.max() if up else known.min()
+            future[...] = np.where(np.isnan(future), np.nan, others)
+        if not up and shape[1] > 1:
+            future[1:, -1] = np.nan  # a delisting
+    return _copy(bars, slice(None), fields)
+
+
+def holed(bars: Bars, row: int) -> Bars:
+    """The bars with a row's extra fields missing, and one asset's prices, to show a back-fill."""
+    fields = {name: bars.array(name).copy() for name in bars.fields}
+    for name, values in fields.items():
+        if name not in PRICES:
+            values[row] = np.nan
+        if len(bars.assets) > 1:
+            values[row, bars.priced[row].argmax()] = np.nan
+    return _copy(bars, slice(None), fields)
+
+
+def cropped(bars: Bars, start: int, stop: int) -> Bars:
+    """The rows from `start` to `stop - 1`."""
+    return _copy(bars, slice(start, stop))
+
+
+def prices_alone(bars: Bars) -> Bars:
+    """The same prices on other times, beside other fields that are jumbled."""
+    prices = {name: bars.array(name) for name in PRICES if name in bars}
+    return disguised(altered(bars, -1, up=True).with_fields(prices), 5)
+
+
+def disguised(bars: Bars, number: int) -> Bars:
+    """The bars `number` times 400 years later, with as many rows added, so that caches miss."""
+    added = bars.times[-1] + pd.TimedeltaIndex(np.arange(1, number + 1) * bars.bar_size)
+    times = pd.DatetimeIndex(bars.times.append(added).to_numpy() + number * _CYCLE)
+    rows = np.arange(len(times)).clip(max=len(bars) - 1)
+    return _copy(bars, rows, times=times)
+
+
+def _copy(
+    bars: Bars,
+    rows: slice | np.ndarray,
+    fields: Mapping[str, np.ndarray] | None = None,
+    times: pd.DatetimeIndex | None = None,
+) -> Bars:
+    unlagged = {
+        name + UNLAGGED: v for name in bars.fields if (v := bars.unlagged(name)) is not None
+    }
+    whole = {name: bars.array(name) for name in bars.fields} | unlagged | dict(fields or {})
+    chosen = {name: values[rows] for name, values in whole.items()}
+    times = bars.times[rows] if times is None else times
+    return _Copy(times, bars.assets, chosen, bars.stamp, bars.seed)
+
+
+def calendar_subsets(bars: Bars) -> dict[str, np.ndarray]:
+    """The rows of each weekday, hour, month end and so on, by a phrase such as "on Fridays"."""
+    times = bars.times
+    subsets = {f"on {calendar.day_name[day]}s": rows for day, rows in _groups(times.day_of_week)}
+    subsets |= {f"in the hour from {hour:02}:00": rows for hour, rows in _groups(times.hour)}
+    subsets |= {f"on day {day} of the month": rows for day, rows in _groups(times.day)}
+    subsets |= {f"in {calendar.month_name[month]}": rows for month, rows in _groups(times.month)}
+    for name, code in _PERIODS.items():
+        ends = np.flatnonzero(np.diff(pd.PeriodIndex(times, freq=code).view("int64")))
+        if len(ends) < len(times) // 2:
+            subsets[f"on the last bar of each {name}"] = ends
+            subsets[f"on the first bar of each {name}"] = ends + 1
+    return {name: rows for name, rows in subsets.items() if 0 < len(rows) < len(times)}
+
+
+def stretches(bars: Bars, count: int) -> dict[str, np.ndarray]:
+    """The rows of `count` consecutive pieces of time, by their dates."""
+    pieces = [rows for rows in np.array_split(np.arange(len(bars)), count) if len(rows)]
+    return {f"from {bars.label(rows[0])} to {bars.label(rows[-1])}": rows for rows in pieces}
+
+
+def covering_cuts(bars: Bars, low: int, high: int) -> list[int]:
+    """Rows from `low` to `high` that between them fall in every subset, by a greedy set cover.
+
+    The ends of days, weeks and months come first, then weekdays and hours, so that a caller who
+    can afford only some of the cuts takes the likeliest.
+    """
+    times = bars.times
+    named = calendar_subsets(bars) | stretches(bars, min(len(bars) // 50 + 1, 32))
+    subsets = [named[name] for name in sorted(named, key=lambda name: "bar of each" not in name)]
+    nth_weekday = times.day_of_week * 5 + (times.day - 1) // 7  # such as the third Friday
+    subsets += [rows for labels in (nth_weekday, times.minute) for _, rows in _groups(labels)]
+
+    usable = np.zeros(len(bars), bool)
+    usable[low : high + 1] = bars.priced[low : high + 1].any(1)
+    subsets = [rows[usable[rows]] for rows in subsets if usable[rows].any()]
+    rng = np.random.default_rng(0)
+    drawn = [rng.choice(rows, _CANDIDATES) for rows in subsets]
+    if not drawn:
+        return []
+    member = np.array([np.isin(drawn, rows, kind="table") for rows in subsets])
+    cuts, uncovered = [], np.ones(len(subsets), bool)
+    while uncovered.any():
+        subset = uncovered.argmax()
+        best = member[uncovered, subset].sum(0).argmax()
+        cuts.append(int(drawn[subset][best]))
+        uncovered &= ~member[:, subset, best]
+    return cuts
+
+
+def rare_cuts(values: np.ndarray, low: int, high: int) -> list[int]:
+    """Rows from `low` to `high` where a feature that is mostly a filler has another value.
+
+    Args:
+        values: `[time, asset, feature]`.
+    """
+    cuts = []
+    for table in np.moveaxis(values[low : high + 1], -1, 0):
+        if (known := ~np.isnan(table)).any():
+            rows = np.flatnonzero((known & (table != np.median(table[known]))).any(1))
+            if 0 < len(rows) < known.any(1).sum() / 2:
+                cuts += [low + int(rows[0]), low + int(rows[-1])]
+    return cuts
+
+
+def _groups(labels: pd.Index) -> Iterator[tuple[int, np.ndarray]]:
+    values = labels.to_numpy()
+    for label in np.flatnonzero(np.bincount(values)):
+        yield int(label), np.flatnonzero(values == label)

@@ -1,0 +1,187 @@
+"""A trading session: one account that trades up to the newest bar, and can be stored."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+from torchrl.envs import Transform
+
+from trl_trading import keys
+from trl_trading.data.bars import ADJUSTMENT, Bars
+from trl_trading.envs.account import ORDER_KEYS, Orders, State
+from trl_trading.envs.attributes import AttributeState
+from trl_trading.envs.checks import check_finite
+from trl_trading.envs.copying import is_builtin
+from trl_trading.envs.transformed import TransformedTradingEnv, load_state, pipeline, trading_env
+from trl_trading.errors import UserError
+from trl_trading.ledger import Reason
+from trl_trading.policies.policy import Agent, DeterministicAgent
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """An account just after the decision on the bar at `time`, whose orders are still to fill."""
+
+    time: pd.Timestamp
+    tensors: dict[str, Tensor]
+
+
+class TradingSession:
+    """Steps `env`, which has one account and records, as a back-test does.
+
+    The policy, the overlays and the scheme run once for each decision. Its orders are then shown,
+    stored and executed as they are.
+
+    Attributes:
+        step: the latest decision, with what the policy saw and what it remembers.
+    """
+
+    _decided: TensorDictBase  # `step` after the overlays and the scheme, with their orders
+
+    def __init__(self, env: TransformedTradingEnv, agent: Agent) -> None:
+        self.env, self.base, self.agent = env, trading_env(env), agent
+        self._act, self._attributes = DeterministicAgent(agent), AttributeState(env)
+        self.step: TensorDictBase = env.eval().reset()
+
+    def begin(self) -> None:
+        """Make a new account's first decision."""
+        self._decide(self.step)
+
+    def restore(self, snapshot: Snapshot, ratios: np.ndarray, owed: np.ndarray) -> None:
+        """Go on from a snapshot of the env's first bar.
+
+        Args:
+            ratios: `[asset]`, the factor by which the vendor has rescaled past prices since.
+            owed: `[asset]`, units to add after that, for a split that the vendor showed late.
+        """
+        tensors = TensorDict(snapshot.tensors, device=self.base.device).unflatten_keys("/")
+        now, ratio = self.base.state, self.base.market.tensor(ratios)
+        state = State(**tensors["state"])
+        shift = now.bar - state.bar
+        state = state._replace(
+            bar=now.bar, end=now.end, position=state.position / ratio, price=state.price * ratio
+        )
+        if state.entry is not None and state.stopped_at is not None:
+            stopped_at = torch.where(state.stopped_at < 0, -1, state.stopped_at + shift)
+            state = state._replace(entry=state.entry * ratio, stopped_at=stopped_at)
+        if owed.any():
+            state = _credited(state, self.base.market.tensor(owed))
+        self.base.adopt(state)
+        self.step = TensorDict(tensors["step"].to_dict(), [1], self.base.device)
+        books = {keys.BAR: state.bar, keys.POSITION: state.position, keys.EQUITY: state.equity}
+        self.step.update(books)
+        for number, transform in self._remembering():
+            if (memory := tensors.get(("transforms", number), None)) is not None:
+                load_state(transform, memory.to_dict())
+        if (text := snapshot.tensors.get("attributes")) is not None:
+            self._attributes.loads(text.numpy().tobytes().decode())
+        if "decided" in tensors and not owed.any():
+            decided = TensorDict(tensors["decided"].to_dict(), [1], self.base.device)
+            self._decided = decided.update(books | {keys.ORDER: decided[keys.ORDER] / ratio})
+        else:  # it was stored without its orders, or they were sized on false prices
+            with torch.no_grad():
+                self._decided = self.env.decide(self.step)
+
+    def advance(self) -> Iterator[bool]:
+        """Trade to the newest bar. After each decision, it yields whether that is the last."""
+        base, last = self.base, len(self.base.bars) - 1
+        while (row := int(base.state.bar)) < last:
+            with torch.no_grad():
+                done = self.env.execute(self.step, self._decided)
+            check_finite(done.unsqueeze(1), self.env)
+            if row + base.decide_every <= last:
+                step = self.env.step_mdp(done).exclude(*ORDER_KEYS)
+                # The data has ended, but the account has not.
+                going_on = {keys.TRUNCATED: torch.zeros_like(step[keys.DONE])}
+                self._decide(step.update(going_on | {keys.DONE: step[keys.TERMINATED]}))
+                yield row + 2 * base.decide_every > last
+
+    @property
+    def decides(self) -> bool:
+        """Whether the account is at a bar that the policy has decided on."""
+        return bool(self.step[keys.BAR] == self.base.state.bar)
+
+    def snapshot(self) -> Snapshot:
+        assert self.decides
+        parts = {
+            "state": self.base.get_state()["accounts"],
+            "step": self.step.to_dict(),
+            "decided": self._decided.to_dict(),
+            "attributes": torch.tensor([*self._attributes.dumps().encode()], dtype=torch.uint8),
+            "transforms": {number: dict(each.state_dict()) for number, each in self._remembering()},
+        }
+        flat = TensorDict(parts).flatten_keys("/").items()
+        tensors = {k: v.cpu().clone().contiguous() for k, v in flat if isinstance(v, Tensor)}
+        return Snapshot(self.base.bars.times[int(self.base.state.bar)], tensors)
+
+    def orders(self) -> pd.DataFrame:
+        """What to trade after this bar, in real units, as it would fill at this bar's close."""
+        base, state = self.base, self.base.state
+        row, asked = int(state.bar), Orders(torch.zeros_like(state.position))
+        if self.decides:
+            asked = base.orders(self._decided)
+        state, asked, fill = base.preview(asked, base.market.tensor(real_units(base.bars, row)))
+        wanted = state.position + (fill.quantity if base.scheme.whole_shares else asked.quantity)
+        columns = {
+            "quantity": fill.quantity,
+            "target_weight": state._replace(position=wanted).weights,
+            "weight": state.weights,
+            "held": state.position,
+            "price": state.price / base.market.tensor(base.market.multiplier),
+            "cost": fill.cost,
+            **{name: v for name in ("stop", "take") if (v := getattr(asked, name)) is not None},
+        }
+        table = pd.DataFrame({name: v[0].numpy(force=True) + 0.0 for name, v in columns.items()})
+        for name in table.columns.intersection(["stop", "take"]):
+            # A position that has none, such as a starting holding, gets it without a trade.
+            is_bare = (getattr(state, name)[0].numpy(force=True) == 0) & (table["held"] != 0)
+            table[name] = table[name].where(
+                (table["quantity"] != 0) | (is_bare & (table[name] > 0))
+            )
+        if not base.account.short:
+            table["target_weight"] = table["target_weight"].clip(lower=0)
+        table.loc[~base.market.listed[row], "price"] = np.nan
+        reasons = torch.as_tensor(fill.reason).masked_fill(~state.tradable, Reason.NO_PRICE)
+        table["reason"] = [Reason(each).name.lower() for each in reasons[0].tolist()]
+        table.insert(0, "asset", base.bars.assets)
+        table.insert(0, "decided_at", base.bars.label(row))
+        return table
+
+    def _decide(self, step: TensorDictBase) -> None:
+        self.step = self._act(step)
+        for key, value in self.step.items(True, True):
+            if value.isnan().any():
+                when = self.base.bars.label(int(step[keys.BAR]))
+                raise UserError(f"{key} is NaN at {when}. Check the data and the transforms.")
+        with torch.no_grad():
+            self._decided = self.env.decide(self.step)
+
+    def _remembering(self) -> list[tuple[str, Transform]]:
+        """Shipped transforms keep their memory in the step, and scalers are frozen."""
+        return [
+            (str(number), each)
+            for number, each in enumerate(pipeline(self.env))
+            if not is_builtin(each) and not hasattr(each, "frozen_copy")
+        ]
+
+
+def _credited(state: State, units: Tensor) -> State:
+    position = state.position + units
+    equity = state.equity + (units * state.price).sum(-1, keepdim=True)
+    if state.entry is not None:  # what was paid stays the same
+        diluted = (position * state.position > 0) & (units != 0)
+        state = state._replace(entry=state.entry * (state.position / position).where(diluted, 1.0))
+    return state._replace(position=position, equity=equity, peak=state.peak.maximum(equity))
+
+
+def real_units(bars: Bars, row: int) -> np.ndarray:
+    """`[asset]`: the real shares that one unit at adjusted prices stands for, on this row."""
+    if ADJUSTMENT not in bars:
+        return np.ones(len(bars.assets))
+    if not np.isnan(factors := bars.array(ADJUSTMENT)[row]).any():
+        return factors
+    return bars[ADJUSTMENT].iloc[: row + 1].ffill().fillna(1.0).iloc[-1].to_numpy()

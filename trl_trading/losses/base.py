@@ -1,0 +1,316 @@
+"""What every algorithm is made of: its settings, its learner, and any auxiliary losses."""
+
+import logging
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar, Literal
+
+import torch
+from tensordict import TensorDictBase, unravel_key
+from torch import Tensor, nn
+from torchrl.envs import EnvBase
+from torchrl.objectives import LossModule
+
+from trl_trading import keys
+from trl_trading.envs import TradingEnv
+from trl_trading.envs.transformed import unwrap
+from trl_trading.errors import UserError
+from trl_trading.options import NonNegative, Positive, checked
+from trl_trading.policies import MLP, Networks, Policy, Specs
+from trl_trading.policies.heads import Head
+from trl_trading.policies.policy import Agent, DeterministicAgent, EncoderFactory, TrainingRecord
+
+log = logging.getLogger(__name__)
+Metrics = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Teacher:
+    """An agent to learn from.
+
+    Attributes:
+        act: writes the action into a TensorDict of the training env, and returns it.
+        bars: the rows that it has actions for, if not all.
+    """
+
+    act: Agent
+    bars: range | None = None
+
+    @cached_property
+    def agent(self) -> DeterministicAgent:
+        return DeterministicAgent(self.act)
+
+    def actions(self, steps: TensorDictBase) -> Tensor:
+        """What it would have done at each of these steps, of any batch shape."""
+        action = self.agent(steps.exclude("next").reshape(-1)).get(keys.ACTION)
+        taken = steps.get(keys.ACTION)
+        return action.to(taken.dtype).reshape(taken.shape)
+
+
+def require_teacher(teacher: Teacher | str | None, key: str) -> Teacher:
+    """The teacher itself. The app turns a config's text into one before it builds a learner."""
+    if not isinstance(teacher, Teacher):
+        raise UserError(
+            f"{key} is needed: an actions file, a run folder, or a baseline's name. "
+            "In Python, pass a Teacher."
+        )
+    return teacher
+
+
+class AuxiliaryLossModule(LossModule):
+    """Maps encoded `[transitions]` to a TensorDict with a "loss"."""
+
+    learner: "Learner"
+
+    def __init__(self, learner: "Learner") -> None:
+        super().__init__()
+        self.__dict__["learner"] = learner  # not a submodule: it holds this one
+
+    @property
+    def actor(self) -> Head:
+        return self.learner.policy.actor
+
+    def label(self, rollout: TensorDictBase) -> dict[str, Tensor]:
+        """Entries to add to newly collected steps, for `forward` to read later."""
+        return {}
+
+    def observe_batch(self, batch: TensorDictBase) -> None:
+        """Called with each batch before it is encoded."""
+
+    def features(self, tensordict: TensorDictBase) -> Tensor:
+        """`[transitions, width]`: the actor's representation, which auxiliary tasks shape."""
+        return self.actor.pooled(self.actor.encoder(tensordict), tensordict)
+
+
+@checked
+@dataclass(frozen=True, kw_only=True)
+class AuxiliaryLoss(ABC):
+    """Subclass this and write `build`. The term's loss is added times `weight`."""
+
+    weight: Positive = 1.0
+
+    @abstractmethod
+    def build(self, learner: "Learner") -> AuxiliaryLossModule: ...
+
+
+@checked
+@dataclass(frozen=True, kw_only=True)
+class Algorithm(ABC):
+    """An algorithm's settings. It asks for the heads that it needs, and gives a `Learner`.
+
+    Subclass the recipe for the source of batches that you want, and write `build`.
+
+    Attributes:
+        lr: Adam's learning rate.
+        max_grad_norm: a longer gradient is cut to this length.
+        schedule: "linear" takes the learning rate down to zero over the run's frames.
+        sparsity: how steady an input's gradient must be for the networks to keep using it. Most
+            inputs of a market are noise, and fitting them costs both accuracy and fees.
+        terms: added to the loss, by name.
+        default_frames: the budget when none is given.
+        actions: the kinds of action that it works with.
+    """
+
+    default_frames: ClassVar[int] = 1_000_000
+    actions: ClassVar[tuple[str, ...]] = ("continuous", "discrete")
+
+    lr: Positive = 1e-3
+    schedule: Literal["linear", "constant"] = "linear"
+    max_grad_norm: Positive = 1.0
+    sparsity: NonNegative = 0.15
+    terms: dict[str, AuxiliaryLoss] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    @abstractmethod
+    def build(self, networks: Networks) -> "Learner":
+        """Make the heads and the loss module, on the CPU."""
+
+    def learner(self, env: EnvBase, encoder: EncoderFactory = MLP) -> "Learner":
+        """A new learner for `env`, on its device. Its first weights come from torch's seed."""
+        self.check(env)
+        learner = self.build(Networks(Specs.of(env), encoder))
+        for name, term in self.terms.items():
+            learner.terms[name] = term.build(learner)
+        if self.sparsity and not input_weights(learner.policy):
+            log.warning(
+                f"loss.sparsity={self.sparsity:g} has no effect on this network, which has no "
+                "nn.Linear named `inlet`. Give its first layer that name, or set loss.sparsity=0."
+            )
+        if isinstance(base := unwrap(env), TradingEnv):
+            learner.policy.record = self._record(base)
+        return learner.to_device(env.device or "cpu")
+
+    def _record(self, env: TradingEnv) -> TrainingRecord:
+        """A student has seen what its teachers have."""
+        record = TrainingRecord.until(env.bars, env.period.stop)
+        for value in (v for part in (self, *self.terms.values()) for v in vars(part).values()):
+            if isinstance(value, Teacher):
+                record |= value.agent.record or TrainingRecord()
+        return record
+
+    def check(self, env: EnvBase) -> None:
+        """Raise a `UserError` if this algorithm cannot work on `env`."""
+        kind = "discrete" if Specs.of(env).discrete else "continuous"
+        if kind not in self.actions:
+            schemes = (
+                "weights or env=shares" if kind == "discrete" else "positions, signals or brackets"
+            )
+            raise UserError(
+                f"loss={self.name} needs {self.actions[0]} actions, but this env's are {kind}. "
+                f"Use env={schemes}, or a loss that takes both kinds, such as ppo or sac."
+            )
+
+    def utility(self, rewards: Tensor, returns: Tensor) -> Tensor:
+        """How good `[accounts, steps]` rewards and simple returns are, for choosing a policy."""
+        return rewards.mean()
+
+
+class Learner(nn.Module):
+    """Takes a step down the sum of the loss module's outputs whose names start with "loss".
+
+    Of an output with a value for each sample, it takes the mean.
+    """
+
+    def __init__(self, algorithm: Algorithm, policy: Policy, loss: LossModule) -> None:
+        super().__init__()
+        self.algorithm, self.policy, self.loss = algorithm, policy, loss
+        self.terms: Any = nn.ModuleDict()  # of `AuxiliaryLossModule`
+        self.updates, self.progress = 0, 0.0
+        seen = [*policy.specs.observations, keys.TRADABLE, keys.BAR]
+        after = [*seen, keys.REWARD, keys.DONE, keys.TERMINATED]
+        # The entries of a step that an update reads.
+        self.transition_keys = [*seen, keys.ACTION, keys.IS_INIT, keys.PREVIOUS_RNN_STATE]
+        self.transition_keys += [unravel_key(("next", key)) for key in after]
+
+    def to_device(self, device: torch.device | str) -> "Learner":
+        """Move to `device`, and make the optimiser."""
+        self.to(device)
+        for loss in self.modules():  # TorchRL keeps its functional networks out of `modules`
+            for network in vars(loss).values() if isinstance(loss, LossModule) else ():
+                if isinstance(network, nn.Module):
+                    _move_buffers(network, device)
+        self._weights = self.optimized()
+        moved = set(self._weights)
+        self._inputs = [weight for weight in input_weights(self) if weight in moved]
+        self.optimizer = torch.optim.Adam(self._weights, lr=self.algorithm.lr, fused=True)
+        return self
+
+    def optimized(self) -> list[nn.Parameter]:
+        return [weight for weight in self.parameters() if weight.requires_grad]
+
+    def set_progress(self, done: float) -> None:
+        """Set the schedules for the fraction of the budget that is spent."""
+        self.progress = done
+        if self.algorithm.schedule == "linear":
+            for group in self.optimizer.param_groups:
+                group["lr"] = self.algorithm.lr * (1 - done)
+
+    def update(self, batch: TensorDictBase) -> Metrics:
+        """One step on a batch: `[transitions]`, or `[sequences, time]` for a recurrent policy."""
+        for term in self.terms.values():
+            term.observe_batch(batch)
+        batch = self.encode(batch)
+        metrics = self.losses(batch) | self.term_losses(batch)
+        self.optimizer_step(metrics)
+        return metrics
+
+    def labels(self, rollout: TensorDictBase) -> dict[str, Tensor]:
+        """What the terms want stored with newly collected steps."""
+        labels = {k: v for term in self.terms.values() for k, v in term.label(rollout).items()}
+        self.transition_keys += [key for key in labels if key not in self.transition_keys]
+        return labels
+
+    def term_losses(self, batch: TensorDictBase) -> Metrics:
+        weights = {name: term.weight for name, term in self.algorithm.terms.items()}
+        return {
+            f"loss_term_{name}": weight * _reduced(self.terms[name](batch)["loss"])
+            for name, weight in weights.items()
+        }
+
+    def encode(self, batch: TensorDictBase) -> TensorDictBase:
+        """Transitions that feed-forward heads can read."""
+        if self.policy.rnn is None:
+            return batch
+        self.policy.rnn.unroll(batch)
+        return batch.reshape(-1)
+
+    def losses(self, batch: TensorDictBase) -> Metrics:
+        outputs = self.loss(batch).items()
+        return {n: _reduced(v) for n, v in outputs if v.numel() == 1 or n.startswith("loss")}
+
+    def optimizer_step(self, metrics: Metrics) -> None:
+        losses = {name: value for name, value in metrics.items() if name.startswith("loss")}
+        if not any(each.requires_grad for each in losses.values()):
+            raise UserError(
+                f"Nothing can be learnt from {type(self.loss).__name__}: no output whose name "
+                f"starts with 'loss' has a gradient. It gave {', '.join(metrics) or 'nothing'}."
+            )
+        for weight in self._weights:
+            weight.grad = None
+        self.backward(losses)
+        gradients = [weight.grad for weight in self._weights if weight.grad is not None]
+        norm = torch.stack(torch._foreach_norm(gradients)).norm()
+        require_finite(losses | {"gradient": norm})
+        if (excess := (norm.item() + 1e-6) / self.algorithm.max_grad_norm) > 1:
+            torch._foreach_div_(gradients, excess)
+        self.optimizer.step()
+        if self.algorithm.sparsity:
+            stepped = (weight for weight in self._inputs if weight.grad is not None)
+            group_lasso_step(
+                stepped, self.algorithm.sparsity * self.optimizer.param_groups[0]["lr"]
+            )
+        self.updates += 1
+
+    def backward(self, losses: Metrics) -> None:
+        torch.autograd.backward([each for each in losses.values() if each.requires_grad])
+
+    def snapshot(self) -> dict[str, Any]:
+        """All that changes in training."""
+        optimizer = self.optimizer.state_dict()
+        return {"networks": self.state_dict(), "optimizer": optimizer, "updates": self.updates}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self.load_state_dict(saved["networks"])
+        self.optimizer.load_state_dict(saved["optimizer"])
+        self.updates = saved["updates"]
+
+
+def _reduced(value: Tensor) -> Tensor:
+    if not value.ndim:
+        return value
+    return value.sum() if value.numel() == 1 else value.mean()
+
+
+def _move_buffers(network: nn.Module, device: torch.device | str) -> None:
+    """Its weights, and the buffers that are swapped in with them, are only placeholders."""
+    for part in network.modules():
+        for name, buffer in part.named_buffers(recurse=False):
+            if not buffer.is_meta:
+                part._buffers[name] = buffer.to(device)
+
+
+def input_weights(module: nn.Module) -> list[nn.Parameter]:
+    return [weight for name, weight in module.named_parameters() if name.endswith("inlet.weight")]
+
+
+@torch.no_grad()
+def group_lasso_step(weights: Iterable[Tensor], step: float | Tensor) -> None:
+    """The group lasso's proximal step, with each input's outgoing weights as a group."""
+    for weight in weights:
+        inverse_size = (weight * weight).mean(-2, keepdim=True).rsqrt_().clamp_max_(1e12)
+        weight.addcmul_(weight, inverse_size.mul_(step).clamp_max_(1), value=-1)
+
+
+def require_finite(values: Metrics) -> None:
+    for name, value in values.items():
+        if not math.isfinite(number := value.item()):
+            raise UserError(
+                f"Training stopped because {name!r} is {number}. No weight was changed by it. "
+                "Lower loss.lr or transforms.reward.scale."
+            )

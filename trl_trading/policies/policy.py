@@ -1,0 +1,231 @@
+"""The policy: how it is assembled, what it was trained on, and how it acts in evaluation."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import reduce
+from operator import or_
+
+import pandas as pd
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModule
+from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torchrl.envs import ExplorationType, set_exploration_type
+
+from trl_trading import keys
+from trl_trading.data import Bars, clock
+from trl_trading.limits import require_memory
+from trl_trading.policies.encoders import MLP, Encoder
+from trl_trading.policies.heads import Head
+from trl_trading.policies.recurrent import Recurrent
+from trl_trading.policies.specs import Specs
+
+EncoderFactory = Callable[[Specs], Encoder]
+_BYTES_PER_WEIGHT = 24  # with its gradient, Adam's two moments, and the copies for validation
+Agent = Callable[[TensorDictBase], TensorDictBase]
+
+
+@dataclass(frozen=True)
+class TrainingRecord:
+    """It goes wherever the policy goes, so that no result on the same bars gets a verdict.
+
+    Attributes:
+        end: the first time that was used neither to fit the policy nor to choose it.
+        data_seed: of the synthetic market that it learnt on; None for any other.
+        warnings: doubts about its training, which every result of it repeats.
+    """
+
+    end: str | None = None
+    data_seed: int | None = None
+    warnings: tuple[str, ...] = ()
+
+    @classmethod
+    def until(cls, bars: Bars, row: int) -> "TrainingRecord":
+        """Of learning from the bars before `row`."""
+        end = bars.label(row) if row < len(bars) else clock.label(bars.times[-1] + bars.bar_size)
+        return cls(end, bars.seed, bars.warnings)
+
+    def __or__(self, other: "TrainingRecord") -> "TrainingRecord":
+        """Of learning from both."""
+        dated = [each for each in (self, other) if each.end is not None]
+        seeds = {each.data_seed for each in dated}
+        return TrainingRecord(
+            max((str(each.end) for each in dated), key=pd.Timestamp, default=None),
+            seeds.pop() if len(seeds) == 1 else None,
+            tuple(dict.fromkeys(self.warnings + other.warnings)),
+        )
+
+    def end_on(self, bars: Bars) -> str | None:
+        """`end`, unless `bars` are a synthetic market that is independent of the one it saw."""
+        seeds = {self.data_seed, bars.seed}
+        return None if len(seeds) == 2 and None not in seeds else self.end
+
+
+class Policy(TensorDictModule):
+    """Writes the action. It explores only under `set_exploration_type(ExplorationType.RANDOM)`.
+
+    A recurrent policy keeps its state in the TensorDict, so pass on each step's own.
+    """
+
+    record: TrainingRecord | None = None  # a trainer sets it, and a policy folder stores it
+
+    def __init__(self, actor: Head, rnn: Recurrent | None) -> None:
+        in_keys, out_keys = list(actor.in_keys), list(actor.out_keys)
+        if rnn is not None:
+            in_keys = [*rnn.specs.observations, keys.IS_INIT, keys.RNN_STATE, *in_keys[1:]]
+            out_keys += [keys.RNN_STATE, keys.PREVIOUS_RNN_STATE]
+        super().__init__(torch.nn.Identity(), in_keys, out_keys)
+        self.actor, self.memory = actor, rnn  # stored state dicts call it "memory"
+
+    @property
+    def rnn(self) -> Recurrent | None:
+        """The recurrent encoder that the actor reads, if there is one."""
+        return self.memory
+
+    @property
+    def specs(self) -> Specs:
+        return self.actor.specs if self.rnn is None else self.rnn.specs
+
+    @property
+    def is_asset_agnostic(self) -> bool:
+        """Whether it can trade other assets than it was trained on."""
+        return self.actor.encoder.per_asset
+
+    @property
+    def state_size(self) -> int:
+        """The length of its memory; 0 for a feed-forward policy."""
+        return 0 if self.rnn is None else self.rnn.state_size
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if self.rnn is None:
+            return self.actor(tensordict)
+        tensordict.set(keys.FEATURES, self.rnn(tensordict))
+        return self.actor(tensordict).exclude(keys.FEATURES, inplace=True)
+
+
+class Networks:
+    """Hands out the encoders that a loss's heads need.
+
+    Each head gets a feed-forward encoder of its own. A recurrent one is instead shared, as
+    `rnn`, and each head gets a dense layer over its features: no loss has to know about time.
+    """
+
+    def __init__(self, specs: Specs, encoder: EncoderFactory) -> None:
+        self.specs, self._factory = specs, encoder
+        _check_memory(specs, encoder)
+        first = encoder(specs)
+        self.rnn = first if isinstance(first, Recurrent) else None
+
+    def encoder(self, with_action: bool = False) -> Encoder:
+        """A new encoder; `with_action` makes the action one more observation."""
+        specs, rnn = self.specs, self.rnn
+        seen = dict(specs.observations)
+        if rnn is not None:
+            seen = {keys.FEATURES: (rnn.width,)}
+        if with_action:
+            seen[keys.ACTION] = (specs.actions, 1)
+        if rnn is None:
+            return self._factory(specs.seeing(seen))
+        return MLP(specs.seeing(seen), rnn.hidden[-1:], rnn.activation)
+
+    def policy(self, actor: Head) -> Policy:
+        return Policy(actor, self.rnn)
+
+
+def _check_memory(specs: Specs, encoder: EncoderFactory) -> None:
+    """Count the weights on the meta device, where they take no memory."""
+    count = 0
+    # A user's encoder may not work there, and any real error shows when it is built.
+    with suppress(Exception), torch.device("meta"):
+        count = sum(weight.numel() for weight in encoder(specs).parameters())
+    what = f"Training a network of {count:,} weights"
+    require_memory(count * _BYTES_PER_WEIGHT, what, "Lower policy.hidden, or what it sees.")
+
+
+class Ensemble(Policy):
+    """The mean of its members' continuous actions. Their memories lie side by side in its own."""
+
+    def __init__(self, members: Sequence[Policy]) -> None:
+        remembers = members[0].state_size > 0
+        out_keys = [keys.ACTION, keys.RNN_STATE] if remembers else [keys.ACTION]
+        TensorDictModule.__init__(self, torch.nn.Identity(), members[0].in_keys, out_keys)
+        self.members = torch.nn.ModuleList(members)
+        self._specs, self._is_asset_agnostic = members[0].specs, members[0].is_asset_agnostic
+        self._sizes = [member.state_size for member in members]
+
+    @property
+    def specs(self) -> Specs:
+        return self._specs
+
+    @property
+    def is_asset_agnostic(self) -> bool:
+        return self._is_asset_agnostic
+
+    @property
+    def state_size(self) -> int:
+        return sum(self._sizes)
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        rnn, acted = tensordict.get(keys.RNN_STATE, None), []
+        for index, member in enumerate(self.members):
+            own = tensordict.copy()
+            if rnn is not None:
+                own.set(keys.RNN_STATE, rnn.split(self._sizes, -1)[index])
+            acted.append(member(own))
+        if self.state_size:
+            tensordict.set(
+                keys.RNN_STATE, torch.cat([each.get(keys.RNN_STATE) for each in acted], -1)
+            )
+        return tensordict.set(keys.ACTION, torch.stack([a.get(keys.ACTION) for a in acted]).mean(0))
+
+
+class DeterministicAgent:
+    """An agent in eval mode, with no exploration and no gradient. Its networks keep their mode.
+
+    The agent may be a function that calls networks. They are found as it first calls them.
+    """
+
+    def __init__(self, agent: Agent) -> None:
+        self.agent = agent
+        self._networks = dict.fromkeys(agent.modules() if isinstance(agent, nn.Module) else ())
+
+    def __call__(self, step: TensorDictBase) -> TensorDictBase:
+        mode = set_exploration_type(ExplorationType.DETERMINISTIC)
+        with torch.no_grad(), mode, self._in_eval_mode():
+            return self.agent(step)
+
+    @property
+    def record(self) -> TrainingRecord | None:
+        """Of all the networks that have acted so far; None if none of them has one."""
+        found = [getattr(each, "record", None) for each in self._networks]
+        records = [each for each in found if isinstance(each, TrainingRecord)]
+        return reduce(or_, records) if records else None
+
+    @property
+    def has_weights(self) -> bool:
+        return any(True for each in self._networks for _ in each.parameters(recurse=False))
+
+    @contextmanager
+    def _in_eval_mode(self) -> Iterator[None]:
+        training = [each for each in self._networks if each.training]
+
+        def notice(module: nn.Module, _: object) -> None:
+            if module not in self._networks:
+                self._networks.update(dict.fromkeys(module.modules()))
+                training.extend(each for each in module.modules() if each.training)
+                module.eval()
+
+        for each in training:
+            if each.training:  # its parent's `eval` has not reached it
+                each.eval()
+        is_module = isinstance(self.agent, nn.Module)
+        hook = None if is_module else register_module_forward_pre_hook(notice)
+        try:
+            yield
+        finally:
+            if hook is not None:
+                hook.remove()
+            for each in training:
+                each.training = True

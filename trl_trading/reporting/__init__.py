@@ -1,0 +1,1 @@
+"""Showing results: tables, charts, the HTML report, and rendered episodes."""

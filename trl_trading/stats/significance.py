@@ -1,0 +1,213 @@
+"""Skill or luck: a block-bootstrap test of alpha, and the sentence that reports it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from arch.bootstrap import CircularBlockBootstrap
+from scipy.optimize import nnls
+from scipy.stats import kurtosis, norm, skew
+from scipy.stats import t as student
+
+from trl_trading.stats.metrics import EPSILON, MIN_RETURNS, MIN_YEARS, regress
+from trl_trading.stats.verdict import Verdict, is_passive
+
+_POWER = 0.8
+_WHOLE_MARKET = "all listed assets"
+SIGNIFICANCE = 0.05  # of one-sided tests; so intervals are of 90%
+_DRAWS = 1000
+_MAX_ROWS = 2000
+
+
+class Estimate(NamedTuple):
+    value: float
+    error: float  # the standard error
+    freedom: float  # degrees of it, which are about the number of blocks
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        reach = float(student.isf(SIGNIFICANCE, self.freedom)) * self.error
+        return self.value - reach, self.value + reach
+
+    @property
+    def p_value(self) -> float:
+        """How often a true value of zero would show as this much or more."""
+        return float(student.sf(self.value / self.error, self.freedom))
+
+    def times(self, factor: float) -> "Estimate":
+        return self._replace(value=self.value * factor, error=self.error * factor)
+
+
+def alpha_test(
+    excess: np.ndarray,
+    market: np.ndarray,
+    bars_per_year: float,
+    benchmarks: Sequence[np.ndarray] = (),
+    omits_assets: bool = False,
+) -> Verdict:
+    """Test the edge of per-bar returns above the cash rate, against those of buy-and-hold.
+
+    Args:
+        benchmarks: the excess returns of other ways to hold the whole market. An edge must also
+            show against the mix of them all that explains the most.
+        omits_assets: whether buy-and-hold lacks some that list later. That mix then decides alone.
+    """
+    if len(excess) < MIN_RETURNS:
+        few = f"{len(excess)} return{'' if len(excess) == 1 else 's'}"
+        return Verdict(
+            "no_evidence",
+            f"No evidence of an edge: {few} cannot be tested. It takes {MIN_RETURNS} bars to "
+            "try, and usually years to tell.",
+        )
+    if excess.std() < EPSILON and abs(excess.mean()) < EPSILON:
+        said = "No evidence of an edge: the account earned just what cash does."
+        return Verdict("no_evidence", f"{said} More data would not change that.", 0.5, 0, (0, 0))
+    found = _against(excess, market, bars_per_year, "buy-and-hold")
+    is_edge = found.verdict == "edge"
+    if not benchmarks or not (is_edge or omits_assets):
+        return found
+    held = (each for each in (market, *benchmarks) if is_passive(excess, each, bars_per_year))
+    mix = next(held, _best_mix(excess, np.stack([market, *benchmarks], 1)))
+    whole = _against(excess, mix, bars_per_year, _WHOLE_MARKET)
+    return found if (whole.verdict == "edge") == is_edge else whole
+
+
+def _best_mix(excess: np.ndarray, markets: np.ndarray) -> np.ndarray:
+    """The returns of the long-only mix of the columns that the account follows, long or short."""
+    centred, own = markets - markets.mean(0), excess - excess.mean()
+    weights, _ = min((nnls(centred, side * own) for side in (1, -1)), key=lambda fit: fit[1])
+    return markets @ weights / weights.sum() if weights.any() else markets[:, 0]
+
+
+def _against(excess: np.ndarray, market: np.ndarray, bars_per_year: float, name: str) -> Verdict:
+    sharpe, alpha = bootstrap_estimates(excess, market)
+    edge, years = alpha.times(bars_per_year), len(excess) / bars_per_year
+    ratio = sharpe.times(bars_per_year**0.5).interval if excess.std() > EPSILON else None
+    figures: dict[str, Any] = {
+        "edge": edge.value,
+        "sharpe_interval": ratio,
+        "probabilistic_sharpe": probabilistic_sharpe(excess),
+    }
+    if is_passive(excess, market, bars_per_year):
+        said = f"No evidence of an edge: the account moved just as a holding of {name} does."
+        return Verdict("no_evidence", f"{said} More data would not change that.", 0.5, **figures)
+    errors_needed = float(norm.isf(SIGNIFICANCE) + norm.ppf(_POWER))
+    needed = None
+    if abs(alpha.value) > EPSILON and years >= MIN_YEARS:
+        needed = years * (errors_needed * edge.error / edge.value) ** 2
+    verdict: Literal["edge", "no_evidence", "worse"] = "no_evidence"
+    if edge.p_value < SIGNIFICANCE:
+        verdict = "edge"
+    elif edge.p_value > 1 - SIGNIFICANCE and name != _WHOLE_MARKET:
+        verdict = "worse"
+    said = _sentence(verdict, edge, years, needed, name)
+    return Verdict(
+        verdict, said, edge.p_value, edge_interval=edge.interval, years_needed=needed, **figures
+    )
+
+
+def percent(value: float) -> str:
+    return f"{value:+.2%}" if abs(value) < 0.01 else f"{value:+,.1%}"
+
+
+def _sentence(verdict: str, edge: Estimate, years: float, needed: float | None, name: str) -> str:
+    is_short = years < MIN_YEARS
+    shown = edge.times(years) if is_short else edge
+    low, high = map(percent, shown.interval)
+    found = (
+        f"beyond its exposure to {name}, the agent made {percent(shown.value)} "
+        f"{'in all' if is_short else 'a year'} after costs (90% interval {low} to {high}) over "
+        f"{_time(years)}"
+    )
+    chance = min(edge.p_value, 1 - edge.p_value)
+    often = f"{chance:.1%}" if chance >= 0.001 else "under 0.1%"
+    if verdict == "edge":
+        return f"An edge: {found}. Luck alone does that well {often} of the time."
+    if verdict == "worse":
+        return f"Worse than buy-and-hold: {found}. Luck alone does that badly {often} of the time."
+    said = f"No evidence of an edge: {found}. Luck alone does that well {edge.p_value:.0%} of the"
+    if is_short:
+        return f"{said} time, and so short a test says little either way."
+    if edge.value <= 0:
+        return f"{said} time."
+    more = "over a century" if needed is None or needed > 100 else f"about {_time(needed - years)}"
+    return (
+        f"{said} time. Even if an edge of this size is real, it would take {more} of further data "
+        "to have an 80% chance of showing it."
+    )
+
+
+def _time(years: float) -> str:
+    if years >= 1:
+        return f"{years:.{int(years < 10)}f} years"
+    return f"{12 * years:.0f} months" if years > 0.15 else f"{365 * years:.2g} days"
+
+
+def bootstrap_estimates(excess: np.ndarray, market: np.ndarray) -> tuple[Estimate, Estimate]:
+    """The Sharpe ratio and the alpha against `market`, per bar, by a circular block bootstrap."""
+    products = (np.ones_like(excess), excess, market, excess**2, market**2, excess * market)
+    sums = aggregate_rows(np.stack(products, 1))
+    block = block_size(len(sums))
+    draws = CircularBlockBootstrap(block, sums, seed=0).apply(lambda rows: rows.sum(0), _DRAWS)
+    values, errors = _figures(sums.sum(0)), _figures(draws.T).std(1, ddof=1)
+    # Blocks understate the error of a strategy that buys dips, and so does hindsight.
+    plain = (excess - regress(excess, market)[1] * market).std() / len(excess) ** 0.5
+    errors[1] = max(errors[1], plain) + abs(_beta_hindsight_bias(sums))
+    # The floor keeps rounding noise, as between an account and its own copy, from counting.
+    sharpe, alpha = (
+        Estimate(float(value), max(float(error), EPSILON), len(sums) / block - 2)
+        for value, error in zip(values, errors, strict=True)
+    )
+    return sharpe, alpha
+
+
+def _beta_hindsight_bias(sums: np.ndarray) -> float:
+    """How much alpha changes if each bar is hedged with the beta known before it.
+
+    Beta is measured after the fact. That flatters an exposure which drifts against the price for
+    years, and resampling in blocks cannot see it.
+    """
+    _, _, _, _, xx, xy = sums.cumsum(0).T
+    betas = np.divide(xy, xx, out=np.zeros_like(xy), where=xx > EPSILON**2)
+    known = betas[np.maximum(np.arange(len(sums)) - 1, MIN_RETURNS - 1)]
+    return float((known - betas[-1]) @ sums[:, 2] / sums[:, 0].sum())
+
+
+def _figures(sums: np.ndarray) -> np.ndarray:
+    y, x, yy, xx, xy = sums[1:] / sums[0]
+    own, theirs = (np.where(v > EPSILON**2, v, np.inf) for v in (yy - y**2, xx - x**2))
+    return np.stack([y / np.sqrt(own), y - (xy - x * y) / theirs * x])
+
+
+def aggregate_rows(values: np.ndarray) -> np.ndarray:
+    """Sums over stretches of consecutive rows, so that resampling costs the same on any length."""
+    count = min(len(values), _MAX_ROWS)
+    return np.add.reduceat(values, np.arange(count) * len(values) // count)
+
+
+def block_size(rows: int) -> int:
+    return round(rows ** (1 / 3))
+
+
+def probabilistic_sharpe_from_moments(
+    bar: float, sharpe: float, count: int, skewness: float, tails: float
+) -> float:
+    """Bailey and López de Prado's probability that the true Sharpe ratio is above `bar`.
+
+    Args:
+        tails: the kurtosis, which is 3 for normal returns.
+    """
+    variance = (1 - skewness * sharpe + (tails - 1) / 4 * sharpe**2) / (count - 1)
+    return float(norm.cdf((sharpe - bar) / math.sqrt(max(variance, EPSILON))))
+
+
+def probabilistic_sharpe(excess: np.ndarray, bar: float = 0.0) -> float | None:
+    """With `bar` from `best_by_luck`, this is the deflated Sharpe ratio."""
+    if len(excess) < MIN_RETURNS or excess.std() < EPSILON:
+        return None
+    scaled = (excess - excess.mean()) / excess.std()
+    sharpe = float(excess.mean() / excess.std(ddof=1))
+    return probabilistic_sharpe_from_moments(
+        bar, sharpe, len(excess), skew(scaled), kurtosis(scaled, fisher=False)
+    )

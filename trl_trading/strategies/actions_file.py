@@ -1,0 +1,100 @@
+"""An agent that replays a file of actions."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from tensordict import TensorDictBase
+
+from trl_trading import keys
+from trl_trading.data.clock import are_dates
+from trl_trading.data.readers.files import ReadOptions, find_files
+from trl_trading.data.readers.names import role
+from trl_trading.data.readers.tables import read_tables
+from trl_trading.data.readers.values import read_numbers, read_times
+from trl_trading.envs.schemes import Weights
+from trl_trading.envs.trading import TradingEnv
+from trl_trading.errors import UserError
+from trl_trading.options import suggest
+
+log = logging.getLogger(__name__)
+
+
+class ActionsFile:
+    """A policy that replays a table: a `time` column, then a column per asset.
+
+    A bar without a row trades nothing. Nor does an empty cell, or an asset without a column.
+
+    Attributes:
+        first: the bar of the earliest row.
+        last: of the latest.
+    """
+
+    def __init__(self, path: str | Path, env: TradingEnv) -> None:
+        tables = [each for file in find_files(path) for each in read_tables(file, ReadOptions())]
+        if len(tables) > 1:
+            raise UserError(f"{path} names {len(tables)} tables. Give the one with the actions.")
+        table = replace(tables[0], frame=tables[0].frame.dropna(how="all"))
+        filled = [label for label in table.frame if label != "column_1"]
+        filled = [c for c in filled if not str(c).startswith("column_") or table.frame[c].count()]
+        bars, (time, *labels) = env.bars, filled or [""]
+        if table.frame.empty or not labels or role(time) != "time":
+            raise UserError(f"{path} should have a 'time' column, a column per asset, and rows.")
+        times, is_utc = read_times(
+            table, [time], ReadOptions(), bars.times, not are_dates(bars.times)
+        )
+        if is_utc and bars.zone is not None:
+            times = times.dt.tz_localize("UTC").dt.tz_convert(bars.zone).dt.tz_localize(None)
+        rows = bars.times.get_indexer(pd.DatetimeIndex(times))
+        for bad, problem in (rows < 0, "has no bar"), (times.duplicated(), "has an earlier row"):
+            if bad.any():
+                line = times.index[int(np.argmax(bad))]
+                raise UserError(f"In {table.place(line)}, {times[line]} {problem}. Correct it.")
+        values = np.full(bars.priced.shape, np.nan)
+        for label in labels:
+            if (asset := str(label).strip().removeprefix("'")) not in bars.assets:
+                hint = suggest(asset, bars.assets)
+                raise UserError(f"{path} has a column {asset!r}, which is not an asset. {hint}")
+            values[rows, bars.assets.index(asset)] = read_numbers(table, label)
+        self.env, self.first, self.last = env, int(rows.min()), int(rows.max())
+        self.given = env.market.tensor(~np.isnan(values))
+        self.actions = _checked(env.market.tensor(np.nan_to_num(values)), env, str(path))
+
+    def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Write the action for each account's bar, and the orders that it stands for."""
+        env, bar = self.env, tensordict.get(keys.BAR)
+        given, action, state = self.given[bar], self.actions[bar], env.state_in(tensordict)
+        if not given.all():
+            stay = env.scheme.imitate(torch.zeros_like(state.position), state, env.action_spec)
+            action = torch.where(given, action, stay)
+        if isinstance(env.scheme, Weights):  # what is not traded counts against the gross limit
+            state = state._replace(tradable=state.tradable & given)
+        orders = env.scheme.orders(action, state)
+        reason = env.scheme.explain(action * given, state)
+        orders = orders._replace(quantity=orders.quantity * given, reason=reason)
+        return orders.write(tensordict.set(keys.ACTION, action))
+
+
+def _checked(actions: torch.Tensor, env: TradingEnv, path: str) -> torch.Tensor:
+    spec = env.action_spec
+    if spec.dtype.is_floating_point:
+        low, high = spec.low[0], spec.high[0]
+        bad = (actions < low - 1e-6) | (actions > high + 1e-6)
+    else:
+        low, high = torch.zeros_like(actions[0]), torch.full_like(actions[0], spec.n - 1)
+        bad = (actions < low) | (actions > high) | (actions != actions.round())
+    if bad.any():
+        bar, asset = bad.nonzero()[0].tolist()
+        kind = "a number" if spec.dtype.is_floating_point else "a whole number"
+        problem = (
+            f"In {path}, the action for {env.bars.assets[asset]} at {env.bars.label(bar)} is "
+            f"{actions[bar, asset]:g}, but this env takes {kind} from {low[asset]:g} to "
+            f"{high[asset]:g}."
+        )
+        if not isinstance(env.scheme, Weights):
+            raise UserError(f"{problem} Correct it, or choose the env= that the file is for.")
+        log.warning(f"{problem} Such weights are cut; see env.short and env.leverage.")
+    return actions if spec.dtype.is_floating_point else actions.long()

@@ -1,0 +1,1 @@
+"""The work behind each command. Objects go in and come out, and nothing is printed."""

@@ -1,0 +1,158 @@
+"""Ranking a sweep's runs on validation, and testing whether the best is more than luck."""
+
+import json
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from trl_trading import storage
+from trl_trading.artifacts.run import provenance, saved_config
+from trl_trading.artifacts.trials import Trial, at_common_times, find_trials
+from trl_trading.config.schema import Config
+from trl_trading.errors import UserError
+from trl_trading.evaluation.comparison import Comparison, compare_returns
+from trl_trading.evaluation.result import AGENT
+from trl_trading.reporting.pages import comparison_report
+from trl_trading.stats.verdict import Caveats
+from trl_trading.workflows.backtest import backtest_run, write_result
+
+log = logging.getLogger(__name__)
+
+FILES = ("compare.json", "test")
+_COSTS = (
+    *("fee", "sell_fee", "min_fee", "spread", "impact", "fill", "max_volume_share"),
+    *("cash_rate", "loan_rate", "borrow_rate", "funding_rate"),
+)
+
+
+class Retest(NamedTuple):
+    """Other settings for the best config's test period.
+
+    Attributes:
+        overrides: the settings as they were typed, for the report.
+        config_of: gives a run folder's config with those settings.
+    """
+
+    overrides: Sequence[str]
+    config_of: Callable[[Path], Config]
+
+    def __str__(self) -> str:
+        return f" with {' '.join(self.overrides)}"
+
+
+def compare_runs(roots: Sequence[Path], folder: Path, retest: Retest | None = None) -> Comparison:
+    """Compare the runs under `roots`, and write the result into `folder`, whole or not at all."""
+    with storage.staging(folder) as stage:
+        trials, unfinished = find_trials(roots)
+        trials = at_common_times(trials)
+        valid = {name: trial.excess(*trial.valid) for name, trial in trials.items()}
+        _check_alike(trials, valid)
+
+        def test(name: str) -> tuple[pd.DataFrame, Caveats]:
+            if retest is not None:
+                trials[name] = _retested(trials[name], retest, stage / "test" / name)
+            return trials[name].excess(trials[name].test), _caveats(trials[name])
+
+        one = next(iter(trials.values()))
+        per_year, tested = one.bars_per_year(one.valid[0]), one.bars_per_year(one.test)
+        found = compare_returns(_configs(trials), valid, test, per_year, len(unfinished), tested)
+        picked = {name: trials[name] for name in found.seeds.index}
+        best = next(iter(picked.values()))
+        found = replace(
+            found, unfinished=unfinished, best_run=best.folder, test_metrics=_test_metrics(picked)
+        )
+        report = comparison_report(
+            f"The runs in {', '.join(root.name for root in roots)}{retest or ''}",
+            found,
+            {name: trial.equity(trial.test) for name, trial in picked.items()},
+            [pd.read_csv(each.parent / "curve.csv") for t in picked.values() for each in t.valid],
+        )
+        report.write(stage / "report.html", provenance(saved_config(best.folder), best.data_hash))
+        overrides = [] if retest is None else list(retest.overrides)
+        storage.write_json(stage / "compare.json", found.to_json() | {"overrides": overrides})
+    return found
+
+
+def _retested(trial: Trial, retest: Retest, out: Path) -> Trial:
+    """Trade the trial's test period again under other settings, with the result in `out`."""
+    config = retest.config_of(trial.folder)
+    write_result(backtest_run(trial.folder, config), out, config, "Back-test")
+    rates = {f"env.{name}_rate": config.env[f"{name}_rate"] for name in ("cash", "loan")}
+    return replace(trial, test=out, settings=trial.settings | rates)
+
+
+def _caveats(trial: Trial) -> Caveats:
+    """Read the caveats of the test. A result that was stored without any is back-tested again."""
+    if (stored := trial.caveats) is not None:
+        return stored
+    try:
+        return backtest_run(trial.folder, saved_config(trial.folder)).caveats
+    except UserError as error:
+        return Caveats((f"{trial.folder} was not checked for look-ahead or bad data. {error}",))
+
+
+def _test_metrics(picked: dict[str, Trial]) -> pd.DataFrame:
+    """Collect the test metrics and the verdict of each seed, their mean, and the baselines."""
+    table = pd.DataFrame({name: t.metrics[AGENT] for name, t in picked.items()}, dtype=float).T
+    if len(table) > 1:
+        table.loc["mean of the seeds"] = table.mean()
+    first = next(iter(picked.values()))
+    rows = {k: row for k, row in first.metrics.items() if k not in (AGENT, "bars_per_year")}
+    return pd.concat([table, pd.DataFrame(rows, dtype=float).T]).assign(
+        verdict=pd.Series({name: trial.verdict for name, trial in picked.items()}),
+        years=(len(first.equity(first.test)) - 1) / first.bars_per_year(first.test),
+    )
+
+
+def _check_alike(trials: dict[str, Trial], valid: dict[str, pd.DataFrame]) -> None:
+    (first, one), *others = trials.items()
+    times = one.equity(one.test).index
+    for name, other in others:
+        if not other.has_data_of(one):
+            differ = "data"
+        elif not valid[name].index.equals(valid[first].index):
+            differ = "validation periods"
+        elif not other.equity(other.test).index.equals(times):
+            differ = "test periods"
+        else:
+            continue
+        walks = ", or give walk-forwards one valid_bars=" if other.test == other.folder else ""
+        raise UserError(
+            f"{first} and {name} have different {differ}, so their figures cannot be compared. "
+            f"Put runs on the same data and periods into a folder of their own{walks}."
+        )
+
+
+def _configs(trials: dict[str, Trial]) -> dict[str, list[str]]:
+    """The runs of each config, which is named by what sets it apart."""
+    table = pd.DataFrame(
+        {name: {k: _text(v) for k, v in t.settings.items()} for name, t in trials.items()}
+    ).T
+    varied = table.loc[:, table.nunique(dropna=False) > 1]
+    for key in varied.columns.intersection([f"env.{name}" for name in _COSTS]):
+        log.warning(f"The runs differ in {key}, which favours those with the kindest market.")
+    groups: dict[tuple[Any, ...], list[str]] = {}
+    for name, row in varied.fillna("").iterrows():
+        groups.setdefault(tuple(row), []).append(str(name))
+    # Of the keys that vary, as few as tell the configs apart, with the choices of a part first.
+    keys: list[str] = []
+    for key in sorted(varied.columns, key=lambda key: not key.endswith("_target_")):
+        before = len(varied[keys].drop_duplicates()) if keys else 1
+        if len(varied[[*keys, key]].drop_duplicates()) > before:
+            keys.append(key)
+
+    def label(run: str) -> str:
+        values = varied[keys].T[run].dropna().to_dict()
+        return " ".join(f"{str(k).removesuffix('._target_')}={v}" for k, v in values.items())
+
+    return {label(names[0]) or "the one config": names for names in groups.values()}
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, str):
+        return value.rpartition(".")[2].lower() if value.startswith("trl_trading.") else value
+    return json.dumps(value, separators=(",", ":"))

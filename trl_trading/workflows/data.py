@@ -1,0 +1,45 @@
+"""Reading, converting and downloading price files. Nothing here imports torch."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from filelock import FileLock
+
+from trl_trading import storage
+from trl_trading.config.data import make_source
+from trl_trading.config.instantiate import config_prefix
+from trl_trading.config.schema import Config
+from trl_trading.data.bars import Bars
+from trl_trading.data.download import download
+from trl_trading.data.load import Files, read_bars
+
+
+def describe_source(config: Config) -> tuple[Bars, list[str]]:
+    """Load the config's bars, with a line for each way in which a table's columns were read."""
+    source = make_source(config)
+    with config_prefix("data"):
+        if isinstance(source, Files):
+            return read_bars(source.origin(), source)
+        return source.load(), []
+
+
+def write_bars(bars: Bars, path: Path) -> None:
+    """Write a Parquet file that loads as the same bars."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with storage.replacing(path) as file:
+        bars.to_stored_frame().to_parquet(file)
+
+
+def download_bars(
+    config: Config,
+    path: Path,
+    vendor: str,
+    on_progress: AbstractContextManager[Callable[[str, float], None]] | None = None,
+) -> int:
+    """Write or extend the file at `path`, and return the number of new rows."""
+    source = make_source(config)
+    assert isinstance(source, Files)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_name(f".{path.name}.lock")), config_prefix("data"):
+        return download(path, vendor, source, on_progress)

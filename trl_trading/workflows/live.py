@@ -1,0 +1,315 @@
+"""Orders for the newest bar, and paper accounts."""
+
+import logging
+import os
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from trl_trading import keys, storage
+from trl_trading.artifacts.policy import SavedPolicy
+from trl_trading.artifacts.restore import limit_assets, match_assets, restore_on_period
+from trl_trading.artifacts.run import choose_folder, named_folder
+from trl_trading.config.data import make_bars, make_index
+from trl_trading.config.schema import Config, run_identity
+from trl_trading.data import Bars, Period, clock
+from trl_trading.data.periods import row_at
+from trl_trading.envs import derive
+from trl_trading.envs.copying import is_builtin
+from trl_trading.envs.episodes import OpenEndedEpisode
+from trl_trading.envs.rules import MaxDrawdown, ProfitTarget
+from trl_trading.envs.trading import TradingEnv
+from trl_trading.envs.transformed import pipeline, trading_env
+from trl_trading.errors import UserError
+from trl_trading.evaluation.backtest import build_result
+from trl_trading.evaluation.result import RESULT_FILES, Result, escape_formula, replaceable_files
+from trl_trading.live import store
+from trl_trading.live.checks import (
+    check_history,
+    warn_if_out_of_range,
+    warn_if_stale,
+    warn_of_empty_columns,
+)
+from trl_trading.live.holdings import read_holdings
+from trl_trading.live.paper import RESTATED, PaperUpdate, recorded_track
+from trl_trading.live.session import TradingSession
+from trl_trading.live.store import AccountHeader
+from trl_trading.options import counted
+from trl_trading.policies.policy import Policy
+from trl_trading.process import isolated
+from trl_trading.transforms.account import AccountHistory, Feedback
+from trl_trading.transforms.features import MarketFeature
+from trl_trading.workflows.audit import audit_before_verdict
+from trl_trading.workflows.backtest import write_result
+
+log = logging.getLogger(__name__)
+_ORDERS_FILE = "orders.csv"
+_ORDERS_HEADER = b"decided_at,asset,quantity,target_weight,weight,held,price,cost,"
+_OWNER = ".account"  # in a result folder: whose it is, so that this account may write it again
+
+
+class OrderTicket(NamedTuple):
+    """The orders for after the newest bar.
+
+    Attributes:
+        orders: the content of `orders.csv`.
+        fills: when they are meant to fill, such as "at the next open".
+        notes: sentences about the account that they are for.
+    """
+
+    orders: pd.DataFrame
+    fills: str
+    notes: list[str]
+
+
+def next_orders(
+    saved: SavedPolicy, config: Config, holdings: Path | None = None, account: Path | None = None
+) -> OrderTicket:
+    """Decide on the newest bar, for given holdings, a paper account or a new account."""
+    if holdings and account:
+        raise UserError("An account has its own holdings. Give holdings= or account=, not both.")
+    with isolated(config.seed, config.threads):
+        if account is None:
+            return _orders_for_holdings(saved, config, holdings)
+        return _orders_for_account(saved, config, account)
+
+
+def orders_folder(config: Config) -> Path:
+    """Choose the folder for `orders.csv`, and refuse one where a user's own file has that name."""
+    folder = named_folder(config) if config.out else choose_folder(config, "orders")
+    _earlier_orders(folder)
+    return folder
+
+
+def write_orders(ticket: OrderTicket, folder: Path) -> Path:
+    """Write `orders.csv` into `folder`, and return its path."""
+    orders = ticket.orders.assign(asset=ticket.orders["asset"].map(escape_formula))
+    with storage.locked(folder), storage.staging(folder, _earlier_orders(folder)) as stage:
+        orders.to_csv(stage / _ORDERS_FILE, index=False)
+    return folder / _ORDERS_FILE
+
+
+def advance_paper_account(
+    saved: SavedPolicy, config: Config, path: Path, start: str | None = None
+) -> tuple[OrderTicket, Result | None]:
+    """Trade a paper account over its new bars. With `config.out`, also write its result."""
+    if config.out is not None:
+        _result_folder(config, path)
+    if (head := store.read(path)[0]) is not None:
+        saved = _account_policy(saved, head, path)
+    index = None if config.out is None else make_index(config)
+    with isolated(config.seed, config.threads):
+        update = None
+        while update is None:
+            with suppress(store.ConcurrentUpdate):
+                update = _advance(saved, config, path, start)
+        update.warn()
+        did = f"took {counted(update.new_bars, 'new bar')}" if update.new_bars else "has no new bar"
+        note = f"{path} {did}." if update.head else f"{path} is a new account, and {did}."
+        ticket = _ticket(update.session, config, [note])
+        if config.out is None:
+            return ticket, None
+        return ticket, _write_account_result(saved, update.session.base, config, path, index)
+
+
+def _account_policy(saved: SavedPolicy, head: AccountHeader, path: Path) -> SavedPolicy:
+    """The run's policy or, if the run has trained on since, the one that the account began with."""
+    if head.terms["policy"] == saved.digest or not (earlier := saved.earlier(head.terms["policy"])):
+        return saved
+    log.warning(
+        f"The run has trained on since {path} began, and the account keeps the policy that it "
+        "began with. To trade the newer one, start a new account."
+    )
+    return earlier
+
+
+def _account_bars(saved: SavedPolicy, config: Config, head: AccountHeader | None = None) -> Bars:
+    """The data, with the policy's assets or an account's."""
+    bars = match_assets(make_bars(config), saved)
+    return bars if head is None else limit_assets(bars, head.terms["assets"], "The account")
+
+
+def _new_session(saved: SavedPolicy, config: Config, bars: Bars, row: int) -> TradingSession:
+    """A desk at `row`, for an account that has yet to begin or be restored."""
+    period = Period("newest", row, len(bars), range(row))
+    policy, env = restore_on_period(saved, config, bars, period, OpenEndedEpisode())
+    if (due := trading_env(env).decision_from(row)) != row:
+        raise UserError(
+            f"With env.decide_every={config.env['decide_every']}, nothing is decided at the close "
+            f"of the bar at {bars.label(row)}. Ask again when such a bar as {bars.label(due)} is "
+            "the newest, or start a paper account there with start=."
+        )
+    check_history(env, row, pd.Timestamp(saved.market.get("start", bars.times[0])))
+    return TradingSession(derive(env, num_envs=1, record=True), policy)
+
+
+def _resumed_session(
+    saved: SavedPolicy, config: Config, path: Path, head: AccountHeader
+) -> TradingSession:
+    """A desk at an account's last decision, if this is its policy and these are its terms."""
+    before, now = head.terms, _account_terms(saved, config)
+    anew = "start a new account, with env.cash= and env.holdings= to carry on from this one"
+    if before["policy"] != now["policy"]:
+        raise UserError(f"{path} is traded by another policy. Give its own run, or {anew}.")
+    for key in sorted(before["identity"].keys() & now["identity"].keys()):
+        if (was := before["identity"][key]) != now["identity"][key]:
+            raise UserError(f"{path} has {key}={was} for good. Leave that as it is, or {anew}.")
+    bars, last = _account_bars(saved, config, head), clock.label(head.last)
+    if bars.times[-1] < head.last:
+        raise UserError(
+            f"The data ends at {bars.label(-1)}, but {path} has seen {last}. Use newer data."
+        )
+    if head.snapshot.time not in bars.times:
+        decided = clock.label(head.snapshot.time)
+        raise UserError(
+            f"The data lacks the bar at {decided}, where {path} last decided. Use data with it."
+        )
+    return _new_session(saved, config, bars, int(bars.times.searchsorted(head.snapshot.time)))
+
+
+def _account_terms(saved: SavedPolicy, config: Config) -> dict[str, Any]:
+    """What an account keeps for good, as JSON gives it back."""
+    settings = run_identity(config, None, []).items()
+    return {
+        "policy": saved.digest,
+        "settings": {"env": config.env, "transforms": config.transforms},
+        "identity": {
+            k: v for k, v in settings if k.startswith(("env.", "transforms.", "the transforms"))
+        },
+    }
+
+
+def _ticket(session: TradingSession, config: Config, notes: list[str]) -> OrderTicket:
+    """Collect the session's orders for after the newest bar, and log any warning about the data."""
+    base, orders = session.base, session.orders()
+    now = pd.Timestamp.now("UTC").tz_localize(None)
+    warn_if_stale(base.bars, now, config.data.get("timezone") or config.env.get("timezone"))
+    for warning in base.account.warnings():
+        log.warning(warning)
+    warn_of_empty_columns(session.env)
+    warn_if_out_of_range(session.env, session.step)
+    state = base.state
+    notes.append(
+        f"At the close of {base.bars.close_label(-1)} the account is worth "
+        f"{state.equity.item():,.2f}, with {state.cash.item():z,.2f} in cash."
+    )
+    if not session.decides:
+        wait = base.decide_every - int(state.bar - session.step[keys.BAR])
+        notes.append(f"The policy next decides in {counted(wait, 'bar')}.")
+    if state.halted.item():
+        notes.append("A rule or ruin has ended it, so it only closes what it holds.")
+    if len(idle := orders["asset"][(orders["reason"] == "no_price") & orders["price"].notna()]):
+        notes.append(f"No price on that bar, so untradable: {', '.join(idle)}.")
+    fills = "at that close" if base.account.fill == "close" else "at the next open"
+    return OrderTicket(orders, fills, notes)
+
+
+def _earlier_orders(folder: Path) -> list[str]:
+    """Orders are asked for every day, so they replace yesterday's file, and no other."""
+    if (folder / _ORDERS_FILE).is_file():
+        with (folder / _ORDERS_FILE).open("rb") as file:
+            if file.read(len(_ORDERS_HEADER)) == _ORDERS_HEADER:
+                return [_ORDERS_FILE]
+    storage.require_free(folder, [_ORDERS_FILE])
+    return []
+
+
+def _orders_for_holdings(saved: SavedPolicy, config: Config, holdings: Path | None) -> OrderTicket:
+    bars, notes = _account_bars(saved, config), []
+    if holdings is not None:
+        cash, held = read_holdings(holdings, bars, config.env["short"])
+        config = replace(config, env=config.env | {"cash": cash, "holdings": held or None})
+    session = _new_session(saved, config, bars, len(bars) - 1)
+    session.begin()
+    if holdings is None:
+        notes.append("With no holdings= or account=, these are the first orders of a new account.")
+    elif assumed := _assumptions(session):
+        notes.append(
+            f"A holdings file has no memory, so it is assumed that {'; that '.join(assumed)}. "
+            "With account=, a paper account gives all of that exactly."
+        )
+    return _ticket(session, config, notes)
+
+
+def _orders_for_account(saved: SavedPolicy, config: Config, path: Path) -> OrderTicket:
+    head, tables = store.read(path, *RESTATED)
+    if head is None:
+        raise UserError(f"There is no paper account at {path}. Start one with `paper`.")
+    saved = _account_policy(saved, head, path)
+    update = PaperUpdate(_resumed_session(saved, config, path, head), head, tables)
+    update.warn()
+    behind = "The account is behind the data. These orders follow what `paper` will record."
+    return _ticket(update.session, config, [behind] if update.new_bars else [])
+
+
+def _assumptions(session: TradingSession) -> list[str]:
+    """List what the policy or the rules need to know that a holdings file does not say."""
+    base, transforms, agent = session.base, pipeline(session.env), session.agent
+    external = [t for t in transforms if not is_builtin(t) and not isinstance(t, MarketFeature)]
+    assumptions = {
+        "the recurrent state is zero": isinstance(agent, Policy) and agent.state_size,
+        "positions were entered at the newest close, with no stop set": base.brackets,
+        "the account has had no drawdown and no profit": any(
+            isinstance(rule, MaxDrawdown | ProfitTarget) for rule in base.rules
+        ),
+        "the account has no history": any(
+            isinstance(each, AccountHistory | Feedback) for each in transforms
+        ),
+        "the newest bar is one to decide on": base.decide_every > 1,
+        **{f"{type(each).__name__} starts afresh": True for each in external},
+    }
+    return [text for text, applies in assumptions.items() if applies]
+
+
+def _advance(saved: SavedPolicy, config: Config, path: Path, start: str | None) -> PaperUpdate:
+    head, tables = store.read(path, *RESTATED)
+    if head is None:
+        bars = _account_bars(saved, config)
+        row = len(bars) - 1 if start is None else row_at(bars, start, "start")
+        if row == len(bars):
+            raise UserError(f"start={start} is after the newest bar, {bars.label(-1)}. Lower it.")
+        update = PaperUpdate(_new_session(saved, config, bars, row), None, {})
+        terms = {"assets": bars.assets, "start": start, "first": bars.label(row)}
+        update.save(path, _account_terms(saved, config) | terms)
+        return update
+    first = head.terms["first"]
+    if start not in (None, head.terms["start"], first):
+        raise UserError(f"{path} started at {first}. Leave start= out, or name a new account.")
+    session = _resumed_session(saved, config, path, head)
+    if config.out is not None and pd.Timestamp(first) not in session.base.bars.times:
+        raise UserError(f"The baselines of out= need the bars from {first}. Use data with those.")
+    update = PaperUpdate(session, head, tables)
+    update.save(path, head.terms)
+    return update
+
+
+def _result_folder(config: Config, account: Path) -> Path:
+    """Return `config.out`, if it is free or holds this account's own earlier result."""
+    folder = named_folder(config)
+    if (folder / _OWNER).is_file():
+        owner = folder / (folder / _OWNER).read_text(encoding="utf-8")
+        if owner.resolve() == account.resolve():
+            return folder
+    return choose_folder(config, "", (*RESULT_FILES, _OWNER))
+
+
+def _write_account_result(
+    saved: SavedPolicy, env: TradingEnv, config: Config, path: Path, index: Bars | None
+) -> Result | None:
+    """Write the account's result so far, unless a call with newer data has overtaken this one."""
+    with storage.locked(folder := named_folder(config), wait=True):
+        storage.finish_move(folder)
+        _result_folder(config, path)  # another account may have been quicker
+        _, tables = store.read(path, "equity", "positions", "fills")
+        if tables["equity"]["time"].iloc[-1] > env.bars.times[-1]:
+            return None
+        storage.write_text(folder / _OWNER, os.path.relpath(path.resolve(), folder.resolve()))
+        result = build_result(env, *recorded_track(tables, env), saved.record, index)
+        caveats = audit_before_verdict(saved, config, env.bars)
+        result = replace(result, caveats=result.caveats | caveats)
+        own = RESULT_FILES if replaceable_files(folder) else ()
+        write_result(result, folder, config, "Paper account", own)
+    return result

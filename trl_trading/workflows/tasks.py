@@ -1,0 +1,216 @@
+"""What a run trains on: a market or a gymnasium env, and any teacher."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from torchrl.envs import EnvBase, Transform
+
+from trl_trading import storage
+from trl_trading.artifacts.policy import SavedPolicy
+from trl_trading.artifacts.restore import policy_for, restored_transforms
+from trl_trading.config.builders import (
+    make_device,
+    make_env,
+    make_gym,
+    make_transforms,
+    market_env,
+    own_classes,
+)
+from trl_trading.config.data import is_gym, make_bars, make_index, make_periods
+from trl_trading.config.instantiate import config_prefix
+from trl_trading.config.schema import Config
+from trl_trading.data import Bars, Periods
+from trl_trading.envs.transformed import pipeline, trading_env, untrained_clones
+from trl_trading.errors import UserError
+from trl_trading.evaluation import Result, Validation, evaluate
+from trl_trading.evaluation.baselines import aligned_index
+from trl_trading.evaluation.validation import EpisodeReturn
+from trl_trading.losses import Algorithm, Teacher
+from trl_trading.policies import Policy, Specs
+from trl_trading.policies.policy import TrainingRecord
+from trl_trading.reporting.render import VideoRecorder
+from trl_trading.reporting.tables import describe_market
+from trl_trading.strategies.actions_file import ActionsFile
+from trl_trading.strategies.baselines import BASELINES, as_agent
+from trl_trading.transforms import Normalize
+from trl_trading.workflows.audit import audit_before_resuming, audit_before_training
+
+log = logging.getLogger(__name__)
+Validate = Callable[[Policy], dict[str, float]]
+# By period: a market's result, or a sentence about a gymnasium env.
+Outcomes = dict[str, Result | str]
+
+
+def make_task(
+    config: Config,
+    bars: Bars | pd.DataFrame | None,
+    transforms: Sequence[Transform],
+    resumed: Path | None = None,
+) -> "MarketTask | GymTask":
+    """`resumed` is the folder of a run that goes on."""
+    if is_gym(config):
+        return GymTask(config, bars, transforms)
+    panel = make_bars(config, bars)
+    if config.data.get("series") and not config.data.get("features"):
+        log.warning("The policy sees a series from data.series once data.features names it.")
+    periods, index = make_periods(config, panel), make_index(config)
+    if index is not None:
+        aligned_index(index, panel, slice(periods.test.start, periods.test.stop))
+    if resumed is None:
+        warnings = audit_before_training(config, panel, transforms)
+    else:
+        warnings = audit_before_resuming(config, panel, transforms, resumed)
+    return MarketTask(config, panel, periods, warnings, transforms, index)
+
+
+class MarketTask:
+    """A fold of a walk-forward has bars that end with its validation, and an empty test period."""
+
+    def __init__(
+        self,
+        config: Config,
+        bars: Bars,
+        periods: Periods,
+        warnings: Sequence[str],
+        transforms: Sequence[Transform] = (),
+        index: Bars | None = None,
+    ) -> None:
+        self.bars, self.periods, self._index = bars, periods, index
+        self.warnings, self._untrained = tuple(warnings), untrained_clones(transforms)
+        pipeline = make_transforms(config, transforms)
+        self.env = market_env(config, bars, periods.train, pipeline)
+        for warning in trading_env(self.env).account.warnings():
+            log.warning(warning)
+        self.passed = [type(each).__name__ for each in transforms]
+        self.data_hash: str | None = bars.fingerprint()
+        self._tested = periods.test.start < len(bars)
+        self.market: dict[str, Any] = {
+            "assets": bars.assets,
+            "bar_seconds": bars.bar_size.total_seconds(),
+            "start": bars.label(0),
+            "valid_start": bars.label(periods.valid.start),
+            "test_start": TrainingRecord.until(bars, periods.test.start).end,
+            "seed": bars.seed,
+        }
+
+    def describe(self) -> str:
+        return describe_market(trading_env(self.env).market)
+
+    def validation(self, algorithm: Algorithm) -> Validate:
+        return Validation(self.env, self.periods.valid, algorithm.utility)
+
+    def reloaded(self, saved: SavedPolicy) -> EnvBase:
+        """The env as a later back-test will build it, with no more state than `saved` has."""
+        if not own_classes(saved.config, self._untrained):
+            return self.env  # ours have no other state, and their tables are ready
+        pipeline = restored_transforms(saved, saved.config, self._untrained)
+        return market_env(saved.config, self.bars, self.periods.train, pipeline)
+
+    def judge(self, saved: SavedPolicy, folder: Path) -> Outcomes:
+        policy, env = saved.policy().to(self.env.device), self.reloaded(saved)
+        results = {"valid": evaluate(policy, env, self.periods.valid, judged=False)}
+        if self._tested:
+            results["test"] = evaluate(policy, env, self.periods.test, index=self._index)
+        for name, result in results.items():
+            result.save(folder / name)
+        return {**results}
+
+
+class GymTask:
+    """Validation and the test each play their own fixed seeds."""
+
+    def __init__(
+        self, config: Config, bars: Bars | pd.DataFrame | None, transforms: Sequence[Transform]
+    ) -> None:
+        if bars is not None:
+            raise UserError("bars have no effect on env=gym. Leave them out.")
+        self._gym, self._recorder = make_gym(config), None
+        if self._gym.video:
+            with config_prefix("env"):
+                self._recorder = VideoRecorder(self._gym, config.seed, make_device(config.device))
+        self.warnings: tuple[str, ...] = ()
+        self._untrained = untrained_clones(transforms)
+        self.env = make_env(config, transforms=transforms)
+        self.passed = [type(each).__name__ for each in transforms]
+        self.data_hash: str | None = None
+        self.market: dict[str, Any] = {}
+        make = partial(self._gym.make, config.seed, self.env.device)
+        self._valid, self._test = (EpisodeReturn(self.env, make, 2**31 - n) for n in (1, 2))
+
+    def describe(self) -> str:
+        return f"Env: {self._gym.num_envs} copies of {self._gym.id}."
+
+    def validation(self, algorithm: Algorithm) -> Validate:
+        return self._valid
+
+    def reloaded(self, saved: SavedPolicy) -> EnvBase:
+        """Its transforms are restored only to see that they can be."""
+        restored_transforms(saved, saved.config, self._untrained)
+        return self.env
+
+    def judge(self, saved: SavedPolicy, folder: Path) -> Outcomes:
+        policy = saved.policy().to(self.env.device or "cpu")
+        outcomes: Outcomes = {}
+        for name, play in ("valid", self._valid), ("test", self._test):
+            score, episodes = play(policy)["score"], self._gym.num_envs
+            (folder / name).mkdir(exist_ok=True)
+            figures = {"agent": {"mean_return": score, "episodes": episodes}}
+            storage.write_json(folder / name / "metrics.json", figures)
+            outcomes[name] = f"A mean return of {score:,.1f} over {episodes} episodes."
+        if self._recorder is not None:
+            self._recorder.film(policy, self.env, folder / "test" / "video.mp4")
+        return outcomes
+
+
+def find_teacher(name: str, env: EnvBase, test_start: str | None) -> Teacher:
+    """A baseline's name, a run or policy folder, or an actions file."""
+    if name in BASELINES:
+        return Teacher(as_agent(BASELINES[name], trading_env(env)))
+    if (path := Path(name).expanduser()).is_dir():
+        saved = SavedPolicy.open(path)
+        theirs = saved.market.get("test_start")
+        if theirs and test_start and pd.Timestamp(theirs) > pd.Timestamp(test_start):
+            raise UserError(
+                f"The teacher in {path} learnt from bars up to {theirs}, so it would pass on what "
+                f"it knows of the test period, from {test_start}. Train it on earlier bars."
+            )
+        return _from_policy(saved, env)
+    if not path.is_file():
+        raise UserError(
+            f"There is no teacher {name!r}. Give an actions file, a run folder, or one of "
+            f"{', '.join(BASELINES)}."
+        )
+    base = trading_env(env)
+    file = ActionsFile(path, base)
+    rows = range(max(file.first, base.period.start), min(file.last + 2, base.period.stop))
+    if len(rows) < 2:
+        raise UserError(f"{path} has no actions in the training period. Use earlier ones.")
+    return Teacher(file, rows)
+
+
+def _from_policy(saved: SavedPolicy, env: EnvBase) -> Teacher:
+    specs, known = Specs.of(env), saved.specs.observations
+    if saved.market:
+        base = trading_env(env)
+        same_clock = saved.market["bar_seconds"] == base.bars.bar_size.total_seconds()
+        theirs = _statistics(restored_transforms(saved, saved.config))
+        ours = _statistics(pipeline(env))
+        if not same_clock or not all(
+            name in ours and ours[name].shape == values.shape and torch.allclose(ours[name], values)
+            for name, values in theirs.items()
+        ):
+            raise UserError(
+                f"The teacher in {saved.folder} was trained on other data or other features, so it "
+                "would misread these. Use the same data, periods and transforms as it had."
+            )
+    shown = specs.seeing({key: shape for key, shape in specs.observations.items() if key in known})
+    return Teacher(policy_for(saved, saved.policy(), shown).to(env.device))
+
+
+def _statistics(transforms: list) -> dict[str, torch.Tensor]:
+    return {k: v for t in transforms if isinstance(t, Normalize) for k, v in t.statistics.items()}

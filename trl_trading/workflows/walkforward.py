@@ -1,0 +1,296 @@
+"""A walk-forward: training each fold, choosing its policy, and writing the result."""
+
+import json
+import multiprocessing
+import operator
+import os
+import shlex
+import shutil
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+from torchrl.envs import Transform
+
+from trl_trading import progress, storage
+from trl_trading.artifacts.policy import EARLIER_POLICIES, SavedPolicy
+from trl_trading.artifacts.run import (
+    FOLDS_FILE,
+    WALKFORWARD_FILE,
+    WALKFORWARD_FORMAT,
+    Run,
+    fold_folder,
+    library_versions,
+    output_folder,
+    provenance,
+    walkforward_info,
+    with_absolute_paths,
+)
+from trl_trading.config.builders import make_device, make_transforms, market_env
+from trl_trading.config.data import make_bars, make_index, make_periods
+from trl_trading.config.schema import Config, check_same, run_identity
+from trl_trading.data import Bars, Period, Periods
+from trl_trading.envs import SequentialEpisodes
+from trl_trading.envs.transformed import pipeline, trading_env
+from trl_trading.errors import Stopped, UserError
+from trl_trading.evaluation import Result
+from trl_trading.evaluation.backtest import result_of
+from trl_trading.evaluation.baselines import aligned_index
+from trl_trading.evaluation.result import RESULT_FILES, replaceable_files
+from trl_trading.limits import require_memory
+from trl_trading.policies.policy import TrainingRecord
+from trl_trading.process import SignalHandler, exit_with_parent, isolated
+from trl_trading.progress import Display
+from trl_trading.reporting.pages import walkforward_report
+from trl_trading.training.checkpoints import Checkpoints
+from trl_trading.workflows.audit import audit_before_training
+from trl_trading.workflows.folds import (
+    Fold,
+    FoldPolicy,
+    WalkForwardConfig,
+    combined_record,
+    stitch_folds,
+)
+from trl_trading.workflows.tasks import MarketTask
+from trl_trading.workflows.train import TrainingJob, TrainingOutcome, resume_run
+
+_BYTES_PER_PROCESS = 300e6  # once it has imported torch
+
+
+class WalkForwardOutcome(NamedTuple):
+    folder: Path
+    folds: pd.DataFrame  # the content of `folds.csv`
+    result: Result
+
+
+def run_walkforward(config: Config, schedule: WalkForwardConfig) -> WalkForwardOutcome | None:
+    """Run a walk-forward, or resume the one in `config.out`. Returns None if that is finished."""
+    folder = Path(config.out or "").expanduser()
+    if config.out is not None and (folder / WALKFORWARD_FILE).is_file():
+        return WalkForward(config, schedule, folder).run()
+    written = ("folds", FOLDS_FILE, EARLIER_POLICIES, *RESULT_FILES)
+    with output_folder(config, "walkforward", written) as folder:
+        return WalkForward(config, schedule, folder).run()
+
+
+def resume_folder(
+    folder: Path, config: Config, transforms: Sequence[Transform] = (), jobs: int | None = None
+) -> TrainingOutcome | WalkForwardOutcome | None:
+    """Resume the run or the walk-forward in `folder`. Returns None if it is finished."""
+    if not (folder / "config.yaml").is_file():
+        raise UserError(f"{folder} is not a run folder. Give the folder that `train` wrote.")
+    if (folder / WALKFORWARD_FILE).is_file():
+        settings = walkforward_info(folder)["settings"] | ({} if jobs is None else {"jobs": jobs})
+        return WalkForward(config, WalkForwardConfig(**settings), folder).run()
+    if jobs is not None:
+        raise UserError("jobs has an effect only on a walk-forward. Leave it out.")
+    return resume_run(folder, config, transforms)
+
+
+class WalkForward:
+    """One walk-forward. The constructor checks every candidate, and writes nothing."""
+
+    def __init__(self, config: Config, schedule: WalkForwardConfig, folder: Path) -> None:
+        self.config = config = with_absolute_paths(replace(config, out=str(folder)))
+        self.configs = {
+            n: with_absolute_paths(replace(config, loss=c)) for n, c in schedule.candidates.items()
+        }
+        self.schedule = replace(
+            schedule, candidates={name: c.loss for name, c in self.configs.items()}
+        )
+        self.folder = folder
+        self.bars, self.index = make_bars(config), make_index(config)
+        test = make_periods(config, self.bars).test
+        if self.index is not None:
+            aligned_index(self.index, self.bars, slice(test.start, test.stop))
+        self.warnings = audit_before_training(config, self.bars, ())
+        with isolated(config.seed, config.threads, make_device(config.device)):
+            env = market_env(config, self.bars, test, make_transforms(config), SequentialEpisodes())
+            base = trading_env(env)
+            self.folds = schedule.folds(
+                self.bars, base.decision_from(test.start), base.decide_every
+            )
+            for each in self.configs.values():
+                job = make_job(each, self.bars, self.warnings, self.folds[0], folder)
+        if schedule.ensemble == "average":
+            if job.trainer.learner.policy.specs.discrete:
+                raise UserError("Discrete actions have no average. Use ensemble=best.")
+            if learning := [each for each in pipeline(env) if hasattr(each, "frozen_copy")]:
+                name = type(learning[0]).__name__
+                raise UserError(
+                    f"{name} differs between candidates. Use ensemble=best, or drop it."
+                )
+
+    def run(self) -> WalkForwardOutcome | None:
+        config, folder = self.config, self.folder
+        advice = f"Go on with: trl-trading resume {shlex.quote(f'run={folder}')}"
+        with storage.locked(folder), SignalHandler(advice):
+            storage.finish_move(folder)
+            if (folder / WALKFORWARD_FILE).is_file():
+                before = walkforward_info(folder)
+                check_same(before["identity"], self._identity(), folder)
+                if before["finished"]:
+                    progress.say(f"{folder} is finished. Open {folder / 'report.html'}.")
+                    return None
+            self._write_info(finished=False)
+            storage.write_text(folder / "config.yaml", config.to_yaml())
+            try:
+                self._train()
+            except Stopped as stopped:
+                raise Stopped(advice, stopped.signal) from None
+            except BrokenProcessPool:
+                raise UserError(
+                    f"A fold's process died, maybe for lack of memory. {advice}"
+                ) from None
+            with isolated(config.seed, config.threads, make_device(config.device)):
+                result = self._trade()
+            table = self._table(result)
+            settings = json.dumps(vars(self.schedule), indent=2)
+            facts = provenance(config, self.bars.fingerprint(), Folds=settings)
+            curves = [
+                pd.read_csv(self._home(number, name) / "curve.csv")
+                for number in range(len(self.folds))
+                for name in self._chosen(number)
+            ]
+            report = walkforward_report(f"Walk-forward in {folder.name}", result, table, curves)
+            own = replaceable_files(folder)
+            with storage.staging(folder, own and [*own, FOLDS_FILE, "report.html"]) as stage:
+                result.write(stage)
+                table.to_csv(stage / FOLDS_FILE)
+                report.write(stage / "report.html", facts)
+            self._write_info(finished=True)
+        return WalkForwardOutcome(folder, table, result)
+
+    def _home(self, number: int, name: str) -> Path:
+        return fold_folder(self.folder, number, name)
+
+    def _train(self) -> None:
+        schedule, count = self.schedule, len(self.folds)
+        rounds = [[n] for n in range(count)] if schedule.warm_start else [list(range(count))]
+        jobs = min(schedule.jobs, len(rounds[0]) * len(self.configs))
+        if jobs > 1:
+            require_memory(jobs * _BYTES_PER_PROCESS, f"jobs={schedule.jobs}", "Lower it.")
+        spawn = multiprocessing.get_context("spawn")
+        pool = ProcessPoolExecutor(jobs, spawn, exit_with_parent, (os.getpid(),))
+        try:
+            for numbers in rounds:
+                due = [(n, c) for n in numbers for c in self.configs]
+                due = [(n, c) for n, c in due if not is_finished(self._home(n, c))]
+                work = [self._training(number, name) for number, name in due]
+                done = (pool.map if schedule.jobs > 1 else map)(operator.call, work)
+                for (number, name), _ in zip(due, done, strict=True):
+                    progress.say(f"Trained {name} for fold {number + 1} of {count}.")
+        except BaseException:
+            for child in multiprocessing.active_children():
+                child.kill()
+            raise
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _training(self, number: int, name: str) -> Callable[[], None]:
+        """Return the call that trains one candidate on one fold. It can be sent to a process."""
+        after = self._home(number - 1, name) if self.schedule.warm_start and number else None
+        fold, folder = self.folds[number], self._home(number, name)
+        return partial(
+            train_fold, self.configs[name], self.bars, self.warnings, fold, folder, after
+        )
+
+    def _sharpes(self, number: int) -> dict[str, float | None]:
+        files = {name: self._home(number, name) / "valid" / "metrics.json" for name in self.configs}
+        figures = {name: storage.read_json(file, None, ["agent"]) for name, file in files.items()}
+        return {name: each["agent"]["sharpe"] for name, each in figures.items()}
+
+    def _chosen(self, number: int) -> list[str]:
+        """A candidate that never traded counts as having a Sharpe ratio of zero."""
+        sharpes = self._sharpes(number)
+        best = max(sharpes, key=lambda name: sharpes[name] or 0.0)
+        return [best] if self.schedule.ensemble == "best" else list(sharpes)
+
+    def _trade(self) -> Result:
+        """Run one account through all the folds, and save the last one's policy."""
+        config, fold_policies = self.config, []
+        for number, fold in enumerate(self.folds):
+            members = [SavedPolicy.open(self._home(number, name)) for name in self._chosen(number)]
+            start = fold.trades.start if fold.trades else len(self.bars) - 1
+            fold_policies.append(FoldPolicy(self.bars.label(start), members))
+        base = stitch_folds(fold_policies, config, self.bars, self.folds[0].trades.start)
+        losses = [each.config.loss for each in members] if len(members) > 1 else []
+        newest = replace(members[0], folder=self.folder / "policy", members=losses)
+        newest.write(*fold_policies[-1].on(base, config))
+        record = combined_record(fold_policies) | TrainingRecord(warnings=tuple(self.warnings))
+        return result_of(base, record, self.index)
+
+    def _table(self, result: Result) -> pd.DataFrame:
+        label, first, rows = self.bars.label, self.folds[0].trades.start, []
+        for number, (train, valid, trades) in enumerate(self.folds):
+            row: dict[str, Any] = {
+                "train_start": label(train.start),
+                "valid_start": label(valid.start),
+                "valid_end": label(valid.stop - 1),
+                "test_start": label(trades.start) if trades else None,
+                "chosen": "+".join(self._chosen(number)),
+                **{f"valid_sharpe_{name}": v for name, v in self._sharpes(number).items()},
+            }
+            for name in ("agent", "buy_and_hold") if trades else ():
+                start, end = result.equity[name].iloc[[trades.start - first, trades.stop - first]]
+                row[f"return_{name}"] = end / start - 1 if start > 0 else None
+            rows.append(row)
+        return pd.DataFrame(rows, pd.RangeIndex(1, len(rows) + 1, name="fold"))
+
+    def _identity(self) -> dict[str, Any]:
+        settings = run_identity(self.config, self.bars.fingerprint(), []) | vars(self.schedule)
+        return {**settings, "frames": self.config.frames, "jobs": None}
+
+    def _write_info(self, finished: bool) -> None:
+        info = {
+            "format": WALKFORWARD_FORMAT,
+            "finished": finished,
+            "settings": vars(self.schedule),
+            "identity": self._identity(),
+            "first_choice": self._chosen(0) if finished else None,
+            "data_hash": self.bars.fingerprint(),
+            "versions": library_versions(),
+        }
+        storage.write_json(self.folder / WALKFORWARD_FILE, info)
+
+
+def make_job(
+    config: Config, bars: Bars, warnings: list[str], fold: Fold, folder: Path
+) -> TrainingJob:
+    """A run that is given no bar after the fold's validation."""
+    end = fold.valid.stop
+    periods = Periods(fold.train, fold.valid, Period("test", end, end, fold.train.fit))
+    return TrainingJob(config, folder, MarketTask(config, bars.head(end), periods, warnings))
+
+
+def is_finished(folder: Path) -> bool:
+    return (folder / "run.json").is_file() and Run(folder).info["finished"]
+
+
+def train_fold(
+    config: Config, bars: Bars, warnings: list[str], fold: Fold, folder: Path, after: Path | None
+) -> None:
+    """Train one candidate, or go on with it. `after` is a finished fold to take weights from."""
+    device = make_device(config.device)
+    with (
+        storage.locked(folder),
+        isolated(config.seed, config.threads, device),
+        progress.showing(Display()),
+    ):
+        job = make_job(config, bars, warnings, fold, folder)
+        learner = job.trainer.learner
+        if after is not None:
+            if (earlier := Checkpoints(after / "networks").load()) is None:
+                raise UserError(f"{after} has lost its networks. Delete it, and run this again.")
+            learner.load_state_dict(earlier["networks"])
+        job.restore()
+        # Hundreds of replay buffers would fill the disk, so only the networks are kept.
+        job.run(
+            lambda: Checkpoints(folder / "networks").save(0, {"networks": learner.state_dict()})
+        )
+        shutil.rmtree(folder / "checkpoint")
