@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -43,6 +44,25 @@ def watching_resets() -> Iterator[list["TradingEnv"]]:
         yield found
     finally:
         _opened.reset(token)
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a transform needs from its env. `a | b` meets the needs of both.
+
+    Attributes:
+        history: the number of bars that must come before the first decision.
+        cause: the option that needs that history, for messages.
+        stops: whether accounts must keep entry prices, stop-losses and take-profits.
+    """
+
+    history: int = 0
+    cause: str = ""
+    stops: bool = False
+
+    def __or__(self, other: "Needs") -> "Needs":
+        longer = other if other.history > self.history else self
+        return Needs(longer.history, longer.cause, self.stops or other.stops)
 
 
 @checked
@@ -114,9 +134,8 @@ class TradingEnv(EnvBase):
         self.market = self._simulator.market
         self.blotter: Blotter | None = None
         self.path: list[State] = []  # each close of the latest step
-        self.brackets = self.scheme.brackets  # a transform that places stops switches this on
+        self.needs = Needs(stops=self.scheme.brackets)
         self.carries_over = False  # a reset then observes the accounts as they are
-        self._history = (0, "")
         self.has_traded = False
         self._seed, self._is_reseeded = seed, False
         self._generator = torch.Generator().manual_seed(seed)
@@ -142,7 +161,7 @@ class TradingEnv(EnvBase):
     @property
     def is_fused(self) -> bool:
         """Whether steps without a gradient take the ledger's fused loop."""
-        return self._simulator.plain is not None and not self.brackets
+        return self._simulator.plain is not None and not self.needs.stops
 
     def compile_ledger(self, **options: Any) -> None:
         """Step through `torch.compile(..., **options)`, for this env and none derived from it."""
@@ -158,10 +177,10 @@ class TradingEnv(EnvBase):
         """The first row from `row` on that an episode can start on, or else the last such row."""
         return min(row + (self._due.start - row) % self._due.step, self._due[-1])
 
-    def require_history(self, bars: int, cause: str) -> None:
-        """Decide only on rows with `bars` earlier ones; `cause` is the option that needs them."""
-        if bars > self._history[0]:
-            self._history = (bars, cause)
+    def provide(self, needs: Needs) -> None:
+        """Meet these needs too, in the episodes that start from now on."""
+        if (merged := self.needs | needs) != self.needs:
+            self.needs = merged
             self.__dict__.pop("plan", None)
 
     @property
@@ -287,7 +306,7 @@ class TradingEnv(EnvBase):
         else:
             picks = torch.arange(self.num_envs) % len(plan.starts)
         start = torch.from_numpy(plan.starts)[picks].to(self.device)
-        state = self._simulator.open(start, start + plan.length, self.brackets)
+        state = self._simulator.open(start, start + plan.length, self.needs.stops)
         if chosen is None or self._state is None:
             self.adopt(state, plan.length)
             return torch.ones_like(state.halted, dtype=torch.bool)
@@ -310,7 +329,7 @@ class TradingEnv(EnvBase):
     @cached_property
     def plan(self) -> EpisodePlan:
         """The episodes, once the transforms have said how much history they need."""
-        history, cause = self._history
+        history, cause = self.needs.history, self.needs.cause
         period, bars = self.period, self.bars
         first, last = max(period.start, history), period.stop - 1
         first = self.decision_from(first) if first <= last else first

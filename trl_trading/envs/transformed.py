@@ -34,13 +34,30 @@ def overrides(part: object, *methods: str) -> bool:
     return any(str(home).partition(".")[0] not in _FRAMEWORKS for home in homes)
 
 
-class TransformedTradingEnv(TransformedEnv):
-    """Leaves out the checks and copies that a `TradingEnv` with our transforms never needs.
+def has_inverse(part: object) -> bool:
+    """Return whether `part` is a transform that changes a step's input, as overlays do."""
+    return isinstance(part, Transform) and type(part)._inv_call is not Transform._inv_call
 
-    Our transforms say with `lean` that they write flat entries of the declared shapes, and with
-    `inverts` whether they have an `_inv_call`. With any other in the pipeline, or a subclass that
-    overrides one of TorchRL's hooks, this is a `TransformedEnv` and no more.
+
+def _is_plain(transform: Transform) -> bool:
+    """Return whether a transform extends one of ours and overrides none of TorchRL's hooks."""
+    homes = (each.__module__ for each in type(transform).__mro__)
+    return any(h.startswith("trl_trading.") for h in homes) and not overrides(transform, *_HOOKS)
+
+
+class TransformedTradingEnv(TransformedEnv):
+    """A `TransformedEnv` that meets its transforms' needs, and skips checks and copies in a step.
+
+    Our transforms write flat entries of the declared shapes, so those are safe to skip. With any
+    other transform, or a subclass that overrides one of TorchRL's hooks, it takes TorchRL's step.
     """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if isinstance(base := unwrap(self), TradingEnv):
+            for transform in pipeline(self):
+                if hasattr(transform, "env_needs"):
+                    base.provide(transform.env_needs())
 
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
         path = self._fast_path_for(tensordict)
@@ -99,9 +116,9 @@ class TransformedTradingEnv(TransformedEnv):
         base, pipeline = self.base_env, self.transform
         if not (isinstance(base, TradingEnv) and isinstance(pipeline, Compose)):
             return None
-        if not all(getattr(t, "lean", False) and not overrides(t, *_HOOKS) for t in pipeline):
+        if not all(map(_is_plain, pipeline)):
             return None
-        inverse = [each for each in pipeline if each.inverts][::-1]
+        inverse = [each for each in pipeline if has_inverse(each)][::-1]
         own = any(overrides(t, "observe", "reward", "penalty") for t in pipeline)
         return _FastPath(base, list(pipeline), inverse, (base.batch_size, base.device), own)
 

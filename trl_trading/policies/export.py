@@ -23,6 +23,7 @@ from trl_trading.errors import UserError
 from trl_trading.policies import Policy
 from trl_trading.policies.specs import Key
 from trl_trading.transforms import Columns, Indicators, Normalize, Standardize
+from trl_trading.transforms.normalize import Scaler
 
 FORMAT = 1
 EXPORT_FILES = ("policy.pt2", "policy.onnx", "export.json")
@@ -32,23 +33,6 @@ _MEANINGS = {
     "next_memory": "the memory to give to the next call",
     keys.ACTION: "what the env's action scheme turns into orders",
 }
-
-
-class _Scaler(nn.Module):
-    """What `Normalize` does to a feature's table."""
-
-    mean: Tensor
-    deviation: Tensor
-
-    def __init__(self, statistics: Tensor, clip: float) -> None:
-        super().__init__()
-        self.clip = clip
-        self.register_buffer("mean", statistics[0].float())
-        self.register_buffer("deviation", statistics[1].float())
-
-    def forward(self, raw: Tensor) -> Tensor:
-        scaled = ((raw - self.mean) / self.deviation).clamp(-self.clip, self.clip)
-        return scaled.masked_fill(raw.isnan(), 0.0)
 
 
 class ExportedPolicy(nn.Module):
@@ -80,7 +64,10 @@ class ExportedPolicy(nn.Module):
         given = dict(zip(self.inputs, values, strict=True))
         step = TensorDict({k: given[k] for k in (keys.TRADABLE, keys.RNN_STATE) if k in given})
         for key, scaler in zip(self._keys, self.scalers, strict=True):
-            step.set(key, scaler(given[_name(key)]))
+            value = scaler(given[_name(key)])
+            step.set(
+                key, value.masked_fill(value.isnan(), 0.0) if _name(key) in self.scaled else value
+            )
         if keys.RNN_STATE in given:
             step.set(keys.IS_INIT, torch.zeros_like(given[keys.RNN_STATE][:, :1], dtype=torch.bool))
         with set_exploration_type(ExplorationType.DETERMINISTIC):
@@ -141,7 +128,7 @@ def _name(key: Key) -> str:
 def _scalers(key: Key, transforms: Sequence[Transform]) -> nn.Sequential:
     """The scalers that an observation ends with. Any other transform of it must come outside."""
     found: list[nn.Module] = [
-        _Scaler(each.statistics[key], each.clip)
+        Scaler(each.statistics[key].float(), each.clip)
         for each in transforms
         if isinstance(each, Normalize) and isinstance(key, str) and key in each.statistics
     ]
@@ -152,9 +139,9 @@ def _scalers(key: Key, transforms: Sequence[Transform]) -> nn.Sequential:
         if isinstance(each, ObservationNorm):
             loc, scale = each.loc, each.scale
             pair = (loc, scale) if each.standard_normal else (-loc / scale, 1 / scale)
-            found.append(_Scaler(torch.stack(torch.broadcast_tensors(*pair)), torch.inf))
+            found.append(Scaler(torch.stack(torch.broadcast_tensors(*pair)).float()))
         elif isinstance(each, Standardize):
-            found.append(_Scaler(each.statistics[str(key)], each.clip))
+            found.append(Scaler(each.statistics[str(key)].float(), each.clip))
         elif type(each).__name__ != "DoubleToFloat":
             found.clear()
     return nn.Sequential(*found)

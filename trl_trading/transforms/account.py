@@ -81,7 +81,6 @@ class Feedback(Transform):
     """Adds the last action, one-hot if discrete, and the last reward. Both start at zero."""
 
     ACTION, REWARD = "last_action", "last_reward"
-    lean, inverts = True, False  # see `TransformedTradingEnv`
 
     def __init__(self) -> None:
         super().__init__(in_keys=[], out_keys=[self.ACTION, self.REWARD])

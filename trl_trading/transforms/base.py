@@ -11,6 +11,7 @@ from torchrl.data import Composite, Unbounded
 from torchrl.envs import Transform
 
 from trl_trading.envs import TradingEnv
+from trl_trading.envs.trading import Needs
 from trl_trading.envs.transformed import trading_env
 from trl_trading.errors import UserError
 from trl_trading.limits import require_memory
@@ -20,7 +21,10 @@ class TradingTransform(Transform):
     """A transform that reads its `TradingEnv`, as `self.env`."""
 
     env: TradingEnv
-    lean, inverts = True, False  # see `TransformedTradingEnv`
+
+    def env_needs(self) -> Needs:
+        """Declare the history and the account state that this transform needs."""
+        return Needs()
 
     def prepare(self) -> None:
         """Check the options against `self.env`, and compute what can be computed ahead."""
@@ -51,6 +55,7 @@ class TradingTransform(Transform):
 
     def _reset_env_preprocess(self, tensordict: TensorDictBase | None) -> TensorDictBase | None:
         self.attach()
+        self.env.provide(self.env_needs())  # TorchRL's own `TransformedEnv` has not done so
         return tensordict
 
     def _declare(

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from trl_trading import keys
 from trl_trading.data import Bars, clock, indicators
+from trl_trading.envs.trading import Needs
 from trl_trading.envs.transformed import pipeline
 from trl_trading.errors import OptionError, UserError
 from trl_trading.limits import require_memory
@@ -180,9 +181,8 @@ class ReturnWindow(MarketFeature):
         super().__init__(name, window=size)
         self.size = size
 
-    def prepare(self) -> None:
-        self.env.require_history(self.size, "transforms.window.size")
-        super().prepare()
+    def env_needs(self) -> Needs:
+        return Needs(self.size, "transforms.window.size")
 
     def compute(self, bars: Bars) -> Values:
         return indicators.log_returns(bars)

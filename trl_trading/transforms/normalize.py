@@ -1,19 +1,49 @@
 """Scaling observations to mean 0 and standard deviation 1."""
 
+import math
+
 import numpy as np
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor
+from torch import Tensor, nn
 from torchrl.data import TensorSpec, Unbounded
 from torchrl.envs import EnvBase, Transform
 
-from trl_trading.envs import TradingEnv
+from trl_trading.envs.trading import TradingEnv
 from trl_trading.envs.transformed import pipeline, unwrap
 from trl_trading.errors import UserError
 from trl_trading.options import Count, Positive, checked
 from trl_trading.transforms.base import TradingTransform
 
 _KEY = "observation"
+
+
+class Scaler(nn.Module):
+    """Computes `(x - mean) / deviation`, clipped. NaN stays NaN.
+
+    Args:
+        statistics: `[2, features]`, the mean and the standard deviation.
+    """
+
+    statistics: Tensor
+
+    def __init__(self, statistics: Tensor, clip: float = math.inf) -> None:
+        super().__init__()
+        self.clip = clip
+        self.register_buffer("statistics", statistics)
+
+    @staticmethod
+    def fit(sample: np.ndarray, noise: float = 0.0) -> Tensor:
+        """Return the statistics of a `[rows, features]` sample, ignoring NaN.
+
+        A feature that is constant, or varies by at most `noise`, gets a deviation of 1.
+        """
+        mean, deviation = np.nanmean(sample, 0), np.nanstd(sample, 0)
+        constant = deviation <= np.maximum(1e-12 * np.maximum(np.abs(mean), 1e-2), noise)
+        return torch.from_numpy(np.stack([mean, np.where(constant, 1.0, deviation)]))
+
+    def forward(self, values: Tensor) -> Tensor:
+        return ((values - self.statistics[0]) / self.statistics[1]).clamp(-self.clip, self.clip)
 
 
 @checked
@@ -31,15 +61,19 @@ class Normalize(TradingTransform):
     def __init__(self, clip: Positive = 5.0) -> None:
         super().__init__()
         self.clip = clip
-        self.statistics: dict[str, Tensor] = {}  # by feature: [2, features], mean and deviation
+        self.statistics: dict[str, Tensor] = {}  # by feature, as a `Scaler` takes them
 
     def standardize(self, name: str, values: np.ndarray, fit: range, pooled: bool) -> np.ndarray:
         """Rescale `values`, fitting on the rows `fit` if `name` has no statistics yet."""
         if name not in self.statistics:
             sample = values[fit.start : fit.stop].reshape(-1, 1 if pooled else values.shape[-1])
-            self.statistics[name] = torch.from_numpy(_mean_and_deviation(name, sample))
-        mean, deviation = self.statistics[name].numpy(force=True)
-        return ((values - mean) / deviation).clip(-self.clip, self.clip)
+            if np.isnan(sample).all(0).any():
+                raise UserError(
+                    f"The feature {name!r} has no values in the training period, so it cannot be "
+                    "scaled. Use more data, shorten what it looks back on, or drop it."
+                )
+            self.statistics[name] = Scaler.fit(sample)
+        return Scaler(self.statistics[name].cpu(), self.clip)(torch.from_numpy(values)).numpy()
 
     def get_extra_state(self) -> dict[str, Tensor]:
         return dict(self.statistics)
@@ -52,17 +86,6 @@ class Normalize(TradingTransform):
         for transform in pipeline(self.container):  # tables that were built with the old ones
             if isinstance(transform, TradingTransform) and "env" in vars(transform):
                 transform.prepare()
-
-
-def _mean_and_deviation(name: str, sample: np.ndarray) -> np.ndarray:
-    if np.isnan(sample).all(0).any():
-        raise UserError(
-            f"The feature {name!r} has no values in the training period, so it cannot be scaled. "
-            "Use more data, shorten what it looks back on, or drop it."
-        )
-    mean, deviation = np.nanmean(sample, 0), np.nanstd(sample, 0)
-    constant = deviation <= 1e-12 * np.maximum(np.abs(mean), 1e-2)
-    return np.stack([mean, np.where(constant, 1.0, deviation)])
 
 
 @checked
@@ -83,9 +106,7 @@ class Standardize(Transform):
 
     def fit(self, env: EnvBase) -> None:
         seen = env.rollout(self.steps, break_when_any_done=False).get(_KEY).flatten(0, 1)
-        deviation = seen.std(0, correction=0)
-        deviation = torch.where(deviation > 1e-6, deviation, 1.0)
-        self.statistics = {_KEY: torch.stack([seen.mean(0), deviation]).cpu()}
+        self.statistics = {_KEY: Scaler.fit(seen.double().numpy(force=True), noise=1e-6).float()}
 
     def get_extra_state(self) -> dict[str, Tensor]:
         return dict(self.statistics)
@@ -96,8 +117,7 @@ class Standardize(Transform):
     def _apply_transform(self, observation: Tensor) -> Tensor:
         if not self.statistics:
             raise UserError("Standardize has no statistics yet. Call its fit(env) first.")
-        mean, deviation = self.statistics[_KEY].to(observation.device)
-        return ((observation - mean) / deviation).clamp(-self.clip, self.clip)
+        return Scaler(self.statistics[_KEY].to(observation.device), self.clip)(observation)
 
     def _reset(self, tensordict: TensorDictBase, fresh: TensorDictBase) -> TensorDictBase:
         return self._call(fresh)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from trl_trading.data.indicators import log_returns
 from trl_trading.envs import Orders, State
+from trl_trading.envs.trading import Needs
 from trl_trading.ledger import Reason
 from trl_trading.options import Natural, Positive, checked
 from trl_trading.transforms.base import TradingTransform
@@ -21,8 +22,6 @@ from trl_trading.transforms.base import TradingTransform
 
 class Overlay(TradingTransform):
     """Subclass this and write `adjust`."""
-
-    inverts = True
 
     @abstractmethod
     def adjust(self, orders: Orders, state: State) -> Orders:
@@ -49,9 +48,11 @@ class VolatilityTarget(Overlay):
         super().__init__()
         self.target, self.bars = target, bars
 
+    def env_needs(self) -> Needs:
+        return Needs(self.bars, "VolatilityTarget's bars")
+
     def prepare(self) -> None:
         env = self.env
-        env.require_history(self.bars, "VolatilityTarget's bars")
         self._require_room("returns", (self.bars, len(env.bars.assets)))
         self._returns = env.market.tensor(np.expm1(log_returns(env.bars).fillna(0.0).to_numpy()))
         self._lags = torch.arange(self.bars, device=env.device)
@@ -98,8 +99,8 @@ class StopLoss(Overlay):
         super().__init__()
         self.distance, self.cooldown = distance, cooldown
 
-    def prepare(self) -> None:
-        self.env.brackets = True
+    def env_needs(self) -> Needs:
+        return Needs(stops=True)
 
     def adjust(self, orders: Orders, state: State) -> Orders:
         assert state.stopped_at is not None

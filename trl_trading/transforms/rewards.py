@@ -16,6 +16,7 @@ from trl_trading.data.indicators import log_returns
 from trl_trading.envs.account import equity_divisor
 from trl_trading.envs.copying import is_builtin
 from trl_trading.envs.market import Market
+from trl_trading.envs.trading import Needs
 from trl_trading.envs.transformed import pipeline
 from trl_trading.errors import UserError
 from trl_trading.options import NonNegative, Positive, Share, Unit, checked, suggest
@@ -238,8 +239,8 @@ class PotentialShaping(_Remembers):
         super().__init__()
         self.gamma, self.weight, self.of = gamma, weight, of
 
-    def prepare(self) -> None:
-        self.env.brackets |= self.of == "open_profit"  # entry prices are kept along with stops
+    def env_needs(self) -> Needs:
+        return Needs(stops=self.of == "open_profit")  # entry prices are kept along with stops
 
     def potential(self) -> Tensor:
         """`[B, 1]`, of `self.env.state`."""

@@ -251,7 +251,7 @@ def _assumptions(session: TradingSession) -> list[str]:
     external = [t for t in transforms if not is_builtin(t) and not isinstance(t, MarketFeature)]
     assumptions = {
         "the recurrent state is zero": isinstance(agent, Policy) and agent.state_size,
-        "positions were entered at the newest close, with no stop set": base.brackets,
+        "positions were entered at the newest close, with no stop set": base.needs.stops,
         "the account has had no drawdown and no profit": any(
             isinstance(rule, MaxDrawdown | ProfitTarget) for rule in base.rules
         ),

@@ -15,7 +15,7 @@ from trl_trading.data import Bars, Period
 from trl_trading.envs import ActionScheme, SequentialEpisodes, TradingEnv
 from trl_trading.envs.account import ORDER_KEYS
 from trl_trading.envs.rules import Rule
-from trl_trading.envs.transformed import TransformedTradingEnv
+from trl_trading.envs.transformed import TransformedTradingEnv, has_inverse
 from trl_trading.transforms import MarketFeature, Normalize
 
 Part: TypeAlias = ActionScheme | Rule | Transform
@@ -115,7 +115,7 @@ class Probe:
             shown = {
                 key: first.get(key, None) for key in getattr(parts[-1], "out_keys", None) or ()
             }
-            if isinstance(parts[-1], ActionScheme) or getattr(parts[-1], "inverts", False):
+            if isinstance(parts[-1], ActionScheme) or has_inverse(parts[-1]):
                 torch.manual_seed(0)
                 action = (spec := env.action_spec)[0].rand((64,)).amax(0)
                 first.set(env.action_key, action.expand(spec.shape).clone())
