@@ -254,11 +254,8 @@ class Learner(nn.Module):
         for weight in self._weights:
             weight.grad = None
         self.backward(losses)
-        gradients = [weight.grad for weight in self._weights if weight.grad is not None]
-        norm = torch.stack(torch._foreach_norm(gradients)).norm()
+        norm = nn.utils.clip_grad_norm_(self._weights, self.algorithm.max_grad_norm, foreach=True)
         require_finite(losses | {"gradient": norm})
-        if (excess := (norm.item() + 1e-6) / self.algorithm.max_grad_norm) > 1:
-            torch._foreach_div_(gradients, excess)
         self.optimizer.step()
         if self.algorithm.sparsity:
             stepped = (weight for weight in self._inputs if weight.grad is not None)

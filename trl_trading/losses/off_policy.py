@@ -58,16 +58,9 @@ class OffPolicyLearner(Learner):
             loss.make_value_estimator(gamma=algorithm.gamma)
 
     def to_device(self, device: torch.device | str) -> "OffPolicyLearner":
-        if any(name.startswith("target_") for name, _ in self.loss.named_children()):
-            SoftUpdate(self.loss, tau=self.algorithm.tau)  # or the loss warns that it has none
         super().to_device(device)
-        self._targets, self._sources = [], []
-        for name, targets in self.loss.named_children():
-            if name.startswith("target_"):
-                sources = getattr(self.loss, name.removeprefix("target_"))
-                for key, target in targets.items(True, True):
-                    self._targets.append(target.data)
-                    self._sources.append(sources.get(key).data)
+        has_targets = any(name.startswith("target_") for name, _ in self.loss.named_children())
+        self._updater = SoftUpdate(self.loss, tau=self.algorithm.tau) if has_targets else None
         return self
 
     def update(self, batch: TensorDictBase) -> Metrics:
@@ -77,9 +70,9 @@ class OffPolicyLearner(Learner):
         return metrics
 
     def update_targets(self) -> None:
-        """Move the target networks."""
-        if self._targets:
-            torch._foreach_lerp_(self._targets, self._sources, self.algorithm.tau)
+        """Move each target network a fraction `tau` of the way to its source."""
+        if self._updater is not None:
+            self._updater.step()
 
     def encode(self, batch: TensorDictBase) -> TensorDictBase:
         if self.policy.rnn is None:

@@ -22,7 +22,7 @@ from trl_trading.losses.off_policy import OffPolicyLearner, n_step
 from trl_trading.losses.on_policy import OnPolicyLearner
 from trl_trading.losses.pathwise import PathwiseLearner
 from trl_trading.training.collectors import Collector, CollectorConfig, Single
-from trl_trading.training.replay_buffer import ReplayBuffer, gatherable_features, select_batch
+from trl_trading.training.replay_buffer import ReplayBuffer, gatherable_features
 from trl_trading.training.workers import WorkerCollector
 from trl_trading.transforms import MarketFeature
 
@@ -106,7 +106,7 @@ class RolloutBatches(BatchSource):
         count = min(math.ceil(self.frames / algorithm.batch_size), len(data))
         for _ in range(algorithm.epochs):
             for rows in torch.randperm(len(data)).to(self.env.device).tensor_split(count):
-                yield select_batch(data, rows)
+                yield _select(data, rows)
 
 
 class ReplayBatches(BatchSource):
@@ -321,3 +321,12 @@ def _step_bytes(env: EnvBase, without: Collection[str] = ()) -> float:
     specs = (spec for key, spec in env.observation_spec.items(True, True) if key not in without)
     total = sum(spec.shape.numel() * spec.dtype.itemsize for spec in specs if spec.dtype)
     return float(total / env.batch_size.numel())
+
+
+def _select(data: TensorDictBase, rows: torch.Tensor) -> TensorDictBase:
+    """`data[rows]`, several times faster."""
+    rows = rows.to(data.device or rows.device)
+    return data._fast_apply(
+        lambda value: value.index_select(0, rows),
+        batch_size=torch.Size([len(rows), *data.batch_size[1:]]),
+    )

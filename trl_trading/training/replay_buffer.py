@@ -59,9 +59,8 @@ class ReplayBuffer:
 
     def sample(self, count: int, correction: float = 1.0) -> TensorDictBase:
         """`correction`, from 0 to 1, is how fully the weights undo the bias of priorities."""
-        storage = self._buffer.storage
-        self._sampled, info = self._buffer.sampler.sample(storage, count)
-        batch = select_batch(storage._storage, self._sampled)
+        batch, info = self._buffer.sample(count, return_info=True)
+        self._sampled = info["index"]
         for part in batch, batch.get("next"):
             for feature in self._features:
                 part.set(feature.name, feature.gather(part.get(keys.BAR)))
@@ -122,12 +121,3 @@ class _PrioritizedSampler(RandomSampler):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._priorities, self._highest = state_dict["priorities"].clone(), state_dict["highest"]
-
-
-def select_batch(data: TensorDictBase, rows: torch.Tensor) -> TensorDictBase:
-    """`data[rows]`, several times faster."""
-    rows = rows.to(data.device or rows.device)
-    return data._fast_apply(
-        lambda value: value.index_select(0, rows),
-        batch_size=torch.Size([len(rows), *data.batch_size[1:]]),
-    )
