@@ -34,7 +34,7 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: .venv/.installed .bench/finrl/.installed .bench/torchtrade/.installed
+bench: .venv/.installed .bench/finrl/.installed .bench/torchtrade/.installed .bench/vectorbt/.installed
 	$(BIN)/python -m benchmarks.speed
 
 .venv/.installed: pyproject.toml constraints.txt
@@ -56,6 +56,11 @@ bench: .venv/.installed .bench/finrl/.installed .bench/torchtrade/.installed
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --constraint constraints.txt torch stable-baselines3
 	$(@D)/bin/python -m pip install --quiet --no-deps finrl
+	touch $@
+
+.bench/vectorbt/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet vectorbt
 	touch $@
 
 # It needs an older TorchRL than ours, so only torch is held to the same version.

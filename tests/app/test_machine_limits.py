@@ -3,7 +3,6 @@
 import bz2
 import gzip
 import lzma
-import runpy
 import zipfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,7 +16,8 @@ from numba.core import caching
 
 import trl_trading as tt
 from tests.helpers import TINY, random_frame
-from trl_trading.ledger import fused
+from trl_trading import progress
+from trl_trading.ledger.jit import entry_point
 
 ROWS = b"time,close\n" + b"2021-01-04,1\n" * 100_000  # 1.3 MB
 
@@ -115,5 +115,8 @@ def test_the_ledger_compiles_where_no_cache_can_be_written(monkeypatch):
         raise PermissionError
 
     monkeypatch.setattr(caching._CacheLocator, "ensure_cache_path", refuse)
-    whole_lots = runpy.run_path(fused.__file__)["_whole_lots"]
-    assert whole_lots(25.0, 10.0) == 20 and whole_lots.signatures
+    said = []
+    with progress.showing(SimpleNamespace(say=said.append)):
+        double = entry_point("a sum")(lambda x: x + x)
+        assert (double(2), double(3)) == (4, 6)
+    assert said == ["Compiling a sum. Set NUMBA_CACHE_DIR to keep the result."]

@@ -59,7 +59,7 @@ def test_a_partial_reset_leaves_the_other_accounts_alone():
 def test_collected_steps_are_not_overwritten_by_resets():
     env = tt.make_env(config("env.episode_bars=10"))
     networks = Networks(Specs.of(env), MLP)
-    batch = Single().open(env, networks.policy(StochasticActor(networks.encoder())), 32).next()
+    batch = Single().open(env, networks.policy(StochasticActor(networks.encoder())), 32).collect()
     assert (batch["next", "bar"] == batch["bar"] + 1).all()
     assert batch["next", "truncated"][0].flatten().nonzero().flatten().tolist() == [9, 19, 29]
     assert batch["is_init"][0].flatten().nonzero().flatten().tolist() == [0, 10, 20, 30]

@@ -1,22 +1,22 @@
 """The blotter: every close and every order of an episode, recorded on request."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-import torch
-from torch import Tensor
 
-from trl_trading.envs.account import State
 from trl_trading.envs.market import Market
-from trl_trading.ledger import Fill, Reason
+from trl_trading.ledger import History, Reason, State, types
 
-_PACK_EVERY = (
-    256  # a tensor takes far more memory than its few numbers, so they are packed this often
+_PACK_EVERY = 256  # an array takes far more memory than its few numbers, so they are joined
+_NAMES = np.array(
+    [{int(r): r.name.lower() for r in Reason}.get(n, "") for n in range(max(Reason) + 1)]
 )
+_STEP = types.FILL_COLUMNS.index("step")
 
 
-class TrackRecord(NamedTuple):
+@dataclass(frozen=True)
+class TrackRecord:
     """One account over `rows` of the bars.
 
     Attributes:
@@ -36,86 +36,64 @@ class Blotter:
     """Every close and every order of accounts that share one clock."""
 
     def __init__(self, market: Market, state: State) -> None:
-        self._market, self._first, self._closes = market, int(state.bar[0]), 0
-        self._marks: list[tuple[Tensor, ...]] = []
-        self._fills: list[tuple[Tensor, ...]] = []
-        self._steps: list[int] = []  # of each of those fills
-        self._packed_marks: list[list[np.ndarray]] = []
-        self._packed_fills = [np.zeros((0, 9))]
-        self.last_reasons: Tensor | None = None  # of the latest decision's fills
-        self.mark(state)
+        self._market, self._first, self._steps = market, int(state.bar[0]), 0
+        equity, position, price = (
+            each.numpy(force=True) for each in (state.equity, state.position, state.price)
+        )
+        totals = np.zeros((1, types.TOTALS, len(equity)))
+        totals[0, types.EQUITY], totals[0, types.GROSS] = equity[:, 0], abs(position * price).sum(1)
+        # Each part has the totals by close, the first account's positions, and the fills.
+        self._parts = [(totals, position[:1].copy(), np.empty((0, len(types.FILL_COLUMNS))))]
+        self._packed = 0
 
-    def mark(self, state: State) -> None:
-        if len(self._marks) >= _PACK_EVERY:
-            self._pack()
-        self._marks.append((state.equity, state.position, state.price))
-        self._closes += 1
-
-    def unmark(self) -> None:
-        """Take back the latest close, so that its bar can be amended."""
-        self._marks.pop()
-        self._closes -= 1
-
-    def trade(self, bar: Tensor, asked: Tensor, fill: Fill) -> None:
-        reason = fill.reason
-        if not isinstance(reason, Tensor):
-            reason = torch.full_like(asked, reason or Reason.ORDER)
-        self._fills.append((bar, asked, fill.quantity, fill.price, fill.cost, reason))
-        self._steps.append(self._closes - 1)
-
-    def decide(self, bar: Tensor, asked: Tensor, fill: Fill) -> None:
-        """Note the fill of a decision's orders."""
-        self.trade(bar, asked, fill)
-        self.last_reasons = self._fills[-1][-1]
+    def add(self, history: History) -> None:
+        """Append a recorded run that starts at the latest close."""
+        totals, holdings, fills = *history.arrays[3:], history.fills
+        fills[:, _STEP] += self._steps
+        self._steps += totals.shape[1] - 1
+        self._parts.append((totals[:, 1:].swapaxes(0, 1), holdings[types.POSITION, 1:, 0], fills))
+        if len(self._parts) - self._packed >= _PACK_EVERY:
+            self._pack(self._packed)
 
     def positions(self) -> np.ndarray:
-        """`[bar, asset]`: the first account's, in units."""
-        self._pack()
-        return np.concatenate([part[2] for part in self._packed_marks])
+        """Return the first account's `[bar, asset]` positions, in units."""
+        return self._pack(0)[1]
 
     def track(self, account: int = 0) -> TrackRecord:
-        self._pack()
-        market, names = self._market, {int(each): each.name.lower() for each in Reason}
-        equity, gross = (
-            np.concatenate([part[i][:, account] for part in self._packed_marks]) for i in (0, 1)
-        )
-        rows = np.concatenate([part[part[:, 0] == account] for part in self._packed_fills]).T
-        (asset, bar, step, reason), (asked, quantity, price, cost) = rows[1:5].astype(int), rows[5:]
-        is_halt = (reason == Reason.NO_PRICE) & market.bars.priced[bar, asset]
-        reason = np.where(is_halt, Reason.VOLUME, reason)
-        orders = {
-            "time": market.bars.times[bar],
-            "asset": pd.Series(np.array(market.bars.assets, dtype=object)[asset], dtype="str"),
-            "quantity": quantity,
-            "price": price / market.multiplier[asset],
-            "cost": cost,
-            "reason": pd.Series(reason).map(names).astype("str"),
-            "ordered": asked,
-            "step": step,
-            "value": np.abs(quantity * price),
-        }
-        return TrackRecord(
-            slice(self._first, self._first + self._closes), equity, gross, pd.DataFrame(orders)
-        )
+        totals, _, fills = self._pack(0)
+        if totals.shape[2] > 1:
+            fills = fills[fills[:, 0] == account]
+        equity, gross = (totals[:, row, account].copy() for row in (types.EQUITY, types.GROSS))
+        rows = slice(self._first, self._first + len(totals))
+        return TrackRecord(rows, equity, gross, order_table(self._market, fills))
 
-    def _pack(self) -> None:
-        if self._marks:
-            equity, position, price = _stacked(self._marks)
-            gross = np.abs(position * price).sum(-1)
-            self._packed_marks.append([equity[..., 0], gross, position[:, 0].copy()])
-        if self._fills:
-            bar, asked, quantity, price, cost, reason = _stacked(self._fills)
-            places = np.nonzero((quantity != 0) | ((asked != 0) & (reason != Reason.ORDER)))
-            order = np.lexsort((places[2], quantity[places] > 0, places[0]))
-            event, account, asset = at = tuple(index[order] for index in places)
-            when = bar[event, account], np.array(self._steps)[event]
-            self._steps.clear()
-            values = (each[at] for each in (reason, asked, quantity, price, cost))
-            self._packed_fills.append(np.stack([account, asset, *when, *values], 1))
+    def _pack(self, first: int) -> tuple[np.ndarray, ...]:
+        if len(self._parts) - first > 1:
+            joined = map(np.concatenate, zip(*self._parts[first:], strict=True))
+            self._parts[first:] = [tuple(joined)]  # type: ignore[list-item]
+        self._packed = len(self._parts)
+        return self._parts[-1]
 
 
-def _stacked(entries: list[tuple[Tensor, ...]]) -> list[np.ndarray]:
-    """Each field of the entries as one array. The list is emptied."""
-    arrays = [torch.stack(field).numpy(force=True) for field in zip(*entries, strict=True)]
-    entries.clear()
-    return arrays
+def order_table(market: Market, fills: np.ndarray) -> pd.DataFrame:
+    """Return rows of the ledger's log as the `orders` of a `TrackRecord`."""
+    asset, bar, step, reason = fills[:, 1:5].T.astype(np.int64, order="C")
+    ordered, quantity, price, cost = np.ascontiguousarray(fills[:, 5:].T)
+    unpriced = np.flatnonzero(reason == Reason.NO_PRICE)
+    reason[unpriced[market.bars.priced[bar[unpriced], asset[unpriced]]]] = Reason.VOLUME  # a halt
+    orders = {
+        "time": market.bars.times[bar],
+        "asset": pd.array(market.bars.assets, dtype="str").take(asset),
+        "quantity": quantity,
+        "price": price / market.multiplier[asset],
+        "cost": cost,
+        "reason": reason_names(reason),
+        "ordered": ordered,
+        "step": step,
+        "value": np.abs(quantity * price),
+    }
+    return pd.DataFrame(orders, copy=False)
+
+
+def reason_names(reasons: np.ndarray) -> pd.api.extensions.ExtensionArray:
+    return pd.array(_NAMES, dtype="str").take(reasons)

@@ -13,7 +13,7 @@ from trl_trading.data.bars import YEARLY
 from trl_trading.data.quality import QualityIssue
 from trl_trading.envs.account import AccountConfig, per_asset
 from trl_trading.errors import OptionError
-from trl_trading.ledger import Quote, Range
+from trl_trading.ledger.types import MarketTables
 from trl_trading.options import suggest
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,21 @@ class Market:
     Where an asset has no price, every table of prices holds its last close, or 1 before it lists;
     `live` is False there, so nothing trades at those. If an asset lacks an open, all of that
     bar happens at its close for every asset: a sale at one's close cannot pay for another's open.
+
+    Attributes:
+        tables: the same tables as arrays, for the ledger.
+        constants: by name, the `[asset]` values of those that do not change over time.
     """
+
+    open: Tensor
+    high: Tensor
+    low: Tensor
+    close: Tensor
+    live: Tensor
+    volume: Tensor | None
+    spread: Tensor | None
+    funding: Tensor | None
+    delisted: Tensor | None
 
     def __init__(self, bars: Bars, account: AccountConfig, device: torch.device) -> None:
         self.bars, self.device = bars, device
@@ -34,38 +48,33 @@ class Market:
         close = bars["close"].ffill().fillna(1.0).to_numpy()
         lacks_open = np.isnan(bars.array("open")) if "open" in bars else True
         self.has_opens = ~(bars.priced & lacks_open).any(1, keepdims=True)
-        has_open = bars.priced & self.has_opens
-        opening, high, low = (
-            np.where(has_open, bars.array(name), np.nan) if name in bars else close
-            for name in ("open", "high", "low")
-        )
-        ends = np.stack([close, opening])
-        self.live = self.tensor(bars.priced & ~_halted(bars))
-        self.close = self._prices(close)
-        self.open = self._prices(np.where(has_open, opening, close))
-        self.high = self._prices(np.fmax(high, np.fmax.reduce(ends)))
-        self.low = self._prices(np.fmin(low, np.fmin.reduce(ends)))
-        self.volume = self._volume(account)
         self.cash_rate = account.cash_rate
-        self.spread = self._series("spread", account.spread, low=0.0, high=1.0)
-        self.funding = self._funding(account)
-
-        # Years from the previous close to each bar's open, and from its open to its close.
-        elapsed = np.append(0.0, clock.years_between(bars.times))[:, None]
-        during = np.minimum(elapsed, bars.bar_size / clock.YEAR) * self.has_opens
-        self.years_before, self.years_during = self.tensor(elapsed - during), self.tensor(during)
-
-        self._years = self.tensor(elapsed[:, 0].cumsum())
-
-        rows = np.arange(len(bars))[:, None]
-        last_priced = np.maximum.accumulate(np.where(bars.priced, rows, -1))
-        self.listed = last_priced >= 0
-        delisted = self.listed & (rows - last_priced >= account.delist_after)
-        if delisted.any() and bars.bar_size < clock.DAY:
-            delisted &= ~_shut(bars, last_priced)
-            delisted = np.maximum.accumulate(np.where(delisted, rows, -1)) > last_priced
-        self.delisted = self.tensor(delisted) if delisted.any() else None
+        elapsed = np.append(0.0, clock.years_between(bars.times))
+        self._years = self.tensor(elapsed.cumsum())
+        self.listed = np.maximum.accumulate(bars.priced)
+        delisted = _delisted(bars, account.delist_after)
         self.revived = (delisted[:-1] & bars.priced[1:]).any(0)  # by asset; for a note alone
+        found = {
+            **self._prices(close),
+            "live": bars.priced & ~_halted(bars),
+            "volume": self._volume(account),
+            "spread": self._series("spread", account.spread, low=0.0, high=1.0),
+            "funding": self._funding(account),
+            "delisted": delisted if delisted.any() else None,
+        }
+        tables, self.constants = {}, {}
+        for name, values in found.items():
+            tables[name] = np.empty((0, len(bars.assets)), bool if name == "delisted" else float)
+            if values is not None and values.ndim == 1:
+                self.constants[name] = values
+            elif values is not None:
+                values = tables[name] = np.require(values, requirements=["C", "W"])
+            # The arrays own the memory, which a tensor gives up when it is sent to a worker.
+            tensor = None if values is None else torch.from_numpy(values).to(device)
+            setattr(self, name, None if tensor is None else tensor.expand(len(bars), -1))
+        schedule = np.empty((0, 3, len(bars.assets)), np.int8)
+        accrual = self._accrual(account, elapsed)
+        self.tables = MarketTables(**tables, schedule=schedule, accrual=accrual)
 
     def tensor(self, values: object) -> Tensor:
         return torch.tensor(np.ascontiguousarray(values), device=self.device)
@@ -74,19 +83,29 @@ class Market:
         """What cash earns from the close of each row in `start` to that of its row in `end`."""
         return (1 + self.cash_rate) ** (self._years[end] - self._years[start]) - 1
 
-    def quote(self, bar: Tensor, price: Tensor) -> Quote:
-        """The market on each account's `bar` (`[B]`), at `price` (`[B, A]`)."""
-        volume = None if self.volume is None else self.volume.index_select(0, bar)
-        spread = None if self.spread is None else self.spread.index_select(0, bar)
-        return Quote(price, self.live.index_select(0, bar), volume, spread)
+    def _prices(self, close: np.ndarray) -> dict[str, np.ndarray]:
+        """Return the open, high, low and close of one contract."""
+        bars = self.bars
+        prices = dict.fromkeys(("open", "high", "low"), scaled := close * self.multiplier)
+        if self.has_opens.any() and "open" in bars:
+            has_open = bars.priced & self.has_opens
+            opening = np.where(has_open, bars.array("open"), close)
+            prices["open"] = opening * self.multiplier
+            for name, extreme in ("high", np.fmax), ("low", np.fmin):
+                given = np.where(has_open, bars.array(name), close) if name in bars else close
+                prices[name] = extreme(given, extreme(opening, close)) * self.multiplier
+        return prices | {"close": scaled}
 
-    def range(self, bar: Tensor, opening: Tensor) -> Range:
-        return Range(opening, self.high.index_select(0, bar), self.low.index_select(0, bar))
+    def _accrual(self, account: AccountConfig, elapsed: np.ndarray) -> np.ndarray:
+        """Return the `accrual` of `MarketTables`, given the years since each previous close."""
+        rates = (account.cash_rate, account.loan_rate)
+        if not (any(rates) or account.borrow_rate or account.funding_rate):
+            return np.empty((0, 2, 3))
+        during = np.minimum(elapsed, self.bars.bar_size / clock.YEAR) * self.has_opens[:, 0]
+        years = np.stack([elapsed - during, during], 1)
+        return np.stack([years, *((1 + rate) ** years - 1 for rate in rates)], 2)
 
-    def _prices(self, values: np.ndarray) -> Tensor:
-        return self.tensor(values * self.multiplier)
-
-    def _volume(self, account: AccountConfig) -> Tensor | None:
+    def _volume(self, account: AccountConfig) -> np.ndarray | None:
         if not (account.impact or account.max_volume_share):
             return None
         bars = self.bars
@@ -97,10 +116,10 @@ class Market:
                 f" needs volume, and the data has none for {bars.assets[lacking.argmax()]}. "
                 "Add a volume column, or drop this cost and use env.spread.",
             )
-        return self.tensor(np.nan_to_num(volume).clip(min=0) / self.multiplier)
+        return np.nan_to_num(volume).clip(min=0) / self.multiplier
 
-    def _funding(self, account: AccountConfig) -> Tensor | None:
-        """The yearly rate from each close to the next."""
+    def _funding(self, account: AccountConfig) -> np.ndarray | None:
+        """Return the yearly rate from each close to the next."""
         name = account.funding_rate
         rates = self._series("funding_rate", name, low=-1.0, high=1.0)
         if (paid := self.bars.unlagged(f"{name}{YEARLY}")) is None:
@@ -111,16 +130,15 @@ class Market:
                 "funding_hours", f" has no effect: the times of {name} give it. Drop it."
             )
         paid = _until_next_close(pd.DataFrame(paid).ffill().to_numpy(), self.bars)
-        return self.tensor(np.nan_to_num(paid))
+        return np.nan_to_num(paid)
 
     def _series(
         self, option: str, value: float | dict[str, float] | str, *, low: float, high: float
-    ) -> Tensor | None:
-        """An option given as a number, per asset, or as a column. None when it is off."""
+    ) -> np.ndarray | None:
+        """Return an option by asset, or by time too if it names a column. None if it is off."""
         bars = self.bars
         if not isinstance(value, str):
-            row = self.tensor(np.array(per_asset(option, value, bars.assets), dtype=float))
-            return row.expand(len(bars), -1) if value else None
+            return np.array(per_asset(option, value, bars.assets), dtype=float) if value else None
         if value not in bars:
             hint = suggest(value, bars.fields)
             raise OptionError(option, f"={value} is not a number or a column of the data. {hint}")
@@ -146,7 +164,20 @@ class Market:
                 f"{values[time, asset]:g} for {bars.assets[asset]} at {bars.label(time)}. "
                 "Correct that column.",
             )
-        return self.tensor(np.nan_to_num(values))
+        return np.nan_to_num(values)
+
+
+def _delisted(bars: Bars, after: int) -> np.ndarray:
+    """`[time, asset]`: assets that have had no price for `after` bars."""
+    if bars.priced.all():
+        return ~bars.priced
+    rows = np.arange(len(bars))[:, None]
+    last_priced = np.maximum.accumulate(np.where(bars.priced, rows, -1))
+    delisted = (last_priced >= 0) & (rows - last_priced >= after)
+    if delisted.any() and bars.bar_size < clock.DAY:
+        delisted &= ~_shut(bars, last_priced)
+        delisted = np.maximum.accumulate(np.where(delisted, rows, -1)) > last_priced
+    return delisted
 
 
 def _halted(bars: Bars) -> np.ndarray:

@@ -12,12 +12,11 @@ from torch import Tensor
 from trl_trading.data import Bars, clock
 from trl_trading.data.calendar import closing_times
 from trl_trading.data.indicators import turbulence
-from trl_trading.envs.account import AccountConfig, State
+from trl_trading.envs.account import AccountConfig
 from trl_trading.errors import OptionError
-from trl_trading.ledger import Reason
+from trl_trading.ledger import Reason, State
 from trl_trading.options import ClockTime, Positive, Share, checked
 
-_REACHED = 1e-12  # equity that misses a threshold by this fraction of itself has reached it
 _TIME = r"([01]\d|2[0-3]):[0-5]\d"
 _INSTANT = pd.Timedelta(microseconds=1)
 
@@ -31,7 +30,10 @@ class Schedule(NamedTuple):
 
 
 class Rule:
-    """A rule depends on the market, through `schedule`, or on the account, through `ends`."""
+    """A rule depends on the market, through `schedule`, or on the account, through `ends`.
+
+    `MaxDrawdown` and `ProfitTarget` need no `ends`, because the ledger applies them.
+    """
 
     reason: ClassVar[Reason]
 
@@ -51,9 +53,6 @@ class MaxDrawdown(Rule):
     max_drawdown: Share
     reason = Reason.DRAWDOWN
 
-    def ends(self, state: State) -> Tensor:
-        return state.equity <= state.peak * (1 - self.max_drawdown + _REACHED)
-
     def progress(self, state: State) -> Tensor:
         return (1 - state.equity / state.peak) / self.max_drawdown
 
@@ -65,9 +64,6 @@ class ProfitTarget(Rule):
 
     profit_target: Positive
     reason = Reason.PROFIT_TARGET
-
-    def ends(self, state: State) -> Tensor:
-        return state.equity - state.initial >= state.initial * (self.profit_target - _REACHED)
 
     def progress(self, state: State) -> Tensor:
         return (state.equity / state.initial - 1) / self.profit_target

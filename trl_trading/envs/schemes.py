@@ -2,18 +2,18 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, TypeGuard
 
+import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
 from torchrl.data import Bounded, Categorical, TensorSpec
 
-from trl_trading.envs.account import AccountConfig, Orders, State, per_asset
+from trl_trading.envs.account import AccountConfig, Orders, per_asset
 from trl_trading.envs.market import Market
 from trl_trading.errors import OptionError, UserError
-from trl_trading.ledger import Reason
-from trl_trading.ledger.types import surely_all
+from trl_trading.ledger import Kind, State, Targets, size_orders
 from trl_trading.options import Count, Positive, checked
 
 Distances = Annotated[tuple[Annotated[float, Field(gt=0, lt=1)], ...], Field(min_length=1)]
@@ -57,9 +57,31 @@ class ActionScheme(ABC):
         return None
 
 
+class TargetScheme(ActionScheme):
+    """A scheme whose actions stand for `Targets`, which the ledger sizes.
+
+    Its decisions do not depend on the account, so a back-test can hand them all over at once.
+    """
+
+    @abstractmethod
+    def targets(self, action: Tensor, tradable: Tensor) -> Targets:
+        """Return what `action` asks for. Both tensors are `[..., B, A]`."""
+
+    def orders(self, action: Tensor, state: State) -> Orders:
+        targets = self.targets(action, state.tradable)
+        return Orders(size_orders(targets, state)[0], None, targets.stop, targets.take)
+
+
+def gives_targets(scheme: ActionScheme) -> TypeGuard[TargetScheme]:
+    """Whether the ledger may size the scheme's targets itself, and skip no code of the user's."""
+    methods = (scheme.orders, scheme.explain)
+    is_ours = all(getattr(each, "__module__", None) == __name__ for each in methods)
+    return isinstance(scheme, TargetScheme) and is_ours
+
+
 @checked
 @dataclass
-class Weights(ActionScheme):
+class Weights(TargetScheme):
     """The action is each asset's target fraction of equity; the rest is cash.
 
     Weights are clipped to `max_weight`, then scaled down together if their absolute sum is above
@@ -84,18 +106,16 @@ class Weights(ActionScheme):
         high = torch.tensor([min(limit, self._gross) for limit in limits], dtype=torch.float64)
         low = -high if account.short else torch.zeros_like(high)
         self._low, self._high = low.to(market.device), high.to(market.device)
-        self._can_exceed, self._in_lots = sum(limits) > self._gross, account.lot_size is not None
+        self._bounds, self._in_lots = np.stack([low, high]), account.lot_size is not None
         return Bounded(low.float(), high.float(), dtype=torch.float32)
 
-    def orders(self, action: Tensor, state: State) -> Orders:
+    def targets(self, action: Tensor, tradable: Tensor) -> Targets:
         if self._in_lots:  # or a float32 weight of 0.29 would buy one lot too few
             action = _on_grid(action, 1_000_000) / 1_000_000
-        return Orders(state.orders_for(self._limited(action, state)))
+        return Targets(action, bounds=self._bounds, max_gross=self._gross)
 
     def explain(self, action: Tensor, state: State) -> Tensor:
-        cut = (self._limited(action, state) - action).abs() > 1e-6
-        why = torch.where((action < 0) & (self._low == 0), Reason.NO_SHORT, Reason.WEIGHT_LIMIT)
-        return why * cut
+        return size_orders(self.targets(action, state.tradable), state)[1]
 
     def imitate(self, quantity: Tensor, state: State, spec: TensorSpec) -> Tensor:
         wanted = state._replace(position=state.position + quantity)
@@ -104,23 +124,10 @@ class Weights(ActionScheme):
     def typical_size(self) -> float:
         return self._gross / (len(self._high) + 1)
 
-    def _limited(self, action: Tensor, state: State) -> Tensor:
-        weights = action.double().clamp(self._low, self._high)
-        free: Tensor | float = self._gross
-        if not surely_all(state.tradable):
-            weights = weights * state.tradable
-            stuck = (state.weights.abs() * ~state.tradable).sum(-1, keepdim=True)
-            free = (self._gross - stuck).clamp_min(1e-12)
-        elif not self._can_exceed:
-            return weights
-        # Not `maximum`: at a tie it halves the gradient.
-        gross = weights.abs().sum(-1, keepdim=True)
-        return weights * (free / torch.where(gross > free, gross, free))
-
 
 @checked
 @dataclass
-class Shares(ActionScheme):
+class Shares(TargetScheme):
     """FinRL's orders: an action `a` from -1 to 1 trades `trunc(a * max_shares)` whole shares."""
 
     max_shares: Count = 100
@@ -129,8 +136,8 @@ class Shares(ActionScheme):
     def prepare(self, market: Market, account: AccountConfig) -> TensorSpec:
         return Bounded(-1.0, 1.0, (len(market.bars.assets),), dtype=torch.float32)
 
-    def orders(self, action: Tensor, state: State) -> Orders:
-        return Orders(_on_grid(action.clamp(-1, 1), self.max_shares).trunc_())
+    def targets(self, action: Tensor, tradable: Tensor) -> Targets:
+        return Targets(_on_grid(action.clamp(-1, 1), self.max_shares).trunc_(), Kind.UNITS)
 
     def imitate(self, quantity: Tensor, state: State, spec: TensorSpec) -> Tensor:
         return (quantity / self.max_shares).clamp(-1, 1)
@@ -138,7 +145,7 @@ class Shares(ActionScheme):
 
 @checked
 @dataclass
-class Positions(ActionScheme):
+class Positions(TargetScheme):
     """The action picks one of `levels` per asset, as a fraction of that asset's allowance.
 
     The allowance is an equal share of equity times leverage. The levels default to flat and long,
@@ -160,13 +167,13 @@ class Positions(ActionScheme):
         self._levels = market.tensor(levels).double() * account.leverage
         return Categorical(len(levels), (len(market.bars.assets),))
 
-    def orders(self, action: Tensor, state: State) -> Orders:
-        return Orders(state.orders_for(self._levels[action] * _equal_share(state)))
+    def targets(self, action: Tensor, tradable: Tensor) -> Targets:
+        return Targets(self._levels[action] * _equal_share(tradable))
 
 
 @checked
 @dataclass
-class Signals(ActionScheme):
+class Signals(TargetScheme):
     """The action is 0 to hold, 1 to buy a stake, 2 to sell one or 3 to close, per asset.
 
     A position grows to at most `max_stakes` stakes. `stake` is in units of the asset; by default
@@ -182,22 +189,23 @@ class Signals(ActionScheme):
         self._units = None
         if self.stake is not None:
             self._units = market.tensor(per_asset("stake", self.stake, assets)).double()
+        stake = Kind.STAKE if self.stake is None else Kind.UNIT_STAKE
+        self._kinds = market.tensor(np.array([Kind.HOLD, stake, stake, Kind.WEIGHT], np.int8))
+        self._sides = market.tensor([0.0, 1.0, -1.0, 0.0])
         return Categorical(4, (len(assets),))
 
-    def orders(self, action: Tensor, state: State) -> Orders:
-        stake = self._units
-        if stake is None:
-            allowance = self._leverage * _equal_share(state) * state.equity.clamp_min(0)
-            stake = allowance / state.price / self.max_stakes
-        most, held = stake * self.max_stakes, state.position
-        buy = torch.minimum(stake, (most - held).clamp_min(0))
-        sell = torch.minimum(stake, (most + held).clamp_min(0))
-        return Orders(buy * (action == 1) - sell * (action == 2) - held * (action == 3))
+    def targets(self, action: Tensor, tradable: Tensor) -> Targets:
+        if self._units is None:
+            most = self._leverage * _equal_share(tradable)
+        else:
+            most = self._units * self.max_stakes
+        choice = action.long()
+        return Targets(self._sides[choice] * most, self._kinds[choice], stakes=self.max_stakes)
 
 
 @checked
 @dataclass
-class Brackets(ActionScheme):
+class Brackets(TargetScheme):
     """The action is 0 to hold, 1 to close, or an entry with a stop-loss and a take-profit.
 
     Entries count from 2 through every take for every stop, long and then short. One uses `size`
@@ -221,14 +229,16 @@ class Brackets(ActionScheme):
         sides = (1.0, -1.0) if account.short else (1.0,)
         entries = [(s, stop, take) for s in sides for stop in self.stops for take in self.takes]
         self._choices = market.tensor([(0.0, 0.0, 0.0)] * 2 + entries)
+        self._kinds = market.tensor([Kind.HOLD, Kind.WEIGHT] + [Kind.ENTRY] * len(entries)).to(
+            torch.int8
+        )
         self._exposure = self.size * account.leverage
         return Categorical(len(self._choices), (len(market.bars.assets),))
 
-    def orders(self, action: Tensor, state: State) -> Orders:
+    def targets(self, action: Tensor, tradable: Tensor) -> Targets:
         side, stop, take = self._choices[action].unbind(-1)
-        acts = (action == 1) | ((side != 0) & (side * state.position <= 0))
-        quantity = state.orders_for(side * self._exposure * _equal_share(state))
-        return Orders(quantity * acts, stop=stop, take=take)
+        weights = side * self._exposure * _equal_share(tradable)
+        return Targets(weights, self._kinds[action], stop=stop, take=take)
 
 
 def _on_grid(action: Tensor, steps: int) -> Tensor:
@@ -241,5 +251,5 @@ def _on_grid(action: Tensor, steps: int) -> Tensor:
     return torch.where((whole / steps).float() == action.float(), whole, scaled)
 
 
-def _equal_share(state: State) -> Tensor:
-    return 1 / state.tradable.sum(-1, keepdim=True).clamp_min(1).double()
+def _equal_share(tradable: Tensor) -> Tensor:
+    return tradable.sum(-1, keepdim=True, dtype=torch.float64).clamp_min_(1).reciprocal_()

@@ -1,12 +1,13 @@
 """The one trading env."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
@@ -16,17 +17,17 @@ from torchrl.envs import EnvBase
 from trl_trading import aliases, keys
 from trl_trading.data import Bars, Period
 from trl_trading.data.calendar import decision_rows
-from trl_trading.envs.account import ORDER_KEYS, AccountConfig, Orders, State, equity_divisor
+from trl_trading.envs.account import ORDER_KEYS, AccountConfig, Orders
 from trl_trading.envs.blotter import Blotter
 from trl_trading.envs.copying import deep_copy
 from trl_trading.envs.episodes import EpisodePlan, Episodes, RandomEpisodes, warn_if_copied
 from trl_trading.envs.market import Market
 from trl_trading.envs.rules import Rule
-from trl_trading.envs.schemes import ActionScheme, Weights
-from trl_trading.envs.simulator import Simulator
+from trl_trading.envs.schemes import ActionScheme, Weights, gives_targets
+from trl_trading.envs.simulator import make_ledger, open_accounts, starting_holdings
 from trl_trading.errors import OptionError, UserError
-from trl_trading.ledger import Fill
-from trl_trading.ledger.types import can_look, may_hold
+from trl_trading.ledger import History, Kind, Ledger, State, Targets
+from trl_trading.ledger.types import HALTED, equity_divisor
 from trl_trading.limits import require_memory
 from trl_trading.options import Count, Duration, checked
 
@@ -81,7 +82,7 @@ class TradingEnv(EnvBase):
         decide_every: a number of bars, or a duration such as "1h" to decide on the hour. That
             needs a row for every bar of the hour; `make_env` adds those that a file lacks.
         record: keep a `blotter` of every close and order since the last reset.
-        simulator: for `replace` alone, which shares one that is already built.
+        shared: for `replace` alone, which passes on a market and a ledger that are already built.
     """
 
     batch_locked = True
@@ -101,7 +102,7 @@ class TradingEnv(EnvBase):
         device: torch.device | str = "cpu",
         seed: int = 0,
         record: bool = False,
-        simulator: Simulator | None = None,
+        shared: tuple[Market, Ledger | None] | None = None,
     ) -> None:
         size = num_envs * (len(bars.assets) + 2) * _BYTES_PER_POSITION
         require_memory(size, f"env.num_envs={num_envs}", "Lower it.")
@@ -125,15 +126,14 @@ class TradingEnv(EnvBase):
             self.decide_every = self._due.step
         else:
             self._due, self.decide_every = range(len(bars)), decide_every
-        self._simulator = simulator or Simulator(
-            Market(bars, self.account, self.device),
-            self.account,
-            self.rules,
-            self.scheme.whole_shares,
+        self.market, ledger = shared or (Market(bars, self.account, self.device), None)
+        self.ledger = ledger or make_ledger(
+            self.market, self.account, self.rules, self.scheme.whole_shares
         )
-        self.market = self._simulator.market
+        self._holdings = starting_holdings(self.market, self.account)
+        self._own_rules = [rule for rule in self.rules if type(rule).ends is not Rule.ends]
         self.blotter: Blotter | None = None
-        self.path: list[State] = []  # each close of the latest step
+        self.histories: list[History] = []  # of the latest step
         self.needs = Needs(stops=self.scheme.brackets)
         self.carries_over = False  # a reset then observes the accounts as they are
         self.has_traded = False
@@ -141,8 +141,7 @@ class TradingEnv(EnvBase):
         self._generator = torch.Generator().manual_seed(seed)
         self._state: State | None = None
         self._bars_left = 0
-        self._compiled: Callable[..., State] | None = None
-        self._no_flags = torch.zeros(4, num_envs, 1, dtype=torch.bool, device=self.device)
+        self._any_halted = False
         self._make_specs()
 
     def replace(self, **changes: Any) -> "TradingEnv":
@@ -151,27 +150,23 @@ class TradingEnv(EnvBase):
         arguments = {name: getattr(self, name) for name in names.split()}
         arguments |= {"decide_every": self._every, "scheme": self._unused_scheme}
         changes = aliases.renamed(changes)
-        if not changes.keys() & {"bars", "scheme", "account", "rules", "device"}:
-            arguments["simulator"] = self._simulator
+        if not changes.keys() & {"bars", "account", "device"}:
+            is_same = not changes.keys() & {"scheme", "rules"}
+            arguments["shared"] = (self.market, self.ledger if is_same else None)
         arguments["seed"] = self._seed
         env = TradingEnv(**arguments | changes)
         env._is_reseeded = "seed" in changes
         return env
 
     @property
-    def is_fused(self) -> bool:
-        """Whether steps without a gradient take the ledger's fused loop."""
-        return self._simulator.plain is not None and not self.needs.stops
+    def can_run(self) -> bool:
+        """Whether `run` can take many decisions at once, and skip no code of the user's."""
+        return gives_targets(self.scheme) and not self._own_rules
 
-    def compile_ledger(self, **options: Any) -> None:
-        """Step through `torch.compile(..., **options)`, for this env and none derived from it."""
-        compiled = torch.compile(self._simulator.advance, dynamic=False, **options)
-
-        def advance(state: State, orders: Orders | None, blotter: Blotter | None) -> State:
-            # A CUDA graph overwrites its outputs when it runs again.
-            return compiled(state, orders, blotter).map(torch.clone)
-
-        self._compiled = advance
+    @property
+    def bars_left(self) -> int:
+        """The bars until the first account reaches the end of its episode."""
+        return self._bars_left
 
     def decision_from(self, row: int) -> int:
         """The first row from `row` on that an episode can start on, or else the last such row."""
@@ -204,24 +199,17 @@ class TradingEnv(EnvBase):
         self._state = self.state.map(Tensor.detach)
 
     def may_be_done(self) -> bool:
-        """False if no episode has ended. A GPU is asked only if accounts can end early."""
-        halted = self.state.halted
-        asks = can_look(halted) or self._simulator.can_halt
-        return not self._bars_left or (asks and may_hold(halted))
+        """Whether any episode has ended."""
+        return self._any_halted or not self._bars_left
 
-    def adopt(self, state: State, bars_left: int | None = None) -> None:
-        """Go on from these accounts, with a new journal. Their fewest `bars_left` saves a look."""
-        self._state = state
-        self._bars_left = int((state.end - state.bar).min()) if bars_left is None else bars_left
-        self.blotter = Blotter(self.market, state) if self.record else None
-
-    def preview(self, orders: Orders, real: Tensor) -> tuple[State, Orders, Fill]:
-        """The accounts, the orders that the rules leave, and how they would fill at this close.
-
-        Args:
-            real: `[A]`, the real shares in each unit. All three are given in those.
-        """
-        return self._simulator.preview(self.state, orders, real)
+    def adopt(self, state: State) -> None:
+        """Continue from these accounts, with a new blotter."""
+        self.__dict__.update(
+            _state=state,
+            _bars_left=int((state.end - state.bar).min()),
+            _any_halted=bool(state.halted.any()),
+            blotter=Blotter(self.market, state) if self.record else None,
+        )
 
     def state_in(self, tensordict: TensorDictBase) -> State:
         """The accounts of any `[B]` steps of this env, as far as their entries tell."""
@@ -240,50 +228,71 @@ class TradingEnv(EnvBase):
             orders = orders._replace(reason=self.scheme.explain(action, self.state))
         return orders
 
-    def trade(self, orders: Orders | None) -> State:
+    def trade(self, orders: Orders | Targets | None) -> State:
         """Place orders, or none, and move on to the next decision. This is all that a step does."""
-        state = self.state
-        if not self._bars_left:
-            raise UserError("An account has run out of bars. Reset the accounts that are done.")
-        self.path.clear()
-        bars = min(self.decide_every, self._bars_left)
-        for _ in range(bars):
-            state = (self._compiled or self._simulator.advance)(state, orders, self.blotter)
-            self.path.append(state)
-            orders = None
-        # Not by assignment, which on a module takes as long as the ledger.
-        self.__dict__.update(_state=state, _bars_left=self._bars_left - bars, has_traded=True)
-        return state
+        if isinstance(orders, Orders):
+            orders = orders.targets()
+        bars = min(self.decide_every, self._bars_left) or 1
+        self.histories.clear()
+        if not self._own_rules:
+            self.histories.append(self.run(orders, bars))
+            return self.state
+        for bar in range(bars):
+            self.histories.append(self.run(None if bar else orders, 1))
+            for rule in self._own_rules:
+                state = self.state
+                if (ends := rule.ends(state)) is not None and ends.any():
+                    halted = state.halted.masked_fill(ends & (state.halted == 0), rule.reason)
+                    self.__dict__.update(_state=state._replace(halted=halted), _any_halted=True)
+        return self.state
 
-    def exit_at(self, where: Tensor, price: Tensor) -> None:
-        """Amend the recorded bar that has just closed: the positions `where` left at `price`."""
-        assert self.blotter is not None
-        self._state = self._simulator.exit_at(self.state, where, price, self.blotter)
+    def run(self, targets: Targets | None, bars: int) -> History:
+        """Move on by `bars` in one call of the ledger, with the next targets at each decision."""
+        state = self.state
+        if bars > self._bars_left:
+            raise UserError("An account has run out of bars. Reset the accounts that are done.")
+        if targets is None:
+            targets = Targets(torch.zeros(()), Kind.HOLD)
+        state, history = self.ledger.run(state, targets, bars, self.decide_every, self.record)
+        if self.blotter is not None:
+            self.blotter.add(history)
+        # Not by assignment, which on a module takes as long as the ledger.
+        self.__dict__.update(
+            _state=state,
+            _bars_left=self._bars_left - bars,
+            _any_halted=bool(np.count_nonzero(history.arrays.totals[HALTED, bars])),
+            has_traded=True,
+        )
+        return history
 
     def __getstate__(self) -> dict[str, Any]:
         # As it is, the generator would go to a worker as shared memory that nothing keeps alive.
-        return {**super().__getstate__(), "_generator": self._generator.get_state().numpy()}
+        generator = self._generator.get_state().numpy()
+        return {**super().__getstate__(), "_generator": generator, "histories": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         generator = torch.Generator().set_state(torch.tensor(state["_generator"]))
         super().__setstate__(state | {"_generator": generator})
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        before = self.state.equity
-        state = self.trade(self.orders(tensordict))
-        reward = (state.equity - before) / equity_divisor(before)
-        first, done, terminated, truncated = self._no_flags.clone().unbind()
+        before, scheme = self.state, self.scheme
+        if gives_targets(scheme) and tensordict.get(keys.ORDER, None) is None:
+            state = self.trade(scheme.targets(tensordict.get(keys.ACTION), before.tradable))
+        else:
+            state = self.trade(self.orders(tensordict))
+        flags = torch.zeros(4, self.num_envs, 1, dtype=torch.bool, device=self.device)
+        first, done, terminated, truncated = flags.unbind()
         if self.may_be_done():
             terminated, truncated = state.halted > 0, (state.bar >= state.end).unsqueeze(-1)
             done = terminated | truncated
         entries = {
-            keys.REWARD: reward.clamp_min(-1).float(),
+            keys.REWARD: simple_return(before.equity, state.equity),
             keys.IS_INIT: first,
             keys.DONE: done,
             keys.TERMINATED: terminated,
             keys.TRUNCATED: truncated,
         }
-        return self._observe(entries)
+        return self.observe(entries)
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
         if self.carries_over and self._state is not None:
@@ -292,7 +301,7 @@ class TradingEnv(EnvBase):
             chosen = self._open(None if tensordict is None else tensordict.get(keys.RESET, None))
         flags = (keys.DONE, keys.TERMINATED, keys.TRUNCATED)
         entries = {flag: torch.zeros_like(chosen) for flag in flags}
-        return self._observe(entries | {keys.IS_INIT: chosen.clone()})
+        return self.observe(entries | {keys.IS_INIT: chosen.clone()})
 
     def _open(self, chosen: Tensor | None) -> Tensor:
         """Start new episodes for the chosen accounts, or for all. Returns which, as `[B, 1]`."""
@@ -306,9 +315,9 @@ class TradingEnv(EnvBase):
         else:
             picks = torch.arange(self.num_envs) % len(plan.starts)
         start = torch.from_numpy(plan.starts)[picks].to(self.device)
-        state = self._simulator.open(start, start + plan.length, self.needs.stops)
+        state = open_accounts(self.market, self.account, start, plan.length, self.needs.stops)
         if chosen is None or self._state is None:
-            self.adopt(state, plan.length)
+            self.adopt(state)
             return torch.ones_like(state.halted, dtype=torch.bool)
         chosen = chosen.reshape(-1, 1)
         self.adopt(State(*(_pick(chosen, *pair) for pair in zip(state, self._state, strict=True))))  # type: ignore[arg-type]
@@ -319,7 +328,7 @@ class TradingEnv(EnvBase):
             self._generator.manual_seed(seed)
             self._seed, self._is_reseeded = seed, True
 
-    def _observe(self, entries: dict[str, Tensor]) -> TensorDict:
+    def observe(self, entries: dict[str, Tensor]) -> TensorDict:
         state = self.state
         entries[keys.BAR], entries[keys.TRADABLE] = state.bar, state.tradable
         entries[keys.CASH], entries[keys.EQUITY] = state.cash, state.equity
@@ -341,14 +350,12 @@ class TradingEnv(EnvBase):
                 f"Too few bars: the {name} period ends on bar {period.stop} of {len(bars)}, but "
                 f"{needs} {'two' if fewest > 1 else 'one'} to trade on. Use more history{lower}."
             )
-        if self.account.holdings:
-            held = self._simulator.holdings.numpy(force=True) != 0
-            if not self.market.listed[first, held].all():
-                raise OptionError(
-                    "holdings",
-                    f" has an asset with no price yet at {bars.label(first)}, where the {name} "
-                    "period starts. Take it out, or start later.",
-                )
+        if not self.market.listed[first, self._holdings != 0].all():
+            raise OptionError(
+                "holdings",
+                f" has an asset with no price yet at {bars.label(first)}, where the {name} "
+                "period starts. Take it out, or start later.",
+            )
         plan = self.episodes.plan(bars, first, last, self.decide_every)
         return plan._replace(starts=plan.starts - (plan.starts - first) % self._due.step)
 
@@ -379,6 +386,11 @@ class TradingEnv(EnvBase):
         self.reward_spec = composite({keys.REWARD: Unbounded((accounts, 1), dtype=torch.float32)})
         ends = (keys.DONE, keys.TERMINATED, keys.TRUNCATED)
         self.done_spec = composite({key: flags(1) for key in ends})
+
+
+def simple_return(before: Tensor, after: Tensor) -> Tensor:
+    """Return the env's own reward, in float32, from the equity before and after a step."""
+    return ((after - before) / equity_divisor(before)).clamp_min(-1).float()
 
 
 def _pick(chosen: Tensor, new: Tensor | None, old: Tensor | None) -> Tensor | None:

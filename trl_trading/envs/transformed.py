@@ -39,7 +39,7 @@ def has_inverse(part: object) -> bool:
     return isinstance(part, Transform) and type(part)._inv_call is not Transform._inv_call
 
 
-def _is_plain(transform: Transform) -> bool:
+def is_plain(transform: Transform) -> bool:
     """Return whether a transform extends one of ours and overrides none of TorchRL's hooks."""
     homes = (each.__module__ for each in type(transform).__mro__)
     return any(h.startswith("trl_trading.") for h in homes) and not overrides(transform, *_HOOKS)
@@ -104,7 +104,7 @@ class TransformedTradingEnv(TransformedEnv):
         return done, self.maybe_reset(following) if may_be_done else following
 
     def empty_cache(self) -> None:
-        self.__dict__.pop("_way", None)
+        self.__dict__.pop("_fast_path", None)
         super().empty_cache()
 
     def _fast_path_for(self, tensordict: TensorDictBase) -> _FastPath | None:
@@ -116,7 +116,7 @@ class TransformedTradingEnv(TransformedEnv):
         base, pipeline = self.base_env, self.transform
         if not (isinstance(base, TradingEnv) and isinstance(pipeline, Compose)):
             return None
-        if not all(map(_is_plain, pipeline)):
+        if not all(map(is_plain, pipeline)):
             return None
         inverse = [each for each in pipeline if has_inverse(each)][::-1]
         own = any(overrides(t, "observe", "reward", "penalty") for t in pipeline)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,7 @@ from trl_trading.envs import SequentialEpisodes, TradingEnv, derive
 from trl_trading.envs.blotter import TrackRecord
 from trl_trading.envs.transformed import trading_env
 from trl_trading.errors import UserError
-from trl_trading.evaluation.baselines import INDEX, PlaceboPortfolios, run_baselines, run_index
+from trl_trading.evaluation.baselines import INDEX, Totals, run_baselines, run_index, run_placebos
 from trl_trading.evaluation.caveats import (
     agent_caveats,
     data_caveats,
@@ -21,7 +22,7 @@ from trl_trading.evaluation.caveats import (
     record_caveats,
 )
 from trl_trading.evaluation.result import AGENT, MARKET, Result, cash_returns, excess_returns
-from trl_trading.evaluation.runner import run_episode
+from trl_trading.evaluation.runner import trade_episode
 from trl_trading.evaluation.stress import stress_of
 from trl_trading.policies.policy import Agent, DeterministicAgent, TrainingRecord
 from trl_trading.stats.metrics import EPSILON, market_benchmarks
@@ -49,8 +50,7 @@ def evaluate(
     period = period or trading_env(env).period
     single = derive(env, period=period, episodes=SequentialEpisodes(), num_envs=1, record=True)
     acting, base = DeterministicAgent(agent), trading_env(single)
-    for _ in run_episode(single, acting):
-        pass
+    trade_episode(single, acting)
     result = result_of(base, acting.record or TrainingRecord(), index, judged)
     return replace(result, caveats=agent_caveats(acting, env, base) | result.caveats)
 
@@ -72,19 +72,21 @@ def build_result(
     judged: bool = True,
 ) -> Result:
     """The result of an account in `env` that held these `[bar, asset]` units."""
-    placebos = PlaceboPortfolios(env, own, positions) if judged and len(positions) > 1 else None
-    tracks = {AGENT: own} | run_baselines(env, own.rows, placebos)
+    placebos = run_placebos(env, own, positions) if judged and len(positions) > 1 else {}
+    tracks = {AGENT: own} | run_baselines(env, own.rows)
     if index is not None:
         tracks[INDEX] = run_index(env, own, index)
     times, assets = env.bars.times[own.rows], list(env.bars.assets)
     close = env.market.close[own.rows].numpy(force=True)
     interest = cash_returns(times, env.account.cash_rate)
     bars_per_year = env.bars.bars_per_year_in(own.rows)
+    accounts = {name: Totals.of(track) for name, track in tracks.items()} | placebos
+    common: dict[str, Any] = {"cash_returns": interest, "market": tracks[MARKET].equity}
     figures = {
-        name: _figures(track, tracks[MARKET], interest, bars_per_year)
-        for name, track in tracks.items()
+        name: stats.summarize(bars_per_year=bars_per_year, **totals._asdict(), **common)
+        for name, totals in accounts.items()
     }
-    shown = [name for name in tracks if name not in PlaceboPortfolios.names]
+    shown = list(tracks)
     for name in set(shown) - {INDEX}:
         held = pd.Series(positions[0], assets)
         figures[name] |= stats.round_trips(_closed(tracks[name], held, close))
@@ -100,10 +102,10 @@ def build_result(
         equity, benchmarks, weights, env.account.cash_rate, env.account.loan_rate
     )
     alpha = 0.0
-    if pd.notna(plain := metrics["alpha"][AGENT]):  # its copies have the same cheap loans
+    if pd.notna(plain := metrics["alpha"][AGENT]):  # the placebos have the same cheap loans
         alpha = stats.regress(excess[AGENT].to_numpy(), excess[MARKET].to_numpy())[0]
         edge = alpha * bars_per_year
-        metrics.loc[metrics.index.isin([AGENT, *PlaceboPortfolios.names]), "alpha"] += edge - plain
+        metrics.loc[metrics.index.isin([AGENT, *placebos]), "alpha"] += edge - plain
     doubts = Caveats()
     if judged:
         doubts = market_caveats(env, own, weights, alpha) | data_caveats(env, own, positions)
@@ -138,20 +140,6 @@ def _benchmarks(env: TradingEnv, rows: slice) -> pd.DataFrame:
     return market_benchmarks(pd.DataFrame(values, times), listed & ~gone)
 
 
-def _figures(
-    track: TrackRecord, market: TrackRecord, interest: np.ndarray, bars_per_year: float
-) -> dict[str, float | None]:
-    return stats.summarize(
-        track.equity,
-        bars_per_year,
-        cash_returns=interest,
-        market=market.equity,
-        gross=track.gross,
-        traded=np.bincount(track.orders["step"], track.orders["value"], minlength=len(interest)),
-        costs=float(track.orders["cost"].sum()),
-    )
-
-
 def _closed(track: TrackRecord, held: pd.Series, close: np.ndarray) -> pd.DataFrame:
     """The fills, with what was `held` at first bought then, and the rest sold at the end, free."""
 
@@ -180,6 +168,5 @@ def replay_actions(actions: str | Path, env: EnvBase, index: Bars | None = None)
             f"A transform needs the bars up to {base.bars.label(start)} as history, but {actions} "
             "starts before that. Start it later."
         )
-    for _ in run_episode(single, agent):
-        pass
+    trade_episode(single, agent)
     return result_of(base, TrainingRecord(), index)

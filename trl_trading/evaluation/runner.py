@@ -1,30 +1,92 @@
 """The deterministic rollout behind validation, back-tests and walk-forwards."""
 
 import math
-from collections.abc import Iterator
+from contextlib import nullcontext
 
 import torch
 from tensordict import TensorDictBase
-from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
+from torchrl.envs import EnvBase
 
-from trl_trading import keys
+from trl_trading import keys, progress
+from trl_trading.envs import TradingEnv
 from trl_trading.envs.checks import check_finite
+from trl_trading.envs.schemes import TargetScheme
 from trl_trading.envs.transformed import trading_env
+from trl_trading.ledger import Targets
+from trl_trading.policies.open_loop import OpenLoop, can_run_ahead
 from trl_trading.policies.policy import Agent, DeterministicAgent
+from trl_trading.strategies.actions_file import ActionsFile
+
+_LONG = 10_000  # decisions, from which a back-test shows a progress bar
 
 
-def run_episode(env: EnvBase, agent: Agent, bars: int | None = None) -> Iterator[TensorDictBase]:
-    """Each step of an episode, or of its first `bars`. An account that ends stays in, in cash."""
-    base = trading_env(env)
-    agent = agent if isinstance(agent, DeterministicAgent) else DeterministicAgent(agent)
+def trade_episode(env: EnvBase, agent: Agent, bars: int | None = None) -> None:
+    """Trade an episode, or its first `bars`, for what the env's blotter records of it.
+
+    Decisions that do not depend on the account go through the ledger in one call.
+    """
+    base, acting = trading_env(env), DeterministicAgent.of(agent)
     step = env.eval().reset()
-    for _ in range(math.ceil((base.plan.length if bars is None else bars) / base.decide_every)):
-        with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
-            step = env.step(agent(step))
-        following = step.get("next")
-        # A discrete action hides a NaN that it was chosen from, but its log-probability does not.
-        probes = [step.get(key, None) for key in (keys.LOG_PROB, keys.ACTION_VALUE)]
-        if not all(p is None or math.isfinite(p.sum()) for p in [following[keys.CASH], *probes]):
+    decisions = _decisions(base, bars)
+    bars = min(decisions * base.decide_every, base.bars_left)
+    with acting.evaluating():
+        if (targets := _planned(env, acting.agent, decisions)) is not None:
+            base.run(targets, bars)
+            return
+        is_long = decisions >= _LONG
+        with progress.bar("Back-test", bars, "bars") if is_long else nullcontext() as advance:
+            for done in range(decisions):
+                step = env.step_mdp(_step(env, acting.act, step))
+                if advance and not done % 256:
+                    advance(done * base.decide_every, "")
+            if advance:
+                advance(bars, "")
+
+
+def run_episode(env: EnvBase, agent: Agent, bars: int | None = None) -> list[TensorDictBase]:
+    """Return each step of an episode, or of its first `bars`. An ended account stays, in cash."""
+    acting, step, steps = DeterministicAgent.of(agent), env.eval().reset(), []
+    with acting.evaluating():
+        for _ in range(_decisions(trading_env(env), bars)):
+            steps.append(_step(env, acting.act, step))
+            step = env.step_mdp(steps[-1])
+    return steps
+
+
+def _decisions(env: TradingEnv, bars: int | None) -> int:
+    return math.ceil((env.plan.length if bars is None else bars) / env.decide_every)
+
+
+def _step(env: EnvBase, agent: Agent, step: TensorDictBase) -> TensorDictBase:
+    step = env.step(agent(step))
+    # A discrete action hides a NaN that it was chosen from, but its log-probability does not.
+    probes = (step.get(key, None) for key in (keys.LOG_PROB, keys.ACTION_VALUE))
+    for probe in step.get("next").get(keys.CASH), *probes:
+        if probe is not None and not math.isfinite(probe if probe.numel() == 1 else probe.sum()):
             check_finite(step.unsqueeze(1), env)
-        yield step
-        step = env.step_mdp(step)
+    return step
+
+
+def _planned(env: EnvBase, agent: Agent, decisions: int) -> Targets | None:
+    """Return the targets of the next decisions, if they can all be known now."""
+    base = trading_env(env)
+    offsets = torch.arange(decisions, device=base.device) * base.decide_every
+    bar = base.state.bar + offsets[:, None]
+    if isinstance(agent, ActionsFile) and can_run_ahead(env):
+        return agent.targets(bar)
+    if _rounds_orders(base) or (open_loop := OpenLoop.of(agent, env)) is None:
+        return None
+    assert isinstance(base.scheme, TargetScheme)
+    actions = open_loop.actions(bar)
+    # After a NaN, the steps find and name its cause.
+    return base.scheme.targets(actions, base.market.live[bar]) if actions.isfinite().all() else None
+
+
+def _rounds_orders(env: TradingEnv) -> bool:
+    """Whether the last digit of a network's output can change a trade.
+
+    That digit differs between a batch and one bar, and `paper` must agree with a back-test.
+    """
+    account = env.account
+    has_steps = account.lot_size or account.min_trade or account.no_trade_band or account.min_fee
+    return bool(has_steps) or not env.scheme.differentiable

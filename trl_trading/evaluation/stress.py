@@ -23,7 +23,7 @@ def stress_of(
     """The content of `stress.json`. The agent's decisions are taken as they were.
 
     Args:
-        metrics: a row for the agent, and for each of `rivals.PlaceboPortfolios`.
+        metrics: a row for the agent, and for each placebo portfolio.
     """
     own, market = (result.excess[name].to_numpy() for name in (AGENT, MARKET))
     alpha, beta = stats.regress(own, market)

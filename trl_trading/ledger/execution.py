@@ -1,145 +1,301 @@
-"""From orders to fills."""
+"""From targets to orders, and from orders to fills and their costs.
 
-import torch
-from torch import Tensor
+These are compiled functions on one `ACCOUNT` and its array of `ASSET`. They set an asset's `asked`
+and `reason`, and then its `filled`, `fill_price`, `cost` and `fill_reason`. The kernel books those.
+"""
 
-from trl_trading.ledger.costs import is_proportional, trading_cost
-from trl_trading.ledger.rationing import ration, whole_lots
-from trl_trading.ledger.types import Account, Fill, Quote, Reason, Terms
+from typing import Any, TypeAlias
 
+import numpy as np
+
+from trl_trading.ledger.jit import compiled, expanded, inlined
+from trl_trading.ledger.types import Kind, Reason
+
+Account: TypeAlias = Any  # a record of `types.ACCOUNT`
+Asset: TypeAlias = Any  # a record of `types.ASSET`
+Assets: TypeAlias = Any  # an array of those
 # An order for less than this fraction of equity is rounding noise, not a wish to trade.
 DUST = 1e-10
+# A cut order stops this fraction short, so that rounding cannot overdraw the account.
+_SHORTFALL = 1e-12
 # An order that is exactly at a minimum must not fall below it by rounding, even in float32.
 _AT_LEAST = 1 + 1e-7
+_LOT_NUDGE = 1 + 1e-11  # keeps 0.3 / 0.1 from counting as two lots
+_SAME = 1e-9  # an order that changes by less than this fraction was not cut
+_REFINEMENTS = 6
+LEAST_GROSS = 1e-12
 
 
-class _Order:
-    """An order on its way through the limits, which remembers the last one to cut it."""
-
-    def __init__(self, quantity: Tensor, reason: Tensor | None) -> None:
-        self.quantity, self.reason = quantity, reason
-
-    def cut(self, quantity: Tensor, why: Reason) -> None:
-        if self.reason is not None:
-            changed = ~torch.isclose(quantity, self.quantity, rtol=1e-9, atol=0)
-            self.reason = self.reason.masked_fill(changed, why)
-        self.quantity = quantity
-
-    def drop(self, where: Tensor, why: Reason) -> None:
-        self.cut(self.quantity.masked_fill(where, 0.0), why)
+@inlined
+def clip(value: float, low: float, high: float) -> float:
+    """Clip `value`, and let a NaN through."""
+    value = low if value < low else value
+    return high if value > high else value
 
 
-def execute(
-    account: Account, quantity: Tensor, quote: Quote, terms: Terms, reason: Tensor | None = None
-) -> Fill:
-    """Fill as much of each order as the market and the account allow.
-
-    What reduces a position goes first. What adds to one is then cut so that gross exposure stays
-    within `terms.leverage` times equity after costs; without leverage or shorts, that is to the
-    cash in hand.
-
-    Args:
-        quantity: `[B, A]` units to trade.
-        reason: `[B, A]`, why each order was placed. If given, the fill says which limit cut it.
-    """
-    position, price = account.position, quote.price
-    worth = account.cash + (position * price).sum(-1, keepdim=True)
-    noise = (quantity.abs() * price < DUST * worth) & (quantity != -position)
-    # Dust is dropped from the value alone: the gradient at "no trade" is still wanted.
-    order = _Order(quantity - quantity.detach() * noise, reason)
-    order.drop(~quote.live, Reason.NO_PRICE)
-    if not terms.short:
-        order.cut(order.quantity.clamp_min(-position), Reason.NO_SHORT)
-    _fit_market(order, position, quote, terms)
-    _drop_small(order, position, worth, quote, terms)
-    _fit_account(order, account, worth, quote, terms)
-    if terms.min_trade:
-        # Only additions can be dropped now: the cash from sales is already spent.
-        adds = order.quantity * position >= 0
-        small = order.quantity.abs() * price * _AT_LEAST < terms.min_trade
-        order.drop(adds & small, Reason.MIN_TRADE)
-    return Fill(order.quantity, price, trading_cost(order.quantity, quote, terms), order.reason)
+@inlined
+def trading_cost(account: Account, asset: Asset, quantity: float, price: float) -> float:
+    """Return the commission, half the spread and the market impact. Never negative."""
+    value = abs(quantity) * price
+    commission = value * (asset.buy_fee if quantity > 0 else asset.sell_fee)
+    if account.nonlinear and quantity != 0:
+        commission = max(commission, account.min_fee) + value * impact(account, asset, quantity)
+    return commission + value * asset.spread * 0.5
 
 
-def close_out(
-    account: Account, where: Tensor, quote: Quote, terms: Terms, why: Tensor | Reason
-) -> Fill:
-    """Close the live positions marked by `where`, whole, at the usual costs."""
-    quantity = torch.where(where & quote.live, -account.position, 0.0)
-    return Fill(quantity, quote.price, trading_cost(quantity, quote, terms), why)
+@inlined
+def impact(account: Account, asset: Asset, quantity: float) -> float:
+    """Return market impact as a fraction of value. On no volume, a trade counts as all of it."""
+    return account.impact * (np.sqrt(abs(quantity) / asset.volume) if asset.volume > 0 else 1.0)
 
 
-def within_volume(quantity: Tensor, quote: Quote, terms: Terms) -> Tensor:
-    """`quantity`, cut to the share of the bar's volume that one fill may take."""
-    if quote.volume is None:
-        return quantity
-    if terms.max_volume_share is None:
-        return quantity.masked_fill(quote.volume <= 0, 0.0)
-    most = whole_lots(quote.volume * terms.max_volume_share, terms.lot)
-    return quantity.clamp(-most, most)
+@inlined
+def whole_lots(asset: Asset, quantity: float) -> float:
+    """Round towards zero."""
+    return np.trunc(quantity / asset.lot * _LOT_NUDGE) * asset.lot if asset.lot else quantity
 
 
-def _fit_market(order: _Order, position: Tensor, quote: Quote, terms: Terms) -> None:
-    if terms.lot is not None:
-        # An odd lot can always be closed.
-        closes = order.quantity == -position
-        rounded = torch.where(closes, order.quantity, whole_lots(order.quantity, terms.lot))
-        order.cut(rounded, Reason.LOT_SIZE)
-    if quote.volume is not None:
-        order.cut(within_volume(order.quantity, quote, terms), Reason.VOLUME)
+@inlined
+def within_volume(account: Account, asset: Asset, quantity: float) -> float:
+    """Cut `quantity` to the share of the bar's volume that one fill may take."""
+    most = whole_lots(asset, asset.volume * account.max_volume_share) if asset.volume > 0 else 0.0
+    return clip(quantity, -most, most)
 
 
-def _drop_small(order: _Order, position: Tensor, worth: Tensor, quote: Quote, terms: Terms) -> None:
-    if terms.min_trade or terms.no_trade_band:
-        value = order.quantity.abs() * quote.price * _AT_LEAST
-        stays = order.quantity != -position
-        order.drop(stays & (value < terms.min_trade), Reason.MIN_TRADE)
-        order.drop(stays & (value < terms.no_trade_band * worth), Reason.NO_TRADE_BAND)
-    if not is_proportional(terms) or quote.spread is not None:
-        # Such a sale would take cash out of an account that may have none.
-        sold = torch.minimum(-order.quantity, position).clamp_min(0)
-        losing = trading_cost(-sold, quote, terms) > sold * quote.price
-        order.drop(losing, Reason.MIN_TRADE)
-
-
-def _fit_account(
-    order: _Order, account: Account, worth: Tensor, quote: Quote, terms: Terms
-) -> None:
-    position, price, linear = account.position, quote.price, is_proportional(terms)
-    if terms.short:
-        closing = order.quantity.clamp((-position).clamp_max(0), (-position).clamp_min(0))
-        opening = order.quantity - closing
-        if terms.leverage <= 1:
-            paid_for = _within_cash(closing, account.cash, quote, terms)
-            opening = opening.masked_fill(paid_for != closing, 0.0)
-            closing = paid_for
-    else:
-        closing = order.quantity.clamp_max(0)
-        opening = order.quantity - closing
-    closing_cost = trading_cost(closing, quote, terms)
-    taken = torch.add((position + closing).abs() * price, closing_cost, alpha=terms.leverage)
-    room = terms.leverage * worth - taken.sum(-1, keepdim=True)
-
-    def need(part: Tensor) -> Tensor:
-        if linear:
-            cost = trading_cost(part, quote, terms)
+@inlined
+def limit_weights(account: Account, assets: Assets) -> None:
+    """Clip each `target` to its `weight`, and find the `scale` that fits the gross limit."""
+    gross = stuck = 0.0
+    for asset in assets:
+        if asset.tradable and asset.kind != Kind.HOLD:
+            asset.weight = clip(asset.target, asset.low, asset.high)
+            gross += abs(asset.weight)
         else:
-            cost = trading_cost(closing + part, quote, terms) - closing_cost
-        return torch.add(part.abs() * price, cost, alpha=terms.leverage)
+            asset.weight = asset.target * 0.0
+            stuck += abs(asset.position) * asset.close
+    held = stuck / account.equity if stuck and account.equity > 0 else 0.0
+    account.free_gross = max(account.max_gross - held, LEAST_GROSS)
+    account.scale = account.free_gross / gross if gross > account.free_gross * (1 + 1e-12) else 1.0
 
+
+@inlined
+def size_order(account: Account, asset: Asset) -> None:
+    """Turn an asset's `target` and `kind` into an order, at the deciding close."""
+    weight = asset.target
+    if account.max_gross < np.inf:
+        weight = asset.weight * account.scale
+        if account.explains and asset.kind != Kind.HOLD and abs(weight - asset.target) > 1e-6:
+            no_short = asset.target < 0 and asset.low == 0
+            asset.reason = Reason.NO_SHORT.value if no_short else Reason.WEIGHT_LIMIT.value
+    if asset.kind == Kind.UNITS:
+        asset.asked = weight
+    elif asset.kind == Kind.WEIGHT or (asset.kind == Kind.ENTRY and weight * asset.position <= 0):
+        asset.asked = weight * account.equity / asset.close - asset.position
+    elif asset.kind >= Kind.STAKE:
+        most = abs(weight * account.equity / asset.close if asset.kind == Kind.STAKE else weight)
+        side = 1.0 if weight > 0 else -1.0
+        asset.asked = side * clip(most - side * asset.position, 0.0, most / account.stakes)
+    else:
+        asset.asked = 0.0
+
+
+@expanded
+def execute(account: Account, assets: Assets) -> None:
+    """Fill as much of each order at its `price` as the market and the account allow.
+
+    What reduces a position, its `base`, goes first. What adds to one, `wanted`, is then cut so that
+    gross exposure stays within the leverage times equity after costs. Without leverage or shorts,
+    that limit is the cash in hand.
+    """
+    worth, leverage = account.cash, account.leverage
+    for asset in assets:
+        worth += asset.position * asset.price
+    used = required = 0.0
+    for asset in assets:
+        _apply_limits(account, asset, worth)
+        asset.base = closing_part(asset)
+        asset.wanted = asset.allowed - asset.base
+        used += _margin_used(account, asset, leverage)
+        required += _margin_required(account, asset, asset.wanted, leverage)
+    account.cover_share = 1.0
+    if account.short and leverage <= 1:
+        used, required = _cover_within_cash(account, assets)
+    buying_power = leverage * worth - used
     # What is left after an earlier cut is rounding noise too.
-    room = room.masked_fill(room < DUST * worth, 0.0)
-    why = Reason.LEVERAGE if terms.short or terms.leverage != 1 else Reason.CASH
-    rationed = closing + ration(opening, room, need, terms, linear)
-    order.cut(rationed, why)
+    buying_power = 0.0 if buying_power < DUST * worth else buying_power
+    share = (
+        1.0
+        if required <= buying_power
+        else _ration(account, assets, buying_power, leverage, required)
+    )
+    account.open_share = share
+    limit = Reason.LEVERAGE.value if account.short or leverage != 1 else Reason.CASH.value
+    for asset in assets:
+        _cut(account, asset, asset.base + whole_lots(asset, asset.wanted * share), limit)
+        if account.min_trade and adds_too_little(account, asset, asset.filled):
+            _cut(account, asset, 0.0, Reason.MIN_TRADE.value)
+        asset.fill_price = asset.price
+        asset.cost = trading_cost(account, asset, asset.filled, asset.price)
 
 
-def _within_cash(closing: Tensor, cash: Tensor, quote: Quote, terms: Terms) -> Tensor:
-    """Cut the covering of shorts to the cash there is after sales: no leverage, no loan."""
+@inlined
+def closing_part(asset: Asset) -> float:
+    """Return the part of the allowed order that reduces the position."""
+    whole = -asset.position
+    return clip(asset.allowed, min(whole, 0.0), max(whole, 0.0))
 
-    def outlay(part: Tensor) -> Tensor:
-        return part * quote.price + trading_cost(part, quote, terms)
 
-    sales = closing.clamp_max(0)
-    room = cash - outlay(sales).sum(-1, keepdim=True)
-    return sales + ration(closing - sales, room, outlay, terms, is_proportional(terms))
+@inlined
+def adds_too_little(account: Account, asset: Asset, quantity: float) -> bool:
+    """Whether a cut has left an addition below `min_trade`. A sale's cash is already spent."""
+    is_small = abs(quantity) * asset.price * _AT_LEAST < account.min_trade
+    return is_small and quantity * asset.position >= 0
+
+
+@inlined
+def _cut(account: Account, asset: Asset, quantity: float, why: int) -> None:
+    """Replace the quantity to fill, and remember the last limit that changed it."""
+    if account.explains and abs(quantity - asset.filled) > _SAME * abs(asset.filled):
+        asset.fill_reason = why
+    asset.filled = quantity
+
+
+@inlined
+def _apply_limits(account: Account, asset: Asset, worth: float) -> None:
+    """Set `allowed`: the order after the limits that concern its asset alone."""
+    whole = -asset.position  # closing it all is exempt from the lot size and the minimums
+    is_dust = (abs(asset.asked) * asset.price < DUST * worth) & (asset.asked != whole)
+    asset.filled, asset.fill_reason = 0.0 if is_dust else asset.asked, asset.reason
+    if not asset.live:
+        _cut(account, asset, 0.0, Reason.NO_PRICE.value)
+    if not account.short:
+        _cut(account, asset, clip(asset.filled, whole, np.inf), Reason.NO_SHORT.value)
+    if asset.lot:
+        rounded = whole_lots(asset, asset.filled)
+        _cut(account, asset, whole if asset.filled == whole else rounded, Reason.LOT_SIZE.value)
+    if asset.volume < np.inf:
+        _cut(account, asset, within_volume(account, asset, asset.filled), Reason.VOLUME.value)
+    if (account.min_trade or account.no_trade_band) and asset.filled != whole:
+        value = abs(asset.filled) * asset.price * _AT_LEAST
+        if value < account.min_trade:
+            _cut(account, asset, 0.0, Reason.MIN_TRADE.value)
+        if value < account.no_trade_band * worth:
+            _cut(account, asset, 0.0, Reason.NO_TRADE_BAND.value)
+    if account.nonlinear or asset.sell_fee + asset.spread * 0.5 > 1:
+        # A sale that costs more than it brings takes cash from an account that may have none.
+        sold = max(min(-asset.filled, asset.position), 0.0)
+        if trading_cost(account, asset, -sold, asset.price) > sold * asset.price:
+            _cut(account, asset, 0.0, Reason.MIN_TRADE.value)
+    asset.allowed = asset.filled
+
+
+@expanded
+def _cover_within_cash(account: Account, assets: Assets) -> tuple[float, float]:
+    """Cut the covering of shorts to the cash there is after sales: no leverage, no loan.
+
+    Returns the margin that is then used, and the margin that the rest of the orders require.
+    """
+    cash, required = account.cash, 0.0
+    for asset in assets:
+        asset.base, asset.wanted = min(asset.base, 0.0), max(asset.base, 0.0)
+        cash -= asset.base * asset.price + trading_cost(account, asset, asset.base, asset.price)
+        required += _margin_required(account, asset, asset.wanted, 1.0)
+    if required > cash:
+        account.cover_share = _ration(account, assets, cash, 1.0, required)
+    used = required = 0.0
+    for asset in assets:
+        closing = closing_part(asset)
+        asset.base += whole_lots(asset, asset.wanted * account.cover_share)
+        asset.wanted = asset.allowed - closing if asset.base == closing else 0.0
+        used += _margin_used(account, asset, account.leverage)
+        required += _margin_required(account, asset, asset.wanted, account.leverage)
+    return used, required
+
+
+@inlined
+def _margin_used(account: Account, asset: Asset, leverage: float) -> float:
+    """Return the buying power that the position takes up, once its `base` has filled."""
+    cost = trading_cost(account, asset, asset.base, asset.price)
+    return abs(asset.position + asset.base) * asset.price + leverage * cost
+
+
+@inlined
+def _margin_required(account: Account, asset: Asset, quantity: float, leverage: float) -> float:
+    """Return the buying power that `quantity` takes up, on top of the asset's `base`."""
+    if account.nonlinear:
+        cost = trading_cost(account, asset, asset.base + quantity, asset.price)
+        cost -= trading_cost(account, asset, asset.base, asset.price)
+    else:
+        cost = trading_cost(account, asset, quantity, asset.price)
+    return abs(quantity) * asset.price + leverage * cost
+
+
+@compiled
+def _ration(
+    account: Account, assets: Assets, buying_power: float, leverage: float, required: float
+) -> float:
+    """Return the share of every `wanted` that the buying power allows.
+
+    With `largest_first`, each is instead cut in place, from the most units down, and the share is
+    1. A small order may then still fit after a large one was cut.
+    """
+    if not account.largest_first:
+        return _affordable_share(account, assets, buying_power, leverage, required)
+    count = 0
+    for index, asset in enumerate(assets):
+        assets[count].rank = index
+        count += asset.wanted != 0
+    _sort_by_size(assets, count)
+    for place in range(count):
+        index = assets[place].rank
+        asset = assets[index]
+        required = _margin_required(account, asset, asset.wanted, leverage)
+        if required > buying_power:
+            alone = assets[index : index + 1]
+            asset.wanted *= _affordable_share(account, alone, buying_power, leverage, required)
+        asset.wanted = whole_lots(asset, asset.wanted)
+        if asset.wanted:
+            buying_power -= _margin_required(account, asset, asset.wanted, leverage)
+    return 1.0
+
+
+@inlined
+def _affordable_share(
+    account: Account, assets: Assets, buying_power: float, leverage: float, required: float
+) -> float:
+    """Return the largest share of every `wanted` that fits, where all of them together do not."""
+    if not buying_power > 0:
+        return 0.0
+    if not account.nonlinear:
+        return buying_power / required * (1 - _SHORTFALL)
+    # Chords lie above a convex cost, so every step along one stays affordable.
+    share = _SHORTFALL  # just above zero, where minimum fees already apply
+    for refinement in range(_REFINEMENTS):
+        used = 0.0
+        for asset in assets:
+            used += _margin_required(account, asset, asset.wanted * share, leverage)
+        if refinement == 0 and used >= buying_power:
+            return 0.0
+        share += (1 - share) * clip((buying_power - used) / (required - used), 0.0, 1 - _SHORTFALL)
+    return share * (1 - _SHORTFALL)
+
+
+@expanded
+def _sort_by_size(assets: Assets, count: int) -> None:
+    """Shell-sort the first `count` ranks by the size of `wanted`. Numba's sorts would allocate."""
+    gap = 1
+    while gap < count // 9:
+        gap = 3 * gap + 1
+    while gap:
+        for start in range(gap, count):
+            index, place = assets[start].rank, start
+            size = abs(assets[index].wanted)
+            while place >= gap:
+                other = assets[place - gap].rank
+                ahead = abs(assets[other].wanted)
+                if ahead > size or (ahead == size and other < index):
+                    break
+                assets[place].rank = other
+                place -= gap
+            assets[place].rank = index
+        gap //= 3

@@ -1,31 +1,17 @@
-"""What the ledger's functions take and return.
+"""What the ledger takes and returns.
 
 B is the number of accounts and A the number of assets. Every amount is float64, in the account's
-currency. Quantities are in units of the asset and positive for a buy or a long position.
+currency. Quantities are in units of the asset, and positive for a buy or a long position.
 """
 
+import math
+from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-
-
-def can_look(tensor: Tensor) -> bool:
-    """Whether reading its values is free: it neither waits for a GPU nor cuts a traced graph."""
-    traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
-    return tensor.is_cpu and not traced
-
-
-def surely_all(flags: Tensor) -> bool:
-    """True only if it is free to see that none of `flags` is zero."""
-    return can_look(flags) and np.count_nonzero(flags.numpy()) == flags.numel()
-
-
-def may_hold(flags: Tensor) -> bool:
-    """False only if it is free to see that all of `flags` are zero."""
-    return not can_look(flags) or bool(np.count_nonzero(flags.numpy()))
 
 
 class Reason(IntEnum):
@@ -57,40 +43,186 @@ class Reason(IntEnum):
     RUIN = 28
 
 
-class Account(NamedTuple):
+class Kind(IntEnum):
+    """How the value of a target becomes an order."""
+
+    HOLD = 0  # no order
+    UNITS = 1  # trade that many units
+    WEIGHT = 2  # trade to that fraction of equity
+    ENTRY = 3  # the same, unless the position is already on that side
+    STAKE = 4  # trade one stake towards that fraction of equity, and never away from it
+    UNIT_STAKE = 5  # the same, towards that many units
+
+
+def equity_divisor(equity: Tensor) -> Tensor:
+    """Return `equity` to divide by: infinite for a ruined account."""
+    return torch.threshold(equity, 0, torch.inf)
+
+
+class State(NamedTuple):
+    """B accounts with A assets, at the close of `bar`. Money is float64."""
+
+    bar: Tensor  # [B] int64
+    end: Tensor  # [B] int64, the episode's last bar
     cash: Tensor  # [B, 1]; negative is a loan
-    position: Tensor  # [B, A]
+    position: Tensor  # [B, A], units
+    price: Tensor  # [B, A], the last known close
+    tradable: Tensor  # [B, A] bool
+    equity: Tensor  # [B, 1]
+    initial: Tensor  # [B, 1], equity at the episode's start
+    peak: Tensor  # [B, 1], the highest equity at a close
+    halted: Tensor  # [B, 1] int64, the `Reason` that the account ended for, or 0
+    # Kept only when orders can carry a stop-loss or a take-profit. All are [B, A].
+    entry: Tensor | None = None  # the average price paid
+    stop: Tensor | None = None  # fraction of the entry price; 0 for none, -1 once triggered
+    take: Tensor | None = None
+    stopped_at: Tensor | None = None  # int64, the bar of the last stop-loss, or -1
+
+    @property
+    def weights(self) -> Tensor:
+        """`[B, A]`: each position as a fraction of equity; 0 for a ruined account."""
+        return self.position * self.price / equity_divisor(self.equity)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "State":
+        return State(*(None if each is None else function(each) for each in self))  # type: ignore[arg-type]
+
+    def orders_for(self, weights: Tensor) -> Tensor:
+        """`[B, A]`: the units that bring the positions to `weights`, at this close."""
+        return weights * self.equity / self.price - self.position
 
 
-class Quote(NamedTuple):
-    """The market at the moment of a fill."""
+class Targets(NamedTuple):
+    """What accounts ask for, before it is sized from their equity and positions.
 
-    price: Tensor  # [B, A], positive; the last known price where the asset is not live
-    live: Tensor  # [B, A] bool
-    volume: Tensor | None = None  # [B, A], units traded in the bar
-    spread: Tensor | None = None  # [B, A] or [A], full spread as a fraction of price
+    The tensors are `[B, A]` for one decision, or `[decisions, B, A]` for several.
+
+    Attributes:
+        kind: a `Kind`, or one for each value.
+        reason: why each order is placed, as a `Reason`.
+        stop, take: for the position that an order opens or adds to, as fractions of its price.
+        bounds: `[2, A]`, the lowest and the highest weight. Weights are clipped to them, and then
+            scaled down together to `max_gross`, less what is held in assets that do not trade.
+        stakes: the number of stakes in a whole position.
+        retry: place a weight again after a gap or the volume cap has cut it, until it is reached.
+        reopen: with `retry`, also buy back a position that a rule has closed.
+        exits: `[bars, B, A]`, prices at which positions are closed within a bar; NaN for none.
+    """
+
+    value: Tensor
+    kind: Tensor | Kind = Kind.WEIGHT
+    reason: Tensor | None = None
+    stop: Tensor | None = None
+    take: Tensor | None = None
+    bounds: np.ndarray | None = None
+    max_gross: float = math.inf
+    stakes: int = 1
+    retry: bool = False
+    reopen: bool = False
+    exits: Tensor | None = None
 
 
-class Terms(NamedTuple):
-    """What trading costs and what the account may do. None and 0 switch a term off."""
+class MarketTables(NamedTuple):
+    """C-contiguous `[time, asset]` arrays. One that has no rows is switched off."""
 
-    buy_fee: Tensor | float = 0.0  # [A], fraction of traded value
-    sell_fee: Tensor | None = None  # [A]; None means the same as for buys
-    min_fee: float = 0.0
-    impact: float = 0.0  # cost, as a fraction of value, of taking a bar's whole volume
-    max_volume_share: float | None = None
-    short: bool = False
-    leverage: float = 1.0
-    lot: Tensor | None = None  # [A]
-    min_trade: float = 0.0
-    no_trade_band: float = 0.0  # fraction of equity
-    largest_first: bool = False  # ration cash order by order, instead of pro rata
+    open: np.ndarray
+    high: np.ndarray
+    low: np.ndarray
+    close: np.ndarray
+    live: np.ndarray  # bool, whether the asset can be traded
+    volume: np.ndarray  # units
+    spread: np.ndarray  # the full spread, as a fraction of the price
+    funding: np.ndarray  # the yearly rate from this close to the next
+    delisted: np.ndarray  # bool
+    # [time, 3, asset] int8: the `Reason` for which a rule wants no position after this bar's
+    # decision, at its open and at its close; or 0.
+    schedule: np.ndarray
+    # [time, 2, 3]: for the time before the bar's open, and for the bar itself, the years, and the
+    # interest on 1 of cash and on 1 of a loan.
+    accrual: np.ndarray
 
 
-class Fill(NamedTuple):
-    """Trades to book. Cash changes by `-(quantity * price + cost)`."""
+class TargetArrays(NamedTuple):
+    """`Targets` for the kernel: `[decisions, B, A]` arrays, or `[1, 1, A]` for a constant."""
 
-    quantity: Tensor  # [B, A]
-    price: Tensor  # [B, A]
-    cost: Tensor  # [B, A], never negative
-    reason: Tensor | Reason | None = None  # [B, A] int64
+    value: np.ndarray
+    kind: np.ndarray
+    reason: np.ndarray
+    stop: np.ndarray
+    take: np.ndarray
+    exits: np.ndarray
+    every: int  # bars from one decision to the next
+    retry: bool
+    reopen: bool
+
+
+class HistoryArrays(NamedTuple):
+    """Accounts at consecutive closes. The kernel reads the first close, and writes the others."""
+
+    bar: np.ndarray  # [B], of the first close
+    price: np.ndarray  # [2, B, A], at the first close and at the last
+    tradable: np.ndarray  # [2, B, A]
+    totals: np.ndarray  # [row, closes, B]
+    holdings: np.ndarray  # [row, closes, B, A]
+
+
+# The rows of `totals`. Those from TRADED on are sums since the close before.
+CASH, EQUITY, PEAK, INITIAL, HALTED, GROSS, TRADED, COSTS = range(8)
+TOTALS = COSTS + 1
+# The rows of `holdings`. Those from ENTRY on are there only if the accounts can have stops.
+POSITION, ENTRY, STOP, TAKE, STOPPED_AT = range(5)
+# The columns of the log of fills. `step` counts the moves from one close to the next.
+FILL_COLUMNS = ("account", "asset", "bar", "step", "reason", "ordered", "quantity", "price", "cost")
+
+
+class Event(IntEnum):
+    """What can change an account within a bar."""
+
+    DECISION = 0
+    TRADE = 1
+    ACCRUAL = 2
+    BRACKET = 3  # a stop-loss or a take-profit
+    LIQUIDATION = 4
+    CLOSE_OUT = 5
+    DELISTING = 6
+
+
+MAX_EVENTS = 12  # in one bar
+
+
+class Recorders(NamedTuple):
+    """Where the kernel notes what happens. An array that has no rows is switched off."""
+
+    fills: np.ndarray  # [fill, column]
+    # The tape for the backward pass: the account and its assets just before each event of a bar.
+    accounts: np.ndarray  # [event] of ACCOUNT
+    assets: np.ndarray  # [event, A] of ASSET
+
+
+def record_type(floats: str, integers: str = "", flags: str = "") -> np.dtype:
+    groups = ((floats, "f8"), (integers, "i8"), (flags, "?"))
+    return np.dtype([(name, kind) for names, kind in groups for name in names.split()], align=True)
+
+
+# The kernel works on one account at a time, as one ACCOUNT and an array of ASSET.
+ACCOUNT = record_type(
+    floats="""
+        min_fee impact max_volume_share leverage maintenance_margin min_trade no_trade_band
+        delist_haircut max_drawdown profit_target
+        cash equity peak initial gross traded costs
+        years cash_interest loan_interest
+        max_gross stakes scale free_gross cover_share open_share margin_before margin_after
+    """,
+    integers="number bar step halted event events fills",
+    flags="short on_margin largest_first fills_at_close nonlinear has_stops explains previews",
+)
+ASSET = record_type(
+    floats="""
+        buy_fee sell_fee lot borrow_rate
+        position entry stop take
+        close price volume spread funding worst trigger_price
+        target low high weight asked new_stop new_take wanted_value
+        allowed base wanted filled fill_price cost
+    """,
+    integers="stopped_at kind reason fill_reason trigger rank",
+    flags="tradable live forced exited pending",
+)

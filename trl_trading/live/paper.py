@@ -12,6 +12,7 @@ from trl_trading.envs import TradingEnv
 from trl_trading.envs.blotter import TrackRecord
 from trl_trading.errors import UserError
 from trl_trading.live import store
+from trl_trading.live.orders import order_sheet
 from trl_trading.live.reconcile import Adjustment, find_revisions, restate
 from trl_trading.live.session import Snapshot, TradingSession
 
@@ -44,12 +45,12 @@ class PaperUpdate:
         self.changed, self._decisions = pd.DataFrame(), []
         if head is None:
             session.begin()
-            self._decisions.append(session.orders())
+            self._decisions.append(session.decision())
         else:
             self._restore(head.snapshot)
         self.snapshot = session.snapshot()
         for is_last in session.advance():
-            self._decisions.append(session.orders())
+            self._decisions.append(session.decision())
             if is_last:
                 self.snapshot = session.snapshot()
         assert session.base.blotter is not None
@@ -85,7 +86,9 @@ class PaperUpdate:
         row, column = np.nonzero(self._positions)
         held = {"time": times[row], "asset": np.array(bars.assets)[column]}
         positions = pd.DataFrame(held).assign(quantity=self._positions[row, column])
-        decisions = pd.concat([self.session.orders()[:0], *self._decisions])
+        decisions = self.session.orders()[:0]
+        if self._decisions:
+            decisions = order_sheet(self.session.base, self._decisions)
         adjustments = pd.DataFrame(self.adjustments, columns=list(Adjustment._fields))
         rows = [(name, "1", self._tables[name]) for name in RESTATED if self.adjustments]
         rows += [

@@ -1,5 +1,6 @@
 """A trading session: one account that trades up to the newest bar, and can be stored."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,14 +12,14 @@ from torch import Tensor
 from torchrl.envs import Transform
 
 from trl_trading import keys
-from trl_trading.data.bars import ADJUSTMENT, Bars
-from trl_trading.envs.account import ORDER_KEYS, Orders, State
+from trl_trading.envs.account import ORDER_KEYS, Orders
 from trl_trading.envs.attributes import AttributeState
 from trl_trading.envs.checks import check_finite
 from trl_trading.envs.copying import is_builtin
 from trl_trading.envs.transformed import TransformedTradingEnv, load_state, pipeline, trading_env
 from trl_trading.errors import UserError
-from trl_trading.ledger import Reason
+from trl_trading.ledger import State
+from trl_trading.live.orders import Decision, order_sheet
 from trl_trading.policies.policy import Agent, DeterministicAgent
 
 
@@ -92,7 +93,8 @@ class TradingSession:
         while (row := int(base.state.bar)) < last:
             with torch.no_grad():
                 done = self.env.execute(self.step, self._decided)
-            check_finite(done.unsqueeze(1), self.env)
+            if not _is_finite(done):
+                check_finite(done.unsqueeze(1), self.env)
             if row + base.decide_every <= last:
                 step = self.env.step_mdp(done).exclude(*ORDER_KEYS)
                 # The data has ended, but the account has not.
@@ -103,7 +105,7 @@ class TradingSession:
     @property
     def decides(self) -> bool:
         """Whether the account is at a bar that the policy has decided on."""
-        return bool(self.step[keys.BAR] == self.base.state.bar)
+        return int(self.step.get(keys.BAR)) == int(self.base.state.bar)
 
     def snapshot(self) -> Snapshot:
         assert self.decides
@@ -118,43 +120,21 @@ class TradingSession:
         tensors = {k: v.cpu().clone().contiguous() for k, v in flat if isinstance(v, Tensor)}
         return Snapshot(self.base.bars.times[int(self.base.state.bar)], tensors)
 
-    def orders(self) -> pd.DataFrame:
-        """What to trade after this bar, in real units, as it would fill at this bar's close."""
+    def decision(self) -> Decision:
+        """Return the account at this bar, and the orders that it has placed there."""
         base, state = self.base, self.base.state
-        row, asked = int(state.bar), Orders(torch.zeros_like(state.position))
         if self.decides:
-            asked = base.orders(self._decided)
-        state, asked, fill = base.preview(asked, base.market.tensor(real_units(base.bars, row)))
-        wanted = state.position + (fill.quantity if base.scheme.whole_shares else asked.quantity)
-        columns = {
-            "quantity": fill.quantity,
-            "target_weight": state._replace(position=wanted).weights,
-            "weight": state.weights,
-            "held": state.position,
-            "price": state.price / base.market.tensor(base.market.multiplier),
-            "cost": fill.cost,
-            **{name: v for name in ("stop", "take") if (v := getattr(asked, name)) is not None},
-        }
-        table = pd.DataFrame({name: v[0].numpy(force=True) + 0.0 for name, v in columns.items()})
-        for name in table.columns.intersection(["stop", "take"]):
-            # A position that has none, such as a starting holding, gets it without a trade.
-            is_bare = (getattr(state, name)[0].numpy(force=True) == 0) & (table["held"] != 0)
-            table[name] = table[name].where(
-                (table["quantity"] != 0) | (is_bare & (table[name] > 0))
-            )
-        if not base.account.short:
-            table["target_weight"] = table["target_weight"].clip(lower=0)
-        table.loc[~base.market.listed[row], "price"] = np.nan
-        reasons = torch.as_tensor(fill.reason).masked_fill(~state.tradable, Reason.NO_PRICE)
-        table["reason"] = [Reason(each).name.lower() for each in reasons[0].tolist()]
-        table.insert(0, "asset", base.bars.assets)
-        table.insert(0, "decided_at", base.bars.label(row))
-        return table
+            return state, base.orders(self._decided)
+        return state, Orders(torch.zeros_like(state.position))
+
+    def orders(self) -> pd.DataFrame:
+        """Return what to trade after this bar, as it would fill at this bar's close."""
+        return order_sheet(self.base, [self.decision()])
 
     def _decide(self, step: TensorDictBase) -> None:
         self.step = self._act(step)
         for key, value in self.step.items(True, True):
-            if value.isnan().any():
+            if value.is_floating_point() and math.isnan(value.abs().sum()):
                 when = self.base.bars.label(int(step[keys.BAR]))
                 raise UserError(f"{key} is NaN at {when}. Check the data and the transforms.")
         with torch.no_grad():
@@ -169,6 +149,11 @@ class TradingSession:
         ]
 
 
+def _is_finite(step: TensorDictBase) -> bool:
+    values = (each for each in step.values(True, True) if each.is_floating_point())
+    return all(math.isfinite(each if each.numel() == 1 else each.sum()) for each in values)
+
+
 def _credited(state: State, units: Tensor) -> State:
     position = state.position + units
     equity = state.equity + (units * state.price).sum(-1, keepdim=True)
@@ -176,12 +161,3 @@ def _credited(state: State, units: Tensor) -> State:
         diluted = (position * state.position > 0) & (units != 0)
         state = state._replace(entry=state.entry * (state.position / position).where(diluted, 1.0))
     return state._replace(position=position, equity=equity, peak=state.peak.maximum(equity))
-
-
-def real_units(bars: Bars, row: int) -> np.ndarray:
-    """`[asset]`: the real shares that one unit at adjusted prices stands for, on this row."""
-    if ADJUSTMENT not in bars:
-        return np.ones(len(bars.assets))
-    if not np.isnan(factors := bars.array(ADJUSTMENT)[row]).any():
-        return factors
-    return bars[ADJUSTMENT].iloc[: row + 1].ffill().fillna(1.0).iloc[-1].to_numpy()

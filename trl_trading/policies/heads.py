@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
@@ -11,7 +12,6 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.envs.utils import exploration_type
 
 from trl_trading import keys
-from trl_trading.ledger.types import surely_all
 from trl_trading.policies.distributions import (
     Bounds,
     MaskedCategorical,
@@ -30,6 +30,12 @@ def exploring() -> bool:
     return bool(exploration_type() == ExplorationType.RANDOM)
 
 
+def _is_all_true(mask: Tensor) -> bool:
+    """Return False, without looking, where a look would wait for a GPU or cut a traced graph."""
+    traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    return mask.is_cpu and not traced and np.count_nonzero(mask.numpy()) == mask.numel()
+
+
 class Head(TensorDictModuleBase):
     """Reads the encoder's observations and, on a market, the mask of tradable assets."""
 
@@ -41,9 +47,9 @@ class Head(TensorDictModuleBase):
         self.out_keys = out_keys
 
     def mask(self, tensordict: TensorDictBase) -> Tensor | None:
-        """None if it would mask nothing."""
+        """Return which assets are tradable, or None where that is known to mask nothing."""
         mask = tensordict.get(keys.TRADABLE) if self._masks else None
-        return None if mask is None or surely_all(mask) else mask
+        return None if mask is None or _is_all_true(mask) else mask
 
     def pooled(self, features: Tensor, tensordict: TensorDictBase) -> Tensor:
         """`[*batch, width]`: a per-asset encoder's features averaged over the tradable assets."""

@@ -191,9 +191,33 @@ class DeterministicAgent:
         self.agent = agent
         self._networks = dict.fromkeys(agent.modules() if isinstance(agent, nn.Module) else ())
 
+    @classmethod
+    def of(cls, agent: Agent) -> "DeterministicAgent":
+        return agent if isinstance(agent, DeterministicAgent) else cls(agent)
+
     def __call__(self, step: TensorDictBase) -> TensorDictBase:
-        mode = set_exploration_type(ExplorationType.DETERMINISTIC)
-        with torch.no_grad(), mode, self._in_eval_mode():
+        with self.evaluating():
+            return self.act(step)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Set the modes once, for any number of calls of `act`."""
+        self._training = [each for each in self._networks if each.training]
+        for each in self._training:
+            if each.training:  # its parent's `eval` has not reached it
+                each.eval()
+        try:
+            with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
+                yield
+        finally:
+            for each in self._training:
+                each.training = True
+
+    def act(self, step: TensorDictBase) -> TensorDictBase:
+        """Call the agent, within `evaluating`."""
+        if isinstance(self.agent, nn.Module):
+            return self.agent(step)
+        with register_module_forward_pre_hook(self._notice):
             return self.agent(step)
 
     @property
@@ -207,25 +231,8 @@ class DeterministicAgent:
     def has_weights(self) -> bool:
         return any(True for each in self._networks for _ in each.parameters(recurse=False))
 
-    @contextmanager
-    def _in_eval_mode(self) -> Iterator[None]:
-        training = [each for each in self._networks if each.training]
-
-        def notice(module: nn.Module, _: object) -> None:
-            if module not in self._networks:
-                self._networks.update(dict.fromkeys(module.modules()))
-                training.extend(each for each in module.modules() if each.training)
-                module.eval()
-
-        for each in training:
-            if each.training:  # its parent's `eval` has not reached it
-                each.eval()
-        is_module = isinstance(self.agent, nn.Module)
-        hook = None if is_module else register_module_forward_pre_hook(notice)
-        try:
-            yield
-        finally:
-            if hook is not None:
-                hook.remove()
-            for each in training:
-                each.training = True
+    def _notice(self, module: nn.Module, _: object) -> None:
+        if module not in self._networks:
+            self._networks.update(dict.fromkeys(module.modules()))
+            self._training.extend(each for each in module.modules() if each.training)
+            module.eval()

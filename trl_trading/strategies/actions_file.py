@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import torch
 from tensordict import TensorDictBase
+from torch import Tensor
 
 from trl_trading import keys
 from trl_trading.data.clock import are_dates
@@ -15,9 +16,10 @@ from trl_trading.data.readers.files import ReadOptions, find_files
 from trl_trading.data.readers.names import role
 from trl_trading.data.readers.tables import read_tables
 from trl_trading.data.readers.values import read_numbers, read_times
-from trl_trading.envs.schemes import Weights
+from trl_trading.envs.schemes import TargetScheme, Weights
 from trl_trading.envs.trading import TradingEnv
 from trl_trading.errors import UserError
+from trl_trading.ledger import Targets
 from trl_trading.options import suggest
 
 log = logging.getLogger(__name__)
@@ -62,6 +64,13 @@ class ActionsFile:
         self.env, self.first, self.last = env, int(rows.min()), int(rows.max())
         self.given = env.market.tensor(~np.isnan(values))
         self.actions = _checked(env.market.tensor(np.nan_to_num(values)), env, str(path))
+
+    def targets(self, bar: Tensor) -> Targets:
+        """Return the targets at these rows of the bars, for a scheme that `gives_targets`."""
+        scheme = self.env.scheme
+        assert isinstance(scheme, TargetScheme)
+        targets = scheme.targets(self.actions[bar], self.env.market.live[bar])
+        return targets._replace(kind=self.given[bar].to(torch.int8) * targets.kind)
 
     def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Write the action for each account's bar, and the orders that it stands for."""

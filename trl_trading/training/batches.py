@@ -21,7 +21,7 @@ from trl_trading.losses.base import require_teacher
 from trl_trading.losses.off_policy import OffPolicyLearner, n_step
 from trl_trading.losses.on_policy import OnPolicyLearner
 from trl_trading.losses.pathwise import PathwiseLearner
-from trl_trading.training.collectors import Collector, CollectorConfig, Single
+from trl_trading.training.collectors import Collector, CollectorConfig, OpenLoopCollector, Single
 from trl_trading.training.replay_buffer import ReplayBuffer, gatherable_features
 from trl_trading.training.workers import WorkerCollector
 from trl_trading.transforms import MarketFeature
@@ -259,7 +259,9 @@ class PathwiseBatches(BatchSource):
         )
         _check_batch_size(env, self.frames, "Lower loss.horizon or env.num_envs.")
         _check_update_size(learner, self.frames)
-        self.collector = Collector(env, learner.policy, learner.algorithm.horizon, unread)
+        policy, horizon = learner.policy, learner.algorithm.horizon
+        ahead = None if len(learner.terms) else OpenLoopCollector.of(env, policy, horizon)
+        self.collector = ahead or Collector(env, policy, horizon, unread)
 
     def round(self) -> Iterator[TensorDictBase]:
         steps = self.collector.collect()

@@ -1,5 +1,6 @@
 """Collecting rollouts, and the options of the config group `collector`."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,14 +10,27 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.envs import EnvBase
 
-from trl_trading.envs import TradingEnv
+from trl_trading import keys
+from trl_trading.envs import MaxDrawdown, ProfitTarget, TradingEnv
 from trl_trading.envs.gymnasium import action_recorders
+from trl_trading.envs.schemes import TargetScheme
+from trl_trading.envs.trading import simple_return
 from trl_trading.envs.transformed import pipeline, trading_env, unwrap
 from trl_trading.errors import UserError
 from trl_trading.limits import require_memory
 from trl_trading.options import Count, checked
 from trl_trading.policies import Policy
+from trl_trading.policies.open_loop import OpenLoop
 from trl_trading.training.workers import WorkerCollector
+from trl_trading.transforms import (
+    ExcessReturn,
+    LogReturn,
+    MarketFeature,
+    MeanVariance,
+    Normalize,
+    Profit,
+    Reward,
+)
 
 _BYTES_PER_WORKER = 250_000_000  # a lower bound for Python with torch and TorchRL imported
 
@@ -42,9 +56,8 @@ class Collector:
         steps: int,
         without: Sequence[str] = (),
     ) -> None:
-        self._env, self._agent, self._step, self._without = env, agent, env.reset(), without
+        self._env, self.agent, self._step, self._without = env, agent, env.reset(), without
         self._stacked: TensorDictBase | None = None
-
         self._steps = steps
 
     def collect(self) -> TensorDictBase:
@@ -52,7 +65,7 @@ class Collector:
         step, taken = self._step, []
         unwanted = [*self._without, *(("next", name) for name in self._without)]
         for _ in range(self._steps):
-            done, step = self._env.step_and_maybe_reset(self._agent(step))
+            done, step = self._env.step_and_maybe_reset(self.agent(step))
             taken.append(done.exclude(*unwanted) if unwanted else done)
         if torch.is_grad_enabled():
             self._step = step.detach()
@@ -78,6 +91,64 @@ class Collector:
             for each, episode in zip(action_recorders(base), saved["episodes"], strict=True):
                 each.restore(episode)
         self._step = TensorDict(saved["step"], base.batch_size).to(base.device or "cpu")
+
+
+class OpenLoopCollector(Collector):
+    """Collects with gradients in one forward pass and one call of the ledger, between resets.
+
+    Its rollouts hold the accounts' entries and the reward, but no observations.
+    """
+
+    def __init__(self, env: EnvBase, open_loop: OpenLoop, steps: int) -> None:
+        super().__init__(env, open_loop.policy, steps)
+        self._open_loop, self._base = open_loop, trading_env(env)
+        self._rewards = [each for each in pipeline(env) if isinstance(each, Reward)]
+
+    @classmethod
+    def of(cls, env: EnvBase, policy: Policy, steps: int) -> "OpenLoopCollector | None":
+        """Return None if a reward or a rule needs the steps one by one."""
+        kinds = (MarketFeature, Normalize, LogReturn, Profit, ExcessReturn, MeanVariance)
+        may_end = any(isinstance(r, MaxDrawdown | ProfitTarget) for r in trading_env(env).rules)
+        if may_end or not all(isinstance(each, kinds) for each in pipeline(env)):
+            return None
+        open_loop = OpenLoop.of(policy, env)
+        return None if open_loop is None else cls(env, open_loop, steps)
+
+    def collect(self) -> TensorDictBase:
+        self._open_loop.policy, parts, left = self.agent, [], self._steps  # type: ignore[assignment]
+        while left:
+            parts.append(self._until_reset(left))
+            left -= parts[-1].shape[1]
+            self._step = self._step.update(self._base.observe({}))
+            if (done := parts[-1].get(("next", keys.DONE))[:, -1]).any():
+                self._step = self._env.reset(self._step.set(keys.RESET, done))
+        self._step = self._step.detach()
+        self._base.detach()
+        return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+
+    def _until_reset(self, steps: int) -> TensorDictBase:
+        """Take that many steps, or fewer if an account ends or is ruined before."""
+        base, every = self._base, self._base.decide_every
+        start, steps = base.state, min(steps, math.ceil(base.bars_left / every))
+        bar = start.bar + every * torch.arange(steps, device=base.device)[:, None]
+        action = self._open_loop.actions(bar)
+        assert isinstance(base.scheme, TargetScheme)
+        targets = base.scheme.targets(action, base.market.live[bar])
+        history = base.run(targets, bars := min(steps * every, base.bars_left))
+        if (ruin := history.first_halt()) is not None and math.ceil(ruin / every) < steps:
+            base.adopt(start)
+            return self._until_reset(math.ceil(ruin / every))
+        closes = [*range(0, bars, every), bars]
+        books = {keys.BAR: history.bar[closes], keys.EQUITY: history.equity[closes]}
+        before = TensorDict({k: v[:-1] for k, v in books.items()}, bar.shape).flatten()
+        after = TensorDict({k: v[1:] for k, v in books.items()}, bar.shape).flatten()
+        after.set(keys.REWARD, simple_return(before.get(keys.EQUITY), after.get(keys.EQUITY)))
+        for reward in self._rewards:
+            after = reward._step(before, after)
+        done = torch.zeros(*bar.shape, 1, dtype=torch.bool, device=base.device)
+        done[-1] = (base.state.halted > 0) | (base.state.bar >= base.state.end)[:, None]
+        taken = before.set("next", after).reshape(bar.shape).set(("next", keys.DONE), done)
+        return taken.set(keys.ACTION, action).transpose(0, 1)
 
 
 @checked

@@ -16,15 +16,14 @@ from trl_trading.envs.attributes import AttributeState
 from trl_trading.envs.trading import TradingEnv, watching_resets
 from trl_trading.envs.transformed import load_state, unwrap
 from trl_trading.errors import UserError
-from trl_trading.losses import Learner, Offline
+from trl_trading.losses import Learner
 from trl_trading.losses.on_policy import OnPolicyLearner
-from trl_trading.losses.pathwise import PathwiseLearner
 from trl_trading.options import Count, checked
 from trl_trading.policies import Policy
 from trl_trading.policies.policy import TrainingRecord
 from trl_trading.process import get_rng_state, set_rng_state
 from trl_trading.training.batches import make_batch_source
-from trl_trading.training.collectors import CollectorConfig, Single
+from trl_trading.training.collectors import Collector, CollectorConfig, Single
 
 log = logging.getLogger(__name__)
 Row = dict[str, float]
@@ -41,7 +40,7 @@ class Trainer:
         validate: gives figures for a copy of the policy in eval mode, among them a "score". The
             policy with the best finite score is kept; without any, the last.
         validate_every: frames between validations; by default a twentieth of the budget.
-        compile: run the ledger and the loss through `torch.compile`, as CUDA graphs on a GPU.
+        compile: run the loss, or else the policy that collects, through `torch.compile`.
 
     Attributes:
         curve: a row of figures for each validation.
@@ -64,10 +63,10 @@ class Trainer:
         self.budget = frames or learner.algorithm.default_frames
         self.every = validate_every or math.ceil(self.budget / _VALIDATIONS)
         collector = collector or Single()
-        if compile:
-            compile_parts(learner, env, collector)
         self._attributes, self._untrained = AttributeState(env), _hash(learner.policy)
         self.source = make_batch_source(env, learner, collector)
+        if compile:
+            self._compile()
         if (collector.frames_per_batch or 0) > self.budget:
             log.warning(
                 f"collector.frames_per_batch={collector.frames_per_batch} is more than "
@@ -161,6 +160,28 @@ class Trainer:
         self.curve.append(row | {name: value.item() for name, value in metrics.items()})
         return self.curve[-1]
 
+    def _compile(self) -> None:
+        """Compile a plain actor-critic's loss, or else the policy that collects.
+
+        The other losses swap their weights in and out or differentiate twice, which no graph holds.
+        """
+        learner, collector, on_gpu = (
+            self.learner,
+            self.source.collector,
+            self._device.type == "cuda",
+        )
+        if type(learner) is not OnPolicyLearner and not isinstance(collector, Collector):
+            raise UserError(
+                f"compile=true has nothing to speed up with loss={learner.algorithm.name} and this "
+                "collector. Leave it out."
+            )
+        if not on_gpu:
+            _require_compiler()
+        if type(learner) is OnPolicyLearner:
+            learner.loss.compile(mode="reduce-overhead" if on_gpu else None)  # as CUDA graphs
+        elif isinstance(collector, Collector):
+            collector.agent = torch.compile(collector.agent)
+
     def _note_seen(self, envs: list[TradingEnv]) -> None:
         policy = self.learner.policy
         for env in envs:
@@ -174,29 +195,6 @@ def _hash(networks: nn.Module) -> str:
         if isinstance(value, Tensor):
             digest.update(name.encode() + value.numpy(force=True).tobytes())
     return digest.hexdigest()
-
-
-def compile_parts(learner: Learner, env: EnvBase, collector: CollectorConfig) -> None:
-    """Compile the ledger, unless its fused loop runs, and a plain actor-critic's loss.
-
-    The other losses swap their weights in and out or differentiate twice, which no graph holds.
-    """
-    base, on_gpu = unwrap(env), (env.device or torch.device("cpu")).type == "cuda"
-    steps_here = isinstance(collector, Single) and not isinstance(learner.algorithm, Offline)
-    ledger = isinstance(base, TradingEnv) and steps_here
-    ledger = ledger and (isinstance(learner, PathwiseLearner) or not base.is_fused)
-    if not (ledger or type(learner) is OnPolicyLearner):
-        raise UserError(
-            f"compile=true has nothing to speed up with loss={learner.algorithm.name} on this env. "
-            "Leave it out."
-        )
-    if not on_gpu:
-        _require_compiler()
-    mode = "reduce-overhead" if on_gpu else None  # which captures CUDA graphs
-    if ledger:
-        base.compile_ledger(mode=mode)
-    if type(learner) is OnPolicyLearner:
-        learner.loss.compile(mode=mode)
 
 
 def _require_compiler() -> None:

@@ -8,8 +8,8 @@ from torchrl.envs import Transform
 
 from trl_trading import keys
 from trl_trading.envs import MaxDrawdown, ProfitTarget
-from trl_trading.envs.account import equity_divisor
 from trl_trading.envs.transformed import unwrap
+from trl_trading.ledger.types import equity_divisor
 from trl_trading.options import Count, checked
 from trl_trading.transforms.base import Observation
 
@@ -68,12 +68,15 @@ class AccountHistory(Observation):
         return torch.zeros(*tensordict.shape, *self.shape, device=self.env.device).float()
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
-        rows, before = [tensordict.get(self.name)], tensordict.get(keys.EQUITY)
-        for state in self.env.path:
-            gain = 100 * (state.equity - before) / equity_divisor(before)
-            pair = torch.broadcast_tensors(state.weights / self.env.account.leverage, gain)
-            rows.append(torch.stack(pair, -1).float().clamp(-20, 20).unsqueeze(-2))
-            before = state.equity
+        rows, env = [tensordict.get(self.name)], self.env
+        for history in env.histories:
+            equity = history.equity[-self.size - 1 :]
+            before, after = equity[:-1], equity[1:]
+            bars = history.bar[-len(after) :]
+            values = history.position[-len(after) :] * env.market.close[bars]
+            weights = values / equity_divisor(after) / env.account.leverage
+            pair = torch.broadcast_tensors(weights, 100 * (after - before) / equity_divisor(before))
+            rows.append(torch.stack(pair, -1).float().clamp(-20, 20).movedim(0, -2))
         return next_tensordict.set(self.name, torch.cat(rows, -2)[..., -self.size :, :])
 
 

@@ -13,12 +13,12 @@ from torchrl.data import Composite
 
 from trl_trading import keys
 from trl_trading.data.indicators import log_returns
-from trl_trading.envs.account import equity_divisor
 from trl_trading.envs.copying import is_builtin
 from trl_trading.envs.market import Market
 from trl_trading.envs.trading import Needs
 from trl_trading.envs.transformed import pipeline
 from trl_trading.errors import UserError
+from trl_trading.ledger.types import equity_divisor
 from trl_trading.options import NonNegative, Positive, Share, Unit, checked, suggest
 from trl_trading.transforms.base import TradingTransform
 

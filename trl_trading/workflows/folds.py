@@ -21,7 +21,7 @@ from trl_trading.envs import SequentialEpisodes, TradingEnv
 from trl_trading.envs.checks import validate_transforms
 from trl_trading.envs.transformed import TransformedTradingEnv, trading_env
 from trl_trading.errors import OptionError, UserError
-from trl_trading.evaluation.runner import run_episode
+from trl_trading.evaluation.runner import trade_episode
 from trl_trading.options import Count, Natural, checked
 from trl_trading.policies import Policy, Specs
 from trl_trading.policies.policy import Ensemble, TrainingRecord
@@ -159,6 +159,5 @@ def stitch_folds(
         if stop > (first if base.blotter is None else int(base.state.bar)):
             policy, env = fold_policy.on(base, config, passed)
             env.reset()  # the first row is known once the transforms have asked for their history
-            for _ in run_episode(env, policy, stop - int(base.state.bar)):
-                pass
+            trade_episode(env, policy, stop - int(base.state.bar))
     return base

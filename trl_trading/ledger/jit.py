@@ -1,0 +1,73 @@
+"""Compiling the ledger with Numba, and caching the machine code."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from numba import config, njit
+from numba.core import event
+
+from trl_trading import progress
+
+# The kernel allocates nothing, so it needs no reference counts, which would triple its time.
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_SOURCES = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
+_VERSION = hashlib.sha256(_SOURCES).hexdigest()[:12]
+_notices: dict[Any, str] = {}
+
+
+def compiled(function: Callable[..., Any]) -> Any:
+    """Compile a function that only other compiled functions call."""
+    return njit(function, no_cpython_wrapper=True, **_OPTIONS)
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """Like `compiled`, for a function that must not cost a call."""
+    return njit(function, no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
+
+
+def expanded(function: Callable[..., Any]) -> Any:
+    """Like `inlined`, for a large function with one caller. It is not compiled on its own too."""
+    return njit(function, inline="always", **_OPTIONS)
+
+
+def entry_point(what: str) -> Callable[[Callable[..., Any]], Any]:
+    """Compile a function that Python calls. It is cached on disk, and releases the GIL."""
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        # Numba names the cache after the function, and would miss a change in another file.
+        function.__qualname__ += f"_{_VERSION}"
+        try:
+            dispatcher = njit(function, cache=True, nogil=True, **_OPTIONS)
+            _notices[dispatcher] = f"Compiling {what}. This happens once, and takes some seconds."
+        except RuntimeError:  # neither the package's folder nor the home folder can be written
+            dispatcher = njit(function, nogil=True, **_OPTIONS)
+            _notices[dispatcher] = f"Compiling {what}. Set NUMBA_CACHE_DIR to keep the result."
+        return dispatcher
+
+    return decorate
+
+
+class _Listener(event.Listener):
+    """Says what is being compiled, and meanwhile turns off Numba's costlier optimisations.
+
+    On arrays of records, they make the code slower and take twice as long. Numba has no such
+    options for one function, but it holds a lock from the start of a compilation to its end.
+    """
+
+    def __init__(self) -> None:
+        self._outer: list[tuple[int, int]] = []
+
+    def on_start(self, started: Any) -> None:
+        if notice := _notices.get(started.data["dispatcher"]):
+            progress.say(notice)
+            self._outer.append((config.OPT, config.LOOP_VECTORIZE))
+            config.OPT, config.LOOP_VECTORIZE = min(config.OPT, 1), 0
+
+    def on_end(self, ended: Any) -> None:
+        if ended.data["dispatcher"] in _notices:
+            config.OPT, config.LOOP_VECTORIZE = self._outer.pop()
+
+
+event.register("numba:compile", _Listener())

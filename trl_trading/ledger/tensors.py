@@ -1,0 +1,355 @@
+"""The ledger as torch sees it: tensors in, tensors out, and gradients through the kernel.
+
+The kernel runs on the host. Tensors on another device are copied to it and back.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from itertools import pairwise
+from os import getpid
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import Function, once_differentiable
+
+from trl_trading.errors import UserError
+from trl_trading.ledger import gradient, kernel, types
+from trl_trading.ledger.gradient import ADJOINT, GradientArrays
+from trl_trading.ledger.types import (
+    ACCOUNT,
+    ASSET,
+    FILL_COLUMNS,
+    HistoryArrays,
+    Kind,
+    MarketTables,
+    Recorders,
+    State,
+    TargetArrays,
+    Targets,
+)
+
+Array = np.ndarray
+_Scratch = Callable[[], tuple[Array, Array]]
+_POSITIONS_PER_THREAD = 20_000  # with fewer, waking a thread costs more than it saves
+_NO_EXITS = np.empty((0, 0, 0))
+_OFF = Recorders(np.empty((0, len(FILL_COLUMNS))), np.empty(0, ACCOUNT), np.empty((0, 0), ASSET))
+
+
+class History(NamedTuple):
+    """What a run did. Its first close is the one that it started from.
+
+    Attributes:
+        arrays: the accounts at each close.
+        fills: a row of `FILL_COLUMNS` for each fill and each dropped order, if it was recorded.
+        differentiable: `totals` and `holdings` of the arrays, as tensors that carry a gradient.
+    """
+
+    arrays: HistoryArrays
+    fills: Array
+    device: torch.device
+    differentiable: tuple[Tensor, ...] = ()
+
+    @property
+    def bar(self) -> Tensor:
+        """`[closes, B]`."""
+        steps = np.arange(self.arrays.totals.shape[1])
+        return torch.from_numpy(self.arrays.bar + steps[:, None]).to(self.device)
+
+    @property
+    def cash(self) -> Tensor:
+        """`[closes, B, 1]`."""
+        return self._tensor(0, self.arrays.totals[types.CASH, ..., None])
+
+    @property
+    def equity(self) -> Tensor:
+        """`[closes, B, 1]`."""
+        return self._tensor(1, self.arrays.totals[types.EQUITY, ..., None])
+
+    @property
+    def position(self) -> Tensor:
+        """`[closes, B, A]`."""
+        return self._tensor(2, self.arrays.holdings[types.POSITION])
+
+    def first_halt(self) -> int | None:
+        """Return the first close at which any account has ended."""
+        closes = np.flatnonzero(self.arrays.totals[types.HALTED].any(1))
+        return int(closes[0]) if len(closes) else None
+
+    def _tensor(self, index: int, array: Array) -> Tensor:
+        if self.differentiable:
+            return self.differentiable[index]
+        return torch.from_numpy(array).to(self.device)
+
+
+class Ledger:
+    """A market and an account's terms. It holds no account: states go in and come out.
+
+    Args:
+        terms: values for fields of `ACCOUNT`.
+        asset_terms: a value for each asset, for fields of `ASSET`.
+    """
+
+    def __init__(
+        self, market: MarketTables, terms: Mapping[str, Any], asset_terms: Mapping[str, Any]
+    ) -> None:
+        self.market, self.terms, self.asset_terms = market, terms, asset_terms
+        account, assets = np.zeros(1, ACCOUNT), np.zeros(market.close.shape[1], ASSET)
+        assets["volume"] = np.inf
+        for records, values in (account, terms), (assets, asset_terms):
+            for name, value in values.items():
+                records[name] = value
+        account["nonlinear"] = terms["min_fee"] or terms["impact"]
+        self._blank = account.tobytes(), assets.tobytes()
+
+    def step(self, state: State, targets: Targets, record: bool = False) -> tuple[State, History]:
+        """Take one decision, `[B, A]`, and move the accounts to the next close."""
+        return self.run(state, targets, 1, 1, record)
+
+    def run(
+        self, state: State, targets: Targets, bars: int, every: int = 1, record: bool = False
+    ) -> tuple[State, History]:
+        """Move the accounts on by `bars`, with the next of the targets on `every` bar.
+
+        Args:
+            record: keep the fills.
+        """
+        history = _history(state, bars)
+        arrays = _target_arrays(targets, state, -(-bars // every), every)
+        self._check_bars(history, bars)
+        scratch = partial(_scratch, self._blank, targets, record or targets.retry)
+        fills = self._forward(scratch, arrays, history, record)
+        totals, holdings = history.totals[:, bars, :, None], history.holdings[:, bars]
+        floats = [totals[types.CASH], totals[types.EQUITY], totals[types.PEAK], *holdings[:4]]
+        others = [history.bar + bars, history.price[1], history.tradable[1]]
+        others.append(totals[types.HALTED].astype(np.int64))
+        if state.entry is not None:
+            others.append(holdings[types.STOPPED_AT].astype(np.int64))
+        device, path = state.cash.device, ()
+        before = (state.cash, state.equity, state.peak, state.position, *state[10:13])
+        if _needs_gradient(inputs := (*before, targets.value, targets.stop, targets.take)):
+            paths = [*history.totals[: types.PEAK, ..., None], history.holdings[types.POSITION]]
+            backward = partial(self._backward, scratch, arrays, history)
+            results = _Differentiable.apply([*paths, *floats], backward, *inputs)
+            path, tensors = results[:3], results[3:]
+        else:
+            tensors = _tensors(floats, device)
+        cash, equity, peak, position, *levels = tensors
+        bar, price, tradable, halted, *stopped_at = _tensors(others, device)
+        books = (cash, position, price, tradable, equity, state.initial, peak, halted)
+        after = State(bar, state.end, *books, *levels, *stopped_at)
+        return after, History(history, fills, device, path)
+
+    def _check_bars(self, history: HistoryArrays, bars: int) -> None:
+        """Raise unless the kernel, which checks no index, stays within the market's tables."""
+        rows, assets = self.market.close.shape
+        if int(history.bar.view(np.uint64).max()) + bars >= rows or history.price.shape[2] != assets:
+            raise UserError("The accounts do not lie within the bars. Reset the env.")
+
+    def _forward(
+        self, scratch: _Scratch, targets: TargetArrays, history: HistoryArrays, record: bool
+    ) -> Array:
+        steps = (0, history.totals.shape[1] - 1)
+
+        def call(log: Recorders, numbers: tuple[int, int]) -> int:
+            return kernel.run(*scratch(), self.market, targets, history, log, numbers, steps)
+
+        if not record:
+            _over_accounts(partial(call, _OFF), history)
+            return _OFF.fills
+        # Usually each order gives one row. If there are more, the second call has room for all.
+        is_sparse = targets.kind.size == targets.value.size
+        count = np.count_nonzero(targets.kind) if is_sparse else targets.value.size
+        count += history.price[0].size
+        while True:
+            fills = np.empty((count, len(FILL_COLUMNS)))
+            count = call(Recorders(fills, *_OFF[1:]), (0, len(history.bar)))
+            if count <= len(fills):
+                return fills[:count]
+
+    def _backward(
+        self,
+        scratch: _Scratch,
+        targets: TargetArrays,
+        history: HistoryArrays,
+        given: Sequence[Array | None],
+    ) -> list[Array | None]:
+        out, assets = _blank_gradients(targets, history), history.price.shape[2]
+        paths = [*out.totals[: types.PEAK, ..., None], out.holdings[types.POSITION]]
+        ends = [*out.totals[:, -1, :, None], *out.holdings[:, -1]]
+        for place, derivative in zip([*paths, *ends], given, strict=True):
+            if derivative is not None:
+                place += derivative
+
+        def call(numbers: tuple[int, int]) -> None:
+            events = types.MAX_EVENTS
+            tape = _OFF.fills, np.empty(events, ACCOUNT), np.empty((events, assets), ASSET)
+            inputs = (self.market, targets, history, Recorders(*tape), np.zeros(assets, ADJOINT))
+            gradient.run_backward(*scratch(), *inputs, out, numbers)
+
+        _over_accounts(call, history)
+        no_stops = [None] * (4 - len(out.holdings))
+        by_state = [*out.totals[:, 0, :, None], *out.holdings[:, 0], *no_stops]
+        return [*by_state, *out.targets, *no_stops[1:]]
+
+
+def size_orders(targets: Targets, state: State) -> tuple[Tensor, Tensor]:
+    """Return the `[B, A]` units that one decision's targets order, and the reason of each."""
+    state = state._replace(entry=None)
+    history, arrays = _history(state, 0), _target_arrays(targets, state)
+    assets, out = history.price.shape[2], np.empty(history.price.shape)
+    scratch = _scratch((bytes(ACCOUNT.itemsize), bytes(ASSET.itemsize * assets)), targets, True)
+    kernel.size(*scratch, arrays, history, out)
+    quantity, reason = _tensors([out[0], out[1].astype(np.int64)], state.cash.device)
+
+    def backward(given: Sequence[Array]) -> list[Array]:
+        found, d_quantity = _blank_gradients(arrays, history), np.ascontiguousarray(given[0])
+        d_assets = np.zeros(assets, ADJOINT)
+        gradient.size_backward(*scratch, arrays, history, d_assets, d_quantity, found)
+        return [found.totals[types.EQUITY, 0, :, None], found.holdings[0, 0], found.targets[0]]
+
+    if _needs_gradient(inputs := (state.equity, state.position, targets.value)):
+        (quantity,) = _Differentiable.apply([out[0]], backward, *inputs)
+    return quantity, reason
+
+
+class _Differentiable(Function):
+    """Gives the kernel's results a place in the graph, with the kernel's own backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, results: list[Array], backward: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        ctx.kernel_backward = backward
+        ctx.forms = [None if each is None else (each.shape, each.dtype) for each in inputs]
+        ctx.device = inputs[0].device
+        ctx.set_materialize_grads(False)
+        return tuple(_tensors(results, ctx.device))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        found = ctx.kernel_backward([None if g is None else g.numpy(force=True) for g in given])
+        derivatives = [
+            torch.from_numpy(array)
+            .sum_to_size(_padded(form[0], array.ndim))
+            .view(form[0])
+            .to(ctx.device, form[1])
+            if needed and array is not None
+            else None
+            for array, form, needed in zip(found, ctx.forms, ctx.needs_input_grad[2:], strict=True)
+        ]
+        return (None, None, *derivatives)
+
+
+def _scratch(blank: tuple[bytes, bytes], targets: Targets, explains: bool) -> tuple[Array, Array]:
+    """Return new records for one call of the kernel, with the terms in `blank` and `targets`."""
+    account = np.frombuffer(bytearray(blank[0]), ACCOUNT)
+    assets = np.frombuffer(bytearray(blank[1]), ASSET)
+    account["explains"], account["stakes"] = explains, targets.stakes
+    account["max_gross"] = math.inf if targets.bounds is None else targets.max_gross
+    if targets.bounds is not None:
+        assets["low"], assets["high"] = targets.bounds
+    return account, assets
+
+
+def _padded(shape: Sequence[int], axes: int) -> tuple[int, ...]:
+    return (1,) * (axes - len(shape)) + tuple(shape)
+
+
+def _needs_gradient(inputs: Sequence[Tensor | None]) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
+
+
+def _tensors(arrays: Sequence[Array], device: torch.device) -> list[Tensor]:
+    tensors = list(map(torch.from_numpy, arrays))
+    return tensors if device.type == "cpu" else [each.to(device) for each in tensors]
+
+
+def _history(state: State, bars: int) -> HistoryArrays:
+    """Return arrays for `bars` more closes, with `state` as the first."""
+    accounts, assets = state.position.shape
+    held: Any = (state.position,) if state.entry is None else (state.position, *state[10:])
+    totals = np.zeros((types.TOTALS, bars + 1, accounts))
+    holdings = np.empty((len(held), bars + 1, accounts, assets))
+    for row, tensor in enumerate(
+        (state.cash, state.equity, state.peak, state.initial, state.halted)
+    ):
+        totals[row, 0, :, None] = tensor.numpy(force=True)
+    for row, tensor in enumerate(held):
+        holdings[row, 0] = tensor.numpy(force=True)
+    price, tradable = np.empty((2, accounts, assets)), np.empty((2, accounts, assets), bool)
+    price[0], tradable[0] = state.price.numpy(force=True), state.tradable.numpy(force=True)
+    bar = _array(state.bar, np.int64, (accounts,))
+    return HistoryArrays(bar, price, tradable, totals, holdings)
+
+
+def _array(tensor: Tensor, dtype: type, shape: tuple[int, ...]) -> Array:
+    """Return the tensor in the one type and layout that the kernel is compiled for."""
+    array = tensor.numpy(force=True)
+    if array.shape == shape or (array.shape == shape[1:] and shape[0] == 1):
+        return np.ascontiguousarray(array, dtype).reshape(shape)
+    try:
+        return np.array(np.broadcast_to(array, shape), dtype, order="C")
+    except ValueError:
+        raise UserError(
+            f"The orders have shape {list(array.shape)}, but should have a row per account and "
+            f"a column per asset: {list(shape[-2:])}. Check the action, and any scheme "
+            "or overlay of your own."
+        ) from None
+
+
+def _target_arrays(
+    targets: Targets, state: State, decisions: int = 1, every: int = 1
+) -> TargetArrays:
+    shape = (decisions, *state.position.shape)
+    kind, reason, stop, take = targets[1:5]
+    zeros = _constant(0.0, np.float64, shape[2])
+    return TargetArrays(
+        _array(targets.value, np.float64, shape),
+        _constant(kind, np.int8, shape[2])
+        if isinstance(kind, Kind)
+        else _array(kind, np.int8, shape),
+        _constant(0, np.int8, shape[2]) if reason is None else _array(reason, np.int8, shape),
+        zeros if stop is None else _array(stop, np.float64, shape),
+        zeros if take is None else _array(take, np.float64, shape),
+        _NO_EXITS if targets.exits is None else _array(targets.exits, np.float64, shape),
+        every,
+        targets.retry,
+        targets.reopen,
+    )
+
+
+@cache
+def _constant(value: float, dtype: type, assets: int) -> Array:
+    return np.full((1, 1, assets), value, dtype)
+
+
+def _blank_gradients(targets: TargetArrays, history: HistoryArrays) -> GradientArrays:
+    has_stops = len(history.holdings) > 1
+    return GradientArrays(
+        np.zeros_like(history.totals[: types.INITIAL]),
+        np.zeros_like(history.holdings[: types.STOPPED_AT]),
+        np.zeros((3 if has_stops else 1, *targets.value.shape)),
+    )
+
+
+def _over_accounts(call: Callable[[tuple[int, int]], object], history: HistoryArrays) -> None:
+    """Call the kernel on consecutive ranges of accounts, on as many threads as torch may use."""
+    accounts, work = len(history.bar), history.holdings[0, 1:].size
+    threads = min(torch.get_num_threads(), accounts, work // _POSITIONS_PER_THREAD)
+    if threads < 2:
+        call((0, accounts))
+        return
+    own, *others = pairwise(accounts * part // threads for part in range(threads + 1))
+    futures = [_pool(len(others), getpid()).submit(call, each) for each in others]
+    call(own)
+    for future in futures:
+        future.result()
+
+
+@cache
+def _pool(threads: int, process: int) -> ThreadPoolExecutor:
+    """Return a pool for this `process`, since threads do not survive a fork."""
+    return ThreadPoolExecutor(threads, "ledger")

@@ -1,0 +1,69 @@
+"""Open-loop policies: those that read nothing of their account can act on all bars at once."""
+
+import math
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+from torchrl.envs import EnvBase
+
+from trl_trading import keys
+from trl_trading.envs.copying import is_builtin, is_user_defined
+from trl_trading.envs.transformed import has_inverse, is_plain, overrides, pipeline, trading_env
+from trl_trading.policies.policy import Agent, Policy
+from trl_trading.transforms import MarketFeature
+
+_VALUES_PER_PASS = 2**21  # of the observations
+
+
+def can_run_ahead(env: EnvBase) -> bool:
+    """Whether the ledger can take many of this env's decisions in one call.
+
+    It cannot if that would skip an overlay, or any code of the user's that runs in a step.
+    """
+    transforms = pipeline(env)
+    skippable = (is_builtin(each) or _is_table(each) for each in transforms)
+    return trading_env(env).can_run and all(skippable) and not any(map(has_inverse, transforms))
+
+
+def _is_table(transform: object) -> bool:
+    is_feature = isinstance(transform, MarketFeature) and is_plain(transform)
+    return is_feature and not overrides(transform, "observe", "gather", "_reset")
+
+
+class OpenLoop:
+    """A feed-forward policy, and the market features that are all that it reads."""
+
+    def __init__(self, policy: Policy, env: EnvBase) -> None:
+        self.policy, self._live = policy, trading_env(env).market.live
+        self.features = [
+            each for each in pipeline(env) if _is_table(each) and each.name in policy.in_keys
+        ]
+
+    @classmethod
+    def of(cls, agent: Agent, env: EnvBase) -> "OpenLoop | None":
+        """Return None unless `agent` gives the same actions in one batch as bar by bar.
+
+        A user's own network may keep state, or mix the rows of a batch and so see later bars.
+        """
+        if not (isinstance(agent, Policy) and can_run_ahead(env)):
+            return None
+        if any(is_user_defined(each) or _has_hooks(each) for each in agent.modules()):
+            return None
+        found = cls(agent, env)
+        known = {keys.TRADABLE, *(each.name for each in found.features)}
+        return found if known.issuperset(agent.in_keys) else None
+
+    def actions(self, bar: Tensor) -> Tensor:
+        """Return the `[*bar.shape, A]` actions at these rows of the bars."""
+        size = sum(math.prod(each.shape) for each in self.features)
+        parts = []
+        for rows in bar.flatten().split(max(_VALUES_PER_PASS // size, 1)):
+            seen = {each.name: each.gather(rows) for each in self.features}
+            seen[keys.TRADABLE] = self._live.index_select(0, rows)
+            parts.append(self.policy(TensorDict(seen, rows.shape)).get(keys.ACTION))
+        return (torch.cat(parts) if len(parts) > 1 else parts[0]).unflatten(0, bar.shape)
+
+
+def _has_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
