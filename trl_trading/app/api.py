@@ -57,7 +57,7 @@ def resume(
     """Continue a run from its newest checkpoint, to its own budget or to a larger "frames=N".
 
     Args:
-        transforms: those that were passed to `train`; a `Run` from `train` has them already.
+        transforms: the transforms passed to `train`. A `Run` from `train` has them already.
     """
     config, folder = compose_saved(run, overrides), Path(run).expanduser()
     if config.out is not None:
@@ -81,9 +81,9 @@ def backtest(
     In a walk-forward's folder, each fold's policy trades its own window again.
 
     Args:
-        overrides: as on the command line, such as "env.fee=0.002". With "out=..." it writes.
+        overrides: as on the command line, such as "env.fee=0.002". "out=..." saves the result.
         bars: data to use instead of the run's.
-        transforms: those that were passed to `train`; a `Run` from `train` has them already.
+        transforms: the transforms passed to `train`. A `Run` from `train` has them already.
     """
     check_keys("backtest run=", map(key_of, overrides))
     config = compose_saved(run, overrides)

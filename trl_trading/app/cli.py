@@ -12,7 +12,7 @@ from trl_trading.errors import Stopped, UserError
 
 
 class _Once(logging.Filter):
-    """A command reads its data and builds its env several times, but gives each note once."""
+    """Drops repeated log messages, since a command loads its data and env several times."""
 
     def __init__(self) -> None:
         self._said: set[str] = set()

@@ -127,7 +127,7 @@ def audit(config: Config, run: str | None) -> int:
 
 
 def compare(config: Config, runs: str | None, terms: list[str]) -> None:
-    """`terms` are the overrides under which the best config trades its test period again."""
+    """Compare runs. `terms` are the overrides under which the best config is tested again."""
     if not runs:
         raise UserError("Say which runs to compare, with runs=DIR.")
     is_list = runs.startswith("[") and runs.endswith("]") and not Path(runs).exists()
@@ -177,7 +177,7 @@ def export(config: Config, run: str | None) -> None:
 
 
 def print_training(outcome: TrainingOutcome | WalkForwardOutcome | None) -> None:
-    """Print what a training or a walk-forward found. None stands for nothing left to do."""
+    """Print the outcome of a training or a walk-forward. None means it was already finished."""
     if outcome is None:
         return
     if isinstance(outcome, WalkForwardOutcome):

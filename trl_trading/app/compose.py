@@ -28,9 +28,9 @@ OmegaConf.register_new_resolver(
 
 
 def compose(*overrides: str, config_dir: str | Path | None = None) -> DictConfig:
-    """The config that the command line makes from these overrides.
+    """Compose a config from overrides, as the command line does.
 
-    It also works inside another Hydra application, and leaves that one's state as it was.
+    This also works inside another Hydra application, whose state is left unchanged.
 
     Args:
         config_dir: a folder with options of your own, laid out like `conf/`.
@@ -46,7 +46,7 @@ def compose_from(
     config_dir: str | Path | None = None,
     with_hydra: bool = False,
 ) -> DictConfig:
-    """`overrides` are in Hydra's grammar; see `protect`."""
+    """Compose the config `name`. `overrides` must be in Hydra's grammar; see `protect`."""
     typed = deletable(overrides)
     if config_dir is not None:
         typed.append(f'hydra.searchpath=["file://{check_config_dir(config_dir)}"]')
@@ -133,6 +133,6 @@ def _dotted(node: Any, prefix: str = "") -> Iterator[str]:
 
 
 def compose_saved(path: str | os.PathLike[str], overrides: Sequence[str]) -> Config:
-    """The saved config, with overrides as they are typed on the command line."""
+    """Apply overrides, as typed on the command line, to a saved run's config."""
     name = register("saved_run", vars(saved_config(path)), ["launch", "_self_"])
     return Config.of(compose_from(name, [*map(protect, overrides)]))

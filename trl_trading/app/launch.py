@@ -1,4 +1,4 @@
-"""Handing a command line to Hydra, and each job that it makes to its command."""
+"""Passing the command line to Hydra, and dispatching each Hydra job to its command."""
 
 import os
 import sys
@@ -43,9 +43,9 @@ def launch(
     check_keys("backtest run=", map(key_of, terms))
     put_working_folder_on_path()
     typed = deletable(protect(each, sweeping) for each in overrides if each not in terms)
-    if name == "walkforward":  # of any candidates, each takes the keys that it has, later
+    if name == "walkforward":  # `_losses` later gives each candidate the loss keys that it has
         typed = [f"++{each}" if each.startswith("loss.") else each for each in typed]
-    if value_of(overrides, "account"):  # it keeps what its first call added
+    if value_of(overrides, "account"):  # the account already stores transforms added earlier
         typed = [f"+{each}" if each.startswith("+transforms.") else each for each in typed]
     primary = _primary(name, [each for each in overrides if each not in terms])
     flags = ["--cfg", show] if show else []
@@ -77,16 +77,16 @@ def launch(
 
 
 def _terms(overrides: list[str]) -> list[str]:
-    """The overrides of `compare` that apply to the runs' own configs."""
+    """Select the overrides of `compare` that apply to the runs' own configs."""
     return [each for each in overrides if key_of(each).startswith(("env.", "data.", "transforms."))]
 
 
 def _primary(name: str, overrides: list[str]) -> str:
-    """The config that the overrides apply to: a saved run's, or the defaults."""
+    """Return the name of Hydra's primary config: a saved run's, or the defaults."""
     arguments = COMMANDS[name].arguments
     inputs = ("run", "actions", "holdings")
     given = [key for key in inputs if key in arguments and value_of(overrides, key)]
-    both = "actions" in given and "run" in given  # which the command itself refuses
+    both = "actions" in given and "run" in given  # the command itself refuses this
     check_keys(" ".join([name, *(f"{k}=" for k in given if not both)]), map(key_of, overrides))
     if "run" in given:
         if not Path(run := str(value_of(overrides, "run"))).expanduser().exists():
@@ -94,7 +94,7 @@ def _primary(name: str, overrides: list[str]) -> str:
         from trl_trading.artifacts.run import saved_config
 
         saved = vars(saved_config(run))
-        if "account" in arguments and "end" in saved["data"]:  # these want the newest bar
+        if "account" in arguments and "end" in saved["data"]:  # live commands need the newest bar
             saved = saved | {"data": saved["data"] | {"end": None}}
         if "account" in arguments and (account := value_of(overrides, "account")):
             from trl_trading.live import store
@@ -130,7 +130,7 @@ def _run(
 
 
 def _losses(names: object, overrides: list[str], config_dir: str | None) -> dict[str, Node]:
-    """The `loss` node for each of `names`, with any of its keys that were typed."""
+    """Compose the `loss` node of each candidate, with the `loss.*` overrides that it accepts."""
     if not (isinstance(names, list) and names and len({*map(str, names)}) == len(names)):
         raise UserError("candidates should list different losses, as in 'candidates=[ppo,a2c]'.")
     if value_of(overrides, "loss"):
@@ -155,20 +155,20 @@ def _losses(names: object, overrides: list[str], config_dir: str | None) -> dict
 def _hydra(primary: str, task: Callable[[DictConfig], Any], arguments: list[str]) -> None:
     """Hand the process over to Hydra, whose entry point reads its arguments from `sys.argv`."""
     sys.argv[1:] = arguments
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # or it prints errors and exits by itself
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # otherwise Hydra prints the error and exits
     with explained(primary):
         hydra.main(str(CONF), primary, version_base="1.3")(task)()
 
 
 def put_working_folder_on_path() -> None:
-    """`python -m` puts the working folder on the path; a console script does not."""
+    """Add the working folder to `sys.path`, as `python -m` does and a console script does not."""
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)
     sys.path_importer_cache[here] = _CodeFinder(here, *_LOADERS)
 
 
 class _CodeFinder(machinery.FileFinder):
-    """Passes over folders with no code, which Python would import as namespace packages.
+    """Skips folders with no code, which Python would import as namespace packages.
 
     Libraries would take a folder of runs named `gym` or `triton` for their optional dependency.
     """

@@ -70,8 +70,8 @@ _UNUSED = {
     "audit": (*_LEARNING, "out"),
     "audit run=": (*_LEARNING, *_EPISODES, "out", "data.index"),
 }
-# What describes a market for training is ignored with a note by the commands that start from the
-# defaults too, so that one block of `data` and `env` settings serves them all.
+# Commands that start from the defaults ignore these training-only keys with a note instead of
+# refusing them, so that one block of `data` and `env` settings serves every command.
 _USE = ("data.valid_start", "data.test_start", "data.features")
 _IGNORED = {
     "backtest actions=": (*_USE, *_EPISODES, "env.num_envs"),
@@ -93,19 +93,19 @@ def key_of(override: str) -> str:
 
 
 def value_of(overrides: list[str], key: str) -> str | None:
-    """What was typed last for `key`, without any quotes around it."""
+    """Return the last value given for `key`, unquoted; None if it is absent or null."""
     values = [each.partition("=")[2] for each in overrides if key_of(each) == key]
     return _unquoted(values[-1]) if values and values[-1] != "null" else None
 
 
 def protect(override: str, sweeping: bool = False) -> str:
-    """The override in Hydra's grammar."""
+    """Rewrite a command-line override in Hydra's grammar, quoting text and lists."""
     prefix, equals, value = override.partition("=")
     key = key_of(override)
     if not equals and not override.startswith("~"):
         hint = shlex.quote(f"data.path={override}") if Path(override).exists() else "seed=1"
         raise UserError(f"{override!r} is not a setting. Write key=value, such as {hint}.")
-    if key in _GROUPS and _NO_NAME.fullmatch(value):  # as text, it is looked up like any option
+    if key in _GROUPS and _NO_NAME.fullmatch(value):  # quoted, it is looked up as an option name
         return f"{prefix}={_quoted(value)}"
     if not equals or value == "null":
         return override
@@ -136,7 +136,7 @@ def protect(override: str, sweeping: bool = False) -> str:
 
 
 def deletable(overrides: Iterable[str]) -> list[str]:
-    """The overrides, with each `~key` given a value first, since Hydra cannot delete a null."""
+    """Insert `key=0` before each `~key`, since Hydra cannot delete a key whose value is null."""
     typed = []
     for each in overrides:
         if deleted := _DELETED.fullmatch(each):

@@ -15,13 +15,13 @@ from trl_trading.errors import UserError
 
 _MAX_RUNS = 100_000
 _MAX_REQUEUES = 20
-# The keys that decide what a run needs of a machine.
+# The keys that decide how many CPUs and GPUs a run needs.
 _COUNTS = ("threads", "collector.workers", "jobs")
 _CHOICES = ("preset", "collector", "device")
 
 
 class Plugins:
-    """What a command line asks of Hydra's plugins. `overrides` are in Hydra's grammar.
+    """The launcher and sweeper settings for a sweep. `overrides` are in Hydra's grammar.
 
     Attributes:
         varied: the keys that are swept.
@@ -48,7 +48,8 @@ class Plugins:
         self._swept = [each for each in swept if each.key_or_group in (*_COUNTS, *_CHOICES)]
         hydra = next(self._configs()).hydra
         self.is_optuna = hydra.sweeper._target_.endswith(".OptunaSweeper")
-        # The plugin crashes if the last trial of a grid fails, so there it ranks last instead.
+        # The Optuna plugin crashes if a grid's last trial fails, so in a grid a trial without a
+        # score ranks last instead.
         is_grid = self.is_optuna and hydra.sweeper.sampler._target_.endswith(".GridSampler")
         self.no_score = -math.inf if is_grid else None
         if hydra.sweeper._target_.endswith(".BasicSweeper"):
@@ -63,7 +64,7 @@ class Plugins:
             yield compose_from(self._primary, [*self._fixed, *chosen], self._config_dir, True)
 
     def _needs(self) -> tuple[int, int]:
-        """CPUs and GPUs for the most demanding run, since a launcher gives all runs the same."""
+        """Count the CPUs and GPUs of the largest run, since a launcher gives all runs the same."""
         cpus, gpus = 1, 0
         for cfg in self._configs():
             counts = (cfg.threads, cfg.collector.get("workers"), cfg.get("jobs"))
@@ -102,7 +103,7 @@ class Plugins:
 
 
 def _demanding(override: Override) -> list[str]:
-    """A swept override's values; of a range or an interval, only the largest."""
+    """Expand a swept override into one per value; a range or interval gives only its largest."""
     key, sweep = override.get_key_element(), override.value()
     if isinstance(sweep, IntervalSweep):
         return [f"{key}={int(sweep.end or 1)}"]
@@ -115,7 +116,7 @@ def _demanding(override: Override) -> list[str]:
 
 
 def _check_count(swept: list[Override]) -> None:
-    """Hydra lists all of a grid's combinations before it runs the first."""
+    """Refuse an oversized grid, since Hydra lists all combinations before it runs the first."""
     listed = (each for each in swept if not isinstance(each.value(), Glob | IntervalSweep))
     lengths = (sum(1 for _ in islice(each.sweep_iterator(), _MAX_RUNS + 1)) for each in listed)
     if math.prod(lengths) > _MAX_RUNS:

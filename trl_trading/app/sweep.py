@@ -27,10 +27,13 @@ Read = TypeVar("Read")
 
 
 class Sweep:
-    """Jobs may run in other processes, so each leaves its outcome in a file for `report`."""
+    """Runs a sweep's jobs and reports on them.
+
+    Jobs may run in other processes, so each leaves its outcome in a file for `report`.
+    """
 
     def __init__(self, command: str, overrides: list[str], plugins: Plugins) -> None:
-        # The same command gets the same folder, so that running it again goes on with it.
+        # The same command gets the same folder, so that running it again resumes the sweep.
         named = " ".join([command, *(each for each in overrides if not each.startswith("hydra"))])
         out = value_of(overrides, "out") or f"runs/sweep_{_digest(named)}"
         self.command, self.folder, self._home = command, Path(out).expanduser(), Path.cwd()
@@ -47,11 +50,12 @@ class Sweep:
         self._check_folder()
         for stale in self._outcomes.glob("*.job"):
             stale.unlink()
-        # It would note that a failed trial's None is no number. `report` gives the real cause.
+        # The sweeper would log that a failed trial's None is not a number. `report` gives the real
+        # cause.
         logging.getLogger("hydra_plugins.hydra_optuna_sweeper").setLevel(logging.ERROR)
         try:
             with warnings.catch_warnings():
-                # joblib replaces a worker that has grown by 300 MB, between jobs. None is lost.
+                # Between jobs, joblib replaces a worker that has grown by 300 MB. No job is lost.
                 warnings.filterwarnings("ignore", "A worker stopped while some jobs")
                 yield
         except Stopped as stopped:
@@ -62,7 +66,7 @@ class Sweep:
             self._crash = f"{type(error).__name__}: {error}".strip().splitlines()[0]
 
     def _check_folder(self) -> None:
-        """Hydra's sweepers write their files over any that have the same names."""
+        """Refuse a folder that holds a run, or files that Hydra's sweepers would overwrite."""
         if any(each.is_file() for each in (self.folder, *self.folder.parents)):
             raise UserError(f"out={self.folder} is, or lies in, a file. Name a folder.")
         if (self.folder / "config.yaml").exists():
@@ -80,11 +84,11 @@ class Sweep:
             if path.name == "multirun.yaml":
                 return saved["hydra"]["job"]["name"] == "launch" and "validate_every" in saved
             return saved["name"] == "optuna" and self._outcomes.is_dir()
-        except Exception:  # anything may be in a file of someone else's
+        except Exception:  # a file that we did not write may hold anything
             return False
 
     def job(self, work: Callable[[Path], int | None]) -> float | None:
-        """Do one job in its folder. Returns its validation score, which sweepers maximise."""
+        """Run one job in its folder, and return its validation score, which sweepers maximise."""
         name = self._name(list(HydraConfig.get().overrides.task))
         if self._home.is_dir():  # a cluster's worker starts elsewhere
             os.chdir(self._home)
@@ -142,7 +146,7 @@ class Sweep:
         return 1 if 1 in statuses else max(statuses, default=0)
 
     def _name(self, overrides: list[str]) -> str:
-        """What varies, in a form that can be typed back as part of a path."""
+        """Name a job's folder after its swept overrides, using only characters safe in a path."""
         keys = [
             key for key in map(key_of, overrides) if key in self._varied or key not in self._typed
         ]

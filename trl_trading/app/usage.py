@@ -6,7 +6,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Command:
-    """
+    """A command's help text and arguments.
+
     Attributes:
         arguments: the keys that it takes beside the config's, with their defaults.
     """
