@@ -27,7 +27,7 @@ from trl_trading.policies.policy import Ensemble, TrainingRecord
 from trl_trading.process import isolated
 
 FORMAT = 1
-EARLIER_POLICIES = "earlier_policies"  # in a run folder: those that a longer training has replaced
+EARLIER_POLICIES = "earlier_policies"  # in a run folder: policies replaced by further training
 _WEIGHTS = "weights.safetensors"
 log = logging.getLogger(__name__)
 
@@ -37,13 +37,13 @@ class SavedPolicy:
     """A policy folder.
 
     Attributes:
-        config: of the run that trained it.
+        config: the config of the run that trained the policy.
         market: its data's `assets`, `bar_seconds`, `start`, `valid_start`, `test_start`, and the
             `seed` of a synthetic market.
         passed: the classes of the transforms that were passed in Python, after the config's.
         members: for an ensemble, the `loss` node of each.
         code: hashes of the user's own transforms and scheme, as they were in training.
-        warnings: from before and during training; None if it was saved without any record of them.
+        warnings: those raised before and during training; None if the folder does not record them.
     """
 
     folder: Path
@@ -81,17 +81,17 @@ class SavedPolicy:
 
     @property
     def digest(self) -> str:
-        """A hash of its weights, by which a paper account knows it."""
+        """A hash of the weights, by which a paper account identifies its policy."""
         with storage.reading(self.folder / _WEIGHTS):
             return hashlib.sha256((self.folder / _WEIGHTS).read_bytes()).hexdigest()
 
     def earlier(self, digest: str) -> "SavedPolicy | None":
-        """The policy of the same run that had this digest, before a longer training."""
+        """Find the policy with this digest among those that further training has replaced."""
         folder = self.folder.parent / EARLIER_POLICIES / digest[:16]
         return self.open(folder) if folder.is_dir() else None
 
     def write(self, policy: Policy, env: EnvBase) -> None:
-        """Write the folder, whole. A policy that it replaces is kept, for its paper accounts."""
+        """Write the folder atomically. A replaced policy is kept for its paper accounts."""
         home, name = self.folder.parent, self.folder.name
         if name == "policy" and (self.folder / _WEIGHTS).is_file():
             kept = self.digest[:16]
@@ -115,7 +115,7 @@ class SavedPolicy:
         storage.write_json(folder / "policy.json", content | {"warnings": self.warnings})
 
     def as_student(self, hidden: Sequence[int]) -> "SavedPolicy":
-        """The folder beside this one for a `Student`'s network, which is that of `loss=bc`."""
+        """Describe the sibling folder for a `Student`'s network, with the config of `loss=bc`."""
         network = {"_target_": "trl_trading.policies.MLP", "hidden": list(hidden)}
         config = replace(self.config, policy=network, loss={"_target_": "trl_trading.losses.BC"})
         if self.config.policy.get("feedback"):
@@ -124,7 +124,7 @@ class SavedPolicy:
         return replace(self, folder=self.folder.with_name("student"), config=config)
 
     def policy(self, specs: Specs | None = None) -> Policy:
-        """The network on the CPU, for the specs it was trained on or for others that fit."""
+        """Load the network on the CPU, for its training specs or for compatible `specs`."""
         with isolated():
             built = [
                 make_algorithm(replace(self.config, loss=loss))
@@ -162,7 +162,7 @@ class SavedPolicy:
 
 
 def _names(transforms: Sequence[Transform]) -> list[str]:
-    """Names that stay the same when other kinds of transform are added or dropped."""
+    """Name each transform so that adding or dropping other kinds does not rename it."""
     kinds = [type(each).__name__ for each in transforms]
     return [f"{kind}#{kinds[:index].count(kind)}" for index, kind in enumerate(kinds)]
 
@@ -183,11 +183,14 @@ def _load(path: Path) -> dict[str, Tensor]:
 
 
 def code_digests(classes: Iterable[type]) -> dict[str, str]:
-    """By full name, a hash of each class's or function's own text. What it calls is not in it."""
+    """Hash the source of each user-defined class or function, keyed by its full name.
+
+    The hash does not cover the code that the class or function calls.
+    """
     found = {}
     for kind in classes:
         if not kind.__module__.startswith(("trl_trading.", "torchrl.")):
-            with suppress(OSError, TypeError):  # typed at a prompt, it has no source
+            with suppress(OSError, TypeError):  # code typed at a prompt has no source
                 text = inspect.getsource(vars(kind).get("_function", kind))
                 digest = hashlib.sha256(text.encode()).hexdigest()
                 found[f"{kind.__module__}.{kind.__qualname__}"] = digest
@@ -195,7 +198,7 @@ def code_digests(classes: Iterable[type]) -> dict[str, str]:
 
 
 def code_edits(trained: Mapping[str, str], classes: Iterable[type]) -> list[str]:
-    """A warning for each class whose digest is no longer the one in `trained`."""
+    """Return a warning for each class whose digest differs from the one in `trained`."""
     return [
         f"{name} has been edited since the policy was trained. If its values differ, the policy "
         "misreads them. Restore it, or train again."

@@ -1,4 +1,4 @@
-"""Putting a saved policy back on a market, its own or another."""
+"""Restoring a saved policy and its env, on the training data or on other data."""
 
 import logging
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ def restore_for_test(
     transforms: Sequence[Transform] = (),
     changeable: Kinds = (Overlay,),
 ) -> tuple[Policy, TransformedEnv]:
-    """The policy, and an env from the time its test period began, with its fitted statistics."""
+    """Restore the policy and its fitted transforms, on an env that starts at its test period."""
     panel = match_assets(make_bars(config, bars), saved)
     row = first_test_row(config, panel, saved.market["test_start"])
     period = Period("test", row, len(panel), range(row))
@@ -42,7 +42,7 @@ def restore_for_test(
 
 
 def first_test_row(config: Config, bars: Bars, usual: str) -> int:
-    """The row of `data.test_start` or, without one, of the time `usual`."""
+    """Return the row of `data.test_start` or, if that is unset, of the time `usual`."""
     start = data_options(config).test_start or usual
     with config_prefix("data"):
         row = row_at(bars, start, "test_start")
@@ -93,7 +93,7 @@ def restored_transforms(
 
 
 def policy_for(saved: SavedPolicy, policy: Policy, specs: Specs) -> Policy:
-    """The policy for an env with `specs`, which must show it what it was trained to see."""
+    """Return the policy for an env with `specs`, refusing specs that do not match its training."""
     trained = saved.specs
 
     def shapes(of: Specs) -> dict[Key, Shape]:
@@ -119,12 +119,12 @@ def policy_for(saved: SavedPolicy, policy: Policy, specs: Specs) -> Policy:
             "would not use wider limits. Leave env.short and the limits as they were."
         )
     if specs.assets == trained.assets:
-        return policy  # with its own bounds, so that it asks for what it always has
+        return policy  # it keeps its trained bounds, so its actions keep their scale
     return saved.policy(specs.seeing({key: specs.observations[key] for key in before}))
 
 
 def match_assets(bars: Bars, saved: SavedPolicy) -> Bars:
-    """The bars with the policy's assets in the policy's order."""
+    """Align the bars to the policy's assets and their order, and check the bar size."""
     size = pd.Timedelta(seconds=saved.market["bar_seconds"])
     if bars.bar_size != size and len(bars) > 2:
         raise UserError(

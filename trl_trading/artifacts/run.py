@@ -29,7 +29,7 @@ OWN_BARS = "bars.parquet"
 _DATA_FILES = ("path", "series", "index")
 _LIBRARIES = ("trl-trading", "torch", "torchrl", "tensordict", "numpy", "pandas")
 WALKFORWARD_FILE, WALKFORWARD_FORMAT, FOLDS_FILE = "walkforward.json", 1, "folds.csv"
-# If one of these is there, the folder holds a run or a result.
+# A folder with any of these names holds a run or a result.
 _SIGNS = ("config.yaml", "policy", "checkpoint", "equity.csv", "report.html")
 
 
@@ -38,7 +38,7 @@ class Run:
     """A run folder. It can be used wherever a path can.
 
     Attributes:
-        transforms: those that were passed to `train` in Python, which no folder can hold.
+        transforms: the transforms passed to `train` in Python, which a folder cannot store.
     """
 
     path: Path
@@ -59,7 +59,7 @@ class Run:
 
 
 def load_policy(path: str | os.PathLike[str]) -> Policy:
-    """The policy of a run folder or a policy folder, as a `TensorDictModule` on the CPU.
+    """Load the policy of a run folder or a policy folder, as a `TensorDictModule` on the CPU.
 
     No pickle is read. The modules of any classes of your own that its config names are imported.
     """
@@ -69,7 +69,7 @@ def load_policy(path: str | os.PathLike[str]) -> Policy:
 
 
 def saved_config(path: str | os.PathLike[str]) -> Config:
-    """The config of a run folder or a policy folder, with no `out`."""
+    """Read the config of a run folder or a policy folder, with no `out`."""
     folder = Path(path).expanduser()
     if (folder / "run.json").is_file():
         _ = Run(folder).info
@@ -88,7 +88,7 @@ def saved_config(path: str | os.PathLike[str]) -> Config:
 
 
 def with_absolute_paths(config: Config) -> Config:
-    """The config with absolute paths to its inputs, so that it works from any working folder."""
+    """Make the config's input paths absolute, so that it works from any working folder."""
 
     def absolute(node: Node, key: str) -> Node:
         name = node.get(key)
@@ -112,25 +112,25 @@ def library_versions() -> dict[str, str]:
 
 
 def provenance(config: Config, data_hash: str | None, **more: str) -> dict[str, str]:
-    """What a report needs to say for its result to be reproduced."""
+    """Collect the versions, data hash and config that a report lists for reproducibility."""
     facts = library_versions() | ({"data (SHA-256)": data_hash} if data_hash else {})
     lines = "\n".join(f"{name}: {value}" for name, value in facts.items())
     return {**more, "Versions and data": lines, "Config": config.to_yaml()}
 
 
 def walkforward_info(folder: Path) -> dict[str, Any]:
-    """The content of a walk-forward's `FILE`."""
+    """Read the `walkforward.json` in `folder`."""
     required = ("finished", "settings", "identity", "first_choice", "data_hash")
     return storage.read_json(folder / WALKFORWARD_FILE, WALKFORWARD_FORMAT, required)
 
 
 def fold_folder(folder: Path, number: int, candidate: str) -> Path:
-    """The run folder of a candidate in the fold `number`, which counts from 0."""
+    """Return the run folder of a candidate in the fold `number`, which counts from 0."""
     return folder / "folds" / f"{number + 1:03}" / candidate
 
 
 def choose_folder(config: Config, label: str, names: Iterable[str] = ()) -> Path:
-    """`config.out`, if it is free for files of these `names`, or else a new name under `runs/`."""
+    """Return `config.out`, refusing it if any of `names` is taken, or a new name under `runs/`."""
     if config.out is None:
         stem = f"runs/{datetime.now():%Y-%m-%d_%H-%M-%S}_{label}"
         unused = (Path(stem + f"_{n}" if n > 1 else stem) for n in itertools.count(1))
@@ -146,7 +146,7 @@ def choose_folder(config: Config, label: str, names: Iterable[str] = ()) -> Path
 
 
 def named_folder(config: Config) -> Path:
-    """`config.out`, if it can be a folder whose tables would not be read as prices."""
+    """Return `config.out`, refusing a file, or the folder that `data.path` reads prices from."""
     folder = Path(str(config.out)).expanduser()
     if any(each.is_file() for each in (folder, *folder.parents)):
         raise UserError(f"out={config.out} is, or lies in, a file. Name a folder.")
@@ -164,9 +164,9 @@ def named_folder(config: Config) -> Path:
 
 @contextmanager
 def output_folder(config: Config, label: str, names: Iterable[str]) -> Iterator[Path]:
-    """`choose` a folder, and hold its lock while the work for it is done."""
+    """Choose a folder with `choose_folder`, and hold its lock for the length of the context."""
     folder = choose_folder(config, label, names)
     with storage.locked(folder):
         storage.finish_move(folder)
-        storage.require_free(folder, [*_SIGNS, *names])  # another process may have been quicker
+        storage.require_free(folder, [*_SIGNS, *names])  # another process may have written first
         yield folder

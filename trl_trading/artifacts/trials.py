@@ -36,9 +36,9 @@ class Trial:
     """A finished run or walk-forward.
 
     Attributes:
-        settings: by dotted key, all that makes it what it is, but for its seed.
-        valid: the result folders to choose on. Of a walk-forward those are the first fold's,
-            since later ones lie in its test period.
+        settings: everything that identifies the run except its seed, by dotted key.
+        valid: the result folders used for selection. A walk-forward uses only its first fold's,
+            since later folds validate in its test period.
         at: the closing times to read results at; by default all.
     """
 
@@ -55,7 +55,7 @@ class Trial:
         return all(getattr(self, name) == getattr(other, name) for name in same)
 
     def has_data_of(self, other: "Trial") -> bool:
-        """The same bars, or bars of another size that were read from the same place."""
+        """Whether both trials used the same bars, or the same source at different bar sizes."""
         if self.settings.get("data.bar") == other.settings.get("data.bar"):
             return self.data_hash == other.data_hash
         one, two = (saved_config(each.folder).data | {"bar": None} for each in (self, other))
@@ -69,12 +69,12 @@ class Trial:
         return pd.Timedelta(seconds=SavedPolicy.open(self.folder).market["bar_seconds"])
 
     def bars_per_year(self, result: Path) -> float:
-        """Of the rows that `equity` gives."""
+        """Return the number of rows a year in the table that `equity` returns."""
         stored = storage.read_json(result / "metrics.json", None, ["bars_per_year"])
         return stored["bars_per_year"] / (1 if self.at is None else self._decide_every)
 
     def decisions(self) -> pd.DatetimeIndex:
-        """The closing times at which it decided, in validation and in the test."""
+        """Return the closing times at which the policy decided, in validation and in the test."""
         periods = (_read(each / "equity.csv") for each in (self.valid[0], self.test))
         valid, test = (self._closes(each)[:: self._decide_every] for each in periods)
         return valid.union(test)
@@ -98,7 +98,7 @@ class Trial:
         return table[table.index.isin(self.at)]
 
     def excess(self, *results: Path) -> pd.DataFrame:
-        """`Result.excess`, averaged over these result folders."""
+        """Return `Result.excess`, averaged over these result folders."""
         cash, loan = (self.settings[f"env.{name}_rate"] for name in ("cash", "loan"))
         tables = [
             excess_returns(
@@ -109,13 +109,13 @@ class Trial:
         return sum(tables[1:], tables[0]) / len(tables)
 
     def _benchmarks(self, result: Path) -> pd.DataFrame:
-        """In a result that was stored without them, the equal-weight baseline stands in."""
+        """Read the benchmarks, or use the equal-weight baseline if the result stores none."""
         if (result / "benchmarks.csv").is_file():
             return self._table(result / "benchmarks.csv")
         return self.equity(result)["equal_weight"].to_frame(MONTHLY)
 
     def check(self) -> None:
-        """Raise a `UserError` that names the first of its files that is damaged."""
+        """Raise a `UserError` that names the first of the trial's files that is damaged."""
         for result in (*self.valid, self.test):
             names = ("equity.csv", "weights.csv", "benchmarks.csv")
             files = [result / n for n in names if n != "benchmarks.csv" or (result / n).exists()]
@@ -130,7 +130,7 @@ class Trial:
 
     @property
     def caveats(self) -> Caveats | None:
-        """The caveats of the test result; None if it was stored before results had any."""
+        """The caveats of the test result; None if its `verdict.json` has none stored."""
         if "warnings" not in (stored := self._verdict):
             return None
         return Caveats(**{each.name: stored[each.name] for each in fields(Caveats)})
@@ -150,7 +150,7 @@ class Trial:
 
 
 def find_trials(roots: Sequence[Path]) -> tuple[dict[str, Trial], list[str]]:
-    """The finished ones by their path under the `roots`, and the names of those that are not."""
+    """Find the finished trials, keyed by path under `roots`, and the names of unfinished ones."""
     found: dict[str, Trial] = {}
     failed: set[str] = set()
     if missing := [root for root in roots if not root.is_dir()]:
@@ -192,7 +192,7 @@ def find_trials(roots: Sequence[Path]) -> tuple[dict[str, Trial], list[str]]:
 
 
 def at_common_times(trials: dict[str, Trial]) -> dict[str, Trial]:
-    """Runs on bars of different sizes, made comparable: read at the times when all decide."""
+    """Make trials with different bar sizes comparable, by keeping their common decision times."""
     if len({trial.settings.get("data.bar") for trial in trials.values()}) == 1:
         return trials
     own = [trial.decisions() for trial in trials.values()]
