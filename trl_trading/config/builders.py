@@ -46,9 +46,9 @@ def make_env(
     bars: Bars | pd.DataFrame | None = None,
     transforms: Sequence[Transform] = (),
 ) -> TransformedEnv:
-    """The env of a config, with `env.num_envs` accounts.
+    """Build the env of a config, with `env.num_envs` accounts.
 
-    On "train" they start at random; on "valid" and "test" each runs through the whole period.
+    On "train" accounts start at random; on "valid" and "test" each runs through the whole period.
     Statistics are fitted on the training period in every case.
 
     Args:
@@ -116,7 +116,7 @@ def market_env(
     transforms: Sequence[Transform],
     episodes: Episodes | None = None,
 ) -> TransformedEnv:
-    """Share the flat keys of `env` out among the parts that take them."""
+    """Build the trading env, passing each flat key of `env` to the part that takes it."""
     node = dict(config.env)
     with config_prefix("env"):
         scheme = find_class(node, "env", envs.ActionScheme)
@@ -153,7 +153,7 @@ def market_env(
 
 
 def _check_clock(env: Node, bars: Bars) -> None:
-    """Name the clock that the keys with a time of day go by, where it may not be the one meant."""
+    """Check `env.timezone`, and warn where time-of-day keys may use an unintended zone."""
     timed = [key for key in ("flatten_at", "session", "start_at", "start_days") if env.get(key)]
     if (zone := env.get("timezone")) is None:
         if bars.zone == "UTC" and bars.seed is None and timed and timed[0] != "start_days":
@@ -175,7 +175,7 @@ def _check_clock(env: Node, bars: Bars) -> None:
 
 
 def own_classes(config: Config, passed: Sequence[Transform] = ()) -> list[type]:
-    """The classes of the transforms and the scheme that are not ours."""
+    """List the transform and action scheme classes that come from outside this package."""
     found = [type(each) for each in make_transforms(config, passed)]
     if not is_gym(config):
         found.append(find_class(config.env, "env", envs.ActionScheme))
@@ -183,7 +183,10 @@ def own_classes(config: Config, passed: Sequence[Transform] = ()) -> list[type]:
 
 
 def make_algorithm(config: Config, teacher: Callable[[str], Teacher] | None = None) -> Algorithm:
-    """The loss. Without `teacher`, which finds one by name, it can only rebuild its policy."""
+    """Build the `Algorithm` of the config's `loss`.
+
+    `teacher` looks up a teacher by name. Without it, the algorithm can only rebuild its policy.
+    """
 
     def taught(node: Node, key: str) -> Node:
         name = node.get(key)
@@ -212,7 +215,7 @@ def make_encoder(config: Config) -> EncoderFactory:
 
 
 def run_label(config: Config) -> str:
-    """The loss and the network, such as "ppo_mlp"."""
+    """Name a run after its loss and network, such as "ppo_mlp"."""
     network = find_class(config.policy, "policy", Encoder).__name__.lower()
     return f"{make_algorithm(config).name}_{network}"
 

@@ -19,7 +19,10 @@ log = logging.getLogger(__name__)
 
 
 def find_class(node: Mapping[str, Any], key: str, kind: type[Part]) -> type[Part]:
-    """The class that `node["_target_"]` names. It must be a `kind`: a config calls nothing else."""
+    """Import the class in `node["_target_"]`.
+
+    The class must be a subclass of `kind`, so that a config can call nothing else.
+    """
     if not isinstance(target := node.get("_target_"), str):
         raise UserError(f"{key} names no class. Add +{key}._target_=my_module.MyClass.")
     try:
@@ -40,7 +43,7 @@ def find_class(node: Mapping[str, Any], key: str, kind: type[Part]) -> type[Part
 
 
 def _shipped_base(cls: type) -> type | None:
-    """For a class of the user's, the one of ours that it extends."""
+    """Return the nearest built-in base of a user's class; None if it is built in or has none."""
     base = next((each for each in cls.__mro__ if each.__module__.startswith("trl_trading.")), cls)
     return None if base is cls else base
 
@@ -66,7 +69,7 @@ def is_unused(node: Mapping[str, Any]) -> bool:
 
 
 def pop_fields(node: dict[str, Any], part: Any) -> dict[str, Any]:
-    """Remove and return the keys that are `part`'s."""
+    """Remove the keys that are fields of the dataclass `part` from `node`, and return them."""
     return {f.name: node.pop(f.name) for f in fields(part) if f.name in node}
 
 
@@ -77,7 +80,7 @@ def instantiate(node: Mapping[str, Any], key: str, kind: type[Part], *args: Any)
     names = list(signature.parameters)[len(args) :]
     takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
     if not (takes_any or cls.__module__.startswith("trl_trading.")):
-        # The null keys of the option whose `_target_` was replaced ask nothing of this class.
+        # Drop null keys left over from the option whose `_target_` the user replaced.
         given = {name: v for name, v in given.items() if v is not None or name in names}
     with config_prefix(key):
         try:
@@ -98,7 +101,7 @@ def instantiate(node: Mapping[str, Any], key: str, kind: type[Part], *args: Any)
 
 @contextmanager
 def config_prefix(key: str) -> Iterator[None]:
-    """Give an option's error its full name in the config."""
+    """Prefix the option in an `OptionError` with `key`, to give its full name in the config."""
     try:
         yield
     except OptionError as error:

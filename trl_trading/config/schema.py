@@ -68,7 +68,7 @@ class Config:
         return cls(**node)
 
     def upgraded(self) -> "Config":
-        """A stored config, with each newer key at the value that changes nothing."""
+        """Fill in the keys that a stored config lacks, with values that keep its behaviour."""
         data, env = self.data, self.env
         if data.get("_target_") == "trl_trading.data.Files":
             data = data | {k: v for k, v in _NEWER_DATA_KEYS.items() if k not in data}
@@ -94,7 +94,7 @@ def resolved(cfg: Mapping[Any, Any]) -> Node:
 
 
 def literal(value: Any) -> Any:
-    """Plain containers whose text stays text when OmegaConf reads them."""
+    """Escape every string in nested containers, so that OmegaConf does not interpolate it."""
     if isinstance(value, dict):
         return {key: literal(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -103,16 +103,19 @@ def literal(value: Any) -> Any:
 
 
 def escape(text: str) -> str:
-    """`text`, such that OmegaConf finds no interpolation in it."""
+    """Escape `text`, so that OmegaConf finds no interpolation in it."""
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 def run_identity(config: Config, data_hash: str | None, passed: list[str]) -> dict[str, Any]:
-    """Settings by their dotted keys. Files count by their content, so they may move."""
+    """Return the settings that identify a run, by dotted key.
+
+    Files are identified by their content, so they may move.
+    """
     settings = dict(_flattened({name: getattr(config, name) for name in _GROUPS}))
     for key in ("data.path", "data.series", "data.fields", "data.index", "data.repair"):
         settings.pop(key, None)
-    if "data.stamp" in settings:  # a config without a choice used to say "start"
+    if "data.stamp" in settings:  # stored configs may spell the default as "start"
         settings["data.stamp"] = settings["data.stamp"] or "start"
     for key, value in settings.items():
         if key.endswith((".demonstrations", ".teacher")) and value and Path(value).is_absolute():
@@ -122,7 +125,11 @@ def run_identity(config: Config, data_hash: str | None, passed: list[str]) -> di
 
 
 def check_same(before: dict[str, Any], now: dict[str, Any], folder: Path) -> None:
-    """Keys that only one side has are options from another release, or part of a named change."""
+    """Refuse to resume if the run's identity has changed.
+
+    A key on one side only comes from another release, or belongs to a change that is already
+    reported. Such a key is ignored, unless it is a `_target_`.
+    """
     changed = [key for key in before if key in now and before[key] != now[key]]
     changed += [key for key in before.keys() ^ now.keys() if key.endswith("_target_")]
     if changed:
