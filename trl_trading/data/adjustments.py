@@ -1,4 +1,4 @@
-"""Adjusting prices for splits and dividends, and repairing what a file itself settles.
+"""Adjusting prices for splits and dividends, and making the repairs that need no guess.
 
 A function that takes `notes` appends a sentence about what it changed.
 """
@@ -20,7 +20,7 @@ _SPLIT_COLUMNS = ("stocksplits", "splits", "split", "splitratio", "splitfactor",
 
 
 def mask_zero_prices(rows: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
-    """Vendors write 0 for an open, high or low that they do not have."""
+    """Mark zero opens, highs and lows as missing, since vendors write 0 for an unknown price."""
     counts = {name: int((rows[name] == 0).sum()) for name in PRICES[:3] if name in rows}
     if not (zeros := {name: count for name, count in counts.items() if count}):
         return rows
@@ -30,7 +30,7 @@ def mask_zero_prices(rows: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
 
 
 def merge_ticker_case(rows: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
-    """Names that differ only in case are one asset, unless they have prices at the same time."""
+    """Merge tickers that differ only in case, unless they have prices at the same time."""
     found = pd.Series(np.asarray(rows["asset"].unique(), dtype=object))
     renamed, folded = dict[str, str](), found.str.casefold()
     for _, group in found[folded.duplicated(keep=False)].groupby(folded):
@@ -47,7 +47,7 @@ def merge_ticker_case(rows: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
 
 
 def merge_live_row(rows: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
-    """Yahoo ends a history with the latest quote in a row of its own, within the last bar."""
+    """Merge a trailing live quote, which Yahoo gives a row of its own, into the last bar."""
     times = pd.DatetimeIndex(rows["time"].unique()).sort_values()
     if len(times) < 5 or clock.are_period_ends(times[:-1]):
         return rows
@@ -67,7 +67,7 @@ def merge_live_row(rows: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
 
 
 def adjust_for_splits(rows: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
-    """Adjust for each split that a column gives, if the prices still show it."""
+    """Adjust for each split listed in a split column, if the prices still show its jump."""
     column = next((name for name in rows if names.plain(name) in _SPLIT_COLUMNS), None)
     if column is None or not (is_split := (rows[column] > 0) & (rows[column] != 1)).any():
         return rows
@@ -81,7 +81,7 @@ def adjust_for_splits(rows: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
         gaps = np.where(np.isnan(opening), close, opening) - np.append(np.nan, close[:-1])
         size = abs(np.log(ratio))
         tight = min(0.3 * size, max(3 * np.median(np.abs(np.diff(close, prepend=close[0]))), 0.02))
-        # The prices may show it a bar apart, and some vendors give the ratio the other way up.
+        # The jump may be one bar off the listed date, and some vendors invert the ratio.
         readings = [(at, 1 / ratio, 0.3 * size if size > 0.6 else tight), (at, ratio, tight)]
         for row, factor, tolerance in [
             *readings,
@@ -104,7 +104,7 @@ def adjust_for_splits(rows: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
 
 
 def adjust_for_dividends(rows: Rows, options: ReadOptions) -> pd.DataFrame:
-    """With the prices and the volume on the scale of the adjusted close."""
+    """Rescale the prices and the volume to the adjusted close."""
     frame = rows.frame.copy(deep=False)
     lacking = frame["adj_close"].isna()
     # An asset with no adjusted close at all stays raw; half an adjustment would fake a jump.

@@ -14,9 +14,9 @@ from trl_trading.options import check_zone, suggest
 
 PRICES = ("open", "high", "low", "close")
 ADJUSTMENT = "adjustment"
-# Ends the name under which a joined series is kept without its delay. No feature can read it.
+# Suffix of the field that holds a joined series without its lag. No feature can read it.
 UNLAGGED = " (unlagged)"
-YEARLY = " a year"  # before that ending: it holds payments, spread over their periods
+YEARLY = " a year"  # precedes UNLAGGED in a field of payments spread into yearly rates
 _ABOUT = ("stamp", "seed", "warnings", "zone", "calendars")
 
 
@@ -30,10 +30,10 @@ class Bars:
         times: increasing and without a time zone; UTC where the source gave intraday offsets.
         assets: the names of the columns.
         stamp: whether `times` mark each bar's "start" or its "end".
-        seed: of a synthetic market; None for any other.
+        seed: the seed of a synthetic market; None for any other.
         warnings: doubts about the data, which every result on it repeats.
         zone: the time zone that `times` are in, if they are not dates and it is known.
-        calendars: the name of each asset's exchange calendar, as far as one was given.
+        calendars: the name of each asset's exchange calendar, where one was given.
     """
 
     def __init__(
@@ -75,7 +75,7 @@ class Bars:
         return self
 
     def share_memory(self) -> None:
-        """Move the values to where processes started by `torch.multiprocessing` can share them."""
+        """Move the values to shared memory, for processes started by `torch.multiprocessing`."""
         import torch
 
         if not self._shared:
@@ -92,7 +92,7 @@ class Bars:
             values.flags.writeable = False
 
     def array(self, field: str) -> np.ndarray:
-        """One field as a read-only `[time, asset]` array."""
+        """Return one field as a read-only `[time, asset]` array."""
         if field not in self:
             hint = suggest(field, self.fields)
             if field in (*PRICES, "volume"):
@@ -101,7 +101,7 @@ class Bars:
         return self._fields[field]
 
     def unlagged(self, field: str) -> np.ndarray | None:
-        """For a joined series, its mean during each bar, as a cost accrues; else None."""
+        """Return a joined series' mean during each bar, for accruing costs; else None."""
         return self._fields.get(field + UNLAGGED)
 
     @cached_property
@@ -125,12 +125,15 @@ class Bars:
         return clock.close_times(self.times, self.bar_size, self.stamp)
 
     def label(self, row: int) -> str:
-        """The time of a row as text, without the clock for daily bars."""
+        """Format the time of a row, as a date alone for daily bars."""
         time = self.times[row]
         return str(time.date() if clock.are_dates(self.times) else time)
 
     def bars_per_year_in(self, rows: slice) -> float:
-        """`bars_per_year` by these rows alone. Under four weeks borrow the bars around them."""
+        """Estimate `bars_per_year` from `rows`, adding nearby bars if they are too few.
+
+        Too few is under 30 bars or under four weeks.
+        """
         times, month = self.times[rows], 28 * clock.DAY
         if len(times) < 30 or times[-1] - times[0] < month:
             around = (times[0] - month, times[-1] + month) if len(times) else (None, None)
@@ -138,7 +141,7 @@ class Bars:
         return clock.bars_per_year(times) if len(times) >= 30 else self.bars_per_year
 
     def local(self, times: pd.DatetimeIndex, zone: str | None) -> pd.DatetimeIndex:
-        """Times on the bars' clock as clock times in `zone`, if both zones are known."""
+        """Convert `times` from the bars' zone to `zone`, if both zones are known."""
         if zone is not None:
             check_zone(zone)
         if zone is None or self.zone in (None, zone):
@@ -151,38 +154,38 @@ class Bars:
         )
 
     def close_label(self, row: int) -> str:
-        """When a row closes, as text: its date, or the time at which a shorter bar ends."""
+        """Format when a row closes: its date, or the end time of an intraday bar."""
         return self.label(row) if clock.are_dates(self.times) else str(self.closed_at[row])
 
     def replace(self, **changes: Any) -> "Bars":
-        """The same panel, but for the constructor arguments given."""
+        """Return a copy with the given constructor arguments changed."""
         kept = {name: getattr(self, name) for name in ("times", "assets", *_ABOUT)}
         kept["fields"] = self._fields
         return Bars(**kept | changes)
 
     def with_fields(self, fields: Mapping[str, np.ndarray]) -> "Bars":
-        """The same panel with some fields replaced or added."""
+        """Return a copy with some fields replaced or added."""
         return self.replace(fields={**self._fields, **fields})
 
     def with_assets(self, assets: Sequence[str]) -> "Bars":
-        """The panel with exactly these assets, in this order. Unknown ones have no prices."""
+        """Reindex to exactly these assets, in this order. Unknown assets have no prices."""
         return self.replace(assets=assets, fields=self._reindexed(self.times, assets))
 
     def with_times(self, times: pd.DatetimeIndex) -> "Bars":
-        """The panel with exactly these rows. New ones have no prices."""
+        """Reindex to exactly these times. New rows have no prices."""
         return self.replace(times=times, fields=self._reindexed(times, self.assets))
 
     def head(self, rows: int) -> "Bars":
-        """The first `rows` bars."""
+        """Return the first `rows` bars."""
         fields = {name: values[:rows] for name, values in self._fields.items()}
         return self.replace(times=self.times[:rows], fields=fields)
 
     def to_frame(self) -> pd.DataFrame:
-        """A long table with a row per priced bar: `time`, `asset`, then the fields."""
+        """Return a long table with a row per priced bar: `time`, `asset`, then the fields."""
         return self._long(self.fields)
 
     def to_stored_frame(self) -> pd.DataFrame:
-        """`to_frame` with the unlagged series too, so that it loads as the same panel."""
+        """Return `to_frame` plus the unlagged series, so that it loads as the same panel."""
         table = self._long(tuple(self._fields))
         return (
             table.assign(time=table["time"].dt.tz_localize("UTC")) if self.zone == "UTC" else table
@@ -202,7 +205,7 @@ class Bars:
         }
 
     def fingerprint(self) -> str:
-        """A hash of the times, the names and every value."""
+        """Hash the times, the names and every value."""
         digest = hashlib.sha256(repr((self.assets, sorted(self.fields))).encode())
         digest.update(self.times.to_numpy().tobytes())
         for name in sorted(self.fields):

@@ -19,7 +19,7 @@ _MARGIN = pd.Timedelta(days=30)  # so that the session after the newest bar is k
 def asset_calendars(
     given: str | Mapping[str, str], assets: tuple[str, ...]
 ) -> tuple[str | None, ...]:
-    """The calendar of each asset, from one name or from names by asset with an optional default."""
+    """Return each asset's calendar. `given` is one name, or names by asset and a "default"."""
     names = {"default": given} if isinstance(given, str) else given
     if unknown := [asset for asset in names if asset not in (*assets, "default")]:
         problem = f" names {unknown[0]!r}, which the data lacks. {suggest(unknown[0], assets)}"
@@ -28,7 +28,7 @@ def asset_calendars(
 
 
 def sessions(name: str, bars: Bars) -> pd.DataFrame:
-    """By date, each session's `open` and `close` around the bars, on their clock or else in UTC."""
+    """Return the schedule of sessions around the bars, by date, in the bars' zone or else UTC."""
     first, last = (time.normalize() for time in bars.times[[0, -1]])
     table, _ = _schedule(name, first - _MARGIN, last + _MARGIN)
     return table.apply(lambda times: times.dt.tz_convert(bars.zone or "UTC").dt.tz_localize(None))
@@ -53,7 +53,7 @@ def _schedule(name: str, start: pd.Timestamp, end: pd.Timestamp) -> tuple[pd.Dat
 
 
 def filter_sessions(bars: Bars, given: str | Mapping[str, str]) -> Bars:
-    """The bars that overlap a session. Times without a zone are taken to be the exchange's."""
+    """Keep the bars that overlap a session. Times without a zone are taken as exchange time."""
     names = asset_calendars(given, bars.assets)
     if bars.bar_size > clock.DAY:
         raise OptionError("calendar", " needs bars of a day or less. Drop it.")
@@ -82,9 +82,10 @@ def filter_sessions(bars: Bars, given: str | Mapping[str, str]) -> Bars:
 
 
 def closing_times(bars: Bars, name: str | None) -> tuple[pd.DatetimeIndex, pd.DatetimeIndex]:
-    """When each bar shorter than a day closes, and when the next will, as far as is known then.
+    """Return when each intraday bar closes, and when the next one is expected to close.
 
-    With a calendar, a session's last bar closes with the session, and the next is in the next.
+    With a calendar, a session's last bar closes with the session, and the next bar is in
+    the next session.
     """
     closes, size = bars.closed_at, bars.bar_size
     if name is None:
@@ -116,7 +117,7 @@ def _is_open(name: str | None, bars: Bars) -> np.ndarray:
 
 
 def _session_of(bars: Bars, ends: np.ndarray) -> np.ndarray:
-    """The first session that ends after each bar's start."""
+    """Return the index of the first session that ends after each bar's start."""
     starts = bars.closed_at - bars.bar_size
     if bars.stamp == "end":  # a short bar starts where the one before it ended
         starts = pd.DatetimeIndex(np.maximum(starts, starts[:1].append(bars.times[:-1])))
@@ -124,9 +125,9 @@ def _session_of(bars: Bars, ends: np.ndarray) -> np.ndarray:
 
 
 def fill_grid(bars: Bars, every: str) -> Bars:
-    """`bars` with all the rows of each stretch of `every` that has any, up to the newest bar.
+    """Add the missing rows of each `every` interval that has any bar, up to the newest bar.
 
-    The new rows have no prices. So an hour is 60 rows of minutes, also where the file lacks some.
+    The new rows have no prices. An hour is then 60 one-minute rows, even if the file lacks some.
     """
     length, count = clock.duration(every), _bars_per_decision(bars, every)
     ends = bars.closed_at.ceil(length).unique().to_numpy()
@@ -140,7 +141,7 @@ def fill_grid(bars: Bars, every: str) -> Bars:
 
 
 def decision_rows(bars: Bars, every: str) -> range:
-    """The rows that close when the clock is at a multiple of `every`."""
+    """Return the rows that close when the clock is at a multiple of `every`."""
     count = _bars_per_decision(bars, every)
     due = np.flatnonzero(bars.closed_at.ceil(clock.duration(every)) == bars.closed_at)
     if not len(due) or bars.priced[due].any(1).mean() < 0.5 or (np.diff(due) != count).any():

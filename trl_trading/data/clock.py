@@ -1,4 +1,4 @@
-"""What a series of times says about its bars."""
+"""Inferring bar size, closing times and bars per year from timestamps."""
 
 import numpy as np
 import pandas as pd
@@ -15,12 +15,12 @@ def are_dates(times: pd.DatetimeIndex) -> bool:
 
 
 def label(time: pd.Timestamp) -> str:
-    """A time as text, without the clock at midnight."""
+    """Format a time, as a date alone at midnight."""
     return str(time).removesuffix(" 00:00:00")
 
 
 def bar_size(times: pd.DatetimeIndex) -> pd.Timedelta:
-    """The commonest step between bars, and the shortest of those that tie."""
+    """Return the most common step between bars; on a tie, the shortest."""
     if len(times) < 2:
         return DAY
     steps, counts = np.unique(np.diff(times.to_numpy()), return_counts=True)
@@ -28,7 +28,7 @@ def bar_size(times: pd.DatetimeIndex) -> pd.Timedelta:
 
 
 def close_times(times: pd.DatetimeIndex, size: pd.Timedelta, stamp: str) -> pd.DatetimeIndex:
-    """When bars close. A date names its whole day, so a bar that ends on it closes at midnight."""
+    """Return when each bar closes. An end-stamped date closes at the following midnight."""
     if stamp == "end":
         return times + DAY if are_dates(times) else times
     if size <= DAY:
@@ -43,7 +43,7 @@ def close_times(times: pd.DatetimeIndex, size: pd.Timedelta, stamp: str) -> pd.D
 
 
 def whole_months(size: pd.Timedelta) -> int:
-    """The months in a bar of this size; 0 for a shorter bar."""
+    """Count the months in a bar of this size; 0 for a bar shorter than a month."""
     return round(size.days / 30.4) if size.days >= 28 else 0
 
 
@@ -62,18 +62,18 @@ def are_period_ends(times: pd.DatetimeIndex) -> bool:
 
 
 def in_utc(times: pd.DatetimeIndex, zone: str) -> pd.DatetimeIndex:
-    """Clock times of `zone` in UTC. Of a time that comes twice, it takes the later."""
+    """Convert local times in `zone` to UTC. An ambiguous time is taken as the later one."""
     summer = np.zeros(len(times), dtype=bool)
     return times.tz_localize(zone, ambiguous=summer, nonexistent="shift_forward").tz_convert(None)
 
 
 def years_between(times: pd.DatetimeIndex) -> np.ndarray:
-    """Calendar years from each time to the next; one shorter than `times`."""
+    """Return the calendar years from each time to the next, one value fewer than `times`."""
     return np.diff(times.to_numpy()) / YEAR.to_timedelta64()
 
 
 def bars_per_year(times: pd.DatetimeIndex) -> float:
-    """Bars in a typical day, times 365 days for a market that trades at weekends, else 252."""
+    """Estimate bars per year: those of a typical day, times 365 if weekends trade, else 252."""
     size = bar_size(times)
     if size > DAY:
         return float(max(round(YEAR / size), 1)) if size >= 7 * DAY else float(YEAR / size)
@@ -91,12 +91,12 @@ def bars_per_year(times: pd.DatetimeIndex) -> float:
 
 
 def duration(text: str) -> pd.Timedelta:
-    """An `options.Duration`, such as "4h" or "1d"."""
+    """Parse an `options.Duration`, such as "4h" or "1d"."""
     return pd.Timedelta(text.replace("d", "D").replace("w", "W"))
 
 
 def parse_time(text: str, option: str, last: bool = False) -> pd.Timestamp:
-    """The value of `option` as a time; with `last`, the end of the day, month or year it names."""
+    """Parse the value of `option`. With `last`, a day, month or year stands for its end."""
     try:
         stamp = pd.to_datetime(str(text), format="ISO8601", utc=True).tz_localize(None)
         return pd.Period(text).end_time.floor("us") if last and ":" not in text else stamp
@@ -105,7 +105,7 @@ def parse_time(text: str, option: str, last: bool = False) -> pd.Timestamp:
 
 
 def format_duration(size: pd.Timedelta) -> str:
-    """The reverse of `duration`."""
+    """Format a duration as the text that `duration` parses."""
     for unit in "w", "d", "h", "min":
         if not size % (one := duration(f"1{unit}")):
             return f"{size // one}{unit}"

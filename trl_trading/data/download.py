@@ -20,7 +20,7 @@ from trl_trading.errors import OptionError, Stopped, UserError
 
 log = logging.getLogger(__name__)
 _OVERLAP = 10  # bars that are fetched again, to see how the vendor has restated them
-_FALSE_JUMP = 0.05  # how much further than the close a damaged adjusted close may move in a bar
+_FALSE_JUMP = 0.05  # how much more than the close an adjusted close may move in a bar
 _NOTES = {
     "nothing": "{vendor} returned nothing for {cases}.",
     "late": "The history starts later than asked for {cases}. {vendor} has no earlier bars.",
@@ -43,7 +43,7 @@ def download(
     options: ReadOptions,
     progress: AbstractContextManager[Callable[[str, float], None]] | None = None,
 ) -> int:
-    """Fetch `options.assets` and those of the file at `path`. Returns the number of new rows.
+    """Fetch `options.assets` and the assets in the file at `path`; return the rows added.
 
     After a failure or Ctrl-C, the bars that leave no hole are written before the error is raised.
 
@@ -100,7 +100,7 @@ def download(
 
 
 class _Download:
-    """The file's bars as the vendor's are merged in, and what there is to say about them.
+    """Merges a vendor's bars into a file's, and collects warnings about them.
 
     Attributes:
         changed: whether any of the vendor's bars have been merged in.
@@ -178,7 +178,7 @@ class _Download:
                 pages.append(bars)
                 show(done)
         except BaseException:
-            with suppress(_NoOverlap):  # older bars that do not reach the file's yet
+            with suppress(_NoOverlap):  # the older bars fetched so far do not reach the file's
                 self._merge(symbol, pages, start)
             raise
         return self._merge(symbol, pages, start)
@@ -193,7 +193,7 @@ class _Download:
         if (known := self._tables.get(symbol)) is not None:
             if known.index.intersection(new.index).empty:
                 if start and start < _utc(known.index[0]) < _utc(new.index[0]):
-                    return False  # asked for older bars, it gave its newest
+                    return False  # asked for older bars, the vendor gave its newest
                 raise _NoOverlap
             kept = _restated(known, new) if self._vendor.adjusts else known
             merged = pd.concat([kept.drop(new.index, errors="ignore"), new]).sort_index()
@@ -211,7 +211,7 @@ class _Download:
             self._notes["holes"][symbol] = self._notes["holes"].get(symbol, "") + detail
 
     def _repaired(self, symbol: str, rows: pd.DataFrame) -> pd.DataFrame:
-        """The rows without the prices that the loader would refuse."""
+        """Blank the prices that are not positive, and rebuild such adjusted closes."""
         repaired = rows.assign(**{name: rows[name].where(rows[name] > 0) for name in PRICES})
         if "adj_close" in rows and not (rows["adj_close"] > 0).all():
             repaired["adj_close"] = _adjusted_close(rows["close"], rows["adj_close"])
@@ -221,11 +221,11 @@ class _Download:
 
 
 def _adjusted_close(close: pd.Series, adjusted: pd.Series) -> pd.Series:
-    """`adjusted`, where a bar without a positive value takes the next bar's adjustment factor."""
+    """Repair `adjusted`: a bar without a positive value takes the next bar's adjustment factor."""
     factor = (adjusted / close).where(adjusted > 0).bfill().ffill().fillna(1)
     if (adjusted < 0).any():
-        # On its way through zero, an adjusted close multiplies while the close stands still.
-        # A real dividend does the opposite: it makes the adjusted close move less.
+        # Near zero, an adjusted close changes by large factors while the close barely moves. A real
+        # dividend does the opposite: it makes the adjusted close move less.
         step, move = factor / factor.shift(-1), close / close.shift(-1)
         is_real = np.abs(np.log(step * move)) <= np.abs(np.log(move)) + _FALSE_JUMP
         factor = step.where(is_real, 1).iloc[::-1].cumprod().iloc[::-1] * factor.iloc[-1]
@@ -233,7 +233,7 @@ def _adjusted_close(close: pd.Series, adjusted: pd.Series) -> pd.Series:
 
 
 def _restated(old: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
-    """The old rows, on the scale to which splits and dividends have moved the new ones."""
+    """Rescale the old rows for the splits and dividends that the new rows reflect."""
     both = old.index.intersection(new.index)[:3]
     # The median, so that one corrected bar is not taken for an adjustment.
     ratio = (new.loc[both] / old.loc[both]).median()

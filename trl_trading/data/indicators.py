@@ -19,13 +19,13 @@ class _Prices(NamedTuple):
 
 
 def log_returns(bars: Bars) -> pd.DataFrame:
-    """The log return since each asset's previous price; NaN where it has none, or no price."""
+    """Return log returns since each asset's previous price; NaN where either price is missing."""
     close = bars["close"]
     return (close / close.ffill().shift()).apply(np.log)
 
 
 def indicator(bars: Bars, name: str, scale_free: bool = False) -> np.ndarray:
-    """`[time, asset]`, computed on each asset's own bars, as if its gaps were not there.
+    """Compute an indicator as `[time, asset]`, on each asset's own bars, skipping its gaps.
 
     With `scale_free`, an indicator in units of price becomes a fraction of the close.
     """
@@ -44,20 +44,21 @@ def indicator(bars: Bars, name: str, scale_free: bool = False) -> np.ndarray:
 
 
 def lookback(name: str) -> int:
-    """The length of the longest average in an indicator."""
+    """Return the length of the longest average in an indicator."""
     return {"macd": 26, "boll_ub": 20, "boll_lb": 20}.get(name) or _parse(name)[1]
 
 
 def turbulence(bars: Bars, length: int = 252) -> np.ndarray:
-    """`[time]`: the squared Mahalanobis distance of a bar's returns from the `length` before.
+    """Return `[time]` turbulence: the squared Mahalanobis distance of each bar's returns.
 
-    It is NaN until there are that many. An asset counts once it has returns on half of them.
+    The distance is from the previous `length` returns, and is NaN until there are that many.
+    An asset is included once it has returns on half of those bars.
     """
     returns = np.expm1(log_returns(bars).to_numpy())
     return _distances(returns.tobytes(), len(bars.assets), length).copy()
 
 
-@lru_cache(maxsize=1)  # a rule and a feature both ask, for each candidate of a fold
+@lru_cache(maxsize=1)  # a rule and a feature both need it, for each candidate of a fold
 def _distances(content: bytes, assets: int, length: int) -> np.ndarray:
     returns = np.frombuffer(content).reshape(-1, assets)
     result = np.full(len(returns), np.nan)

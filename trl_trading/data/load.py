@@ -75,7 +75,7 @@ class Files(ReadOptions, DataSource):
         return read_bars(self.origin(), self)[0]
 
     def origin(self) -> str | pd.DataFrame | None:
-        """What `read` is given."""
+        """Return the source to pass to `read_bars`."""
         if self.path is not None or self.sample == "stocks":
             return self.path
         return random_walk(self.sample)
@@ -101,7 +101,7 @@ class Files(ReadOptions, DataSource):
 def read_bars(
     source: str | Path | pd.DataFrame | None, options: ReadOptions
 ) -> tuple[Bars, list[str]]:
-    """The bars, and a line for each way in which a table's columns were understood."""
+    """Read the bars, and describe each distinct mapping of columns to roles in one line."""
     if isinstance(source, pd.DataFrame):
         parts = [read_rows(from_frame(source, options), options)]
     else:
@@ -138,7 +138,7 @@ def read_bars(
 
 
 def _repaired(rows: pd.DataFrame, parts: list[Rows], options: ReadOptions) -> pd.DataFrame:
-    """The rows, with what the files themselves settle put right, and one note about all of it."""
+    """Apply the repairs that need no guess, and log them in one note."""
     notes: list[str] = []
     ticks = parts[0].columns.ticks
     rows = _without_mixed_scales(mask_zero_prices(with_price_fields(rows, options), notes))
@@ -159,7 +159,7 @@ def _repaired(rows: pd.DataFrame, parts: list[Rows], options: ReadOptions) -> pd
 
 
 def _in_session(rows: pd.DataFrame, options: ReadOptions, utc: bool) -> pd.DataFrame:
-    """The rows within the calendar's sessions, which longer bars are then made of."""
+    """Keep the rows within the calendar's sessions, before they are resampled."""
     assert options.calendar is not None
     bars = to_panel(rows[["time", "asset", "close"]], options.stamp or "start")
     kept = filter_sessions(bars.replace(zone="UTC" if utc else None), options.calendar).to_frame()
@@ -168,7 +168,7 @@ def _in_session(rows: pd.DataFrame, options: ReadOptions, utc: bool) -> pd.DataF
 
 
 def _screened(bars: Bars, options: ReadOptions) -> Bars:
-    """Name the suspect bars, and drop them if that is asked for."""
+    """Warn of suspect bars, and drop them if `options.drop_suspects` is set."""
     if not (suspects := find_suspects(bars)):
         return bars
     cases = [each.describe(bars) for each in suspects]
@@ -188,9 +188,9 @@ def _screened(bars: Bars, options: ReadOptions) -> Bars:
 
 
 def _stamped(bars: Bars, options: ReadOptions, ticks: bool) -> Bars:
-    """The bars, knowing which end of each their times mark."""
+    """Set `stamp`, which says whether the bars' times mark their start or their end."""
     if options.bar and clock.duration(options.bar) > clock.DAY:
-        return bars  # those that are made here are dated by their first day
+        return bars  # resampled bars are dated by their first day
     if (ticks and not options.bar) or options.stamp == "end":
         return bars.replace(stamp="end")
     if not clock.are_period_ends(bars.times):
@@ -210,7 +210,7 @@ def _stamped(bars: Bars, options: ReadOptions, ticks: bool) -> Bars:
 
 
 def _check_alike(parts: list[Rows]) -> None:
-    """Refuse tables that are on different clocks, or of different kinds."""
+    """Refuse a mix of dates, zoned times and naive times, or of ticks and bars."""
 
     def kind(part: Rows) -> str:
         if pd.DatetimeIndex(part.frame["time"]).is_normalized:
@@ -227,7 +227,7 @@ def _check_alike(parts: list[Rows]) -> None:
 
 
 def _joined(parts: list[Rows], options: ReadOptions) -> pd.DataFrame:
-    """All rows, with the number of each one's table in the index."""
+    """Concatenate the tables' rows, adjusted if asked, with each table's number in the index."""
     frames = [
         adjust_for_dividends(p, options) if options.adjust and "adj_close" in p.frame else p.frame
         for p in parts

@@ -23,12 +23,12 @@ class Period:
 
     @classmethod
     def whole(cls, bars: Bars) -> "Period":
-        """All the bars, as one training period."""
+        """Return all the bars as one training period."""
         return cls("train", 0, len(bars), range(len(bars)))
 
 
 class Periods(NamedTuple):
-    """What `split` returns."""
+    """The training, validation and test periods that `split` returns."""
 
     train: Period
     valid: Period
@@ -36,7 +36,9 @@ class Periods(NamedTuple):
 
 
 def split(bars: Bars, valid_start: str | None = None, test_start: str | None = None) -> Periods:
-    """Cut at the first bars at or after two times; by default at 60% and 80% of the bars.
+    """Split the bars at `valid_start` and `test_start`; by default at 60% and 80% of the bars.
+
+    Validation and the test each start on the first bar at or after the given time.
 
     When only one time is given and the default for the other would cross it, validation takes
     half of the bars after `valid_start`, or a quarter of those before `test_start`.
@@ -64,5 +66,5 @@ def split(bars: Bars, valid_start: str | None = None, test_start: str | None = N
 
 
 def row_at(bars: Bars, time: str, option: str) -> int:
-    """The first row at or after `time`, which is the value of `option`."""
+    """Return the first row at or after `time`, which is the value of `option`."""
     return int(bars.times.searchsorted(clock.parse_time(time, option)))

@@ -1,6 +1,6 @@
 """Data quality: gaps, stale prices, and suspect bars, which are likely a vendor's error.
 
-`docs/data.md` states the rules. They use hindsight, so no policy ever sees their outcome.
+`docs/data.md` states the rules. The checks use hindsight, so no policy ever sees their outcome.
 """
 
 from collections.abc import Iterator
@@ -15,14 +15,14 @@ from trl_trading.options import counted
 
 _STALE_BARS = 10
 _NAMED = 4
-_NEIGHBOURS = 20  # bars on each side of a move, which say what is usual
+_NEIGHBOURS = 20  # bars on each side of a move, from which the usual move is estimated
 _SPIKE, _JUMP = 25, 10  # times the usual move
 _SMALLEST = 0.02
 _SPLIT, _DOUBLING, _ABSURD = np.log([1.4, 1.8, 5])
 _WIDEST_MARKET = np.log([0.45, 1.4])  # the most that a whole market falls or rises in a bar
 _SMALL_SPLITS = np.log([5 / 4, 4 / 3, 3 / 2])
-_SURGE = 3  # real news brings this many times the usual turnover, or the usual moves after it
-_MAX_PER_ASSET = 500  # moves that are looked at, from the largest down
+_SURGE = 3  # real news multiplies the turnover, or the moves after it, by this much
+_MAX_PER_ASSET = 500  # how many of an asset's largest moves are examined
 
 
 class QualityIssue(NamedTuple):
@@ -35,7 +35,7 @@ class QualityIssue(NamedTuple):
 
 
 def mixed_scale_assets(rows: pd.DataFrame) -> list[str]:
-    """The assets whose close is on another scale than the rest of their bars."""
+    """List the assets whose close is on a different scale from their open, high and low."""
     if "low" in rows and "high" in rows:
         apart = (rows["close"] < 0.999 * rows["low"]) | (rows["close"] > 1.001 * rows["high"])
         share = 0.02
@@ -51,7 +51,7 @@ def mixed_scale_assets(rows: pd.DataFrame) -> list[str]:
 
 
 def coverage_issues(bars: Bars) -> Iterator[QualityIssue]:
-    """The assets that do not have all the bars."""
+    """Yield the assets that list late, end early or have gaps."""
     priced, names = bars.priced, bars.assets
     first, last = priced.argmax(0), len(bars) - 1 - priced[::-1].argmax(0)
     gaps = (last - first + 1 - priced.sum(0)) * priced.any(0)
@@ -95,11 +95,12 @@ def quality_issues(bars: Bars) -> Iterator[QualityIssue]:
 
 
 class Suspect(NamedTuple):
-    """
+    """A bar that is probably a data error.
+
     Attributes:
         kind: a "spike" of the close that comes back, a "jump" that stays, or a "print": an open,
             high or low that is far from the closes around it.
-        row: the bar on which it shows.
+        row: the bar on which the error appears.
         last: the bar on which a spike comes back; else `row`.
         ratio: the suspect price over the one before it.
     """
@@ -115,7 +116,7 @@ class Suspect(NamedTuple):
 
 
 def find_suspects(bars: Bars) -> list[Suspect]:
-    """From the largest down. A synthetic market has none."""
+    """Find the suspect bars, largest move first. A synthetic market has none."""
     if bars.seed is not None or len(bars) < 2:
         return []
     found = [each for asset in range(len(bars.assets)) for each in _Asset(bars, asset).suspects()]
@@ -123,7 +124,7 @@ def find_suspects(bars: Bars) -> list[Suspect]:
 
 
 def without_suspects(bars: Bars, suspects: list[Suspect]) -> Bars:
-    """With gaps in their place. A jump that stays would outlast its gap, so it is adjusted for."""
+    """Replace suspect bars with gaps. A jump would outlast its gap, so it is also adjusted for."""
     fields = {name: bars.array(name).copy() for name in (*PRICES, "volume") if name in bars}
     for kind, asset, row, last, _ in suspects:
         names = PRICES[:3] if kind == "print" else fields
@@ -134,7 +135,7 @@ def without_suspects(bars: Bars, suspects: list[Suspect]) -> Bars:
 
 
 def adjust_for_jumps(bars: Bars, jumps: list[Suspect]) -> Bars:
-    """With the prices before each jump on the scale of those after it."""
+    """Rescale the prices before each jump to the level after it."""
     if not jumps:
         return bars
     scale = np.ones(bars.priced.shape)
@@ -152,7 +153,7 @@ class _Asset:
         self.bars, self.asset, self.rows = bars, asset, np.flatnonzero(bars.priced[:, asset])
         self.close = np.log(self._field("close"))
         self.moves = np.diff(self.close, prepend=self.close[:1])
-        # Stands in where prices hardly move: 1% a day.
+        # The fallback for the usual move where prices hardly move: 1% a day.
         self.typical = 0.01 * (bars.bar_size / clock.DAY) ** 0.5
 
     def suspects(self) -> list[Suspect]:
@@ -170,7 +171,7 @@ class _Asset:
     def _spike(self, at: int) -> Suspect | None:
         size = abs(self.moves[at])
         ahead = self.close[at + 1 : at + 1 + (_NEIGHBOURS if size > _DOUBLING else 3)]
-        # It leaves in one bar and returns in one, which no real crash and recovery does.
+        # A spike leaves in one bar and returns in one, which no real crash and recovery does.
         returns = np.abs(np.diff(ahead, prepend=self.close[at]) + self.moves[at]) < 0.2 * size
         if not returns.any() or not (size > _ABSURD or size > _SPIKE * self._usual(at)):
             return None
@@ -201,7 +202,7 @@ class _Asset:
         return self._suspect("jump", at, at, gap) if likely else None
 
     def _prints(self, least: float, explained: set[int]) -> list[Suspect]:
-        """How far each lies beyond both its own close and the one before."""
+        """Find opens, highs and lows far beyond both their bar's close and the previous one."""
         before = self.close - self.moves
         top, bottom = np.maximum(before, self.close), np.minimum(before, self.close)
         found = {}
@@ -220,7 +221,7 @@ class _Asset:
         return list(found.values())
 
     def _usual(self, at: int, ahead: int = _NEIGHBOURS) -> float:
-        """The median move on the wilder side, so that a turbulent time raises no alarm."""
+        """Return the median move on the more volatile side, so that turbulence is not flagged."""
         sides = (self.moves[max(at - _NEIGHBOURS, 0) : at], self.moves[at + 1 : at + 1 + ahead])
         known = [np.abs(side) for side in sides if np.count_nonzero(side) >= 5]
         return max(map(self._median, known), default=self.typical)
@@ -245,7 +246,7 @@ class _Asset:
         )
         moves = pd.Series(np.log(after / before))
         others, own = moves.drop(self.asset).dropna(), moves[self.asset]
-        # One other asset is a market only if it moved about as far.
+        # A single other asset stands for the market only if it moved about as far.
         is_market = len(others) > 1 or (len(others) == 1 and abs(others.iloc[0] - own) < 0.1)
         is_possible = at > 0 and is_market and _WIDEST_MARKET[0] < own < _WIDEST_MARKET[1]
         return bool(is_possible and own and others.median() / own > 0.25)
@@ -263,6 +264,6 @@ class _Asset:
 
 
 def _largest(sizes: np.ndarray, least: float) -> list[int]:
-    """The places of the largest sizes above `least`, in order of time."""
+    """Return the indices of the largest sizes above `least`, in time order."""
     places = np.flatnonzero(sizes > least)
     return np.sort(places[np.argsort(-sizes[places])[:_MAX_PER_ASSET]]).tolist()

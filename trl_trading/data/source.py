@@ -6,7 +6,7 @@ from trl_trading.data.bars import Bars
 
 
 class DataSource(ABC):
-    """Something that gives bars."""
+    """A source of `Bars`."""
 
     @abstractmethod
     def load(self) -> Bars: ...

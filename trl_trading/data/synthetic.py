@@ -13,7 +13,7 @@ from trl_trading.limits import require_memory
 from trl_trading.options import Count, Fraction, Natural, Positive, checked
 
 _PERSISTENCE = 0.9
-_BYTES_PER_PRICE = 200  # with the tables that an env makes of it
+_BYTES_PER_PRICE = 200  # including the env's tables
 _MAX_BARS = 50_000_000  # hours from 2000 to before the year 9999
 
 
@@ -49,7 +49,7 @@ class Planted(DataSource):
 class Delayed(DataSource):
     """Hourly bars whose `signal` shows 1 or -1 once, and moves the price `delay` bars later.
 
-    It is 0 on the bars between, so only a policy that remembers can earn it.
+    The signal is 0 in between, so only a policy that remembers it can profit.
     """
 
     bars: Count = 40_000
@@ -78,7 +78,7 @@ def _check_size(bars: int, assets: int) -> None:
 
 
 def random_walk(market: str) -> pd.DataFrame:
-    """A table with nothing to predict: two weeks of "fx" minutes, or a year of "crypto" hours."""
+    """Generate a random walk: two weeks of "fx" minutes, or a year of "crypto" hours."""
     if market == "fx":
         times = pd.date_range("2024-01-01", "2024-01-12 23:59", freq="min")
         times, first, volatility = times[times.day_of_week < 5], 1.1, 0.0001
@@ -93,7 +93,7 @@ def random_walk(market: str) -> pd.DataFrame:
 
 
 def hourly_bars(returns: np.ndarray, signal: np.ndarray) -> Bars:
-    """Bars with these `[time, asset]` simple returns, from a price of 100."""
+    """Build bars with these `[time, asset]` simple returns, from a price of 100."""
     close = 100 * np.cumprod(np.maximum(1 + returns, 0.01), axis=0)
     opening = np.vstack([np.full_like(close[:1], 100), close[:-1]])
     high, low = np.maximum(opening, close), np.minimum(opening, close)

@@ -14,7 +14,7 @@ from trl_trading.errors import OptionError, UserError
 from trl_trading.options import suggest
 
 FIELDS = ("open", "high", "low", "close", "volume")
-_WAITS = (2, 8, 30, 60)  # seconds before each further try
+_WAITS = (2, 8, 30, 60)  # seconds before each retry
 
 
 def now() -> pd.Timestamp:
@@ -25,7 +25,7 @@ class Page(NamedTuple):
     """One request's result.
 
     Attributes:
-        bars: by their start, which is a local date or else a time in UTC. It may be empty.
+        bars: indexed by start, a local date or else a time in UTC; may be empty.
         done: the share of the time asked for that this page and the earlier ones cover.
     """
 
@@ -34,7 +34,8 @@ class Page(NamedTuple):
 
 
 class Vendor(ABC):
-    """
+    """A provider of historical bars.
+
     Attributes:
         adjusts: whether it restates old prices after a split or a dividend.
         usual_bars: how many bars to ask for when no start is given; None for all it has.
@@ -48,7 +49,10 @@ class Vendor(ABC):
 
     @abstractmethod
     def pages(self, symbol: str, start: pd.Timestamp | None, end: pd.Timestamp) -> Iterator[Page]:
-        """Finished bars, oldest first. A failed request raises `UserError`; none is skipped."""
+        """Yield finished bars, oldest first. A failed request raises `UserError`.
+
+        No page is ever skipped.
+        """
 
 
 class Yahoo(Vendor):
@@ -108,7 +112,8 @@ class Yahoo(Vendor):
             options = {"interval": self._interval, "auto_adjust": False, "actions": False}
             return ticker.history(start=start, end=end, **options)
         except self._library.exceptions.YFTzMissingError:
-            # This hides Yahoo's reason. A request without dates needs no zone, and raises with it.
+            # This error hides Yahoo's reason. A request without dates needs no zone, so it raises
+            # the real one.
             ticker.history(period="5d")
             raise
 
@@ -162,7 +167,7 @@ class Exchange(Vendor):
                 return
             since, times = self._next(bars, since, self.bar), pd.DatetimeIndex(bars.index)
             if bars.empty and skips_days and since <= end:
-                # Before a listing or after a delisting, the daily bars say where to go on.
+                # Before a listing or after a delisting, skip to the next day with a daily bar.
                 days = self._traded_days(symbol, since, end) if days is None else days
                 days = [day for day in days if since < day + clock.DAY]
                 since = max(since, days[0]) if days else end + self.bar
@@ -183,11 +188,11 @@ class Exchange(Vendor):
         return days
 
     def _next(self, bars: pd.DataFrame, since: pd.Timestamp, bar: pd.Timedelta) -> pd.Timestamp:
-        """Where the next page starts. Some exchanges look only one page ahead of `since`."""
+        """Return the next page's start. Some exchanges look only one page ahead of `since`."""
         return since + self._SMALLEST_PAGE * bar if bars.empty else bars.index[-1] + bar
 
     def _page(self, symbol: str, interval: str, since: pd.Timestamp) -> pd.DataFrame | None:
-        """One request's bars, by their start in UTC. None if the symbol is unknown."""
+        """Fetch one page of bars, indexed by start in UTC; None if the symbol is unknown."""
         errors, first = self._library, int(since.timestamp() * 1000)
 
         def request() -> list[list[float]] | None:
@@ -237,7 +242,7 @@ def _patiently(
     passing: tuple[type[Exception], ...],
     lasting: tuple[type[Exception], ...] = (),
 ) -> Any:
-    """Wait and try again after a `passing` error, such as a rate limit."""
+    """Call `request`, retrying with backoff after a `passing` error such as a rate limit."""
     for wait in (*_WAITS, 0):
         try:
             return request()

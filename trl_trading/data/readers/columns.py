@@ -21,7 +21,8 @@ _SAMPLE = 2000
 
 @dataclass
 class ColumnRoles:
-    """
+    """The role of each column of a table.
+
     Attributes:
         time: the label of the times, or those of the date and of the time of day.
         assets: for each asset, a label by role or by the column's own name. Where a column names
@@ -35,7 +36,7 @@ class ColumnRoles:
 
     @property
     def is_crsp(self) -> bool:
-        """There, a negative price is the middle of the quotes on a day without a trade."""
+        """Whether this is CRSP data, where a negative price is the mid quote of a no-trade day."""
         return names.CRSP.get(names.plain(self.assets.get(None, {}).get("close"))) == "close"
 
     def __str__(self) -> str:
@@ -48,7 +49,11 @@ class ColumnRoles:
 
 
 def detect_columns(table: Table, given: dict[str, str], returns: bool = False) -> ColumnRoles:
-    """`given` has a label, or a number from 1, for some roles. `returns` stand in for closes."""
+    """Detect the role of each column.
+
+    `given` fixes some roles, by label or by column number from 1. With `returns`, a column of
+    returns takes the role of the close.
+    """
     chosen = {role: _label(table, role, name) for role, name in given.items()}
     whole, table = table, replace(table, frame=table.frame.iloc[:: len(table.frame) // _SAMPLE + 1])
     time, chosen = find_time(table, chosen), _special_roles(table, returns) | chosen
@@ -76,7 +81,7 @@ def detect_columns(table: Table, given: dict[str, str], returns: bool = False) -
 
 
 def _special_roles(table: Table, returns: bool) -> dict[str, Any]:
-    """Those that only a file of returns has, or one from CRSP."""
+    """Find the roles that only a file of returns or a CRSP file has."""
     labels = {names.plain(label): label for label in table.frame if isinstance(label, str)}
     roles = {names.role(label) for label in labels}
     found = {}
@@ -116,7 +121,7 @@ def find_time(table: Table, chosen: dict[str, Any]) -> list[Any]:
         )
     clocks = [label for label in named if names.ranked(label)[1] and looks(label, names.CLOCK)]
     clocks = [label for label in clocks if not looks(label, names.TIME)]
-    # Of a date and a full stamp, the finer.
+    # Given both a date and a full timestamp, take the finer one.
     date = max(
         [label for label in found if label not in clocks] or found,
         key=lambda label: (frame[label].nunique(), -names.ranked(label)[1]),
@@ -171,7 +176,7 @@ def _by_name(table: Table, labels: list[str], chosen: dict[str, Any]) -> dict[st
 
 
 def _find_units(table: Table, labels: list[str], roles: dict[str, Any]) -> None:
-    """Of two volumes, one of which is the other times the price, take the one in units."""
+    """If one volume column is another times the price, assign them to money and unit volume."""
     volumes = {each: _numbers(table, each) for each in labels if "volume" in names.plain(each)}
     close = _numbers(table, roles["close"])
     for label, units in volumes.items():
@@ -213,7 +218,7 @@ def _by_position(table: Table, labels: list[str], chosen: dict[str, Any]) -> dic
 def _side_by_side(
     table: Table, labels: list[Any], roles: dict[str, Any], returns: bool
 ) -> dict[Any, Any]:
-    """The columns of a table that has a group, or a close, for each asset."""
+    """Map each asset to its columns, in a wide table with a group or a close per asset."""
     groups: dict[str, dict[str, Any]] = {}
     for label in labels:
         if pair := label if isinstance(label, tuple) else _split(label):
@@ -228,7 +233,7 @@ def _side_by_side(
     # LOW and OPEN are tickers, but Low and volume are not.
     fields = [label for role, label in roles.items() if role in names.ROLES]
     is_wide = len(fields) < 3 and all(str(label).isupper() for label in fields)
-    # A column that names the assets, or one that counts, shows that the others are fields.
+    # A column of asset names or of volumes shows that the other columns are fields, not assets.
     is_wide &= "asset" not in roles or (
         roles["asset"] in numeric and values[roles["asset"]].std() > 0
     )
@@ -242,7 +247,7 @@ def _side_by_side(
 
 
 def _is_count(column: pd.Series) -> bool:
-    """Whether these are large whole numbers that jump about, as a volume does and no price."""
+    """Whether a column looks like a volume, not a price: large, erratic whole numbers."""
     values = column[column > 0]
     if len(values) < 4 or (values % 1).any() or values.median() < 1000:
         return False
@@ -252,7 +257,7 @@ def _is_count(column: pd.Series) -> bool:
 
 
 def _split(label: str) -> tuple[str, str] | None:
-    """The field and the asset of a label such as "AAPL.Close" or "close_AAPL"."""
+    """Split a label such as "AAPL.Close" or "close_AAPL" into its field and asset."""
     cuts = [(label[: m.start()], label[m.end() :]) for m in re.finditer("[ _.:]", label)]
     pairs = [pair for cut in cuts for pair in (cut, cut[::-1]) if names.role(pair[0]) and pair[1]]
     return max(pairs, key=lambda pair: len(pair[0]), default=None)
@@ -276,7 +281,7 @@ def _one_side(roles: dict[str, Any]) -> bool:
 
 
 def _others(labels: list[str], roles: dict[str, Any]) -> dict[str, str]:
-    """The other columns, under their own names. The first may just count the rows."""
+    """Map the columns without a role to their own names, skipping an unnamed row counter."""
     taken = {"column_1", *names.ROLES, *roles.values()}
     return {c: c for c in labels if c not in taken and names.role(c) not in ("time", "asset")}
 

@@ -40,7 +40,7 @@ _COMPRESSED: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.o
 @checked
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
-    """`docs/data.md` says what each does. A file that leaves no doubt needs none."""
+    """The options for reading prices; see `docs/data.md`. An unambiguous file needs none."""
 
     adjust: bool = True
     stamp: Literal["start", "end"] | None = None
@@ -71,11 +71,12 @@ class ReadOptions:
 
 @dataclass(frozen=True)
 class File:
-    """
+    """A file on disk or in an archive.
+
     Attributes:
         origin: what to call it in a message.
-        name: without the suffix of its compression.
-        size: its bytes once unpacked; None where only unpacking it tells.
+        name: its name without the compression suffix.
+        size: its bytes once unpacked; None if that is unknown before unpacking.
     """
 
     origin: str
@@ -85,9 +86,9 @@ class File:
 
 
 def find_files(path: str | Path) -> list[File]:
-    """The file at `path`, the tables in that folder or archive, or the matches of that glob.
+    """Find the file at `path`, the tables in that folder or archive, or that glob's matches.
 
-    They are refused if together they would not fit in memory.
+    The files are refused if together they would not fit in memory.
     """
     files = [file for each in find_paths(path) for file in _unpacked(each)]
     _check_size(files, path)
@@ -95,13 +96,13 @@ def find_files(path: str | Path) -> list[File]:
 
 
 def find_paths(path: str | Path) -> list[Path]:
-    """What `path` stands for on the disk. No file is opened."""
+    """Expand a file, folder or glob into paths, without opening any file."""
     path = Path(path).expanduser()
     if path.is_file():
         return [path]
     if path.is_dir():
         return _tables(sorted(file for file in path.iterdir() if file.is_file()), path)
-    # A folder that exists is no pattern, and brackets are first taken as part of a name.
+    # An existing folder is never a pattern, and brackets are first tried as literal characters.
     root = next((folder for folder in path.parents if folder.is_dir()), Path(path.anchor))
     pattern = str(path.relative_to(root))
     for each in pattern.replace("[", "[[]"), pattern:
@@ -112,10 +113,10 @@ def find_paths(path: str | Path) -> list[Path]:
 
 
 def _check_size(files: list[File], path: str | Path) -> None:
-    """A compressed stream is counted as it is unpacked, and none of it is kept."""
+    """Refuse files that would not fit in memory. Compressed ones are streamed to count bytes."""
     most, total = memory() // _MEMORY_PER_BYTE, 0
     for file in files:
-        with suppress(*DAMAGE, ArrowException):  # its reader names the damage
+        with suppress(*DAMAGE, ArrowException):  # the reader reports damage later
             total += _table_bytes(file, most - total)
         if total > most:
             raise UserError(
@@ -126,7 +127,7 @@ def _check_size(files: list[File], path: str | Path) -> None:
 
 
 def _table_bytes(file: File, most: int) -> int:
-    """The bytes of a file's text or cells, or any number above `most`."""
+    """Measure a file's text or cells in bytes, stopping early once the size exceeds `most`."""
     suffix, size = file.name.suffix.lower(), file.size or 0
     with file.open() as stream:
         while file.size is None and size <= most and (chunk := stream.read(2**20)):
@@ -174,7 +175,7 @@ def _tables(files: list[Any], home: Path) -> list[Any]:
         for file in files
         if not file.name.lower().startswith((".", "~$", "readme", "license"))
     }
-    # Beside other tables, a text file is a note or a status report, and JSON describes them.
+    # Next to other tables, .txt files are notes or status reports, and JSON is metadata.
     groups = (set(_TABLES) - {".txt"}, {".txt"}, {".json"})
     found = ([file for file, kind in kinds.items() if kind in group] for group in groups)
     if not (tables := next(filter(None, found), None)):

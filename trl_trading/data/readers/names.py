@@ -2,7 +2,7 @@
 
 import re
 
-# For each role, its names from the surest down, in lower case and without marks or spaces.
+# For each role, its names in groups from most to least certain, in `plain` form.
 _NAMES = {
     "time": (
         "date datetime tradedate datadate tradingdate dates pricedate gmttime localtime opentime "
@@ -62,7 +62,7 @@ CRSP |= {
 }
 RETURNS = ("return", "returns", "ret", "dlyret", "totalreturn", "pctchange", "pctchg")
 QUANTITY = ("quantity", "qty", "shares", "units", "position")  # in a holdings file
-# These are tickers too, so they count only together.
+# These letters are tickers too, so they name fields only if o, h, l and c are all present.
 LETTERS = {"o": "open", "h": "high", "l": "low", "c": "close", "v": "volume", "t": "time"}
 EMPTY = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL", "None", "-", "--", ".")
 CURRENCY = "US\\$|R\\$|[$€£¥₹₩₽₿]|USD|EUR|GBP|CHF|JPY|INR"
@@ -82,12 +82,12 @@ CLOCK = re.compile(r"\d\d?:\d\d[\w:.+\- ]*|\d{1,6}|\d{9}")
 
 
 def plain(label: object) -> str:
-    """Without case, marks, a number in front as in "4. close", or the count of a repeat."""
+    """Normalise a label: drop case, punctuation, a prefix such as "4. " and a suffix " (2)"."""
     return re.sub(r"^\d+[a-z]?\. | \(\d+\)$|[\W_]", "", str(label).strip().casefold())
 
 
 def ranked(label: object) -> tuple[str, int]:
-    """A label's role and how unsure that is; no role is ""."""
+    """Return a label's role ("" for none) and its rank, where 0 is the most certain."""
     return _RANKED.get(plain(label), ("", 0))
 
 
@@ -96,7 +96,7 @@ def role(label: object) -> str:
 
 
 def number_pattern(decimal: str) -> str:
-    """Digits, in groups of three or in India's groups of two, and then decimals."""
+    """Build the regex of a number with this decimal mark, and Western or Indian digit groups."""
     mark, group = re.escape(decimal), "[,]" if decimal == "." else "[.]"
     grouped = rf"[1-9]\d{{0,2}}(?:{group}\d{{2,3}})*{group}\d{{3}}"
     number = rf"[-+]?(?:(?:\d+|{grouped})(?:{mark}\d*)?|{mark}\d+)(?:[eE][-+]?\d+)?"

@@ -18,19 +18,20 @@ from trl_trading.limits import memory
 from trl_trading.options import suggest
 
 SPREAD = "spread"
-_TOTAL_LOSS = 1e-8  # what is left of a price after it
+_TOTAL_LOSS = 1e-8  # the fraction of a price left after a return of -100%
 _MONDAY = pd.Timestamp("1970-01-05")
 _MERGES = {"open": "first", "high": "max", "low": "min", SPREAD: "mean"}
 _SUMS = ["volume", "money_volume"]
-LAST_DAY = " last day"  # of a bar that was made from dated ones: the date of the last of them
+LAST_DAY = " last day"  # for a bar resampled from daily bars: the date of the last one
 
 
 @dataclass(frozen=True)
 class Rows:
-    """
+    """One table's data as long rows of `time`, `asset` and fields.
+
     Attributes:
-        frame: indexed like the table that it is from.
-        table: that one, less its cells.
+        frame: the rows, indexed like the source table.
+        table: the source table without its cells, for messages.
         utc: whether the times are known to be UTC.
     """
 
@@ -66,7 +67,7 @@ def read_rows(table: Table, options: ReadOptions) -> Rows:
 
 
 def is_wanted(times: pd.Series, assets: pd.Series, options: ReadOptions) -> pd.Series:
-    """The rows that the selected bars are made of. Only in those is a bad value refused."""
+    """Mask the rows that the selected bars are made from. Bad values elsewhere are not refused."""
     margin = clock.duration(options.bar) + clock.DAY if options.bar else pd.Timedelta(0)
     wanted = assets.isin(options.assets) if options.assets else pd.Series(True, times.index)
     if options.start:
@@ -96,7 +97,7 @@ def _asset_rows(
         fields = {"close": _growth(table, roles, wanted, options.values)}
         fields |= {n: read_numbers(table, roles[n], wanted) for n in roles.keys() & {"volume"}}
     for name in (n for n in (*PRICES, "adj_close", "split_factor", "bid", "ask") if n in fields):
-        if is_crsp:  # which writes 0 for no price
+        if is_crsp:  # CRSP writes 0 for a missing price
             fields[name] = fields[name].abs().mask(fields[name] == 0)
         # A zero open, high or low is repaired later.
         bad = fields[name] < 0 if name in PRICES[:3] else fields[name] <= 0
@@ -130,10 +131,10 @@ def _remedy(prices: pd.Series) -> str:
 
 
 def _growth(table: Table, roles: dict[str, Any], wanted: pd.Series, values: str) -> pd.Series:
-    """One plus each return, which `compounded` turns into prices."""
+    """Read returns as growth factors (1 + return), which `compound_returns` turns into prices."""
     if "close" not in roles:
         raise UserError(f"{table.origin} has no returns. Name them with data.columns.close=NAME.")
-    # CRSP writes letters for a missing return, and French these numbers.
+    # CRSP writes a letter for a missing return, and Kenneth French's files -99.99 or -999.
     is_code = table.frame[roles["close"]].isin(list("ABCDE"))
     returns = read_numbers(table, roles["close"], wanted & ~is_code)
     growth = 1 + returns.mask(returns.isin([-99.99, -999])) / (100 if values == "percent" else 1)
@@ -149,7 +150,7 @@ def _growth(table: Table, roles: dict[str, Any], wanted: pd.Series, values: str)
 
 
 def compound_returns(rows: pd.DataFrame) -> pd.DataFrame:
-    """Rows whose closes are growth factors, as prices that stood at 100 before the first."""
+    """Compound the growth factors in `close` into prices, from 100 before the first row."""
     rows = rows.sort_values("time", kind="stable")
     return rows.assign(
         close=100 * rows.groupby("asset", observed=True)["close"].cumprod().to_numpy()
@@ -165,12 +166,12 @@ def _derive(fields: dict[str, pd.Series]) -> None:
         fields.setdefault("adj_close", fields["close"] / fields.pop("split_factor"))
     if "money_volume" in fields:
         fields.setdefault("volume", fields["money_volume"] / fields["close"])
-    if "volume" in fields:  # -1 is some brokers' word for unknown
+    if "volume" in fields:  # some brokers write -1 for unknown
         fields["volume"] = fields["volume"].where(fields["volume"] >= 0)
 
 
 def _extra(table: Table, name: str, label: Any) -> dict[str, pd.Series]:
-    """A further column, unless it is text. Whatever is no number in it counts as unknown."""
+    """Read an extra column as numbers, with NaN for other cells. A text column is skipped."""
     column = table.frame[label]
     if parse_numbers(column.dropna().head(100), table.decimal)[1].mean() > 0.5:
         return {}
@@ -212,7 +213,7 @@ def select_rows(rows: pd.DataFrame, options: ReadOptions) -> pd.DataFrame:
 
 
 def resample(rows: pd.DataFrame, options: ReadOptions, ticks: bool, utc: bool) -> pd.DataFrame:
-    """A row for each `options.bar` in which an asset has any; without one, for each time."""
+    """Aggregate rows into bars of `options.bar` or, if that is unset, one bar per timestamp."""
     if rows["time"].iloc[0] > rows["time"].iloc[-1]:  # ticks that share a time are reversed too
         rows = rows[::-1]
     rows = rows.sort_values("time", kind="stable").reset_index(drop=True)

@@ -26,7 +26,7 @@ def with_series(bars: Bars, options: ReadOptions, utc: bool, known_at: pd.Dateti
 
     Args:
         utc: whether the bars' times are in UTC.
-        known_at: for each bar, the last moment that it may know of.
+        known_at: for each bar, the latest time whose values it may see.
     """
     assert options.series is not None
     own = ReadOptions(timezone=options.timezone, encoding=options.encoding)
@@ -45,7 +45,7 @@ def with_series(bars: Bars, options: ReadOptions, utc: bool, known_at: pd.Dateti
 
 
 def with_price_fields(rows: pd.DataFrame, options: ReadOptions) -> pd.DataFrame:
-    """Add those of `options.fields` that are part of a bar, to the rows with the same time."""
+    """Join the open, high, low and volume files of `options.fields` to the rows, by time."""
     for name, path in (options.fields or {}).items():
         if name in rows or name in set(names.ROLES) - set(_OF_A_BAR):
             remedy = "Give it another name, or put it into the file of data.path."
@@ -70,7 +70,7 @@ def with_price_fields(rows: pd.DataFrame, options: ReadOptions) -> pd.DataFrame:
 
 
 def with_fields(bars: Bars, options: ReadOptions, utc: bool, known_at: pd.DatetimeIndex) -> Bars:
-    """Add the others of `options.fields`, as `with_series` does, but with a series for each asset.
+    """Add the remaining `options.fields` as `with_series` does, but with a series per asset.
 
     Exchanges stamp a funding rate when it is paid, so it is charged for the period before that.
     """
@@ -94,7 +94,10 @@ def with_fields(bars: Bars, options: ReadOptions, utc: bool, known_at: pd.Dateti
 
 
 def _yearly(paid: pd.Series) -> pd.Series:
-    """Each payment as a yearly rate from the one before it. The last is expected once more."""
+    """Convert each payment to a yearly rate over the time since the previous payment.
+
+    The last payment is assumed to repeat once.
+    """
     if paid.empty:
         return paid
     times = pd.DatetimeIndex(paid.index)
@@ -112,13 +115,13 @@ def _with_field(bars: Bars, name: str, seen: np.ndarray, during: np.ndarray, ori
 
 
 def _as_of(column: pd.Series, known: pd.Index, known_at: pd.DatetimeIndex) -> np.ndarray:
-    """The newest value that is known at each of these times."""
+    """Return the newest value that is known at each time in `known_at`."""
     present = column.set_axis(known).dropna()
     return present[~present.index.duplicated("last")].reindex(known_at, method="ffill").to_numpy()
 
 
 def _mean_during(series: pd.Series, bars: Bars) -> np.ndarray:
-    """`[time]`: the mean over each bar, where a value holds until the next. NaN before any."""
+    """Return the `[time]` mean of a step function over each bar; NaN before its first value."""
     if (series := series.dropna()).empty:
         return np.full(len(bars), np.nan)
     origin, second = series.index[0], pd.Timedelta(seconds=1)
@@ -136,7 +139,7 @@ def _mean_during(series: pd.Series, bars: Bars) -> np.ndarray:
 def _read_field(
     name: str, path: str, options: ReadOptions, assets: list[str], among: pd.DatetimeIndex
 ) -> tuple[pd.DataFrame, bool]:
-    """`[time, asset]` from wide or long tables, and whether its times are in UTC."""
+    """Read a `[time, asset]` field from wide or long tables, and whether its times are UTC."""
     own = ReadOptions(
         timezone=options.timezone, encoding=options.encoding, date_format=options.date_format
     )
@@ -176,7 +179,7 @@ def _read_field(
 
 
 def _read_series(table: Table, options: ReadOptions, bars: Bars) -> tuple[pd.DataFrame, bool]:
-    """`[time, series]`, and whether its times are in UTC."""
+    """Read a `[time, series]` table, and whether its times are UTC."""
     time = find_time(table, {})
     rest = [label for label in table.frame if label not in time and label != "column_1"]
     numeric = [c for c in rest if parse_numbers(table.frame[c], table.decimal)[0].notna().any()]
@@ -201,7 +204,7 @@ def _read_series(table: Table, options: ReadOptions, bars: Bars) -> tuple[pd.Dat
 def _periods(
     values: pd.DataFrame, is_utc: bool, origin: str, options: ReadOptions, bars: Bars, utc: bool
 ) -> tuple[pd.Index, pd.Index]:
-    """When each row's period starts, and when it became known, on the clock of the bars."""
+    """Return when each row's period starts and when its value is known, in the bars' zone."""
     stamps = pd.DatetimeIndex(values.index)
     size = clock.bar_size(stamps)
     if not clock.are_dates(stamps):
@@ -211,7 +214,7 @@ def _periods(
     # A row may be dated by the start of the week or month that it sums up.
     months = clock.whole_months(size)
     known = stamps + (pd.DateOffset(months=months) if months else size)
-    if utc:  # without a zone, the day has ended in New York, if not everywhere
+    if utc:  # with no zone given, assume that the day ends at midnight in New York
         known = clock.in_utc(known, options.timezone or "America/New_York")
         stamps = clock.in_utc(stamps, options.timezone or "UTC")
     return stamps, known

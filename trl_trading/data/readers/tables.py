@@ -40,7 +40,8 @@ _CANDLE = ("time", "open", "high", "low", "close", "volume")
 
 @dataclass(frozen=True)
 class Layout:
-    """
+    """The separator, header and first rows of a text table.
+
     Attributes:
         skip: the lines before the first row.
         labels: a name for each column, or a pair of field and asset; none without a header.
@@ -79,7 +80,7 @@ def find_layout(lines: list[str]) -> Layout | None:
 
 
 def find_header(lines: list[str], names: Collection[str]) -> Layout | None:
-    """For a table without times, whose header is the first line with one of these plain names."""
+    """Find the layout of a table without times, headed by the first line with any of `names`."""
     for index, line in enumerate(lines):
         headers = {separator: _cells(line, separator) for separator in ",;\t|"}
         separator, labels = max(headers.items(), key=lambda header: len(header[1]))
@@ -120,8 +121,8 @@ def _fitness(rows: list[Row]) -> tuple[int, float, int]:
 
 
 def _pairs(rows: list[Row]) -> list[tuple[str, str]]:
-    """The columns under a row of fields and a row of assets, in either order."""
-    # A spreadsheet merges the cells that repeat.
+    """Read (field, asset) labels from a row of fields and a row of assets, in either order."""
+    # Forward-fill, since a spreadsheet merges repeated header cells.
     filled = [list(accumulate(row[1:], _or_last)) for row in rows]
     levels = [
         (row[0], cells) for row, cells in zip(rows, filled, strict=True) if cells and cells[0]
@@ -175,7 +176,7 @@ class Table:
 
 
 def read_tables(file: File, options: ReadOptions, header: Collection[str] = ()) -> list[Table]:
-    """The table in a file; of a workbook, one for each sheet that has one.
+    """Read the table in a file, or one table from each sheet of a workbook that has one.
 
     Args:
         header: for a table without times, the plain names of which its header has one. Its cells
@@ -208,7 +209,7 @@ def read_tables(file: File, options: ReadOptions, header: Collection[str] = ()) 
 def from_frame(
     frame: pd.DataFrame, options: ReadOptions, origin: str = "the DataFrame", stem: str = "asset"
 ) -> Table:
-    """A table from a DataFrame, whose index counts as columns if it is named or holds times."""
+    """Make a table from a DataFrame. The index becomes columns if it is named or not numeric."""
     index = frame.index
     labels: list[Any] = list(frame.columns)
     if frame.columns.nlevels == 2:
@@ -236,7 +237,7 @@ def _columnar(file: File) -> pd.DataFrame:
 
 
 def _candles(file: File) -> pd.DataFrame:
-    """JSON: a list of records, a list for each column, or rows in the order that ccxt gives."""
+    """Read JSON candles: a list of records, a list per column, or rows in ccxt's order."""
     with file.open() as stream:
         frame = pd.DataFrame(json.load(stream))
     if any(isinstance(cell, list | dict) for cell in frame.head().to_numpy().flat):
@@ -334,7 +335,7 @@ def _distinct(labels: list[Any]) -> pd.Index:
 
 
 def decimal_mark(cells: list[str], separator: str | None, origin: str) -> str:
-    """The mark that most of the telling cells need. 1,234 and 1.234 tell nothing."""
+    """Infer the decimal mark from what most cells need. 1,234 and 1.234 are ambiguous."""
     numbers = (cell for cell in cells if NUMBER.fullmatch(cell) and not TIME.fullmatch(cell))
     marked = [re.sub(r"[^\d.,]|[eE].*", "", cell) for cell in numbers if re.search("[.,]", cell)]
     fits = {mark: sum(bool(re.fullmatch(number_pattern(mark), c)) for c in marked) for mark in ".,"}

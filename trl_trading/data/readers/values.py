@@ -22,7 +22,8 @@ _DATES = (
     *(order.replace(" ", mark) for order in (*_ORDERS, *_WORDED) for mark in "-/."),
     *(*_WORDED, "%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%d%b%Y", "%Y%m%d", "%Y年%m月%d日"),
 )
-# By how the text ends. The digits are counted here, since a format would take one for two.
+# Time-of-day formats, keyed by how the text ends. The patterns count digits, since a format alone
+# would accept one digit for two.
 _CLOCKS = {
     r":\d\d:\d\d$": " %H:%M:%S",
     r" \d\d?:\d\d$": " %H:%M",
@@ -37,12 +38,12 @@ _CLOCKS = {
 }
 _RUN_ON = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 _RUN_ON[17] = "%Y%m%d%H%M%S%f"
-_EPOCHS = {"s": 1e11, "ms": 1e14, "us": 1e17, "ns": 9e18}  # up to which size
+_EPOCHS = {"s": 1e11, "ms": 1e14, "us": 1e17, "ns": 9e18}  # the largest value of each unit
 _SAMPLE = 500
 
 
 def read_numbers(table: Table, label: Any, checked: pd.Series | bool = True) -> pd.Series:
-    """Finite numbers, and NaN for empty cells. Other text is refused in the rows `checked`."""
+    """Read a column as finite numbers, NaN if empty. Refuse other text in the rows `checked`."""
     numbers, bad = parse_numbers(table.frame[label], table.decimal)
     if bad.any() and (bad := bad & checked).any():
         problem = "which is not a finite number. Correct it, or leave the cell empty."
@@ -51,7 +52,7 @@ def read_numbers(table: Table, label: Any, checked: pd.Series | bool = True) -> 
 
 
 def parse_numbers(column: pd.Series, decimal: str) -> tuple[pd.Series, pd.Series]:
-    """The numbers, and which cells hold something else."""
+    """Parse a column into numbers, and a mask of the cells that hold something else."""
     if pd.api.types.is_numeric_dtype(column):
         numbers = column.astype("float64")
         bad = numbers.abs() == np.inf
@@ -73,7 +74,7 @@ def parse_numbers(column: pd.Series, decimal: str) -> tuple[pd.Series, pd.Series
 
 class Times(NamedTuple):
     values: pd.Series  # without a zone
-    utc: bool  # or else they are dates, or on a clock that the table does not name
+    utc: bool  # if False, the values are dates or in an unknown zone
 
 
 def read_times(
@@ -83,12 +84,14 @@ def read_times(
     among: pd.DatetimeIndex | None = None,
     intraday: bool = False,
 ) -> Times:
-    """Daily bars keep their local date. Others become UTC where their zone is known.
+    """Read a table's times. Daily bars keep their local date; others become UTC if zoned.
+
+    A time is zoned if it has an offset or `options.timezone` is set.
 
     Args:
         labels: the column of the times, or those of the date and of the time of day.
-        among: times that these should be some of, which may tell days from months.
-        intraday: they are times of day, even if they are a day apart.
+        among: known times that should include these, used to tell day from month.
+        intraday: keep the time of day, even if the rows are a day apart.
     """
     column = table.frame[labels[0]]
     if len(labels) > 1:
@@ -133,7 +136,7 @@ def read_times(
     is_dated = _at_midnight(earlier)
     if not intraday and (is_dated or (knows_place and utc.notna().all() and _daily(local))):
         chosen, is_utc = local.dt.normalize(), False
-        if is_dated and chosen.max() == earlier.max():  # `repairs.live_row` merges those two
+        if is_dated and chosen.max() == earlier.max():  # `merge_live_row` merges those two
             chosen = local
     else:
         is_utc = bool(utc.notna().all())
@@ -152,7 +155,7 @@ def _daily(times: pd.Series) -> bool:
 
 def _joined(date: pd.Series, clock: pd.Series) -> pd.Series:
     text = clock.astype("str").str.strip().str.removesuffix(".0")
-    if text.dropna().str.isdigit().all():  # a spreadsheet drops the zeros in front
+    if text.dropna().str.isdigit().all():  # a spreadsheet drops leading zeros
         longest = text.str.len().max()
         text = text.str.zfill(4 if longest <= 4 else 6 if longest <= 6 else 9)
     return date.astype("str").str.strip().str.removesuffix(" 00:00:00") + " " + text
@@ -161,7 +164,7 @@ def _joined(date: pd.Series, clock: pd.Series) -> pd.Series:
 def _parse(
     values: pd.Series, options: ReadOptions, where: str, among: pd.DatetimeIndex | None
 ) -> tuple[pd.Series, pd.Series]:
-    """The times on their own clock, and its offset from UTC. Either is NaT where unknown."""
+    """Parse local times and their offsets from UTC. Either is NaT where unknown."""
     # Not pd.NaT, which NumPy up to 2.3.0 turns into 292 years when it is cast to this unit.
     offset: pd.Series = pd.Series(np.full(len(values), np.timedelta64("NaT", "us")), values.index)
     zero = offset.fillna(pd.Timedelta(0))
@@ -219,7 +222,7 @@ def _with_clock(text: pd.Series, date: str) -> pd.Series:
 
 
 def _by_trial(text: pd.Series, where: str, among: pd.DatetimeIndex | None) -> pd.Series:
-    """The reading that fits the most rows, provided that no other fits as well."""
+    """Parse with the date format that fits the most rows, and refuse a tie that is ambiguous."""
 
     def best(rows: pd.Series, dates: Sequence[str]) -> dict[str, pd.Series]:
         readings = {date: _with_clock(rows, date) for date in dates}
@@ -232,7 +235,7 @@ def _by_trial(text: pd.Series, where: str, among: pd.DatetimeIndex | None) -> pd
     if not (first := next(iter(fitting.values()))).count():
         return first.reindex(text.index)
     readings = best(text, list(fitting))
-    # Days that are taken for years spread over decades.
+    # A format that mistakes days for years spreads the dates over decades.
     tightest = min(readings, key=lambda date: readings[date].max() - readings[date].min())
     readings = {d: t for d, t in readings.items() if (d[1] == "y") == (tightest[1] == "y")}
     if among is not None:
@@ -250,7 +253,10 @@ def _by_trial(text: pd.Series, where: str, among: pd.DatetimeIndex | None) -> pd
 
 
 def _numeric(text: pd.Series) -> tuple[pd.Series, bool]:
-    """Digits run on, a spreadsheet's count of days, or an epoch. Also says if it is the last."""
+    """Parse numeric times, and return whether they were Unix epochs.
+
+    The other forms are packed digits such as 20201231, and a spreadsheet's serial days.
+    """
     length = int(text.str.len().median())
     sample = text.iloc[:: len(text) // _SAMPLE + 1]
     if (form := _RUN_ON.get(length)) and _formatted(sample, form).notna().mean() > 0.9:
@@ -262,7 +268,8 @@ def _numeric(text: pd.Series) -> tuple[pd.Series, bool]:
     if size < 1e8:
         days = numbers.where(numbers.between(10_000, 80_000))
         return pd.to_datetime(days, unit="D", origin="1899-12-30").dt.round("s"), False
-    # Binance went from milliseconds to microseconds in 2025. From 1990 on, a size tells its unit.
+    # Binance went from milliseconds to microseconds in 2025. From 1990 on, a value's magnitude
+    # tells its unit.
     thousands = np.log10(numbers.clip(lower=1) / 1e8) // 3
     if thousands.nunique() > 1 and (numbers / 1000**thousands).between(6.3e8, 4.2e9).all():
         numbers, size = (numbers * 1000 ** (2 - thousands)).round(), _EPOCHS["ms"]
