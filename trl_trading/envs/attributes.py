@@ -1,4 +1,4 @@
-"""Saving what a user's own parts remember in plain attributes, which no state dict holds."""
+"""Saving the state that user-defined parts keep in plain attributes, outside any state dict."""
 
 import json
 from collections import deque
@@ -16,20 +16,22 @@ from trl_trading.envs.copying import is_user_defined
 from trl_trading.envs.trading import TradingEnv
 from trl_trading.envs.transformed import pipeline, unwrap
 
-_MAX_VALUES = 100_000  # a larger array is a table of the market, not a memory
+_MAX_VALUES = 100_000  # a larger array is taken for market data, not state
 _FRAMEWORK = {*vars(nn.Module()), "_container", "_parent", "env"}
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set)}
 
 
 class AttributeState:
-    """Watches the user's transforms and scheme on `env`. Make it before the env's first reset.
+    """Saves the attributes of user-defined transforms and schemes.
+
+    Construct it before the env's first reset.
 
     Numbers, text, arrays, tensors, random generators, and containers and objects of those are kept
     as JSON. An attribute that never changes is left out, since it may be a table of other bars.
     """
 
     def __init__(self, env: EnvBase) -> None:
-        _ = env.observation_spec  # which has the transforms compute their tables
+        _ = env.observation_spec  # makes the transforms compute their tables
         base = unwrap(env)
         parts = [*pipeline(env), *([base.scheme] if isinstance(base, TradingEnv) else [])]
         self._parts = {
@@ -38,7 +40,7 @@ class AttributeState:
         self._first = dict(self._encoded())
 
     def dumps(self) -> str:
-        """Those that have changed."""
+        """Serialise the attributes that have changed since construction, as JSON."""
         return json.dumps({k: text for k, text in self._encoded() if self._first.get(k) != text})
 
     def loads(self, text: str) -> None:
@@ -61,7 +63,7 @@ class AttributeState:
                     yield f"{path}/{name}", json.dumps(_encode(vars(owner)[name]))
 
     def _owners(self) -> Iterator[tuple[str, Any]]:
-        """Each part, and every object of the user's own classes within it."""
+        """Yield each part, and every user-defined object nested in it, with its path."""
         pending, seen = list(self._parts.items()), set()
         for path, owner in pending:
             if id(owner) not in seen:
@@ -78,7 +80,7 @@ class AttributeState:
 
 
 def _encode(value: Any) -> Any:
-    """Raises `TypeError` for what cannot be kept."""
+    """Encode a value for JSON. Raise `TypeError` if it is unsupported or too large."""
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, Tensor) and value.numel() <= _MAX_VALUES:

@@ -70,7 +70,7 @@ def _try_steps(base: TradingEnv, transforms: list[Transform], name: str) -> None
     _ = training.observation_spec  # some transforms know their keys only now
     last, books = transforms[-1], set(base.observation_spec.keys())
     taken = [key for key in last.out_keys or () if key in books]
-    if taken and not isinstance(last, InitTracker):  # which writes what the env does
+    if taken and not isinstance(last, InitTracker):  # InitTracker writes what the env already does
         raise UserError(
             f"{name} would overwrite {taken[0]!r}, which rewards are computed from and the "
             "policy does not see. Give it other in_keys or out_keys."

@@ -1,4 +1,4 @@
-"""Telling a user's own part from ours, and copying it with all of its state."""
+"""Telling user-defined parts from built-in ones, and copying a part with all its state."""
 
 import copy
 import sys
@@ -19,7 +19,7 @@ _LIBRARIES = ("trl_trading", "torchrl", "torch", "tensordict", "numpy", "pandas"
 
 
 class _Detaching(TorchFunctionMode):
-    """Lets `deepcopy` take tensors that carry a gradient, as `loss=pathwise` leaves them."""
+    """Lets `deepcopy` copy the non-leaf tensors that `loss=pathwise` leaves, by detaching them."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__deepcopy__ and not args[0].is_leaf:
@@ -28,9 +28,9 @@ class _Detaching(TorchFunctionMode):
 
 
 def deep_copy(part: Part, shared: Iterable[object] = ()) -> Part:
-    """A copy that has only `shared`, the env, and what cannot be copied in common with `part`.
+    """Deep-copy `part`, sharing only `shared`, the env, its data and uncopyable attributes.
 
-    What cannot be copied is an attribute such as an open file or a lock.
+    An open file and a lock are examples of uncopyable attributes.
     """
     memo: dict[int, Any] = {id(each): each for each in shared}
     owners = list(part.modules()) if isinstance(part, nn.Module) else [part]
@@ -58,6 +58,6 @@ def is_builtin(part: object) -> bool:
 
 
 def is_user_defined(part: object) -> bool:
-    """Whether its class is the user's: not ours, nor Python's, nor of a library that we use."""
+    """Whether the part's class is from outside this package, Python and `_LIBRARIES`."""
     package = type(part).__module__.partition(".")[0]
     return package not in _LIBRARIES and package not in sys.stdlib_module_names

@@ -24,7 +24,7 @@ _COPIERS = ("torchrl.envs.batched_envs", "torchrl.envs.async_envs", "torchrl.col
 class EpisodePlan(NamedTuple):
     starts: np.ndarray  # the rows that an episode may start on
     length: int  # bars from an episode's first close to its last
-    random: bool  # draw a start at each reset, or else deal them out to the accounts in turn
+    random: bool  # draw a start at each reset; if False, assign starts to accounts in turn
 
 
 class Episodes(ABC):
@@ -32,13 +32,13 @@ class Episodes(ABC):
 
     @abstractmethod
     def plan(self, bars: Bars, first: int, last: int, decide_every: int) -> EpisodePlan:
-        """Episodes that lie within rows `first` to `last`, both included."""
+        """Plan episodes within rows `first` to `last`, both included."""
 
 
 @checked
 @dataclass(frozen=True)
 class SequentialEpisodes(Episodes):
-    """The period cut into equal consecutive pieces, one per account; by default, all of it."""
+    """The period cut into `count` equal consecutive episodes, one per account; uncut by default."""
 
     count: Count = 1
 
@@ -49,7 +49,7 @@ class SequentialEpisodes(Episodes):
 
 
 class OpenEndedEpisode(Episodes):
-    """One episode to the newest bar, which may be its first."""
+    """One episode that runs to the newest bar, and may also start on it."""
 
     min_bars = 1
 
@@ -65,9 +65,10 @@ class RandomEpisodes(Episodes):
     Attributes:
         episode_bars: their length; by default 252 decisions, or half of a shorter period.
         start_days: the weekdays to start on.
-        start_at: "open" to start on a day's first bar, or a clock time for the first from then.
+        start_at: "open" to start on a day's first bar, or a time of day for the first bar
+            at or after it.
         max_gap: leave out episodes with a longer wait between two bars, such as "12h".
-        timezone: the clock of `start_days` and `start_at`; by default the data's own.
+        timezone: the time zone of `start_days` and `start_at`; by default the data's own.
     """
 
     episode_bars: Count | None = None
@@ -124,7 +125,10 @@ class RandomEpisodes(Episodes):
 
 
 def warn_if_copied(seed: int) -> None:
-    """Call this at the first reset of an env that still has the seed that it was made with."""
+    """Warn if TorchRL is running copies of an env, which would all share one seed.
+
+    Call this at the first reset of an env that still has its original seed.
+    """
     if any(frame.f_globals.get("__name__") in _COPIERS for frame, _ in traceback.walk_stack(None)):
         _warn_of_seed(seed)
 

@@ -29,7 +29,7 @@ class Gym:
 
     Attributes:
         options: passed to `gymnasium.make`.
-        video: whether a run films an episode of its test.
+        video: whether a run records a video of one test episode.
     """
 
     id: str
@@ -41,7 +41,7 @@ class Gym:
         _rule_out_gym_folder()
         with closing(self._one()) as one:
             observation = one.observation_spec["observation"].shape.numel()
-        size = self.num_envs * (_BYTES_PER_COPY + 16 * observation)  # it and its bounds, twice over
+        size = self.num_envs * (_BYTES_PER_COPY + 16 * observation)  # observation and bounds, twice
         require_memory(size, f"env.num_envs={self.num_envs} copies of {self.id}", "Lower it.")
         env = SerialEnv(self.num_envs, self._one, device=device)
         env.settings = self
@@ -58,16 +58,16 @@ class Gym:
             raise OptionError("id", f"={self.id} cannot be made: {reason}") from error
         flat = gymnasium.wrappers.FlattenObservation(env)
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*precision lowered by casting")  # as it is meant to
+            warnings.filterwarnings("ignore", ".*precision lowered by casting")  # that is intended
             floats = gymnasium.wrappers.DtypeObservation(flat, np.float32)
-        # With a device of its own, a copy gets its actions and reset mask moved there.
+        # With its own device set, each env gets its actions and reset mask moved there.
         return GymWrapper(
             ActionRecorder(_FromZero(floats)), categorical_action_encoding=True, device="cpu"
         )
 
 
 def _rule_out_gym_folder() -> None:
-    """TorchRL keeps trying `import gym`, which a mere folder such as `out=gym` would satisfy."""
+    """Block `import gym` if only a folder such as `out=gym` matches, since TorchRL tries it."""
     if (spec := find_spec("gym")) is None or spec.origin is None:
         sys.modules["gym"] = None  # type: ignore[assignment]
 
@@ -105,7 +105,7 @@ def _from_start(space: spaces.Space, action: Any) -> Any:
 
 
 class ActionRecorder(gymnasium.Wrapper):
-    """An env's state as plain data: its generator at the last reset, and the actions since."""
+    """Saves an env's state as plain data: its RNG state at the last reset, and later actions."""
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         self._start = (seed, json.dumps(self.unwrapped.np_random.bit_generator.state))
@@ -128,6 +128,6 @@ class ActionRecorder(gymnasium.Wrapper):
 
 
 def action_recorders(env: EnvBase) -> list[ActionRecorder]:
-    """The copies inside an env from `Gym.make`; none for any other env."""
+    """Return the recorder of each sub-env of an env from `Gym.make`; none for any other env."""
     inner = [getattr(each, "_env", None) for each in getattr(env, "_envs", ())]
     return [each for each in inner if isinstance(each, ActionRecorder)]
