@@ -16,7 +16,7 @@ from trl_trading.stats.metrics import EPSILON, MIN_RETURNS
 from trl_trading.stats.verdict import Caveats
 from trl_trading.transforms import Normalize
 
-_CASH_LIKE = 0.03  # a yearly volatility below this
+_CASH_LIKE = 0.03  # an asset with a yearly volatility below this is cash-like
 _MATERIAL = 0.25  # the share of alpha from which a cause is worth a warning
 _BOUNCE_BARS = 1000  # a shorter period borrows earlier bars for its autocovariance
 _FALSE_ALARMS = 1e-4
@@ -25,7 +25,7 @@ _NAMED = 3
 
 
 def record_caveats(record: TrainingRecord, bars: Bars, first: int) -> Caveats:
-    """For a result from the row `first` on, of a policy with this record."""
+    """Return the caveats that a policy's training record puts on a result from row `first` on."""
     end, withheld = record.end_on(bars), None
     if end is not None and bars.times[first] < pd.Timestamp(end):
         withheld = (
@@ -36,7 +36,7 @@ def record_caveats(record: TrainingRecord, bars: Bars, first: int) -> Caveats:
 
 
 def agent_caveats(agent: DeterministicAgent, given: EnvBase, judged: TradingEnv) -> Caveats:
-    """For an agent that has traded `judged`, an env that was derived from the `given` one."""
+    """Return the in-sample caveats of an agent that traded `judged`, derived from `given`."""
     base, period, first = trading_env(given), judged.period, int(judged.plan.starts[0])
     if (record := agent.record) is not None and record.end is not None:
         return record_caveats(record, judged.bars, first)
@@ -58,7 +58,10 @@ def agent_caveats(agent: DeterministicAgent, given: EnvBase, judged: TradingEnv)
 def market_caveats(
     env: TradingEnv, track: TrackRecord, weights: pd.DataFrame, alpha: float
 ) -> Caveats:
-    """For an account in `env` that held these weights, and made this alpha a bar."""
+    """Return warnings on the data, the account, and alpha from interest or bid-ask bounce.
+
+    `weights` are what the account held, and `alpha` is per bar.
+    """
     found = [*env.bars.warnings, *env.account.warnings()]
     if len(weights) > MIN_RETURNS:
         found += _interest(env, track.rows, weights.to_numpy(), alpha)
@@ -67,7 +70,7 @@ def market_caveats(
 
 
 def data_caveats(env: TradingEnv, track: TrackRecord, positions: np.ndarray) -> Caveats:
-    """The suspect bars of the period, and what they made for an account with these positions."""
+    """List the period's suspect bars, and warn of what the account gained or lost on them."""
     bars, first, last = env.bars, track.rows.start, track.rows.stop - 1
     close = env.market.close[track.rows].numpy(force=True)
     rows, gains = set[int](), []
@@ -103,7 +106,7 @@ def _made(gain: float, profit: float) -> str:
 
 
 def _interest(env: TradingEnv, rows: slice, weights: np.ndarray, alpha: float) -> list[str]:
-    """Whether much of alpha came from assets that hardly move and steadily beat the cash rate."""
+    """Warn if much of alpha came from assets that hardly move and steadily beat the cash rate."""
     market, per_year = env.market, env.bars.bars_per_year_in(rows)
     steps = market.tensor(np.arange(rows.start, rows.stop))
     interest = market.cash_return(steps[:-1], steps[1:]).numpy(force=True)
@@ -122,9 +125,10 @@ def _interest(env: TradingEnv, rows: slice, weights: np.ndarray, alpha: float) -
 
 
 def _bounce(env: TradingEnv, track: TrackRecord, weights: np.ndarray, alpha: float) -> list[str]:
-    """Whether Roll's (1984) estimate of the bid-ask spread is above the costs of a round trip.
+    """Warn if Roll's (1984) estimate of the bid-ask spread exceeds the cost of a round trip.
 
-    It takes overwhelming evidence, or fair evidence and an agent that lives on the reversals.
+    The warning needs overwhelming evidence, or fair evidence and an agent that makes much of
+    its alpha from the reversals.
     """
     stop = track.rows.stop
     returns = _returns(env, slice(max(min(track.rows.start, stop - _BOUNCE_BARS), 0), stop))
@@ -133,7 +137,7 @@ def _bounce(env: TradingEnv, track: TrackRecord, weights: np.ndarray, alpha: flo
     covariance = products[0].mean(0)
     spread = 2 * np.sqrt((-covariance).clip(min=0))
     suspect = spread > charged + EPSILON
-    # What is left of the products, once the spread that is charged has had its due.
+    # Test the autocovariance that is left after allowing for the spread already charged.
     scores = [_z(each + charged**2 / 4) for each in products]
     bound = norm.ppf(_FALSE_ALARMS / scores[0].size)
     is_clear = (np.minimum(*scores) < bound) & np.append(suspect, suspect.mean() > 0.5)
@@ -152,7 +156,7 @@ def _bounce(env: TradingEnv, track: TrackRecord, weights: np.ndarray, alpha: flo
 
 
 def _z(products: np.ndarray) -> np.ndarray:
-    """`[asset + 1]`: each asset's mean in standard errors, and then that of all together."""
+    """Return `[asset + 1]` z-scores of the mean: one per asset, then one for all pooled."""
     scale = np.maximum(products.std(0), EPSILON**2)
     scaled = products / scale * (scale > EPSILON**2)
     scaled = np.column_stack([scaled, scaled.sum(1)])
@@ -160,7 +164,7 @@ def _z(products: np.ndarray) -> np.ndarray:
 
 
 def _round_trip_costs(env: TradingEnv, track: TrackRecord) -> np.ndarray:
-    """`[asset]`, as fractions: the fees and the spread, or what was really paid if that is more."""
+    """Return `[asset]` round-trip cost rates: fees plus spread, or what was paid if more."""
     account, assets = env.account, env.bars.assets
     fees = (account.fee, account.fee if account.sell_fee is None else account.sell_fee)
     stated = np.sum([per_asset("fee", each, assets, 0.0) for each in fees], 0)
@@ -171,6 +175,6 @@ def _round_trip_costs(env: TradingEnv, track: TrackRecord) -> np.ndarray:
 
 
 def _returns(env: TradingEnv, rows: slice) -> np.ndarray:
-    """`[step, asset]` simple returns; 0 before an asset lists."""
+    """Return `[step, asset]` simple returns; 0 before an asset lists."""
     close = env.market.close[rows].numpy(force=True)
     return (close[1:] / close[:-1] - 1) * env.market.listed[rows][:-1]

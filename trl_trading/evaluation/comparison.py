@@ -23,7 +23,7 @@ from trl_trading.stats.verdict import Caveats, Verdict
 
 @dataclass(frozen=True)
 class Comparison:
-    """Sharpe ratios and edges are yearly.
+    """The outcome of comparing runs. Sharpe ratios and edges are annualised.
 
     Attributes:
         runs: the `run`, `config`, `rank` and validation `sharpe` of each, from the best down.
@@ -75,11 +75,11 @@ def compare_returns(
     """Pick the config with the best mean validation Sharpe ratio, and judge its mean test return.
 
     Args:
-        configs: the names of each one's runs.
+        configs: the names of each config's runs.
         valid: each run's `Result.excess` in the validation period.
-        test: gives that of the test period, and its caveats. It is asked only for the pick's runs.
+        test: gives a run's test `Result.excess` and caveats; called only for the best config.
         failed: runs that left no result, but count as trials.
-        test_bars_per_year: if it is not the validation period's `bars_per_year`.
+        test_bars_per_year: the test period's value, if it differs from `bars_per_year`.
     """
 
     tested = test_bars_per_year or bars_per_year

@@ -36,9 +36,9 @@ from trl_trading.evaluation.leakage.probe import (
 )
 from trl_trading.transforms import MarketFeature
 
-_MARGIN = 128  # rows of a cropped panel after its cut, and before it beyond the parts' warm-up
-_CELLS = 4_000_000  # in all the panels that the calendar's cuts are tried on
-_MIN_CUTS = 16  # of those, however large the panel
+_MARGIN = 128  # rows that a cropped panel keeps after its cut, and before it beyond the warm-up
+_CELLS = 4_000_000  # the budget of cells, over all the panels that calendar cuts are tried on
+_MIN_CUTS = 16  # calendar cuts that are tried however large the panel is
 
 
 @dataclass(frozen=True)
@@ -53,10 +53,10 @@ class _Fault(NamedTuple):
 
 
 class FeatureTable(NamedTuple):
-    """`[time, asset or 1]` values to hold against later returns.
+    """`[time, asset or 1]` feature values to correlate with later returns.
 
     Attributes:
-        search: at every horizon and in every subset, and not only at the next bar.
+        search: whether to test every horizon and subset, not only the next bar.
     """
 
     name: str
@@ -68,16 +68,16 @@ Shown = dict[str, np.ndarray]  # `[time, asset or 1, feature]` values by key
 
 
 def part_label(name: str, kind: type) -> str:
-    """What a finding calls a part, such as "transforms.mine (momentum)"."""
+    """Label a part for a finding, such as "transforms.mine (momentum)"."""
     return f"{name} ({kind.__name__})"
 
 
 class Audit:
-    """Alters the bars after each of many cuts, and compares all that comes before the cut.
+    """Alters the bars after each of many cut rows, and checks that nothing earlier changes.
 
     Args:
         env: on the training period, without transforms.
-        pipeline: makes new transforms, by name. They are fitted again on every altered panel.
+        pipeline: makes new transforms, by name. They are refitted on every altered panel.
     """
 
     def __init__(self, env: TradingEnv, pipeline: Pipeline) -> None:
@@ -96,12 +96,12 @@ class Audit:
         self._settled: set[str] = set()  # parts that leak or are random, left out from then on
 
     def run(self, cuts: int, shipped: bool = True) -> list[Finding]:
-        """At most one finding for each part.
+        """Run the audit, and return at most one finding per part.
 
         Args:
-            cuts: how many to spread over the bars. More are put where a value is missing, since
-                that is where a back-fill shows, and all over the calendar for the user's parts.
-            shipped: audit the parts that ship too, and not only the user's.
+            cuts: how many cuts to spread over the bars. More are added at missing values, where
+                a back-fill shows, and across the calendar for the user's parts.
+            shipped: audit the built-in parts too, not only the user's.
         """
         bars, low, high = self.env.bars, self._first + 1, len(self.env.bars) - 2
         for panel, cut in _spread_cuts(bars, low, self.env.period.stop, cuts):
@@ -114,10 +114,10 @@ class Audit:
         return list(self._findings.values())
 
     def tables(self) -> Iterator[FeatureTable]:
-        """What the user's parts show, for those that are not yet found to leak.
+        """Yield the outputs of the user's parts that have not been found to leak.
 
-        Altering the bars cannot change what a part has from elsewhere, has kept in a cache, or
-        reads in an extra column. It has settled the matter for what comes from the prices alone.
+        Altering the bars cannot change what a part loads from elsewhere, has kept in a cache, or
+        reads in an extra column. Only values computed from the prices alone are already cleared.
         """
         for name in self._own:
             if name in self._findings and self._findings[name].kind == "leak":
@@ -133,7 +133,7 @@ class Audit:
 
     @cached_property
     def _lean(self) -> Probe:
-        """The user's parts, with as few shipped ones as they can run beside."""
+        """A probe of the user's parts, with the fewest built-in parts that they need to run."""
         if self._are_tables:
             return self._whole.only(self._own)
         costly = MarketFeature, Rule
@@ -149,7 +149,7 @@ class Audit:
         return probe.only([name for name in probe.names if name not in self._settled])
 
     def _shown(self, name: str, bars: Bars) -> Shown:
-        """Empty if the part cannot run on `bars`."""
+        """Return the outputs of the part `name` on `bars`; empty if it cannot run on them."""
         with suppress(Exception):
             if all(map(is_table, leaves(self.parts[name]))):
                 return self._whole.only([name]).features(bars)
@@ -176,7 +176,7 @@ class Audit:
     def _report(self, name: str, fault: _Fault, time: str) -> None:
         who = part_label(name, type(self.parts[name]))
         if fault.kind == "failure":
-            if not self._settled:  # else it may only lack what a part that was left out gave it
+            if not self._settled:  # otherwise it may only lack the input from a dropped part
                 message = (
                     f"{who} is not fully audited for look-ahead, since it fails on the audit's "
                     f"altered bars with {fault.details[0]}. Let it work on any prices and gaps."
@@ -200,7 +200,7 @@ class Audit:
         self._settled.add(name)
 
     def _cover_calendar(self, low: int, high: int) -> None:
-        """Screen many cuts on short panels. Only the whole panel can confirm a fault."""
+        """Screen many cuts on cropped panels, and confirm each fault on the whole panel."""
         bars, lean = self.env.bars, self._lean
         features = [leaf for part in self.parts.values() for leaf in leaves(part)]
         warm_ups = [int(f.known.argmax()) for f in features if isinstance(f, MarketFeature)]
@@ -210,7 +210,7 @@ class Audit:
             shown = self._real(name)
             cuts += [cut for values in shown.values() for cut in rare_cuts(values, low, high)]
             if self._are_tables and self._ignores_fields(name):
-                lean = lean.without(name)  # no cut can tell, and a cache would keep short panels
+                lean = lean.without(name)  # cuts show nothing, and it may cache a cropped panel
         budget = _CELLS
         for count, cut in enumerate(dict.fromkeys([*cuts[:8], *covering_cuts(bars, low, high)])):
             probe = self._active(lean)
@@ -224,7 +224,7 @@ class Audit:
                 budget -= bars.priced.size
 
     def _defeat_caches(self, cut: int) -> None:
-        """Try a cut on panels that each have their own times and length."""
+        """Try a cut on panels that each have different times and lengths, so caches miss."""
         bars = self.env.bars
         for name in self._own:
             names = self._active(self._lean).names
@@ -237,7 +237,7 @@ class Audit:
                 for up in True, False:
                     other = disguised(altered(bars, cut, up), 3 + up)
                     changed |= _differing(seen, probe.watch(other, cut))
-                # A part may depend on the year, or on the number of bars, and be honest.
+                # Control: a part may depend on the year or the number of bars without leaking.
                 controls = (probe.watch(disguised(bars, number), cut) for number in (2, 6))
                 if changed and not any(_differing(seen, each) for each in controls):
                     self._report(name, _Fault("leak", sorted(changed)), bars.label(cut))
@@ -250,11 +250,11 @@ class Audit:
                 self._findings[name] = Finding("note", message)
 
     def _stays_the_same(self, name: str) -> bool:
-        """Whether a part shows the same when every field of every bar is altered."""
+        """Whether a part's outputs stay the same when every field of every bar is altered."""
         return _agree(self._real(name), self._shown(name, altered(self.env.bars, -1, up=True)))
 
     def _is_from_prices(self, name: str, shown: Shown) -> bool:
-        """Whether a part computes its values from the prices and the times, and every time."""
+        """Whether a part computes its values from prices and times alone, with no cache."""
         bars = self.env.bars
         if not _agree(shown, self._shown(name, prices_alone(bars))):
             return False
@@ -267,20 +267,20 @@ class Audit:
         if not self._ignores_fields(name):
             return False
         shown = self._real(name)
-        # On other times, values that were kept have the wrong length or match no row.
+        # On shifted times, cached values have the wrong length or match no row.
         later = self._shown(name, prices_alone(self.env.bars))
         return any(values.any() and not np.any(later.get(key, 0)) for key, values in shown.items())
 
 
 def audit(env: TradingEnv, pipeline: Pipeline, cuts: int = 6) -> list[Finding]:
-    """The findings of an `Audit` of every part."""
+    """Audit every part of the env and the pipeline, and return the findings."""
     return Audit(env, pipeline).run(cuts)
 
 
 def _trial(
     probe: Probe, bars: Bars, cut: int, fit: range | None = None, confirm: bool = True
 ) -> _Fault | None:
-    """Whether anything up to `cut` changes with the bars after it.
+    """Return a fault if anything up to `cut` changes when the bars after it are altered.
 
     With `confirm` a change is tried again, to tell a leak from a part that is random.
     """
@@ -319,7 +319,7 @@ def _agree(one: Shown, other: Shown) -> bool:
 
 
 def _spread_cuts(bars: Bars, low: int, fitted: int, count: int) -> Iterator[tuple[Bars, int]]:
-    """Cuts, each with the panel to try it on."""
+    """Yield cuts spread over the bars and at missing values, each with the panel to try it on."""
     high = len(bars) - 2
     # The offsets keep the cuts from all falling on the same hour or weekday.
     cuts = {low, *(np.linspace(fitted - 1, high, count + 1)[:-1].astype(int) + np.arange(count))}

@@ -19,13 +19,13 @@ from trl_trading.evaluation.leakage.lead_search import (
 )
 
 _NEAR = (0.2, 0.6)  # the correlations with the next bar's return for a note, and for a leak
-_FAR = (0.5, 0.9)  # and with any other return
+_FAR = (0.5, 0.9)  # the same, for any other return
 _ONE_TEST = 3.3  # standard errors that chance exceeds once in a thousand times
-_MANY_TESTS = 5.5  # and once in 26 million: a Bonferroni bound for the search
+_MANY_TESTS = 5.5  # exceeded once in 26 million: a Bonferroni bound for the search
 
 
 class _Reading(NamedTuple):
-    """One way to read a table of values.
+    """One view of a feature table, such as its level, its change or its ratio to the close.
 
     Attributes:
         subject: what a message calls it.
@@ -52,8 +52,8 @@ class _Evidence(NamedTuple):
 def check_leakage(bars: Bars, tables: Iterable[FeatureTable]) -> list[Finding]:
     """Correlate tables with later returns.
 
-    Altering the bars cannot show what went into such numbers before they reached us. Tables with
-    the same name get one finding between them.
+    Altering the bars cannot reveal look-ahead in values that were computed elsewhere. Tables
+    with the same name share one finding.
     """
     returns, worst = FutureReturns(bars), dict[str, _Evidence]()
     for name, values, search in tables:
@@ -64,7 +64,7 @@ def check_leakage(bars: Bars, tables: Iterable[FeatureTable]) -> list[Finding]:
 
 
 def _evidence(returns: FutureReturns, values: np.ndarray, search: bool) -> Iterator[_Evidence]:
-    """The strongest for each reading, up to the first reading that leaks."""
+    """Yield the strongest evidence for each reading, stopping at the first reading that leaks."""
     close = returns.bars.array("close")
     linear = _pearson(values[:-1], close[1:] / close[:-1] - 1)
     yield _Evidence(_severity(linear, _NEAR, _ONE_TEST), linear, "it")
@@ -81,7 +81,10 @@ def _evidence(returns: FutureReturns, values: np.ndarray, search: bool) -> Itera
 
 
 def _severity(lead: Lead, limits: tuple[float, float], errors: float) -> int:
-    """A subset was picked from many for its correlation, so only its lower bound counts."""
+    """Grade a correlation: 0 for nothing, 1 for a note and 2 for a leak.
+
+    A subset was picked from many for its correlation, so only its lower bound counts.
+    """
     if (bound := lead.bound(errors)) <= 0:
         return 0
     return sum((bound if lead.where else abs(lead.correlation)) > limit for limit in limits)
@@ -102,7 +105,7 @@ def _readings(returns: FutureReturns, values: np.ndarray) -> Iterator[_Reading]:
         where = "on the rows where it has a value of its own"
         yield _Reading("it", np.where(filled, np.nan, values), _NEAR, where)
 
-    # Tomorrow's price says nothing of tomorrow's return until it is set beside today's.
+    # Tomorrow's price predicts tomorrow's return only once it is divided by today's.
     bars = returns.bars
     closes = [bars.array("close")]
     if ADJUSTMENT in bars:
@@ -117,7 +120,7 @@ def _readings(returns: FutureReturns, values: np.ndarray) -> Iterator[_Reading]:
 
 
 def _ratio_to(close: np.ndarray, values: np.ndarray) -> np.ndarray | None:
-    """`values` over `close`, for the assets where they move with it as another price would."""
+    """Divide `values` by `close`, for the assets whose values track the close like a price."""
     rows = np.random.default_rng(0).permutation(len(close))[: max(2**16 // close.shape[1], 256)]
     known = ~np.isnan(values[rows] + close[rows])
     ranks = [pd.DataFrame(table[rows]).where(known).rank(pct=True) for table in (values, close)]
@@ -128,7 +131,10 @@ def _ratio_to(close: np.ndarray, values: np.ndarray) -> np.ndarray | None:
 
 
 def _pearson(values: np.ndarray, coming: np.ndarray) -> Lead:
-    """Pooled over assets. It sees a leak of the few largest returns, which ranks play down."""
+    """Return the Pearson correlation with the next return, pooled over assets.
+
+    This catches a leak of the few largest returns, which rank correlation understates.
+    """
     known = np.isfinite(values) & np.isfinite(coming)
     times = int(known.any(1).sum())
     if not (times and np.ptp(values[known]) and np.ptp(coming[known])):

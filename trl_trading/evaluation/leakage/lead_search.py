@@ -15,13 +15,13 @@ from scipy import fft, sparse
 from trl_trading.data import Bars
 from trl_trading.evaluation.leakage.perturbation import calendar_subsets, stretches
 
-MIN_SAMPLE = 12  # returns that do not overlap, for a correlation to count
+MIN_SAMPLE = 12  # the fewest non-overlapping returns for a correlation to count
 _MAX_LEADS = 1024
 _SUBSET_LEADS = 48
-_LONGEST_PAST = 256  # bars of a past return that values are regressed on
+_LONGEST_PAST = 256  # the longest past return, in bars, that values are regressed on
 _SAMPLE = 20_000  # cells that a rank correlation is computed on
-_CANDIDATES = 3  # of each kind of subset, that are measured
-_PROMISING = 0.08  # a candidate's score, less two standard errors
+_CANDIDATES = 3  # how many candidates of each kind of subset are measured
+_PROMISING = 0.08  # what a candidate's score, less two standard errors, must exceed
 
 
 class Window(NamedTuple):
@@ -42,7 +42,7 @@ class Lead(NamedTuple):
     """A rank correlation with a later return.
 
     Attributes:
-        size: the number of independent returns behind it. Those that overlap count for less, and
+        size: the number of independent returns behind it. Overlapping returns count for less, and
             those of several assets at one time count once, since assets move together.
         where: the subset, such as "for AAPL on Fridays"; empty for the whole panel.
     """
@@ -53,7 +53,7 @@ class Lead(NamedTuple):
     where: str
 
     def bound(self, errors: float) -> float:
-        """The correlation's size less this many standard errors, by Fisher's transformation."""
+        """Return the absolute correlation less `errors` standard errors, by Fisher's z."""
         if self.size < MIN_SAMPLE:
             return 0.0
         score = math.atanh(min(abs(self.correlation), 0.9999))
@@ -61,9 +61,9 @@ class Lead(NamedTuple):
 
 
 class FutureReturns:
-    """The returns of `bars`, ready for many tables of values to be held against.
+    """The returns of `bars`, precomputed for correlating with many feature tables.
 
-    Assets that accrue like cash are left out: their own yield predicts them, and honestly so.
+    Assets that accrue like cash are left out: their own yield predicts them, with no look-ahead.
     """
 
     def __init__(self, bars: Bars) -> None:
@@ -82,7 +82,7 @@ class FutureReturns:
         self._members = _membership(list(self._subsets.values()), len(bars))
 
     def leads(self, values: np.ndarray) -> Iterator[Lead]:
-        """The strongest correlations of `[time, asset]` values with returns after their rows."""
+        """Yield the strongest correlations of `[time, asset]` values with later returns."""
         values = np.where(self._priced & np.isfinite(values), values, np.nan)
         if not (scores := _scores(values)).any():
             return
@@ -92,9 +92,9 @@ class FutureReturns:
             yield self._measure(values, window, asset, subset)
 
     def unexplained(self, values: np.ndarray) -> np.ndarray:
-        """`values` less what a regression on each asset's past returns explains, if that is much.
+        """Regress `values` on each asset's past returns; return the residual if the fit is good.
 
-        A centred mean is half past and half future, and this leaves the future half.
+        A centred mean is half past and half future, and the residual is the future half.
         """
         cells = np.flatnonzero(np.isfinite(values) & self._priced)
         if len(cells) < 100:
@@ -111,7 +111,7 @@ class FutureReturns:
         chosen, weights, left = _stepwise(past[usual], target[usual])
         if left > 0.75:
             return values
-        if left < 1e-8:  # only rounding
+        if left < 1e-8:  # the residual is rounding error
             return np.full_like(values, np.nan)
         residual = values - weights.sum() * price
         for span, weight in zip(spans[chosen], weights, strict=True):
@@ -136,7 +136,7 @@ class FutureReturns:
     def _over_subsets(
         self, scores: np.ndarray, known: np.ndarray
     ) -> Iterator[tuple[Window, int | None, str]]:
-        """Several leads with the assets pooled, and the next bar for each asset."""
+        """Yield candidates per subset: several leads pooled, and the next bar for each asset."""
         rows, assets = scores.shape
         names, members = list(self._subsets), self._members
         leads = range(1, min(self._leads, _SUBSET_LEADS) + 1)
@@ -157,7 +157,7 @@ class FutureReturns:
                 yield window, index % assets, names[index // assets]
 
     def _measure(self, values: np.ndarray, window: Window, asset: int | None, subset: str) -> Lead:
-        """The rank correlation at `window`, or at a better one near it."""
+        """Measure the rank correlation at `window`, or at a better one near it."""
         rng = np.random.default_rng(0)
         rows = self._subsets[subset] if subset else np.arange(len(values))
         assets = np.flatnonzero(~np.isnan(values).all(0)) if asset is None else np.array([asset])
@@ -174,7 +174,7 @@ class FutureReturns:
             later = np.where(priced[stop], price[stop] - price[start], np.nan)
             correlation, count = _rank_correlation(sample[inside], later, start // window.length)
             if window.length >= 4 and count >= MIN_SAMPLE:
-                # Bartlett: overlapping returns count for more, the sooner the values forget.
+                # Bartlett: overlapping returns count for more, the less persistent the values.
                 earlier = table[(rows - window.length // 4).clip(0)]
                 persistence, paired = _rank_correlation(sample, earlier, rows)
                 count = max(count, min(int(count / max(abs(persistence), 0.4)), paired))
@@ -192,7 +192,10 @@ class FutureReturns:
 
 
 def _stepwise(table: np.ndarray, target: np.ndarray) -> tuple[list[int], np.ndarray, float]:
-    """Forward selection of up to three columns: which, their weights, and the variance left."""
+    """Select up to three columns by forward stepwise regression.
+
+    Returns their indices, their weights, and the share of the variance left unexplained.
+    """
     table, target = table - table.mean(0), target - target.mean()
     rest, residual, chosen = table, target, list[int]()
     for _ in range(3):
@@ -207,14 +210,14 @@ def _stepwise(table: np.ndarray, target: np.ndarray) -> tuple[list[int], np.ndar
 
 
 def _membership(subsets: list[np.ndarray], rows: int) -> sparse.csr_array:
-    """`[subset, time]`: 1 where a row is in a subset."""
+    """Build a `[subset, time]` matrix that is 1 where a row is in a subset."""
     ends = np.cumsum([0, *map(len, subsets)])
     entries = (np.ones(ends[-1], np.float32), np.concatenate(subsets), ends)
     return sparse.csr_array(entries, shape=(len(subsets), rows))
 
 
 def _best_windows(correlations: np.ndarray, counts: np.ndarray) -> Iterator[tuple[int, Window]]:
-    """The most promising groups of `[group, lead]` correlations, each with its best window.
+    """Yield the most promising groups of `[group, lead]` correlations, with their best windows.
 
     Returns are close to uncorrelated, so the correlation with a sum of them is the sum of the
     correlations over the root of their number.
@@ -234,7 +237,9 @@ def _best_windows(correlations: np.ndarray, counts: np.ndarray) -> Iterator[tupl
 
 
 def _rank_correlation(one: np.ndarray, other: np.ndarray, blocks: np.ndarray) -> tuple[float, int]:
-    """Of two `[time, asset]` tables, ranked by asset; and how many `blocks` of rows it rests on.
+    """Return the rank correlation of two `[time, asset]` tables, and its sample size.
+
+    Ranks are within each asset. The sample size is the number of distinct `blocks` of rows used.
 
     The count is also at most the number of cells that differ from their asset's median: two tables
     of zeros that share one other cell have a correlation of 1.
@@ -252,7 +257,7 @@ def _rank_correlation(one: np.ndarray, other: np.ndarray, blocks: np.ndarray) ->
 
 
 def _scores(values: np.ndarray) -> np.ndarray:
-    """Each asset's values, bounded so that no outlier counts for much, with mean 0. NaN is 0."""
+    """Squash each asset's values to limit outliers, and centre them on 0. NaN becomes 0."""
     known = ~np.isnan(values)
     sample = pd.DataFrame(values[np.random.default_rng(0).permutation(len(values))[:1024]])
     centre = sample.median().fillna(0.0)
@@ -263,7 +268,10 @@ def _scores(values: np.ndarray) -> np.ndarray:
 
 
 def _accrues(log_price: np.ndarray, bars_per_year: float) -> np.ndarray:
-    """By asset: a yearly volatility below 5%, and 20-bar returns over twice a random walk's."""
+    """Flag the assets that accrue like cash.
+
+    Such an asset has a yearly volatility below 5%, and 20-bar returns over twice a random walk's.
+    """
     short, long = (pd.DataFrame(log_price).diff(span).pow(2).mean().to_numpy() for span in (1, 20))
     return (short * bars_per_year < 0.05**2) & (long > 4 * 20 * short)
 

@@ -13,11 +13,11 @@ from trl_trading.data.bars import PRICES, UNLAGGED
 _TILT = {"open": 0.7, "high": 1.2, "low": 0.8, "close": 1.4}  # the next bar rises, or falls
 _CYCLE = np.timedelta64(146_097, "D")  # 400 years, after which dates fall on the same weekdays
 _PERIODS = {"day": "D", "week": "W", "month": "M", "quarter": "Q", "year": "Y"}
-_CANDIDATES = 64  # rows of a subset that compete to be its cut
+_CANDIDATES = 64  # how many rows of a subset are sampled when choosing its cut
 
 
 class _Copy(Bars):
-    """Never gives up its address, or a cache keyed on `id(bars)` would take later bars for it."""
+    """Bars whose `id` is never reused, so that a cache keyed on `id(bars)` cannot confuse them."""
 
     _discarded: ClassVar[list[Bars]] = []
 
@@ -27,7 +27,7 @@ class _Copy(Bars):
 
 
 def altered(bars: Bars, cut: int, up: bool) -> Bars:
-    """The same bars up to `cut`. After it prices jump and wander, and other fields are jumbled."""
+    """Perturb the bars after `cut`: prices jump and wander; other fields are redrawn at random."""
     rng = np.random.default_rng(cut + 1 + up)
     shape = (len(bars) - cut - 1, len(bars.assets))
     factor = rng.uniform(1.5, 3, shape[1]) * rng.uniform(0.9, 1.1, shape)
@@ -35,7 +35,7 @@ def altered(bars: Bars, cut: int, up: bool) -> Bars:
     for name, values in fields.items():
         future = values[cut + 1 :]
         if name in PRICES:
-            # Each price moves by itself too, or the ratios within a bar would not change.
+            # Each price field also gets its own noise, or the ratios within a bar would not change.
             own = factor * rng.uniform(0.8, 1.25, shape) * _TILT[name]
             future *= own if up else 1 / own
         elif len(known := values[~np.isnan(values)]):
@@ -48,7 +48,7 @@ def altered(bars: Bars, cut: int, up: bool) -> Bars:
 
 
 def holed(bars: Bars, row: int) -> Bars:
-    """The bars with a row's extra fields missing, and one asset's prices, to show a back-fill."""
+    """Blank one row's non-price fields and one asset's prices, to expose a back-fill."""
     fields = {name: bars.array(name).copy() for name in bars.fields}
     for name, values in fields.items():
         if name not in PRICES:
@@ -59,18 +59,18 @@ def holed(bars: Bars, row: int) -> Bars:
 
 
 def cropped(bars: Bars, start: int, stop: int) -> Bars:
-    """The rows from `start` to `stop - 1`."""
+    """Return the rows from `start` to `stop - 1`."""
     return _copy(bars, slice(start, stop))
 
 
 def prices_alone(bars: Bars) -> Bars:
-    """The same prices on other times, beside other fields that are jumbled."""
+    """Keep the prices, but shift the times and redraw every other field at random."""
     prices = {name: bars.array(name) for name in PRICES if name in bars}
     return disguised(altered(bars, -1, up=True).with_fields(prices), 5)
 
 
 def disguised(bars: Bars, number: int) -> Bars:
-    """The bars `number` times 400 years later, with as many rows added, so that caches miss."""
+    """Shift the bars by `number` times 400 years and add `number` rows, so that caches miss."""
     added = bars.times[-1] + pd.TimedeltaIndex(np.arange(1, number + 1) * bars.bar_size)
     times = pd.DatetimeIndex(bars.times.append(added).to_numpy() + number * _CYCLE)
     rows = np.arange(len(times)).clip(max=len(bars) - 1)
@@ -93,7 +93,7 @@ def _copy(
 
 
 def calendar_subsets(bars: Bars) -> dict[str, np.ndarray]:
-    """The rows of each weekday, hour, month end and so on, by a phrase such as "on Fridays"."""
+    """Group rows by weekday, hour, month end and so on, keyed by phrases like "on Fridays"."""
     times = bars.times
     subsets = {f"on {calendar.day_name[day]}s": rows for day, rows in _groups(times.day_of_week)}
     subsets |= {f"in the hour from {hour:02}:00": rows for hour, rows in _groups(times.hour)}
@@ -108,13 +108,13 @@ def calendar_subsets(bars: Bars) -> dict[str, np.ndarray]:
 
 
 def stretches(bars: Bars, count: int) -> dict[str, np.ndarray]:
-    """The rows of `count` consecutive pieces of time, by their dates."""
+    """Split the rows into `count` consecutive spans, keyed by their dates."""
     pieces = [rows for rows in np.array_split(np.arange(len(bars)), count) if len(rows)]
     return {f"from {bars.label(rows[0])} to {bars.label(rows[-1])}": rows for rows in pieces}
 
 
 def covering_cuts(bars: Bars, low: int, high: int) -> list[int]:
-    """Rows from `low` to `high` that between them fall in every subset, by a greedy set cover.
+    """Choose rows from `low` to `high` that cover every calendar subset, by greedy set cover.
 
     The ends of days, weeks and months come first, then weekdays and hours, so that a caller who
     can afford only some of the cuts takes the likeliest.
@@ -143,7 +143,7 @@ def covering_cuts(bars: Bars, low: int, high: int) -> list[int]:
 
 
 def rare_cuts(values: np.ndarray, low: int, high: int) -> list[int]:
-    """Rows from `low` to `high` where a feature that is mostly a filler has another value.
+    """Find rows from `low` to `high` where a mostly constant feature takes another value.
 
     Args:
         values: `[time, asset, feature]`.

@@ -1,4 +1,4 @@
-"""Building an env from some of its parts, and recording what they show."""
+"""Building an env from some of its parts, and recording their outputs."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,10 +21,10 @@ from trl_trading.transforms import MarketFeature, Normalize
 Part: TypeAlias = ActionScheme | Rule | Transform
 Pipeline = Callable[[], Mapping[str, Transform]]
 SCHEME = "env"
-_ACCOUNTS = 8  # that act at random, so that each kind of action is likely to be tried
-_DECISIONS = 6  # that an account makes on its way to a cut
-_SAMPLED_ROWS = 512  # of a market feature, beside as many just before the cut
-_SAMPLED_ACCOUNTS = 4096  # one on each of as many rows, for a table of any other part
+_ACCOUNTS = 8  # accounts acting at random, so that each kind of action is likely to be tried
+_DECISIONS = 6  # decisions that an account makes on its way to a cut
+_SAMPLED_ROWS = 512  # rows sampled from a market feature, plus as many just before the cut
+_SAMPLED_ACCOUNTS = 4096  # accounts, one per row, used to tabulate any other part
 _HOOKS = ("observe", "gather", "_call", "_step", "_reset", "_inv_call")
 
 
@@ -34,7 +34,7 @@ def is_external(kind: type) -> bool:
 
 
 def is_table(part: Part) -> bool:
-    """Whether `part` is a market feature that does nothing but show what it has computed."""
+    """Whether `part` is a market feature that only looks up its precomputed table."""
     kind = type(part)
     return isinstance(part, MarketFeature) and all(
         getattr(kind, hook) is getattr(MarketFeature, hook) for hook in _HOOKS
@@ -42,7 +42,7 @@ def is_table(part: Part) -> bool:
 
 
 def leaves(part: Part) -> Iterator[Part]:
-    """The part itself, or the transforms in it if it is a `Compose`."""
+    """Yield the part itself, or the transforms in it if it is a `Compose`."""
     if isinstance(part, Compose):
         for child in part:
             yield from leaves(child)
@@ -51,14 +51,14 @@ def leaves(part: Part) -> Iterator[Part]:
 
 
 def named_parts(env: TradingEnv, transforms: Mapping[str, Transform]) -> dict[str, Part]:
-    """The scheme, the rules and the transforms, each after all that it can read."""
+    """Name the scheme, the rules and the transforms, each ordered after the parts it can read."""
     rules = {f"rules[{index}]": rule for index, rule in enumerate(env.rules)}
     return {SCHEME: env.scheme, **rules, **transforms}
 
 
 @dataclass(frozen=True)
 class Probe:
-    """Some of the parts of `env` and `pipeline`, by name. `Weights` stands in for the scheme."""
+    """A named subset of the parts of `env` and `pipeline`. A missing scheme becomes `Weights`."""
 
     env: TradingEnv
     pipeline: Pipeline
@@ -71,7 +71,7 @@ class Probe:
         return self.only([each for each in self.names if each != name])
 
     def watch(self, bars: Bars, cut: int, fit: range | None = None) -> dict[str, Tensor]:
-        """By key, everything that the parts give up to the row `cut`.
+        """Record everything that the parts output up to the row `cut`, by key.
 
         Args:
             fit: the rows to fit statistics on. Without it they are fitted up to the cut, and
@@ -91,7 +91,7 @@ class Probe:
         return seen
 
     def features(self, bars: Bars) -> dict[str, np.ndarray]:
-        """By key, the `[time, asset or 1, feature]` values of the last part's market features."""
+        """Return the `[time, asset or 1, feature]` tables of the last part's features, by key."""
         parts = self._parts(normalized=False)
         period = Period("audited", 0, len(bars), self.env.period.fit)
         self._build(parts, bars, period, 1, SequentialEpisodes())
@@ -101,7 +101,7 @@ class Probe:
         return {key: v if v.ndim == 3 else v[:, None] for key, v in tables.items()}
 
     def outputs(self, bars: Bars) -> dict[str, np.ndarray]:
-        """Like `features`, for any last part: what it shows a new account on each recent row.
+        """Tabulate what any last part shows a new account on each recent row, like `features`.
 
         A scheme or an overlay shows the weights that it orders for one fixed action.
         """
@@ -162,7 +162,7 @@ class Probe:
 
 
 def _rollouts(env: TransformedTradingEnv) -> dict[str, Tensor]:
-    """Every entry of random steps to the end of the period, and the orders placed on the way."""
+    """Step at random to the end of the period, recording every entry and the orders placed."""
     base, records = env.base_env, dict[str, list[Tensor]]()
     with torch.no_grad():
         step = env.reset()
@@ -182,13 +182,13 @@ def _rollouts(env: TransformedTradingEnv) -> dict[str, Tensor]:
 
 
 def _schedules(env: TradingEnv) -> dict[str, Tensor]:
-    """When the rules want no position, up to the end of the period."""
+    """Return the rules' schedules for holding no position, up to the end of the period."""
     schedules = [when for rule in env.rules for when in rule.schedule(env.bars, env.account)]
     rows = [np.asarray(when)[: env.period.stop].ravel() for when in schedules if when is not None]
     return {"schedule": torch.from_numpy(np.concatenate(rows))} if rows else {}
 
 
 def _newest(feature: MarketFeature, rows: Tensor) -> Tensor:
-    """The feature at `rows`, without the earlier bars of its window."""
+    """Return the feature at `rows`, without the earlier bars of its window."""
     parts = (feature.gather(part) for part in rows.to(feature.env.device).split(256))
     return torch.cat([part[:, :, -1].clone() if feature.window else part for part in parts])
