@@ -1,4 +1,4 @@
-"""Whether data is fit to decide on."""
+"""Checks that the data is fit to decide on: enough history, fresh, and within the trained range."""
 
 import logging
 
@@ -39,10 +39,10 @@ def check_history(env: EnvBase, row: int, trained_from: pd.Timestamp) -> None:
 
 
 def warn_if_stale(bars: Bars, now: pd.Timestamp, timezone: str | None) -> None:
-    """Say if the newest bar is unfinished or stale at `now`, in UTC.
+    """Warn if the newest bar is unfinished or stale at `now`, which is in UTC.
 
-    Stale is half as old again as the longest recent gap, or when two newer bars are due at times
-    of the week that nearly always have one.
+    A bar is stale if its age is over 1.5 times the longest recent gap, or if two newer bars are
+    due at times of the week that nearly always have one.
     """
     times, closed = bars.times[-_RECENT_BARS:], _closed_in_utc(bars, timezone)
     gap = pd.Timedelta(np.diff(times[-1000:]).max()) if len(times) > 1 else bars.bar_size
@@ -61,7 +61,11 @@ def warn_if_stale(bars: Bars, now: pd.Timestamp, timezone: str | None) -> None:
 
 
 def _closed_in_utc(bars: Bars, timezone: str | None) -> pd.Timestamp:
-    """A day ends at midnight in a market that never closes, and at 16:00 local time in others."""
+    """Return when the newest bar closes, in UTC.
+
+    Without a calendar, a day ends at midnight in a market that never closes, and at 16:00 local
+    time in others.
+    """
     closed, recent = bars.closed_at[-1], bars.times[-_RECENT_BARS:]
     if names := set(bars.calendars.values()) - {None}:
         if clock.are_dates(recent):
@@ -80,11 +84,11 @@ def _closed_in_utc(bars: Bars, timezone: str | None) -> pd.Timestamp:
 
 
 def _missed_bars(times: pd.DatetimeIndex, size: pd.Timedelta, age: pd.Timedelta) -> int:
-    """How many later bars would have closed, going by the times of the week that have had one."""
+    """Count the bars due within `age`, from the times of the week that usually have one."""
     week = 7 * clock.DAY
     if size >= week:
         return 0
-    # With under two weeks to go by, only an unbroken run of bars tells what is to come.
+    # With under two weeks of history, only an unbroken run of bars predicts the next ones.
     if (weeks := (times[-1] - times[0]) // week) < 2:
         return age // size if times[-1] - times[0] == size * (len(times) - 1) else 0
     weeks = min(weeks, 8)
@@ -101,7 +105,7 @@ def _span(time: pd.Timedelta) -> str:
 
 
 def warn_of_empty_columns(env: EnvBase) -> None:
-    """Name the columns that have been empty for longer than ever before."""
+    """Warn of columns that have been empty for longer than ever before."""
     bars = trading_env(env).bars
     columns = [name for each in pipeline(env) if isinstance(each, Columns) for name in each.names]
     for name in columns:
@@ -111,7 +115,7 @@ def warn_of_empty_columns(env: EnvBase) -> None:
 
 
 def warn_if_out_of_range(env: EnvBase, step: TensorDictBase) -> None:
-    """Name the features whose newest value `Normalize` had to clip."""
+    """Warn of features whose newest value `Normalize` had to clip."""
     assets, transforms, found = np.array(trading_env(env).bars.assets), pipeline(env), []
     clip = next((each.clip for each in transforms if isinstance(each, Normalize)), np.inf)
     for each in (t for t in transforms if isinstance(t, MarketFeature) and t.standardized):

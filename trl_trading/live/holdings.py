@@ -17,7 +17,7 @@ _FORM = "It should have the columns asset and quantity, and a row named cash."
 
 
 def read_holdings(path: Path, bars: Bars, short: bool) -> tuple[float, dict[str, float]]:
-    """The cash, and the positions in units of the newest bar's adjusted prices."""
+    """Read the cash, and the positions in units that match the newest bar's adjusted prices."""
     held = _quantities(path)
     is_cash = (held.index.str.lower() == "cash") & ~held.index.isin(bars.assets)
     if not is_cash.any():
@@ -45,7 +45,7 @@ def read_holdings(path: Path, bars: Bars, short: bool) -> tuple[float, dict[str,
 
 
 def _quantities(path: Path) -> pd.Series:
-    """By asset. Several rows for one are added up."""
+    """Read the quantity of each asset, summing repeated rows."""
     if not path.is_file():
         raise UserError(f"There is no holdings file at {path}. Check the path.")
     tables = read_tables(find_files(path)[0], ReadOptions(), names.QUANTITY)

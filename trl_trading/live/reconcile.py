@@ -9,7 +9,7 @@ from trl_trading.data import Bars
 from trl_trading.data.bars import PRICES
 
 _SAME = 1e-5  # vendors' adjusted prices wobble in their seventh digit
-_ROUNDING = 2e-3  # and prices that were rescaled have been rounded again
+_ROUNDING = 2e-3  # looser, since rescaled prices are rounded again
 
 
 class Adjustment(NamedTuple):
@@ -31,7 +31,8 @@ class Adjustment(NamedTuple):
 def find_revisions(seen: pd.DataFrame, bars: Bars) -> tuple[list[Adjustment], pd.DataFrame]:
     """Compare the long table `seen` with `bars`, over the time and the assets that both have.
 
-    The table has the `time` and `asset` of each bar that differs otherwise, has gone or is new.
+    Returns the splits and dividends found, and the `time` and `asset` of each bar that differs
+    in another way, has gone or is new.
     """
     now = bars.to_frame()
     seen = seen[(seen["time"] >= bars.times[0]) & seen["asset"].isin(now["asset"].unique())]
@@ -49,7 +50,10 @@ def find_revisions(seen: pd.DataFrame, bars: Bars) -> tuple[list[Adjustment], pd
 
 
 def _adjustment(asset: str, ratios: pd.Series) -> Adjustment | None:
-    """Most of the closes must agree, since one that was corrected is no split."""
+    """Infer a split or dividend from new-to-old close ratios.
+
+    Most of the ratios must agree, since a single corrected close is not a split.
+    """
     usual = float(ratios.median())
     if abs(usual - 1) < _SAME or ((ratios / usual - 1).abs() < _ROUNDING).mean() <= 0.5:
         return None
@@ -60,9 +64,9 @@ def _adjustment(asset: str, ratios: pd.Series) -> Adjustment | None:
 
 
 def restate(tables: dict[str, pd.DataFrame], each: Adjustment) -> float:
-    """Bring an account's tables to the new scale, in place.
+    """Rescale an account's tables for a split or dividend, in place.
 
-    Returns the units that it has been short of since a late adjustment was due.
+    Returns the units credited to the account because the vendor adjusted late.
     """
     powers = dict.fromkeys((*PRICES, "price"), 1) | {"volume": -1, "quantity": -1, "ordered": -1}
     for table in (tables[name] for name in ("bars", "fills", "positions")):

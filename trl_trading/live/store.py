@@ -17,7 +17,7 @@ from trl_trading.live.session import Snapshot
 FORMAT = 1
 _APPLICATION = int.from_bytes(b"trlt")
 _WAIT_SECONDS = 120
-# Each table's columns. All are numbers, but for these.
+# `TABLES` lists each table's columns. Those in `_TEXT` are text, and the rest are numbers.
 _TEXT = ("time", "asset", "reason")
 TABLES = {
     "bars": ("time", "asset", "open", "high", "low", "close", "volume"),
@@ -31,7 +31,7 @@ TABLES = {
 
 @dataclass(frozen=True)
 class AccountHeader:
-    """All that an account needs to go on.
+    """The state from which a paper account resumes.
 
     Attributes:
         revision: how many times it has been written.
@@ -46,11 +46,11 @@ class AccountHeader:
 
 
 class ConcurrentUpdate(Exception):
-    """Another process has written the account since this one read it."""
+    """Another process has written the account since this process read it."""
 
 
 def read(path: Path, *tables: str) -> tuple[AccountHeader | None, dict[str, pd.DataFrame]]:
-    """The account and these tables as of one moment; None if there is no account yet."""
+    """Read the header and `tables` in one transaction. The header is None for no account."""
     if not path.exists():
         return None, {}
     with _transaction(path, "DEFERRED") as db:
@@ -59,7 +59,7 @@ def read(path: Path, *tables: str) -> tuple[AccountHeader | None, dict[str, pd.D
 
 
 def write(path: Path, head: AccountHeader, rows: list[tuple[str, str, pd.DataFrame]]) -> None:
-    """Record one call, whole or not at all.
+    """Record one `paper` call in a single transaction.
 
     Args:
         rows: a table's name, an SQL condition for rows to delete from it, and rows to add.
@@ -101,7 +101,7 @@ def _transaction(path: Path, kind: str) -> Iterator[sqlite3.Connection]:
 
 def _head(db: sqlite3.Connection, path: Path) -> AccountHeader | None:
     if not db.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
-        return None  # which a kill during its first call leaves
+        return None  # an empty file, left by a kill during the first call
     if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION:
         raise UserError(f"{path} is another program's database. Name a new file for the account.")
     storage.check_format(path, db.execute("PRAGMA user_version").fetchone()[0], FORMAT)
