@@ -1,4 +1,4 @@
-"""The report's pictures. Each keeps a bounded number of points, however long the data."""
+"""The report's charts. Each keeps a bounded number of points, however long the data."""
 
 from collections.abc import Mapping, Sequence
 from html import escape
@@ -26,7 +26,7 @@ _STRATEGY_COLOURS = (
 
 
 def equity(accounts: Sequence[pd.DataFrame], periods: Mapping[str, pd.Timestamp]) -> go.Figure:
-    """Accounts that follow each other. `periods` has the start of each, by name."""
+    """Plot consecutive equity curves. `periods` maps each period's name to its start."""
     curves = pd.concat(accounts)
     low, high = np.nanmin(curves), np.nanmax(curves)
     figure = _lines(accounts, "Account value")
@@ -61,7 +61,7 @@ def seeds(curves: pd.DataFrame, markets: pd.DataFrame) -> go.Figure:
 
 
 def trials(table: pd.DataFrame) -> go.Figure:
-    """The validation Sharpe ratio of each run, by its `rank` among the configs."""
+    """Plot the validation Sharpe ratio of each run, by its `rank` among the configs."""
     figure = _figure("Validation Sharpe ratio")
     labels = table["run"].map(escape)
     figure.add_scatter(x=table["rank"], y=table["sharpe"], text=labels, mode="markers", name="run")
@@ -72,7 +72,7 @@ def trials(table: pd.DataFrame) -> go.Figure:
 
 
 def trades(prices: pd.DataFrame, fills: pd.DataFrame) -> go.Figure:
-    """The largest fills of the most traded assets, one asset at a time."""
+    """Plot the largest fills of the most traded assets, one asset at a time."""
     fills = fills.assign(value=(fills["quantity"] * fills["price"]).abs())
     assets = fills.groupby("asset")["value"].sum().nlargest(_NAMED_ASSETS).index
     figure = _figure("Price").update_layout(hovermode="closest")
@@ -138,7 +138,7 @@ def weights(held: pd.DataFrame) -> go.Figure:
 
 
 def learning(curves: Sequence[pd.DataFrame], kept_at: int | None = None) -> go.Figure:
-    """One run's curve, or those of several on top of each other."""
+    """Plot one run's learning curve, or overlay those of several runs."""
     figure = _figure("Mean reward of a step")
     names = {"train_reward": "training, while exploring", "valid_reward": "validation"}
     for (column, name), colour in zip(names.items(), _STRATEGY_COLOURS[1::-1], strict=True):
@@ -164,7 +164,7 @@ def _lines(parts: Sequence[pd.DataFrame], title: str) -> go.Figure:
 
 
 def _extremes(curve: pd.Series) -> pd.Series:
-    """The ends of the curve, and its highest and lowest point in each of many stretches."""
+    """Downsample a curve to its ends, and the highest and lowest point of each bucket."""
     values = curve.reset_index(drop=True)
     stretches = values.groupby(np.arange(len(curve)) * _POINTS // len(curve))
     return curve.iloc[np.unique([0, len(curve) - 1, *stretches.idxmin(), *stretches.idxmax()])]

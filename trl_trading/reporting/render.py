@@ -36,7 +36,7 @@ class EpisodeRenderer:
         self._closes.append((row, equity, weights))
 
     def draw(self) -> np.ndarray:
-        """`[480, 640, 3]` bytes: prices, weights and equity."""
+        """Draw prices, weights and equity as a `[480, 640, 3]` uint8 image."""
         rows, equity, weights = map(np.array, zip(*self._closes, strict=True))
         close = self.bars["close"].iloc[rows]
         figure = Figure((6.4, 4.8), 100, layout="constrained")
@@ -63,7 +63,7 @@ class EpisodeRenderer:
 
 
 class VideoRecorder:
-    """Making one draws a frame, so that a machine that cannot is found out before training."""
+    """Records a gymnasium env. The constructor renders a frame, to fail before training."""
 
     def __init__(self, gym: Gym, seed: int, device: torch.device | str) -> None:
         if find_spec("imageio_ffmpeg") is None:
@@ -83,7 +83,7 @@ class VideoRecorder:
             ) from error
 
     def film(self, policy: Agent, training: EnvBase, path: Path) -> None:
-        """One deterministic episode under `training`'s transforms, as MP4. It works once."""
+        """Record one deterministic episode with `training`'s transforms, as MP4. Call only once."""
         from imageio.v2 import get_writer
 
         env = with_base_env(training, self._env)

@@ -42,7 +42,7 @@ td, tbody th { white-space: nowrap; } tbody th { text-align: left; }
 
 
 class Report:
-    """A page, built from the top down. All text that is given stays text."""
+    """An HTML page, built from the top down. All given text is escaped."""
 
     def __init__(self, title: str) -> None:
         self._title, self._body = escape(title), [f"<h1>{escape(title)}</h1>"]
@@ -73,7 +73,7 @@ class Report:
         periods: Mapping[str, pd.Timestamp] | None = None,
         validation: Result | None = None,
     ) -> None:
-        """The verdict and the pictures of a judged period, with any validation drawn before it."""
+        """Add the verdict, tables and charts of a period, with any validation drawn before it."""
         self.verdict(verdict := result.verdict)
         self.text(f"{describe_period(result)}.", *result_sentences(result))
         if len(equity := result.equity) == 1:
@@ -102,7 +102,7 @@ class Report:
             self.chart(charts.costs(result.trades))
 
     def drawdown_and_months(self, equity: pd.DataFrame) -> None:
-        """The drawdown of these accounts, and the monthly returns of the first."""
+        """Add the drawdown of these accounts, and the monthly returns of the first."""
         self.heading("Drawdown")
         self.chart(charts.drawdown(equity))
         self.heading("Monthly returns")
@@ -120,7 +120,7 @@ class Report:
                 self.table(breakdown_table(result, rows))
 
     def write(self, path: Path, reproduce: Mapping[str, str]) -> None:
-        """End with what is needed to reproduce it, as texts by heading."""
+        """Write the page, ending with the `reproduce` texts under their headings."""
         self.heading("To reproduce it")
         for name, text in reproduce.items():
             opened = " open" if text.count("\n") < 12 else ""

@@ -58,18 +58,18 @@ def format_value(value: float | None, style: str) -> str:
         return "n/a"
     if abs(value) >= (1e4 if "%" in style else 1e9):
         return f"{value:.1e}x" if "%" in style else f"{value:.1e}"
-    if style.endswith(".1%}") and 1e-6 <= abs(value) < 5e-4:  # which would be rounded to nothing
+    if style.endswith(".1%}") and 1e-6 <= abs(value) < 5e-4:  # else it would round to 0.0%
         return f"{100 * value:{'+' if '+' in style else ''}.1g}%"
     return style.format(value)
 
 
 def columns_for(columns: dict[str, tuple[str, str]], years: float) -> dict[str, tuple[str, str]]:
-    """`columns` for a period of so many years. A short one shows no return as a yearly figure."""
+    """Drop the annualised returns from `columns` if the period is under `MIN_YEARS`."""
     return {k: v for k, v in columns.items() if years >= MIN_YEARS or k not in _YEARLY_RETURNS}
 
 
 def format_table(table: pd.DataFrame, columns: dict[str, tuple[str, str]]) -> pd.DataFrame:
-    """Numbers as text. `columns` has a heading and a style for each column to show."""
+    """Format numbers as text. `columns` has a heading and a format for each column to show."""
     cells = {
         head: [format_value(v, style) for v in table[name]]
         for name, (head, style) in columns.items()
@@ -87,7 +87,7 @@ def metrics_table(
 
 
 def breakdown_table(result: Result, parts: dict[str, dict[str, float | None]]) -> pd.DataFrame:
-    """A table of `stress.json`, such as that by year."""
+    """Format a breakdown from `stress.json`, such as the one by year."""
     table = pd.DataFrame.from_dict(parts, orient="index", dtype=float)
     table["edge"] = table["edge"].where(table["bars"] >= MIN_YEARS * result.bars_per_year)
     return format_table(
@@ -103,7 +103,7 @@ def describe_period(result: Result) -> str:
 
 
 def result_sentences(result: Result) -> list[str]:
-    """What a reader should take from the table, and what it does not show."""
+    """Summarise the metrics table in sentences, and count the cut, forced and unfilled orders."""
     total = result.metrics["total_return"]
     if result.trades.empty:
         said = ["The agent never traded."]
@@ -153,7 +153,7 @@ def stress_sentences(result: Result) -> list[str]:
 
 
 def _stress_to_tell(result: Result) -> dict[str, Any] | None:
-    """The stress figures, if they have enough behind them."""
+    """Return the stress figures, or None if there were no trades or too few returns."""
     return None if result.trades.empty or len(result.excess) < MIN_RETURNS else result.stress
 
 
@@ -196,7 +196,7 @@ def orders_table(orders: pd.DataFrame) -> pd.DataFrame:
 
 
 def describe_market(market: Market) -> str:
-    """Say what the bars span, and which assets do not have all of them."""
+    """Describe the bars' span, and the assets that lack some bars."""
     bars = market.bars
     revived = [asset for asset, flag in zip(bars.assets, market.revived, strict=True) if flag]
     title = "Closed out in gaps longer than env.delist_after, but trading again"
