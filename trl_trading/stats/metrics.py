@@ -1,4 +1,4 @@
-"""The ordinary figures of an equity curve. One that is undefined is None."""
+"""The standard metrics of an equity curve. An undefined metric is None."""
 
 import math
 from itertools import pairwise
@@ -8,31 +8,31 @@ import pandas as pd
 
 # Returns that vary by less than this are constant but for rounding.
 EPSILON = 1e-12
-MIN_RETURNS = 30  # that are tested
-MIN_YEARS = 0.5  # whose return is shown as a yearly one
+MIN_RETURNS = 30  # the fewest returns that are tested
+MIN_YEARS = 0.5  # the shortest period whose return is shown annualised
 MONTHLY, AT_LISTINGS = "all_listed_monthly", "all_listed"
 
 
 def simple_returns(equity: np.ndarray) -> np.ndarray:
-    """Returns along the last axis. A ruined account loses 100% once, and then nothing."""
+    """Compute returns along the last axis. A ruined account returns -100% once, and then 0."""
     before, after = equity[..., :-1], np.maximum(equity[..., 1:], 0)
     return np.divide(after, before, out=np.ones_like(after), where=before > 0) - 1
 
 
 def drawdown(equity: np.ndarray) -> np.ndarray:
-    """The fraction lost since the highest value so far."""
+    """Return the fraction lost since the highest value so far."""
     return 1 - equity / np.maximum.accumulate(equity)
 
 
 def sharpe(excess: np.ndarray, bars_per_year: float) -> float | None:
-    """The yearly Sharpe ratio of per-bar returns above the cash rate."""
+    """Return the annualised Sharpe ratio of per-bar returns above the cash rate."""
     if excess.size < 2 or (deviation := excess.std(ddof=1)) < EPSILON:
         return None
     return float(excess.mean() / deviation * math.sqrt(bars_per_year))
 
 
 def regress(excess: np.ndarray, market: np.ndarray) -> tuple[float, float]:
-    """Alpha per bar and beta, by least squares. Against a flat market, beta is 0."""
+    """Estimate alpha per bar and beta, by least squares. Against a flat market, beta is 0."""
     centred = market - market.mean()
     beta = centred @ excess / (centred @ centred) if market.std() > EPSILON else 0.0
     return float(excess.mean() - beta * market.mean()), float(beta)
@@ -48,7 +48,7 @@ def summarize(
     traded: np.ndarray | float = 0.0,
     costs: float = 0.0,
 ) -> dict[str, float | None]:
-    """The figures of `metrics.json` for one account.
+    """Compute the metrics of `metrics.json` for one account.
 
     Args:
         equity: `[bars]`, the value at each close, from the starting value.
@@ -95,7 +95,7 @@ def finite_or_none(value: float | None) -> float | None:
 
 
 def round_trips(fills: pd.DataFrame) -> dict[str, float | None]:
-    """Figures of the trips from no position in an asset back to none, or to the other side.
+    """Summarise round trips, which run from flat in an asset back to flat, or to a reversal.
 
     Args:
         fills: `asset`, `step`, `quantity`, `value` (unsigned) and `cost`, in order of time. Every
@@ -104,7 +104,7 @@ def round_trips(fills: pd.DataFrame) -> dict[str, float | None]:
     fills = fills[fills["quantity"] != 0].sort_values("asset", kind="stable")
     quantity, step = fills["quantity"].to_numpy(), fills["step"].to_numpy()
     before = fills.groupby("asset")["quantity"].cumsum().to_numpy() - quantity
-    # The share of each fill that closes a position; rounding leaves specks on both sides.
+    # The share of each fill that closes a position, rounded to remove floating-point residue.
     closing = (-before / quantity).clip(0, 1).round(9)
     flat = np.abs(before + closing * quantity) <= 1e-8 * np.abs(quantity)
     starts = flat & (closing < 1)
@@ -130,10 +130,10 @@ def round_trips(fills: pd.DataFrame) -> dict[str, float | None]:
 
 
 def market_benchmarks(values: pd.DataFrame, listed: np.ndarray) -> pd.DataFrame:
-    """The value of 1 in equal parts of all listed assets, by time.
+    """Compute equal-weight benchmarks of all listed assets, by time, from a value of 1.
 
-    The column `MONTHLY` goes back to equal parts each month, and when an asset lists. If any lists
-    after the first bar, there is also `AT_LISTINGS`, which does so only then.
+    The column `MONTHLY` rebalances each month, and when an asset lists. If any asset lists after
+    the first bar, there is also `AT_LISTINGS`, which rebalances only at listings.
 
     Args:
         values: `[time, asset]`, what holding a unit has been worth.

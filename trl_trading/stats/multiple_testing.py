@@ -14,7 +14,7 @@ _PARTS = 12
 
 
 def expected_max_sharpe(trials: int, variance: float) -> float:
-    """The expected best of `trials` Sharpe ratios with this variance and a true value of zero."""
+    """Return the expected maximum of `trials` Sharpe ratios with this variance and mean zero."""
     if trials < 2:
         return 0.0
     first, second = norm.isf([1 / trials, 1 / (trials * math.e)])
@@ -22,7 +22,7 @@ def expected_max_sharpe(trials: int, variance: float) -> float:
 
 
 def spa_test(gains: np.ndarray) -> float | None:
-    """Hansen's p-value for the best column of `[time, trial]` having a mean above zero."""
+    """Return Hansen's SPA p-value for a positive mean in the best column of `[time, trial]`."""
     if len(gains) < MIN_RETURNS or not (varies := gains.std(0) > EPSILON).any():
         return None
     losses = -aggregate_rows(gains[:, varies] / gains[:, varies].std(0))
@@ -32,9 +32,10 @@ def spa_test(gains: np.ndarray) -> float | None:
 
 
 def pbo(excess: np.ndarray) -> float | None:
-    """The probability of back-test overfitting of `[time, trial]` returns.
+    """Estimate the probability of back-test overfitting of `[time, trial]` returns.
 
-    It is how often the best Sharpe ratio on half of the time is below the median on the rest.
+    This is how often the best trial by Sharpe ratio on half of the data is below the median on
+    the other half.
     """
     if len(excess) < MIN_RETURNS or excess.shape[1] < 2:
         return None

@@ -15,7 +15,7 @@ from trl_trading.stats.verdict import Verdict, is_passive
 
 _POWER = 0.8
 _WHOLE_MARKET = "all listed assets"
-SIGNIFICANCE = 0.05  # of one-sided tests; so intervals are of 90%
+SIGNIFICANCE = 0.05  # the level of one-sided tests, so intervals are 90%
 _DRAWS = 1000
 _MAX_ROWS = 2000
 
@@ -23,7 +23,7 @@ _MAX_ROWS = 2000
 class Estimate(NamedTuple):
     value: float
     error: float  # the standard error
-    freedom: float  # degrees of it, which are about the number of blocks
+    freedom: float  # degrees of freedom, about the number of blocks
 
     @property
     def interval(self) -> tuple[float, float]:
@@ -32,7 +32,7 @@ class Estimate(NamedTuple):
 
     @property
     def p_value(self) -> float:
-        """How often a true value of zero would show as this much or more."""
+        """The one-sided p-value against a true value of zero."""
         return float(student.sf(self.value / self.error, self.freedom))
 
     def times(self, factor: float) -> "Estimate":
@@ -46,12 +46,12 @@ def alpha_test(
     benchmarks: Sequence[np.ndarray] = (),
     omits_assets: bool = False,
 ) -> Verdict:
-    """Test the edge of per-bar returns above the cash rate, against those of buy-and-hold.
+    """Test the alpha of per-bar excess returns against buy-and-hold's excess returns.
 
     Args:
         benchmarks: the excess returns of other ways to hold the whole market. An edge must also
             show against the mix of them all that explains the most.
-        omits_assets: whether buy-and-hold lacks some that list later. That mix then decides alone.
+        omits_assets: whether buy-and-hold omits assets that list later. The mix then decides alone.
     """
     if len(excess) < MIN_RETURNS:
         few = f"{len(excess)} return{'' if len(excess) == 1 else 's'}"
@@ -74,7 +74,7 @@ def alpha_test(
 
 
 def _best_mix(excess: np.ndarray, markets: np.ndarray) -> np.ndarray:
-    """The returns of the long-only mix of the columns that the account follows, long or short."""
+    """Return the long-only mix of `markets` that best explains the account, held long or short."""
     centred, own = markets - markets.mean(0), excess - excess.mean()
     weights, _ = min((nnls(centred, side * own) for side in (1, -1)), key=lambda fit: fit[1])
     return markets @ weights / weights.sum() if weights.any() else markets[:, 0]
@@ -145,7 +145,7 @@ def _time(years: float) -> str:
 
 
 def bootstrap_estimates(excess: np.ndarray, market: np.ndarray) -> tuple[Estimate, Estimate]:
-    """The Sharpe ratio and the alpha against `market`, per bar, by a circular block bootstrap."""
+    """Estimate the per-bar Sharpe ratio and alpha on `market`, by a circular block bootstrap."""
     products = (np.ones_like(excess), excess, market, excess**2, market**2, excess * market)
     sums = aggregate_rows(np.stack(products, 1))
     block = block_size(len(sums))
@@ -154,7 +154,7 @@ def bootstrap_estimates(excess: np.ndarray, market: np.ndarray) -> tuple[Estimat
     # Blocks understate the error of a strategy that buys dips, and so does hindsight.
     plain = (excess - regress(excess, market)[1] * market).std() / len(excess) ** 0.5
     errors[1] = max(errors[1], plain) + abs(_beta_hindsight_bias(sums))
-    # The floor keeps rounding noise, as between an account and its own copy, from counting.
+    # The floor stops rounding noise, as against an identical account, from being significant.
     sharpe, alpha = (
         Estimate(float(value), max(float(error), EPSILON), len(sums) / block - 2)
         for value, error in zip(values, errors, strict=True)
@@ -163,7 +163,7 @@ def bootstrap_estimates(excess: np.ndarray, market: np.ndarray) -> tuple[Estimat
 
 
 def _beta_hindsight_bias(sums: np.ndarray) -> float:
-    """How much alpha changes if each bar is hedged with the beta known before it.
+    """Return how much alpha changes if each bar is hedged with the beta known before it.
 
     Beta is measured after the fact. That flatters an exposure which drifts against the price for
     years, and resampling in blocks cannot see it.
@@ -181,7 +181,7 @@ def _figures(sums: np.ndarray) -> np.ndarray:
 
 
 def aggregate_rows(values: np.ndarray) -> np.ndarray:
-    """Sums over stretches of consecutive rows, so that resampling costs the same on any length."""
+    """Sum blocks of consecutive rows, so that resampling costs the same at any length."""
     count = min(len(values), _MAX_ROWS)
     return np.add.reduceat(values, np.arange(count) * len(values) // count)
 
@@ -193,7 +193,7 @@ def block_size(rows: int) -> int:
 def probabilistic_sharpe_from_moments(
     bar: float, sharpe: float, count: int, skewness: float, tails: float
 ) -> float:
-    """Bailey and López de Prado's probability that the true Sharpe ratio is above `bar`.
+    """Return Bailey and López de Prado's probability that the true Sharpe ratio exceeds `bar`.
 
     Args:
         tails: the kurtosis, which is 3 for normal returns.
@@ -203,7 +203,10 @@ def probabilistic_sharpe_from_moments(
 
 
 def probabilistic_sharpe(excess: np.ndarray, bar: float = 0.0) -> float | None:
-    """With `bar` from `best_by_luck`, this is the deflated Sharpe ratio."""
+    """Return the probability that the true per-bar Sharpe ratio exceeds `bar`.
+
+    With `bar` from `expected_max_sharpe`, this is the deflated Sharpe ratio.
+    """
     if len(excess) < MIN_RETURNS or excess.std() < EPSILON:
         return None
     scaled = (excess - excess.mean()) / excess.std()

@@ -11,17 +11,17 @@ from trl_trading.stats.metrics import EPSILON, regress
 
 @dataclass(frozen=True)
 class Verdict:
-    """Skill or luck. Figures are yearly, intervals are of 90%, and what is undefined is None.
+    """Skill or luck. Figures are annualised, or None if undefined; intervals are 90%.
 
     Attributes:
         edge: the net return above the cash rate, less what exposure to the market explains.
-        p_value: how often no edge would show as this much or more.
+        p_value: the one-sided p-value against an edge of zero.
         probabilistic_sharpe: the probability that the true Sharpe ratio is above zero.
         years_needed: the whole length of test that has 80% power against an edge of this size.
         warnings: reasons to doubt the result, a sentence or two each.
         seen_until: the first time that was used neither to fit the policy nor to choose it.
         withheld: why no test was made, if the result cannot be trusted to be out of sample.
-        suspect_bars: the times of those in the period. An edge must also show without them.
+        suspect_bars: the times of the period's suspect bars. An edge must also show without them.
     """
 
     verdict: Literal["edge", "no_evidence", "worse"]
@@ -43,7 +43,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Caveats:
-    """The fields of a `Verdict` that its returns cannot tell. `a | b` has those of both."""
+    """The fields of a `Verdict` that do not come from the returns. `a | b` merges two."""
 
     warnings: tuple[str, ...] = ()
     seen_until: str | None = None
@@ -60,7 +60,7 @@ class Caveats:
         )
 
     def on(self, verdict: Verdict) -> Verdict:
-        """`verdict` with these caveats, or what takes its place."""
+        """Attach these caveats to `verdict`. A withheld verdict becomes "no_evidence"."""
         if self.withheld:
             verdict = Verdict("no_evidence", f"No evidence of an edge: {self.withheld}")
         return replace(verdict, **vars(self))
@@ -75,8 +75,8 @@ def tracks_market(excess: np.ndarray, market: np.ndarray) -> bool:
 def is_passive(excess: np.ndarray, market: np.ndarray, bars_per_year: float) -> bool:
     """Whether the account is a fixed multiple or a fixed amount of buy-and-hold.
 
-    Next to nothing is then left unexplained, so a test would find an edge in how the multiple is
-    kept up, or in how a fixed amount's exposure drifts with the price.
+    The residual is then tiny, so a test would find a false edge in how the multiple is
+    maintained, or in how a fixed amount's exposure drifts with the price.
     """
     alpha, beta = regress(excess, market)
     if tracks_market(excess, market) and abs(alpha) * bars_per_year**0.5 < 0.05 * excess.std():
