@@ -33,11 +33,11 @@ from trl_trading.stats.verdict import Caveats
 from trl_trading.transforms import Columns
 
 log = logging.getLogger(__name__)
-_SIGNAL = "signal"  # the column of a synthetic market
+_SIGNAL = "signal"  # the signal column of a synthetic market
 
 
 def _refuse_leaks(config: Config, bars: Bars, passed: Sequence[Transform]) -> list[str]:
-    """Stop on a leak in the user's own parts or columns. Logs the notes, and returns them."""
+    """Raise on a leak in the user's own parts or columns; log and return the other findings."""
     findings = _quick_findings(config, bars, passed)
     if leaks := [finding.message for finding in findings if finding.kind == "leak"]:
         raise UserError(f"{' '.join(leaks)} To train all the same, set audit=false.")
@@ -47,20 +47,20 @@ def _refuse_leaks(config: Config, bars: Bars, passed: Sequence[Transform]) -> li
 
 
 def _own_parts(config: Config, bars: Bars, passed: Sequence[Transform]) -> list[str]:
-    """What there is to audit, such as "transforms.mine (momentum)" and "the column 'carry'"."""
+    """List what needs auditing, such as "transforms.mine (momentum)" and "the column 'carry'"."""
     columns = [f"the column {name!r}" for name in _columns(config, bars, passed)]
     return _own_code(config, passed) + columns
 
 
 def _quick_findings(config: Config, bars: Bars, passed: Sequence[Transform]) -> list[Finding]:
-    """The findings on the user's own parts and columns alone."""
+    """Audit only the user's own parts and columns."""
     return _findings(config, bars, passed, 2 if _own_code(config, passed) else 0, shipped=False)
 
 
 def audit_findings(
     config: Config, bars: Bars, passed: Sequence[Transform], cuts: int
 ) -> list[Finding]:
-    """The findings on every part and column. With no `cuts`, only the columns are checked."""
+    """Audit every part and column. With `cuts=0`, only the columns are checked."""
     return _findings(config, bars, passed, cuts, shipped=True)
 
 
@@ -99,7 +99,7 @@ def _own_code(config: Config, passed: Sequence[Transform]) -> list[str]:
 
 
 def _columns(config: Config, bars: Bars, passed: Sequence[Transform]) -> list[str]:
-    """The columns that the policy sees, but for a signal that was made along with its market."""
+    """List the columns that the policy sees, except a synthetic market's own signal."""
     transforms = [leaf for each in make_transforms(config, passed) for leaf in leaves(each)]
     names = dict.fromkeys(n for each in transforms if isinstance(each, Columns) for n in each.names)
     return [name for name in names if not (name == _SIGNAL and _is_generated(config, bars))]
@@ -117,7 +117,7 @@ def _is_generated(config: Config, bars: Bars) -> bool:
 
 
 def _is_made_predictable(config: Config, bars: Bars) -> bool:
-    """Whether the market is a synthetic one on which an honest feature can look like a leak."""
+    """Whether the market is a synthetic one on which a causal feature can look like a leak."""
     return _is_generated(config, bars) and bool(check_leakage(bars, _tables(bars, [_SIGNAL])))
 
 
@@ -126,7 +126,7 @@ def _tables(bars: Bars, columns: Sequence[str]) -> list[FeatureTable]:
 
 
 def audit_before_training(config: Config, bars: Bars, passed: Sequence[Transform]) -> list[str]:
-    """Refuse a leak, and give the warnings to store with the policy."""
+    """Refuse a leak, and return the warnings to store with the policy."""
     if config.audit:
         return _refuse_leaks(config, bars, passed)
     return _unaudited(config, bars, passed, "audit=false")
@@ -144,7 +144,7 @@ def audit_before_verdict(
     The user's code is audited each time, since what it calls or reads may have changed unseen.
 
     Args:
-        data_hash: of the bars that were audited, if that is known.
+        data_hash: the hash of the bars that were audited, if that is known.
     """
     classes = own_classes(config, passed)
     runs_own_code = any(not each.__module__.startswith("torchrl.") for each in classes)
@@ -156,7 +156,7 @@ def audit_before_verdict(
 def audit_before_resuming(
     config: Config, bars: Bars, passed: Sequence[Transform], run: Path
 ) -> list[str]:
-    """As `before_training`, with the warnings that the run has already."""
+    """Run `audit_before_training`, and add the run's stored warnings and any code edits."""
     found = (
         storage.read_json(run / "run.json", None).get("warnings", [])
         if (run / "run.json").exists()
@@ -168,7 +168,7 @@ def audit_before_resuming(
 
 
 def _audit_caveats(config: Config, bars: Bars, passed: Sequence[Transform]) -> Caveats:
-    """What an audit finds. A leak withholds the verdict, and stops nothing."""
+    """Return the audit's findings as caveats. A leak withholds the verdict instead of raising."""
     if not config.audit:
         return Caveats(tuple(_unaudited(config, bars, passed, "audit=false")))
     try:

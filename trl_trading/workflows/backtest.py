@@ -41,7 +41,7 @@ _CHANGED = Caveats(("The data has changed since this run was trained.",))
 
 @contextmanager
 def optional_output(config: Config, *more: str) -> Iterator[Path | None]:
-    """The locked folder for a result and `more` files, if the config has an `out`."""
+    """Yield the locked folder for a result and `more` files; None if the config has no `out`."""
     if config.out is None:
         yield None
     else:
@@ -65,7 +65,7 @@ def backtest_run(
         panel = trading_env(env).bars
         data_hash = Run(run).info["data_hash"] if (run / "run.json").is_file() else None
         caveats = audit_before_verdict(saved, config, panel, transforms, data_hash)
-        # A fold had only the bars before its test period.
+        # A fold's hash covers only the bars before its test period.
         hashes = (each.fingerprint() for each in (panel, panel.head(env.period.start)))
         if bars is None and config.data == saved.config.data and data_hash not in (None, *hashes):
             caveats |= _CHANGED
@@ -93,7 +93,7 @@ def _backtest_walkforward(
 def write_result(
     outcome: Result, folder: Path, config: Config, what: str, own: Sequence[str] = ()
 ) -> None:
-    """Write the result and its report, whole or not at all, replacing only the `own` files."""
+    """Write the result and its report, atomically, replacing only the `own` files."""
     report = backtest_report(f"{what} in {folder.name}", outcome)
     with storage.staging(folder, own) as stage:
         outcome.write(stage)
@@ -101,7 +101,7 @@ def write_result(
 
 
 def backtest_actions(path: Path, config: Config) -> Result:
-    """Replay a file of actions. They observe nothing, so only overlays can be added to them."""
+    """Replay a file of actions. They use no observations, so only overlays can be added."""
     with isolated(config.seed, config.threads):
         bars = make_bars(config)
         added = {k: v for k, v in (config.transforms or {}).items() if k not in DEFAULT_TRANSFORMS}

@@ -45,7 +45,7 @@ class Retest(NamedTuple):
 
 
 def compare_runs(roots: Sequence[Path], folder: Path, retest: Retest | None = None) -> Comparison:
-    """Compare the runs under `roots`, and write the result into `folder`, whole or not at all."""
+    """Compare the runs under `roots`, and write the result into `folder` atomically."""
     with storage.staging(folder) as stage:
         trials, unfinished = find_trials(roots)
         trials = at_common_times(trials)
@@ -128,7 +128,7 @@ def _check_alike(trials: dict[str, Trial], valid: dict[str, pd.DataFrame]) -> No
 
 
 def _configs(trials: dict[str, Trial]) -> dict[str, list[str]]:
-    """The runs of each config, which is named by what sets it apart."""
+    """Group the runs by config, and name each config by the settings that set it apart."""
     table = pd.DataFrame(
         {name: {k: _text(v) for k, v in t.settings.items()} for name, t in trials.items()}
     ).T
@@ -138,7 +138,7 @@ def _configs(trials: dict[str, Trial]) -> dict[str, list[str]]:
     groups: dict[tuple[Any, ...], list[str]] = {}
     for name, row in varied.fillna("").iterrows():
         groups.setdefault(tuple(row), []).append(str(name))
-    # Of the keys that vary, as few as tell the configs apart, with the choices of a part first.
+    # Use the fewest varying keys that tell the configs apart, trying `_target_` keys first.
     keys: list[str] = []
     for key in sorted(varied.columns, key=lambda key: not key.endswith("_target_")):
         before = len(varied[keys].drop_duplicates()) if keys else 1

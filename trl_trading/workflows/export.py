@@ -10,7 +10,7 @@ from trl_trading.process import isolated
 
 
 def export_run(saved: SavedPolicy, folder: Path) -> ExportedPolicy:
-    """Write the export files into `folder`, whole or not at all."""
+    """Write the export files into `folder` atomically."""
     specs, config = saved.specs, saved.config
     bounds = {"low": specs.low, "high": specs.high}
     described = {

@@ -30,7 +30,7 @@ _DEFAULT_FOLDS = 4
 
 
 class Fold(NamedTuple):
-    """`trades` has the rows on which its policy decides. The last fold has none."""
+    """One fold's periods. `trades` is the rows on which its policy decides; empty for the last."""
 
     train: Period
     valid: Period
@@ -61,7 +61,7 @@ class WalkForwardConfig:
             )
 
     def folds(self, bars: Bars, first: int, decide_every: int) -> list[Fold]:
-        """Folds that trade from row `first` to the end, and then the one for the bars to come."""
+        """Plan the folds that trade from row `first` to the end, and a last one for future bars."""
         last = len(bars) - 1
         usual = min((last - first) / _DEFAULT_FOLDS, bars.bars_per_year)
         length = self.test_bars or decide_every * math.ceil(usual / decide_every)
@@ -91,7 +91,7 @@ class WalkForwardConfig:
 
 
 class FoldPolicy(NamedTuple):
-    """A fold's chosen policies, whose mean action decides from `start` to the next leg's."""
+    """A fold's chosen policies, whose mean action trades from `start` until the next fold."""
 
     start: str
     members: list[SavedPolicy]
@@ -99,7 +99,7 @@ class FoldPolicy(NamedTuple):
     def on(
         self, base: TradingEnv, config: Config, passed: Sequence[Transform] = ()
     ) -> tuple[Policy, TransformedTradingEnv]:
-        """Its policy, and `base` as seen through the statistics that were fitted for it."""
+        """Restore the fold's policy, and wrap `base` in the transforms fitted for that fold."""
         transforms = restored_transforms(self.members[0], config, passed)
         validate_transforms(base, transforms)
         env = TransformedTradingEnv(base, Compose(*transforms).to(base.device))
@@ -108,7 +108,7 @@ class FoldPolicy(NamedTuple):
 
 
 def load_fold_policies(folder: Path) -> list[FoldPolicy]:
-    """The legs of the walk-forward in `folder`. The last starts after the bars that it had."""
+    """Load each fold's chosen policies from `folder`. The last fold starts after the data ends."""
     if not (folder / FOLDS_FILE).is_file():
         raise UserError(f"The walk-forward in {folder} is not finished. Resume it.")
     fold_policies = []
@@ -127,7 +127,11 @@ def load_fold_policies(folder: Path) -> list[FoldPolicy]:
 
 
 def combined_record(fold_policies: Sequence[FoldPolicy]) -> TrainingRecord:
-    """Each leg trades after what it has seen, so only the first can be given seen bars."""
+    """Return the first fold's training record, with the warnings of every fold.
+
+    Each fold trades only after the bars that it has seen, so only the first fold can be made to
+    trade in sample.
+    """
     warnings = (
         each
         for fold_policy in fold_policies
@@ -144,7 +148,10 @@ def stitch_folds(
     first: int,
     passed: Sequence[Transform] = (),
 ) -> TradingEnv:
-    """The env, with its journal, once its account has gone from row `first` to the last."""
+    """Trade one account from row `first` to the last, switching policy at each fold.
+
+    Returns the env, whose blotter holds the whole track record.
+    """
     period = Period("test", first, len(bars), range(first))
     base = trading_env(market_env(config, bars, period, (), SequentialEpisodes()))
     base = base.replace(num_envs=1, record=True)

@@ -48,7 +48,7 @@ from trl_trading.workflows.backtest import write_result
 log = logging.getLogger(__name__)
 _ORDERS_FILE = "orders.csv"
 _ORDERS_HEADER = b"decided_at,asset,quantity,target_weight,weight,held,price,cost,"
-_OWNER = ".account"  # in a result folder: whose it is, so that this account may write it again
+_OWNER = ".account"  # in a result folder: the path of the account that may overwrite it
 
 
 class OrderTicket(NamedTuple):
@@ -57,7 +57,7 @@ class OrderTicket(NamedTuple):
     Attributes:
         orders: the content of `orders.csv`.
         fills: when they are meant to fill, such as "at the next open".
-        notes: sentences about the account that they are for.
+        notes: sentences about the account that the orders are for.
     """
 
     orders: pd.DataFrame
@@ -116,7 +116,7 @@ def advance_paper_account(
 
 
 def _account_policy(saved: SavedPolicy, head: AccountHeader, path: Path) -> SavedPolicy:
-    """The run's policy or, if the run has trained on since, the one that the account began with."""
+    """Return the run's policy or, if the run has trained further, the account's original one."""
     if head.terms["policy"] == saved.digest or not (earlier := saved.earlier(head.terms["policy"])):
         return saved
     log.warning(
@@ -127,13 +127,13 @@ def _account_policy(saved: SavedPolicy, head: AccountHeader, path: Path) -> Save
 
 
 def _account_bars(saved: SavedPolicy, config: Config, head: AccountHeader | None = None) -> Bars:
-    """The data, with the policy's assets or an account's."""
+    """Load the bars, limited to the policy's assets or to an account's."""
     bars = match_assets(make_bars(config), saved)
     return bars if head is None else limit_assets(bars, head.terms["assets"], "The account")
 
 
 def _new_session(saved: SavedPolicy, config: Config, bars: Bars, row: int) -> TradingSession:
-    """A desk at `row`, for an account that has yet to begin or be restored."""
+    """Build a trading session at `row`, for an account that has yet to begin or be restored."""
     period = Period("newest", row, len(bars), range(row))
     policy, env = restore_on_period(saved, config, bars, period, OpenEndedEpisode())
     if (due := trading_env(env).decision_from(row)) != row:
@@ -149,7 +149,7 @@ def _new_session(saved: SavedPolicy, config: Config, bars: Bars, row: int) -> Tr
 def _resumed_session(
     saved: SavedPolicy, config: Config, path: Path, head: AccountHeader
 ) -> TradingSession:
-    """A desk at an account's last decision, if this is its policy and these are its terms."""
+    """Build a session at an account's last decision, refusing changed policy or settings."""
     before, now = head.terms, _account_terms(saved, config)
     anew = "start a new account, with env.cash= and env.holdings= to carry on from this one"
     if before["policy"] != now["policy"]:
@@ -171,7 +171,7 @@ def _resumed_session(
 
 
 def _account_terms(saved: SavedPolicy, config: Config) -> dict[str, Any]:
-    """What an account keeps for good, as JSON gives it back."""
+    """Return what is fixed for an account's life, in the form that JSON reads back."""
     settings = run_identity(config, None, []).items()
     return {
         "policy": saved.digest,
@@ -208,7 +208,7 @@ def _ticket(session: TradingSession, config: Config, notes: list[str]) -> OrderT
 
 
 def _earlier_orders(folder: Path) -> list[str]:
-    """Orders are asked for every day, so they replace yesterday's file, and no other."""
+    """List an earlier `orders.csv` of ours, which daily calls replace; refuse anyone else's."""
     if (folder / _ORDERS_FILE).is_file():
         with (folder / _ORDERS_FILE).open("rb") as file:
             if file.read(len(_ORDERS_HEADER)) == _ORDERS_HEADER:
@@ -302,7 +302,7 @@ def _write_account_result(
     """Write the account's result so far, unless a call with newer data has overtaken this one."""
     with storage.locked(folder := named_folder(config), wait=True):
         storage.finish_move(folder)
-        _result_folder(config, path)  # another account may have been quicker
+        _result_folder(config, path)  # another account may have written first
         _, tables = store.read(path, "equity", "positions", "fills")
         if tables["equity"]["time"].iloc[-1] > env.bars.times[-1]:
             return None

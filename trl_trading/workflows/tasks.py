@@ -52,7 +52,7 @@ def make_task(
     transforms: Sequence[Transform],
     resumed: Path | None = None,
 ) -> "MarketTask | GymTask":
-    """`resumed` is the folder of a run that goes on."""
+    """Build the task of a config, auditing a market first. `resumed` is a resumed run's folder."""
     if is_gym(config):
         return GymTask(config, bars, transforms)
     panel = make_bars(config, bars)
@@ -69,7 +69,10 @@ def make_task(
 
 
 class MarketTask:
-    """A fold of a walk-forward has bars that end with its validation, and an empty test period."""
+    """The env, validation and back-tests of a run on a market.
+
+    For a walk-forward's fold, the bars end with validation and the test period is empty.
+    """
 
     def __init__(
         self,
@@ -105,9 +108,9 @@ class MarketTask:
         return Validation(self.env, self.periods.valid, algorithm.utility)
 
     def reloaded(self, saved: SavedPolicy) -> EnvBase:
-        """The env as a later back-test will build it, with no more state than `saved` has."""
+        """Rebuild the env as a later back-test will, with only the state that `saved` has."""
         if not own_classes(saved.config, self._untrained):
-            return self.env  # ours have no other state, and their tables are ready
+            return self.env  # built-in parts have no other state, and their tables are ready
         pipeline = restored_transforms(saved, saved.config, self._untrained)
         return market_env(saved.config, self.bars, self.periods.train, pipeline)
 
@@ -122,7 +125,7 @@ class MarketTask:
 
 
 class GymTask:
-    """Validation and the test each play their own fixed seeds."""
+    """A run's task on a gymnasium env. Validation and the test each use their own fixed seeds."""
 
     def __init__(
         self, config: Config, bars: Bars | pd.DataFrame | None, transforms: Sequence[Transform]
@@ -149,7 +152,7 @@ class GymTask:
         return self._valid
 
     def reloaded(self, saved: SavedPolicy) -> EnvBase:
-        """Its transforms are restored only to see that they can be."""
+        """Check that the saved transforms can be restored, and return the training env."""
         restored_transforms(saved, saved.config, self._untrained)
         return self.env
 
@@ -168,7 +171,7 @@ class GymTask:
 
 
 def find_teacher(name: str, env: EnvBase, test_start: str | None) -> Teacher:
-    """A baseline's name, a run or policy folder, or an actions file."""
+    """Load a teacher from a baseline's name, a run or policy folder, or an actions file."""
     if name in BASELINES:
         return Teacher(as_agent(BASELINES[name], trading_env(env)))
     if (path := Path(name).expanduser()).is_dir():

@@ -61,7 +61,10 @@ class TrainingOutcome(NamedTuple):
 
 
 class TrainingJob:
-    """Making one checks the whole config, and writes nothing. The caller locks the folder."""
+    """One training run. The caller locks the folder.
+
+    The constructor checks the whole config, and writes nothing to the folder.
+    """
 
     def __init__(self, config: Config, folder: Path, task: MarketTask | GymTask) -> None:
         self.folder, self.task = folder, task
@@ -94,12 +97,12 @@ class TrainingJob:
 
     @property
     def warnings(self) -> list[str]:
-        """The audit's, and those of the data and the teachers."""
+        """The warnings of the audit, the data and the teachers."""
         record = self.trainer.learner.policy.record or TrainingRecord()
         return [*dict.fromkeys(self.task.warnings + record.warnings)]
 
     def _try_saving(self) -> None:
-        """Find out now, not after the training, if a user's own part cannot be loaded again."""
+        """Save and reload before training, to fail early if a user's part cannot be loaded."""
         with tempfile.TemporaryDirectory() as scratch, isolated():
             try:
                 saved = self._save_policy(Path(scratch))
@@ -143,7 +146,7 @@ class TrainingJob:
         self.config = with_absolute_paths(replace(self.config, data=use | source).upgraded())
 
     def restore(self) -> None:
-        """Go back to the newest checkpoint, if the run got that far."""
+        """Restore the newest checkpoint, if there is one."""
         if (state := self._checkpoints.load()) is None:
             return
         check_same(state["identity"], self.identity, self.folder)
@@ -156,7 +159,7 @@ class TrainingJob:
         trainer.restore(state["trainer"])
 
     def run(self, trained: Callable[[], None] = lambda: None) -> TrainingOutcome:
-        """Spend the budget, call `trained`, then write the policy, the results and the report."""
+        """Train to the budget, call `trained`, then write the policy, results and report."""
         storage.write_text(self.folder / "config.yaml", self.config.to_yaml())
         self._write_info(finished=False)
         advice = f"Go on with: trl-trading resume {shlex.quote(f'run={self.folder}')}"
@@ -262,7 +265,7 @@ def resume_run(
         storage.finish_move(folder)
         saved = saved_config(folder)
         info = Run(folder).info if (folder / "run.json").exists() else {}
-        # Before anything is built: a changed network would otherwise fail in some other way.
+        # Check before building anything, or a changed network would fail with an obscure error.
         now = run_identity(with_absolute_paths(config), None, [])
         check_same(run_identity(saved, None, []), now, folder)
         frames = config.frames or saved.frames

@@ -206,7 +206,10 @@ class WalkForward:
         return {name: each["agent"]["sharpe"] for name, each in figures.items()}
 
     def _chosen(self, number: int) -> list[str]:
-        """A candidate that never traded counts as having a Sharpe ratio of zero."""
+        """Name the candidate with the best validation Sharpe ratio, or all of them if averaging.
+
+        A candidate that never traded counts as having a Sharpe ratio of zero.
+        """
         sharpes = self._sharpes(number)
         best = max(sharpes, key=lambda name: sharpes[name] or 0.0)
         return [best] if self.schedule.ensemble == "best" else list(sharpes)
@@ -262,7 +265,7 @@ class WalkForward:
 def make_job(
     config: Config, bars: Bars, warnings: list[str], fold: Fold, folder: Path
 ) -> TrainingJob:
-    """A run that is given no bar after the fold's validation."""
+    """Build a fold's training job, which sees no bar after the fold's validation period."""
     end = fold.valid.stop
     periods = Periods(fold.train, fold.valid, Period("test", end, end, fold.train.fit))
     return TrainingJob(config, folder, MarketTask(config, bars.head(end), periods, warnings))
@@ -275,7 +278,7 @@ def is_finished(folder: Path) -> bool:
 def train_fold(
     config: Config, bars: Bars, warnings: list[str], fold: Fold, folder: Path, after: Path | None
 ) -> None:
-    """Train one candidate, or go on with it. `after` is a finished fold to take weights from."""
+    """Train or resume one candidate on one fold. `after` is a finished fold to warm-start from."""
     device = make_device(config.device)
     with (
         storage.locked(folder),
