@@ -6,7 +6,7 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
-# By package: each released name, and today's.
+# By package: each released name, and its current name.
 NAMES = {
     "trl_trading.envs": {"Broker": "AccountConfig", "Pieces": "SequentialEpisodes"},
     "trl_trading.losses": {
@@ -38,7 +38,7 @@ def install(namespace: dict[str, Any]) -> None:
 
 
 def renamed(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Return the keyword arguments under today's names."""
+    """Return the keyword arguments under their current names."""
     return {ARGUMENTS.get(name, name): value for name, value in arguments.items()}
 
 

@@ -26,7 +26,7 @@ class DamagedFile(UserError):
 
 
 class Stopped(KeyboardInterrupt):
-    """Ctrl-C or SIGTERM ended a run. The message says how to go on."""
+    """Ctrl-C or SIGTERM ended a run. The message says how to resume."""
 
     def __init__(self, advice: str, signal: int) -> None:
         super().__init__(advice, signal)

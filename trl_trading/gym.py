@@ -1,4 +1,4 @@
-"""Our market as a gymnasium env. Importing this registers `trl_trading/Trading-v0`."""
+"""The trading env as a gymnasium env. Importing this registers `trl_trading/Trading-v0`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -37,7 +37,7 @@ Data = Bars | pd.DataFrame | None
 
 
 class _View:
-    """An env's observations as one flat vector, and its continuous actions as -1 to 1."""
+    """Flattens an env's observations into one vector, and scales continuous actions to [-1, 1]."""
 
     def __init__(self, env: EnvBase) -> None:
         self.env, self.base, self.specs = env, trading_env(env), Specs.of(env)
@@ -54,7 +54,7 @@ class _View:
         return torch.cat(values, 1).numpy(force=True)
 
     def info(self, step: TensorDictBase) -> dict[str, np.ndarray]:
-        """`bar` is the row of the data, and `equity` the account's value at its close."""
+        """Return `bar`, the row of the data, and `equity`, the account's value at its close."""
         return {key: step[key].numpy(force=True).flatten() for key in (keys.BAR, keys.EQUITY)}
 
     def act(self, step: TensorDictBase, action: Any) -> TensorDictBase:
@@ -100,7 +100,7 @@ class _Accounts(_View):
         self._record_frame()
 
     def advance(self, action: Any, ended: np.ndarray) -> list[np.ndarray]:
-        """Step the accounts, or restart those that have `ended`. Gives the reward and the ends."""
+        """Step the accounts, resetting the `ended` ones; return reward, terminated, truncated."""
         self._restart(ended)  # only so that they have bars left to step through
         with torch.no_grad():
             done = self.env.step(self.act(self.step, action))
@@ -123,7 +123,7 @@ class _Accounts(_View):
 
 
 class TradingGym(gymnasium.Env):
-    """One account. It takes `compose`'s `overrides`, and `make_env`'s other arguments."""
+    """One account as a gymnasium env. Takes `overrides` and `make_env`'s other arguments."""
 
     metadata = _METADATA
 
@@ -154,7 +154,7 @@ class TradingGym(gymnasium.Env):
 
 
 class TradingVectorGym(VectorEnv):
-    """`num_envs` accounts in one batch. One that has ended restarts on the next step."""
+    """`num_envs` accounts as a vector env. An account that has ended resets on the next step."""
 
     def __init__(self, num_envs: int = 1, render_mode: str | None = None, **options: Any) -> None:
         self.metadata = _METADATA | {"autoreset_mode": AutoresetMode.NEXT_STEP}
@@ -199,7 +199,7 @@ def backtest(
     """Back-test a function from observation to action on the test period, beside the baselines.
 
     Args:
-        overrides: those of the env that it was trained on. With "out=..." it writes.
+        overrides: the overrides of the agent's training env. "out=..." saves the result.
     """
     if not all(isinstance(each, str) for each in overrides):
         raise UserError("Give each override by itself, as in backtest(agent, *overrides).")
@@ -222,7 +222,7 @@ def backtest(
 def _audited_env(
     config: Config, split: str, bars: Data, transforms: Sequence[Transform]
 ) -> tuple[EnvBase, list[str]]:
-    """The env, and the audit's warnings."""
+    """Audit the config, and return its env with the audit's warnings."""
     panel = make_bars(config, bars)
     warnings = audit_before_training(config, panel, transforms)
     return make_env(config, split, bars=panel, transforms=transforms), warnings

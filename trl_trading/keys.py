@@ -1,7 +1,7 @@
 """The names of TensorDict entries. B is the number of accounts and A the number of assets.
 
-What `TradingEnv` emits is known at the close of `BAR`. A policy does not see it: it sees the
-floating-point entries that transforms add.
+What `TradingEnv` emits is known at the close of `BAR`. A policy does not see those entries:
+it sees the floating-point entries that transforms add.
 """
 
 __all__ = ["ACTION", "BAR", "CASH", "EQUITY", "IS_INIT", "POSITION", "REWARD", "TRADABLE"]
@@ -25,17 +25,17 @@ ORDER_STOP = "order_stop"  # float64, stop-loss as a fraction of the entry price
 ORDER_TAKE = "order_take"  # float64, take-profit as a fraction of the entry price
 # Written by policies and losses.
 DRAW = "draw"  # the sample behind an action, before it is squashed into the action's bounds
-LOG_PROB = "log_prob"  # of DRAW
+LOG_PROB = "log_prob"  # the log-probability of DRAW
 VALUE = "state_value"
 ADVANTAGE = "advantage"
 VALUE_TARGET = "value_target"
-ACTION_VALUE = "action_value"  # per choice
+ACTION_VALUE = "action_value"  # a Q-value for each discrete choice
 CHOSEN_VALUE = "chosen_action_value"
 Q_VALUE = "state_action_value"
-FLAT = "flat"  # all of an encoder's observations side by side
-FEATURES = "features"  # what a recurrent encoder makes of the episode so far
+FLAT = "flat"  # all of an encoder's observations, concatenated
+FEATURES = "features"  # a recurrent encoder's output
 RNN_STATE = "memory"  # a recurrent encoder's state after this observation
-PREVIOUS_RNN_STATE = "memory_before"  # and before it
+PREVIOUS_RNN_STATE = "memory_before"  # its state before this observation
 NOISE = "noise"  # the state of correlated exploration noise
 STEPS = "steps_to_next_obs"  # how many steps an n-step transition spans
 PRIORITY_WEIGHT = "priority_weight"  # corrects for prioritised sampling

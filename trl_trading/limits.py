@@ -19,7 +19,7 @@ _NO_MEMORY = re.compile(
 
 
 def memory() -> int:
-    """The bytes of memory that this process could have: the machine's, or its own lower limit."""
+    """Return the bytes of memory available at most: the machine's, or a lower process limit."""
     total = int(psutil.virtual_memory().total)
     with suppress(OSError, ValueError):  # a container's limit, or the word "max"
         total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
@@ -30,7 +30,7 @@ def memory() -> int:
 
 
 def require_memory(size: float, what: str, remedy: str) -> None:
-    """Raise a `UserError` if `what` needs an estimated `size` in bytes that cannot be had."""
+    """Raise a `UserError` if `size`, the estimated bytes for `what`, exceeds the memory limit."""
     if size > (limit := memory()):
         raise UserError(
             f"{what} would need about {as_bytes(size)}, and the limit is this machine's "
@@ -53,7 +53,7 @@ def explained_memory(what: str, remedy: str) -> Iterator[None]:
 
 
 def as_bytes(size: float) -> str:
-    """A size such as "18 GB"."""
+    """Format a size in bytes, such as "18 GB"."""
     power = min(max(len(str(int(size))) - 1, 0) // 3, len(_UNITS) - 1)
     scaled = size / 1000**power
     return f"{scaled:,.{int(scaled < 10)}f} {_UNITS[power]}"

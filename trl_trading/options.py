@@ -50,7 +50,7 @@ def checked(cls: _Class) -> _Class:
 
 
 def check_zone(name: str) -> None:
-    """Raise an `OptionError` for the option `timezone`, unless this is the name of one."""
+    """Raise an `OptionError` for the option `timezone` unless `name` is a time zone."""
     try:
         ZoneInfo(name)
     except (KeyError, ValueError, OSError):
@@ -59,7 +59,7 @@ def check_zone(name: str) -> None:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest of `choices`, or lists them."""
+    """Return a sentence that offers the nearest of `choices`, or lists them."""
     choices = list(choices)
     if near := difflib.get_close_matches(word, choices, n=1):
         return f"Did you mean {near[0]!r}?"
@@ -70,7 +70,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def _lone_items(error: ValidationError) -> set[int | str]:
-    """The options that take a list and got one item, which then counts as a list of one."""
+    """Find the list options that were given a single item, to be wrapped in a list."""
     return {
         problem["loc"][0]
         for problem in error.errors()

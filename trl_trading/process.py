@@ -50,7 +50,7 @@ def seed_everything(value: int, device: torch.device) -> None:
 
 @contextmanager
 def isolated(seed: int = 0, threads: int = 1, device: torch.device = _CPU) -> Iterator[None]:
-    """Set the seeds, and torch's grad mode, dtype and threads; then put back the caller's."""
+    """Set the seeds and torch's grad mode, dtype and threads; restore the caller's on exit."""
     if threads > _MAX_THREADS:
         raise UserError(
             f"threads={threads} is above the limit of {_MAX_THREADS:,}. Give at most the number "
@@ -72,11 +72,11 @@ def isolated(seed: int = 0, threads: int = 1, device: torch.device = _CPU) -> It
 
 
 class SignalHandler:
-    """Turns Ctrl-C and SIGTERM into `Stopped`, which can be put off to a safe moment.
+    """Turns Ctrl-C and SIGTERM into `Stopped`, which can be deferred to a safe moment.
 
     Attributes:
-        wait: put off the first signal, until `raise_pending`. A second one stops at once.
-        pending: the number of the signal that has been put off.
+        wait: defer the first signal until `raise_pending`. A second one stops at once.
+        pending: the number of the deferred signal, or 0.
     """
 
     def __init__(self, advice: str) -> None:
@@ -103,7 +103,10 @@ class SignalHandler:
 
 
 def _is_submitits(number: int) -> bool:
-    """submitit lets the SIGTERM of a pre-emption pass, so that the job lives to be requeued."""
+    """Whether submitit handles this signal.
+
+    submitit ignores the SIGTERM of a pre-emption, so that the job survives to be requeued.
+    """
     return getattr(signal.getsignal(number), "__module__", "").startswith("submitit.")
 
 
@@ -111,7 +114,7 @@ def exit_with_parent(parent: int) -> None:
     """Start a thread that ends this process as soon as the process `parent` has gone."""
 
     def watch() -> None:
-        # Not `os.getppid`, which on Windows goes on naming a parent that has died.
+        # Not `os.getppid`, which on Windows still returns a parent that has died.
         with suppress(psutil.NoSuchProcess):
             process = psutil.Process(parent)
             while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:

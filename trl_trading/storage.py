@@ -1,6 +1,6 @@
-"""The one way that files are written: locked, whole or not at all, and never over a user's own.
+"""Writing files: locked, atomically, and never over a user's own.
 
-It also reads those that carry a format version or a checksum.
+This module also reads the files that carry a format version or a checksum.
 """
 
 import hashlib
@@ -24,9 +24,9 @@ _LOCK, _STAGING, _STAGED, _OWN = ".lock", ".trl-staging", ".trl-staged", ".move.
 
 @contextmanager
 def locked(folder: Path, wait: bool = False) -> Iterator[None]:
-    """Make the folder, and be the one thread that writes it. The lock dies with the process.
+    """Create the folder and lock it for this thread. The lock is released if the process dies.
 
-    A thread may take it again. A folder that was made for nothing is removed.
+    The lock is re-entrant. A folder that was created here and left empty is removed.
     """
     made = [each for each in (folder, *folder.parents) if not each.exists()]
     folder.mkdir(parents=True, exist_ok=True)
@@ -49,7 +49,7 @@ def locked(folder: Path, wait: bool = False) -> Iterator[None]:
 
 @contextmanager
 def staging(folder: Path, own: Collection[str] = ()) -> Iterator[Path]:
-    """An empty folder to fill. Its content moves into `folder` once all of it is on the disk.
+    """Yield an empty folder to fill, whose content moves into `folder` once it is all on disk.
 
     Args:
         own: names in `folder` that we wrote earlier. They are replaced, and nothing else is.
@@ -74,7 +74,7 @@ def staging(folder: Path, own: Collection[str] = ()) -> Iterator[Path]:
 
 
 def finish_move(folder: Path) -> None:
-    """Move what `staging` has made whole, also after a kill. The caller holds the lock."""
+    """Finish moving staged files into place, also after a kill. The caller holds the lock."""
     if (plan := (staged := folder / _STAGED) / _OWN).is_file():
         own, names = itemgetter("own", "names")(read_json(plan, None))
         for name in own:
@@ -97,10 +97,10 @@ def require_free(folder: Path, names: Iterable[str]) -> None:
 
 @contextmanager
 def replacing(path: Path, name: str | None = None) -> Iterator[BinaryIO]:
-    """A file to write, which takes the place of `path` once all of it is on the disk.
+    """Yield a temporary file that atomically replaces `path` once it is all on disk.
 
     Args:
-        name: its name until then. The next write of that name clears what a kill has left.
+        name: the temporary name. The next write under that name clears what a kill has left.
     """
     partial = path.with_name(name or f".{path.name}.partial")
     try:
@@ -124,7 +124,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Name `path` as damaged if reading it, or making sense of its content, fails."""
+    """Raise `DamagedFile` for `path` if reading or parsing it fails within the context."""
     try:
         yield
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
@@ -150,7 +150,7 @@ def check_format(path: Path, version: int, newest: int) -> None:
 
 
 def pack_tensors(tensors: Mapping[str, "Tensor"]) -> bytes:
-    """The tensors in the safetensors format, with a checksum in its metadata."""
+    """Serialise the tensors in the safetensors format, with a checksum in its metadata."""
     from safetensors.torch import save
 
     plain = {key: value.detach().cpu().clone().contiguous() for key, value in tensors.items()}
@@ -158,7 +158,7 @@ def pack_tensors(tensors: Mapping[str, "Tensor"]) -> bytes:
 
 
 def unpack_tensors(content: bytes, path: Path) -> dict[str, "Tensor"]:
-    """The tensors of the file at `path`. One that was stored without a checksum still opens."""
+    """Load safetensors bytes read from `path`, and verify their checksum if they have one."""
     from safetensors import SafetensorError
     from safetensors.torch import load
 
@@ -174,6 +174,6 @@ def unpack_tensors(content: bytes, path: Path) -> dict[str, "Tensor"]:
 
 
 def _split(content: bytes) -> tuple[dict[str, Any], bytes]:
-    """The header of a safetensors file, and its data."""
+    """Split a safetensors file into its header and its data."""
     end = 8 + int.from_bytes(content[:8], "little")
     return json.loads(content[8:end]), content[end:]
