@@ -1,4 +1,4 @@
-"""The limit of PPO's speed: its passes and optimiser steps on ready tensors, in plain torch."""
+"""The limits of training speed: the networks' passes and optimiser steps on ready tensors."""
 
 import time
 
@@ -37,3 +37,19 @@ def ppo_limit(accounts, rounds, device="cpu"):
             optimizer.step()
     loss.item()  # waits for a GPU
     return rounds * len(seen) / (time.perf_counter() - started)
+
+
+def pathwise_limit(accounts, seen, device="cpu", rounds=8):
+    """Frames a second. There is no env, and so no gradient by the observations."""
+    with torch.device(device):
+        actor = nn.Sequential(Dense(seen, (64, 64), "tanh"), nn.Linear(64, ACTIONS))
+        steps = torch.randn(STEPS, accounts, seen)
+    optimizer = torch.optim.Adam(actor.parameters(), 1e-5, fused=True)
+    started = time.perf_counter()
+    for _ in range(rounds):
+        loss = torch.stack([actor(step).tanh().mean() for step in steps]).sum()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    loss.item()  # waits for a GPU
+    return rounds * STEPS * accounts / (time.perf_counter() - started)

@@ -12,10 +12,10 @@ import torch
 
 from benchmarks import work
 from benchmarks.common import peers
-from benchmarks.limit import ppo_limit
+from benchmarks.limit import pathwise_limit, ppo_limit
 
 
-def rows(finrl, torchtrade, args):
+def rows(finrl, torchtrade, vectorbt, args):
     """The name of each work, our rate, the peer's name and its rate."""
     on = (f"device={args.device}", f"compile={args.compile}")
     for accounts in 256, 4096:
@@ -25,8 +25,12 @@ def rows(finrl, torchtrade, args):
     many, env = (*on, f"env.num_envs={args.accounts}"), partial(finrl, "env_steps")
     ours = partial(work.env_steps, *work.SHARES, *many)
     yield f"env steps, 30 assets, {args.accounts:,} accounts", ours, "FinRL", env
-    ours = partial(work.backtest_steps, *work.SHARES, *on)
-    yield "back-test steps, one account, 30 assets", ours, "FinRL", env
+    costly = partial(work.env_steps, *work.SHARES, *work.COSTLY, *many)
+    yield "the same with shorts, leverage, spread and borrow fees", costly, "without them", ours
+    two, one = (partial(work.kernel_steps, threads) for threads in (2, 1))
+    yield "kernel steps on two threads, 4,096 accounts", two, "one thread", one
+    theirs = partial(vectorbt, "weights_bars")
+    yield "bars of a back-test of given weights, 30 assets", work.weights_bars, "vectorbt", theirs
     ours = partial(work.result_bars, *work.PPO, on[0])
     yield "bars of a whole result, with a network", ours, "FinRL", partial(finrl, "policy_steps")
     ppo, theirs = partial(work.frames, *work.PPO, *many), partial(finrl, "ppo_frames")
@@ -38,7 +42,11 @@ def rows(finrl, torchtrade, args):
             partial(finrl, "sac_updates", width=width),
         )
         yield f"SAC updates, layers of {width}", ours, "Stable-Baselines3", sb3
-    yield "pathwise frames", partial(work.frames, *work.PATHWISE, *many), "FinRL's PPO", theirs
+    pathwise = partial(work.frames, *work.PATHWISE, *work.COSTLY, *many)
+    blind = partial(pathwise, "transforms.account=null")
+    for name, ours, seen in ("", pathwise, 300), (", not seeing the account", blind, 240):
+        limit = partial(pathwise_limit, args.accounts, seen, args.device)
+        yield f"pathwise frames, with shorts and costs{name}", ours, "the limit", limit
 
 
 def main():
@@ -55,7 +63,7 @@ def main():
     with ExitStack() as stack:
         askers = [
             (lambda *_, **__: torch.nan) if args.alone else stack.enter_context(peers(name))
-            for name in ("finrl", "torchtrade")
+            for name in ("finrl", "torchtrade", "vectorbt")
         ]
         for name, ours, peer, theirs in rows(*askers, args):
             if args.word in name:

@@ -1,15 +1,20 @@
 """Our side of the speed benchmarks. Each function gives a rate per second."""
 
 import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
+import pandas as pd
 import torch
 
 import trl_trading as tt
 from benchmarks.common import job
-from trl_trading.envs import SequentialEpisodes, derive
+from trl_trading.envs import SequentialEpisodes, TradingEnv, derive
 from trl_trading.evaluation import evaluate
-from trl_trading.evaluation.runner import run_episode
+from trl_trading.evaluation.runner import trade_episode
+from trl_trading.process import isolated
+from trl_trading.strategies.actions_file import ActionsFile
 
 NOISE = ("data=noise", "data.bars=3400", "data.features=[]")
 ONE_ASSET = (*NOISE, "transforms.window.size=10")
@@ -20,6 +25,7 @@ THIRTY = (
 )
 SHARES = (*THIRTY, "env=shares")
 PPO = (*SHARES, "loss.batch_size=1024", "loss.epochs=4", "policy.activation=tanh", "frames=65536")
+COSTLY = ("env.short=true", "env.leverage=2", "env.spread=0.001", "env.borrow_rate=0.02")
 PATHWISE = (*THIRTY, "loss=pathwise", "policy.activation=tanh", "frames=131072")
 
 
@@ -35,11 +41,7 @@ def _random(env):
 
 
 def env_steps(*overrides):
-    env = tt.make_env(config := tt.compose(*overrides))
-    if config.compile and not env.base_env.is_fused:
-        env.base_env.compile_ledger(mode="reduce-overhead")
-        steps_of(env, 3)
-    return steps_of(env)
+    return steps_of(tt.make_env(tt.compose(*overrides)))
 
 
 def steps_of(env, steps=504):
@@ -52,19 +54,40 @@ def steps_of(env, steps=504):
     return steps * env.num_envs / (time.perf_counter() - started)
 
 
-def backtest_steps(*overrides):
-    """One account through the training period, with random actions and a log of every order."""
-    env = derive(
-        tt.make_env(tt.compose(*overrides)), episodes=SequentialEpisodes(), num_envs=1, record=True
-    )
+def weights_bars(bars=3000, assets=30):
+    """A back-test of a weights file that has been read: the account's value and its orders."""
+    config = tt.compose("data=noise", f"data.bars={bars}", f"data.num_assets={assets}")
+    market = tt.make_env(config).bars
+    env = derive(TradingEnv(market, episodes=SequentialEpisodes()), record=True)
+    with TemporaryDirectory() as folder:
+        agent = ActionsFile(write_weights(Path(folder, "weights.parquet"), market), env.base_env)
     started = time.perf_counter()
-    steps = sum(1 for _ in run_episode(env, _random(env)))
+    trade_episode(env, agent)
     env.blotter.track()
-    return steps / (time.perf_counter() - started)
+    return bars / (time.perf_counter() - started)
+
+
+def write_weights(path, bars):
+    weights = np.random.default_rng(0).dirichlet(np.ones(len(bars.assets)), len(bars))
+    table = pd.DataFrame(weights, bars.times, bars.assets)
+    table.rename_axis("time").reset_index().to_parquet(path)
+    return path
+
+
+def kernel_steps(threads, accounts=4096, steps=100):
+    """The ledger alone, one bar at a time, on 30 assets."""
+    env = tt.make_env(tt.compose(*THIRTY, f"env.num_envs={accounts}")).base_env
+    env.reset()
+    targets = env.scheme.targets(env.action_spec.rand().double(), env.state.tradable)
+    with isolated(threads=threads):
+        started = time.perf_counter()
+        for _ in range(steps):
+            env.trade(targets)
+        return steps * accounts / (time.perf_counter() - started)
 
 
 def result_bars(*overrides):
-    """A whole result: a network's account, 6 baselines and 20 copies, metrics and stress."""
+    """A whole result: a network's account, 6 baselines and 20 placebos, metrics and stress."""
     with job(*overrides) as built:
         started = time.perf_counter()
         result = evaluate(built.trainer.learner.policy, built.env)

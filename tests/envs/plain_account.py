@@ -54,7 +54,9 @@ class PlainAccount:
         rate = b.sell_fee if quantity < 0 and b.sell_fee is not None else b.fee
         last = max(row for row in range(t + 1) if self.live(row, a))
         spread = self.field[b.spread][last][a] if isinstance(b.spread, str) else b.spread
-        impact = b.impact * math.sqrt(abs(quantity) / self.volume(t, a)) if b.impact and last == t else 0
+        impact = (
+            b.impact * math.sqrt(abs(quantity) / self.volume(t, a)) if b.impact and last == t else 0
+        )
         return max(value * rate, b.min_fee) + value * (spread / 2 + impact)
 
     def book(self, t, a, quantity, price):

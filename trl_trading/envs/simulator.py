@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -42,9 +43,18 @@ def make_ledger(
         "lot": ("lot_size", account.lot_size or float(whole_shares)),
         "borrow_rate": ("borrow_rate", account.borrow_rate),
     }
-    asset_terms = {name: per_asset(*each, market.bars.assets) for name, each in options.items()}
+    asset_terms: dict[str, Any] = {
+        name: per_asset(*each, market.bars.assets) for name, each in options.items()
+    }
     tables = market.tables._replace(schedule=_schedule(market, account, rules))
-    return Ledger(tables, terms, asset_terms | market.constants)
+    constants = market.constants
+    asset_terms["funding"], half_spread = (
+        constants.get("funding", 0),
+        constants.get("spread", 0) / 2,
+    )
+    for side in "buy", "sell":
+        asset_terms[f"{side}_rate"] = np.add(asset_terms[f"{side}_fee"], half_spread)
+    return Ledger(tables, terms, asset_terms)
 
 
 def _schedule(market: Market, account: AccountConfig, rules: Sequence[Rule]) -> np.ndarray:

@@ -142,6 +142,7 @@ class TradingEnv(EnvBase):
         self._state: State | None = None
         self._bars_left = 0
         self._any_halted = False
+        self._no_flags = torch.zeros(4, num_envs, 1, dtype=torch.bool, device=self.device)
         self._make_specs()
 
     def replace(self, **changes: Any) -> "TradingEnv":
@@ -280,8 +281,7 @@ class TradingEnv(EnvBase):
             state = self.trade(scheme.targets(tensordict.get(keys.ACTION), before.tradable))
         else:
             state = self.trade(self.orders(tensordict))
-        flags = torch.zeros(4, self.num_envs, 1, dtype=torch.bool, device=self.device)
-        first, done, terminated, truncated = flags.unbind()
+        first, done, terminated, truncated = self._no_flags.clone().unbind()
         if self.may_be_done():
             terminated, truncated = state.halted > 0, (state.bar >= state.end).unsqueeze(-1)
             done = terminated | truncated

@@ -23,6 +23,7 @@ _AT_LEAST = 1 + 1e-7
 _LOT_NUDGE = 1 + 1e-11  # keeps 0.3 / 0.1 from counting as two lots
 _SAME = 1e-9  # an order that changes by less than this fraction was not cut
 _REFINEMENTS = 6
+_FEW = 32  # orders
 LEAST_GROSS = 1e-12
 
 
@@ -36,11 +37,17 @@ def clip(value: float, low: float, high: float) -> float:
 @inlined
 def trading_cost(account: Account, asset: Asset, quantity: float, price: float) -> float:
     """Return the commission, half the spread and the market impact. Never negative."""
+    cost = max(quantity * asset.buy_rate, -quantity * asset.sell_rate) * price
+    return cost + _nonlinear_cost(account, asset, quantity, price) if account.nonlinear else cost
+
+
+@compiled
+def _nonlinear_cost(account: Account, asset: Asset, quantity: float, price: float) -> float:
+    """Return market impact, and what the minimum fee adds to the commission."""
     value = abs(quantity) * price
     commission = value * (asset.buy_fee if quantity > 0 else asset.sell_fee)
-    if account.nonlinear and quantity != 0:
-        commission = max(commission, account.min_fee) + value * impact(account, asset, quantity)
-    return commission + value * asset.spread * 0.5
+    top_up = max(account.min_fee - commission, 0.0) if quantity else 0.0
+    return top_up + value * impact(account, asset, quantity)
 
 
 @inlined
@@ -110,9 +117,10 @@ def execute(account: Account, assets: Assets) -> None:
     worth, leverage = account.cash, account.leverage
     for asset in assets:
         worth += asset.position * asset.price
+    _apply_limits(account, assets, worth)
     used = required = 0.0
     for asset in assets:
-        _apply_limits(account, asset, worth)
+        asset.allowed = asset.filled
         asset.base = closing_part(asset)
         asset.wanted = asset.allowed - asset.base
         used += _margin_used(account, asset, leverage)
@@ -130,8 +138,12 @@ def execute(account: Account, assets: Assets) -> None:
     )
     account.open_share = share
     limit = Reason.LEVERAGE.value if account.short or leverage != 1 else Reason.CASH.value
+    if account.has_lots and (account.short or share < 1):
+        for asset in assets:
+            asset.wanted = whole_lots(asset, asset.wanted * share)
+        share = 1.0
     for asset in assets:
-        _cut(account, asset, asset.base + whole_lots(asset, asset.wanted * share), limit)
+        _cut(account, asset, asset.base + asset.wanted * share, limit)
         if account.min_trade and adds_too_little(account, asset, asset.filled):
             _cut(account, asset, 0.0, Reason.MIN_TRADE.value)
         asset.fill_price = asset.price
@@ -155,38 +167,56 @@ def adds_too_little(account: Account, asset: Asset, quantity: float) -> bool:
 @inlined
 def _cut(account: Account, asset: Asset, quantity: float, why: int) -> None:
     """Replace the quantity to fill, and remember the last limit that changed it."""
-    if account.explains and abs(quantity - asset.filled) > _SAME * abs(asset.filled):
+    if account.explains and _differs(quantity, asset.filled):
         asset.fill_reason = why
     asset.filled = quantity
 
 
 @inlined
-def _apply_limits(account: Account, asset: Asset, worth: float) -> None:
-    """Set `allowed`: the order after the limits that concern its asset alone."""
-    whole = -asset.position  # closing it all is exempt from the lot size and the minimums
-    is_dust = (abs(asset.asked) * asset.price < DUST * worth) & (asset.asked != whole)
-    asset.filled, asset.fill_reason = 0.0 if is_dust else asset.asked, asset.reason
-    if not asset.live:
-        _cut(account, asset, 0.0, Reason.NO_PRICE.value)
-    if not account.short:
-        _cut(account, asset, clip(asset.filled, whole, np.inf), Reason.NO_SHORT.value)
-    if asset.lot:
-        rounded = whole_lots(asset, asset.filled)
-        _cut(account, asset, whole if asset.filled == whole else rounded, Reason.LOT_SIZE.value)
-    if asset.volume < np.inf:
-        _cut(account, asset, within_volume(account, asset, asset.filled), Reason.VOLUME.value)
-    if (account.min_trade or account.no_trade_band) and asset.filled != whole:
+def _differs(quantity: float, before: float) -> bool:
+    return abs(quantity - before) > _SAME * abs(before)
+
+
+@expanded
+def _apply_limits(account: Account, assets: Assets, worth: float) -> None:
+    """Set `filled` to each order after the limits that concern its asset alone.
+
+    Closing a whole position is exempt from the lot size and the minimums. The loops are kept
+    short, because a processor then works on more assets at once.
+    """
+    floor = -np.inf if account.short else np.inf
+    for asset in assets:
+        whole, asked = -asset.position, asset.asked
+        is_dust = (abs(asked) * asset.price < DUST * worth) & (asked != whole)
+        quantity = 0.0 if is_dust else asked
+        priced = quantity if asset.live else 0.0
+        asset.filled = clip(priced, min(whole, floor), np.inf)
+        if account.explains:
+            reason = Reason.NO_PRICE.value if _differs(priced, quantity) else asset.reason
+            asset.fill_reason = Reason.NO_SHORT.value if _differs(asset.filled, priced) else reason
+    if account.has_lots:
+        for asset in assets:
+            rounded, is_whole = whole_lots(asset, asset.filled), asset.filled == -asset.position
+            _cut(account, asset, asset.filled if is_whole else rounded, Reason.LOT_SIZE.value)
+    if account.limits_size:
+        for asset in assets:
+            _limit_size(account, asset, worth)
+
+
+@expanded
+def _limit_size(account: Account, asset: Asset, worth: float) -> None:
+    """Cut an order that is too large for the market, and drop one that is too small."""
+    _cut(account, asset, within_volume(account, asset, asset.filled), Reason.VOLUME.value)
+    if asset.filled != -asset.position:
         value = abs(asset.filled) * asset.price * _AT_LEAST
         if value < account.min_trade:
             _cut(account, asset, 0.0, Reason.MIN_TRADE.value)
         if value < account.no_trade_band * worth:
             _cut(account, asset, 0.0, Reason.NO_TRADE_BAND.value)
-    if account.nonlinear or asset.sell_fee + asset.spread * 0.5 > 1:
-        # A sale that costs more than it brings takes cash from an account that may have none.
-        sold = max(min(-asset.filled, asset.position), 0.0)
-        if trading_cost(account, asset, -sold, asset.price) > sold * asset.price:
-            _cut(account, asset, 0.0, Reason.MIN_TRADE.value)
-    asset.allowed = asset.filled
+    # A sale that costs more than it brings takes cash from an account that may have none.
+    sold = max(min(-asset.filled, asset.position), 0.0)
+    if trading_cost(account, asset, -sold, asset.price) > sold * asset.price:
+        _cut(account, asset, 0.0, Reason.MIN_TRADE.value)
 
 
 @expanded
@@ -243,18 +273,24 @@ def _ration(
         return _affordable_share(account, assets, buying_power, leverage, required)
     count = 0
     for index, asset in enumerate(assets):
-        assets[count].rank = index
+        assets[count].rank, assets[count].rank_size = index, abs(asset.wanted)
         count += asset.wanted != 0
-    _sort_by_size(assets, count)
-    for place in range(count):
-        index = assets[place].rank
-        asset = assets[index]
+    _sort_by_size(assets[:count])
+    for place in assets[:count]:
+        asset = assets[place.sorted]
         required = _margin_required(account, asset, asset.wanted, leverage)
-        if required > buying_power:
-            alone = assets[index : index + 1]
-            asset.wanted *= _affordable_share(account, alone, buying_power, leverage, required)
-        asset.wanted = whole_lots(asset, asset.wanted)
-        if asset.wanted:
+        if required <= buying_power and not account.short:  # a long-only purchase is in lots
+            buying_power -= required
+        elif (
+            _margin_required(account, asset, asset.lot, leverage) > buying_power
+            and asset.wanted > 0
+        ):
+            asset.wanted = 0.0
+        else:
+            if required > buying_power:
+                alone = assets[place.sorted : place.sorted + 1]
+                asset.wanted *= _affordable_share(account, alone, buying_power, leverage, required)
+            asset.wanted = whole_lots(asset, asset.wanted)
             buying_power -= _margin_required(account, asset, asset.wanted, leverage)
     return 1.0
 
@@ -281,21 +317,36 @@ def _affordable_share(
 
 
 @expanded
-def _sort_by_size(assets: Assets, count: int) -> None:
-    """Shell-sort the first `count` ranks by the size of `wanted`. Numba's sorts would allocate."""
-    gap = 1
-    while gap < count // 9:
-        gap = 3 * gap + 1
-    while gap:
-        for start in range(gap, count):
-            index, place = assets[start].rank, start
-            size = abs(assets[index].wanted)
-            while place >= gap:
-                other = assets[place - gap].rank
-                ahead = abs(assets[other].wanted)
-                if ahead > size or (ahead == size and other < index):
-                    break
-                assets[place].rank = other
-                place -= gap
-            assets[place].rank = index
-        gap //= 3
+def _sort_by_size(places: Assets) -> None:
+    """Set each place's `sorted` to the `rank` with the next largest size; ties keep their order.
+
+    Numba's sorts would allocate, and for a few orders, counting has no branches to mispredict.
+    """
+    if len(places) <= _FEW:
+        for place in places:
+            place.ahead = 0
+        for index, place in enumerate(places):
+            size, ahead = place.rank_size, place.ahead
+            for later in places[index + 1 :]:
+                is_larger = later.rank_size > size
+                ahead += is_larger
+                later.ahead += not is_larger
+            places[ahead].sorted = place.rank
+        return
+    for place in places:
+        place.sorted = place.rank
+    gap = len(places)
+    while gap > 1:  # Shell sort
+        gap = max(gap * 4 // 9, 1)
+        for start in range(gap, len(places)):
+            index, size, at = places[start].sorted, places[start].rank_size, start
+            while at >= gap and (-size, index) < (
+                -places[at - gap].rank_size,
+                places[at - gap].sorted,
+            ):
+                places[at].sorted, places[at].rank_size = (
+                    places[at - gap].sorted,
+                    places[at - gap].rank_size,
+                )
+                at -= gap
+            places[at].sorted, places[at].rank_size = index, size

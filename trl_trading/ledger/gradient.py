@@ -164,7 +164,7 @@ def _cost_slopes(
 ) -> tuple[float, float]:
     """Return the derivatives of `trading_cost` by the quantity and by the price."""
     fee = asset.buy_fee if quantity > 0 else asset.sell_fee
-    marginal = average = fee + asset.spread * 0.5
+    marginal = average = asset.buy_rate if quantity > 0 else asset.sell_rate
     if account.nonlinear:
         fixed = fee if abs(quantity) * price * fee < account.min_fee else 0.0
         rate = impact(account, asset, quantity)

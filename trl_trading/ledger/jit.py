@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from numba import config, njit
+from numba import config, njit, typeof
 from numba.core import event
 
 from trl_trading import progress
@@ -15,6 +15,7 @@ _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 _SOURCES = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
 _VERSION = hashlib.sha256(_SOURCES).hexdigest()[:12]
 _notices: dict[Any, str] = {}
+_functions: dict[Any, Callable[..., Any]] = {}
 
 
 def compiled(function: Callable[..., Any]) -> Any:
@@ -47,6 +48,16 @@ def entry_point(what: str) -> Callable[[Callable[..., Any]], Any]:
         return dispatcher
 
     return decorate
+
+
+def call(dispatcher: Any, *arguments: Any) -> Any:
+    """Call an entry point, always with C-contiguous arrays of the types of its first call.
+
+    Numba's own dispatch would inspect each argument, which takes longer than a small step.
+    """
+    if (function := _functions.get(dispatcher)) is None:
+        function = _functions[dispatcher] = dispatcher.compile(tuple(map(typeof, arguments)))
+    return function(*arguments)
 
 
 class _Listener(event.Listener):

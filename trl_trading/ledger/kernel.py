@@ -96,7 +96,8 @@ def run(
                 for index in range(len(assets) if len(volume) else 0):
                     assets[index].volume = volume[account.bar, index]
                 for index in range(len(assets) if len(spread) else 0):
-                    assets[index].spread = spread[account.bar, index]
+                    asset, half = assets[index], spread[account.bar, index] / 2
+                    asset.buy_rate, asset.sell_rate = asset.buy_fee + half, asset.sell_fee + half
                 for index in range(len(assets) if len(funding) else 0):
                     assets[index].funding = funding[row, index]
                 if is_open and account.has_stops:

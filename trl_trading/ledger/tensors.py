@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
 from trl_trading.errors import UserError
-from trl_trading.ledger import gradient, kernel, types
+from trl_trading.ledger import gradient, jit, kernel, types
 from trl_trading.ledger.gradient import ADJOINT, GradientArrays
 from trl_trading.ledger.types import (
     ACCOUNT,
@@ -103,6 +103,11 @@ class Ledger:
             for name, value in values.items():
                 records[name] = value
         account["nonlinear"] = terms["min_fee"] or terms["impact"]
+        account["has_lots"] = assets["lot"].any()
+        # A spread is below 1, so only at such a fee can a sale cost more than it brings.
+        limits = ("nonlinear", "min_trade", "no_trade_band")
+        is_dear = assets["sell_fee"].max() > 0.5
+        account["limits_size"] = is_dear or len(market.volume) or any(account[n] for n in limits)
         self._blank = account.tobytes(), assets.tobytes()
 
     def step(self, state: State, targets: Targets, record: bool = False) -> tuple[State, History]:
@@ -146,7 +151,8 @@ class Ledger:
     def _check_bars(self, history: HistoryArrays, bars: int) -> None:
         """Raise unless the kernel, which checks no index, stays within the market's tables."""
         rows, assets = self.market.close.shape
-        if int(history.bar.view(np.uint64).max()) + bars >= rows or history.price.shape[2] != assets:
+        unsigned = history.bar.view(np.uint64)
+        if int(unsigned[unsigned.argmax()]) + bars >= rows or history.price.shape[2] != assets:
             raise UserError("The accounts do not lie within the bars. Reset the env.")
 
     def _forward(
@@ -155,7 +161,9 @@ class Ledger:
         steps = (0, history.totals.shape[1] - 1)
 
         def call(log: Recorders, numbers: tuple[int, int]) -> int:
-            return kernel.run(*scratch(), self.market, targets, history, log, numbers, steps)
+            return jit.call(
+                kernel.run, *scratch(), self.market, targets, history, log, numbers, steps
+            )
 
         if not record:
             _over_accounts(partial(call, _OFF), history)
@@ -188,7 +196,7 @@ class Ledger:
             events = types.MAX_EVENTS
             tape = _OFF.fills, np.empty(events, ACCOUNT), np.empty((events, assets), ASSET)
             inputs = (self.market, targets, history, Recorders(*tape), np.zeros(assets, ADJOINT))
-            gradient.run_backward(*scratch(), *inputs, out, numbers)
+            jit.call(gradient.run_backward, *scratch(), *inputs, out, numbers)
 
         _over_accounts(call, history)
         no_stops = [None] * (4 - len(out.holdings))
@@ -202,13 +210,13 @@ def size_orders(targets: Targets, state: State) -> tuple[Tensor, Tensor]:
     history, arrays = _history(state, 0), _target_arrays(targets, state)
     assets, out = history.price.shape[2], np.empty(history.price.shape)
     scratch = _scratch((bytes(ACCOUNT.itemsize), bytes(ASSET.itemsize * assets)), targets, True)
-    kernel.size(*scratch, arrays, history, out)
+    jit.call(kernel.size, *scratch, arrays, history, out)
     quantity, reason = _tensors([out[0], out[1].astype(np.int64)], state.cash.device)
 
     def backward(given: Sequence[Array]) -> list[Array]:
         found, d_quantity = _blank_gradients(arrays, history), np.ascontiguousarray(given[0])
         d_assets = np.zeros(assets, ADJOINT)
-        gradient.size_backward(*scratch, arrays, history, d_assets, d_quantity, found)
+        jit.call(gradient.size_backward, *scratch, arrays, history, d_assets, d_quantity, found)
         return [found.totals[types.EQUITY, 0, :, None], found.holdings[0, 0], found.targets[0]]
 
     if _needs_gradient(inputs := (state.equity, state.position, targets.value)):
@@ -272,11 +280,12 @@ def _history(state: State, bars: int) -> HistoryArrays:
     accounts, assets = state.position.shape
     held: Any = (state.position,) if state.entry is None else (state.position, *state[10:])
     totals = np.zeros((types.TOTALS, bars + 1, accounts))
+    first = totals[:, 0, :, None]
     holdings = np.empty((len(held), bars + 1, accounts, assets))
     for row, tensor in enumerate(
         (state.cash, state.equity, state.peak, state.initial, state.halted)
     ):
-        totals[row, 0, :, None] = tensor.numpy(force=True)
+        first[row] = tensor.numpy(force=True)
     for row, tensor in enumerate(held):
         holdings[row, 0] = tensor.numpy(force=True)
     price, tradable = np.empty((2, accounts, assets)), np.empty((2, accounts, assets), bool)

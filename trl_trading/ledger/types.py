@@ -213,16 +213,16 @@ ACCOUNT = record_type(
         max_gross stakes scale free_gross cover_share open_share margin_before margin_after
     """,
     integers="number bar step halted event events fills",
-    flags="short on_margin largest_first fills_at_close nonlinear has_stops explains previews",
+    flags="short on_margin largest_first fills_at_close nonlinear has_lots limits_size has_stops explains previews",
 )
 ASSET = record_type(
     floats="""
         buy_fee sell_fee lot borrow_rate
         position entry stop take
-        close price volume spread funding worst trigger_price
+        close price volume buy_rate sell_rate funding worst trigger_price
         target low high weight asked new_stop new_take wanted_value
-        allowed base wanted filled fill_price cost
+        allowed base wanted filled fill_price cost rank_size
     """,
-    integers="stopped_at kind reason fill_reason trigger rank",
+    integers="stopped_at kind reason fill_reason trigger rank ahead sorted",
     flags="tradable live forced exited pending",
 )
