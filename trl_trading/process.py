@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
+from threadpoolctl import threadpool_limits
 
 from trl_trading.errors import Stopped, UserError
 from trl_trading.limits import require_memory
@@ -63,7 +64,7 @@ def isolated(seed: int = 0, threads: int = 1, device: torch.device = _CPU) -> It
         torch.set_default_dtype(torch.float32)
         torch.set_num_threads(threads)
         seed_everything(seed, device)
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad(), threadpool_limits(threads, "blas"):
             yield
     finally:
         torch.set_default_dtype(dtype)

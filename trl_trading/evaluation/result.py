@@ -14,6 +14,7 @@ import pandas as pd
 from trl_trading import stats, storage
 from trl_trading.data import clock
 from trl_trading.errors import UserError
+from trl_trading.evaluation.csv_files import significant, write_csv
 from trl_trading.stats.metrics import AT_LISTINGS, MIN_YEARS
 from trl_trading.stats.verdict import Caveats, Verdict
 
@@ -87,13 +88,15 @@ class Result:
 
     def write(self, folder: Path) -> None:
         """Write its files into a folder from `storage.staging`."""
-        self.equity.to_csv(folder / "equity.csv")
-        self.benchmarks.to_csv(folder / "benchmarks.csv")
         weights = self.weights.rename(columns={"time": "'time"}).rename(columns=escape_formula)
-        weights.to_csv(folder / "weights.csv", float_format="%.6g")
+        weights = pd.DataFrame(significant(weights.to_numpy(), 6), weights.index, weights.columns)
+        by_time = {"equity": self.equity, "benchmarks": self.benchmarks, "weights": weights}
+        for name, table in by_time.items():
+            write_csv(table.reset_index(), folder / f"{name}.csv")
         for name, table in ("trades", self.trades), ("unfilled", self.unfilled):
-            safe = table.assign(asset=table["asset"].map(escape_formula))
-            safe.to_csv(folder / f"{name}.csv", index=False)
+            codes, assets = table["asset"].factorize()
+            safe = assets.map(escape_formula).astype("str").take(codes)
+            write_csv(table.assign(asset=safe), folder / f"{name}.csv")
         files = {"metrics": self.metrics_json()}
         if self.stress is not None:
             files |= {"verdict": asdict(self.verdict), "stress": self.stress}

@@ -213,7 +213,10 @@ ACCOUNT = record_type(
         max_gross stakes scale free_gross cover_share open_share margin_before margin_after
     """,
     integers="number bar step halted event events fills",
-    flags="short on_margin largest_first fills_at_close nonlinear has_lots limits_size has_stops explains previews",
+    flags="""
+        short on_margin largest_first fills_at_close nonlinear has_lots limits_size
+        has_stops explains previews
+    """,
 )
 ASSET = record_type(
     floats="""

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from trl_trading import keys
 from trl_trading.errors import OptionError, UserError
 from trl_trading.options import Count, checked
+from trl_trading.policies.linear import Linear
 from trl_trading.policies.specs import Key, Specs
 
 Widths = Annotated[tuple[Count, ...], Field(min_length=1)]
@@ -65,8 +66,8 @@ class Encoder(nn.Module):
         shapes, parts = self.specs.observations, []
         for name in shapes if names is None else names:
             value = tensordict.get(name)
-            batch = value.shape[: value.ndim - len(shapes[name])]
-            parts.append(value.reshape(*batch, -1).float())
+            axes = len(shapes[name])
+            parts.append((value.flatten(-axes) if axes else value.unsqueeze(-1)).float())
         return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
 
 
@@ -75,8 +76,8 @@ class Dense(nn.Module):
 
     def __init__(self, inputs: int, widths: Sequence[int], activation: Activation) -> None:
         super().__init__()
-        self.inlet, self.activation = nn.Linear(inputs, widths[0]), _ACTIVATIONS[activation]
-        self.rest = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(widths))
+        self.inlet, self.activation = Linear(inputs, widths[0]), _ACTIVATIONS[activation]
+        self.rest = nn.ModuleList(Linear(*pair) for pair in pairwise(widths))
 
     def forward(self, values: Tensor) -> Tensor:
         for layer in (self.inlet, *self.rest):

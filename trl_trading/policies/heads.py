@@ -20,6 +20,7 @@ from trl_trading.policies.distributions import (
     masked,
 )
 from trl_trading.policies.encoders import Encoder
+from trl_trading.policies.linear import is_traced
 
 NoiseKind = Literal["normal", "ou"]
 _OU_PULL = 0.15
@@ -32,8 +33,7 @@ def exploring() -> bool:
 
 def _is_all_true(mask: Tensor) -> bool:
     """Return False, without looking, where a look would wait for a GPU or cut a traced graph."""
-    traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
-    return mask.is_cpu and not traced and np.count_nonzero(mask.numpy()) == mask.numel()
+    return mask.is_cpu and not is_traced() and np.count_nonzero(mask.numpy()) == mask.numel()
 
 
 class Head(TensorDictModuleBase):

@@ -42,12 +42,10 @@ class Baseline:
         if market.delisted is not None:
             counts &= ~market.delisted[row].numpy(force=True)
         year = slice(max(row - int(bars.bars_per_year * self.looks_back), 0), row + 1)
-        returns = np.diff(np.log(market.close[year].numpy(force=True)), axis=0)
+        returns = np.diff(np.log(market.tables.close[year]), axis=0)
         returns[~market.listed[year][:-1]] = np.nan
         if self.looks_back:
-            counts &= (np.nan_to_num(returns) != 0).sum(0) >= min(
-                _MIN_RETURNS, bars.bars_per_year / 2
-            )
+            counts &= (np.abs(returns) > 0).sum(0) >= min(_MIN_RETURNS, bars.bars_per_year / 2)
         weights = np.zeros(len(counts))
         if counts.any():
             weights[counts] = self.sizes(returns[:, counts])
@@ -74,7 +72,10 @@ def _winners(returns: np.ndarray) -> np.ndarray:
 
 
 def _deviation(returns: np.ndarray) -> np.ndarray:
-    return np.nanstd(returns, 0).clip(min=1e-9)
+    deviation = returns.std(0)
+    if (has_gaps := np.isnan(deviation)).any():  # `nanstd` takes four times as long
+        deviation[has_gaps] = np.nanstd(returns[:, has_gaps], 0)
+    return deviation.clip(min=1e-9)
 
 
 BASELINES = {

@@ -44,9 +44,10 @@ class AccountState(Observation):
         columns += [rule.progress(state).expand_as(state.price) for rule in self._rules]
         # An account on the edge of ruin has weights without bound.
         first, *rest = (column.float().clamp(-5, 5) for column in columns)
+        tradable = state.tradable.view(torch.uint8).float()  # bool converts four times as slowly
         if rest:
-            return torch.stack([first, state.tradable.float(), *rest], -1)
-        return torch.view_as_real(torch.complex(first, state.tradable.float()))  # a faster `stack`
+            return torch.stack([first, tradable, *rest], -1)
+        return torch.view_as_real(torch.complex(first, tradable))  # a faster `stack`
 
 
 @checked
