@@ -11,7 +11,7 @@ from trl_trading.data.calendar import fill_grid
 from trl_trading.data.load import Files
 from trl_trading.data.source import DataSource
 from trl_trading.errors import UserError
-from trl_trading.options import checked
+from trl_trading.options import Duration, checked
 
 
 @checked
@@ -23,6 +23,14 @@ class DataOptions:
     test_start: str | None = None
     index: str | None = None
     features: tuple[str, ...] = ()
+
+
+@checked
+@dataclass(frozen=True)
+class _DecisionClock:
+    """A duration for `env.decide_every`, which shapes the bars before an env can check it."""
+
+    decide_every: Duration
 
 
 def is_gym(config: Config) -> bool:
@@ -51,7 +59,7 @@ def make_bars(config: Config, given: Bars | pd.DataFrame | None = None) -> Bars:
     if not isinstance(every := config.env.get("decide_every"), str):
         return bars
     with config_prefix("env"):
-        return fill_grid(bars, every)
+        return fill_grid(bars, _DecisionClock(every).decide_every)
 
 
 def data_options(config: Config) -> DataOptions:
