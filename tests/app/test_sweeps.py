@@ -16,6 +16,7 @@ import trl_trading as tt
 from tests.app.interrupt import stopped_run
 from tests.helpers import python
 from tests.losses.parts import settings
+from trl_trading.process import SignalHandler
 
 SMALL = [each for each in settings("ppo") if each != "loss=ppo"]
 SWEEP = ("train", "-m", *SMALL, "loss=ppo,sac", "seed=0,1")
@@ -174,9 +175,9 @@ def test_joblib_shares_the_cores_by_the_most_demanding_run(cli, monkeypatch):
 
 
 def test_submitit_keeps_its_signal_handlers():
-    from submitit.core.job_environment import SignalHandler
+    from submitit.core import job_environment
 
-    theirs = SignalHandler(None, None, None).bypass
+    theirs = job_environment.SignalHandler(None, None, None).bypass
     before = signal.signal(signal.SIGTERM, theirs)
     try:
         with SignalHandler("") as ours:

@@ -17,8 +17,8 @@ from benchmarks import planted
 from benchmarks.common import ROOT, job
 from tests.app.interrupt import started, wait_for
 from tests.losses.parts import market, settings, trainer
+from trl_trading.process import exit_with_parent
 from trl_trading.training import Async, Sync
-from trl_trading.training.workers import _follow
 
 slow = pytest.mark.slow
 
@@ -152,8 +152,7 @@ def test_a_worker_ends_where_getppid_outlives_the_parent(monkeypatch):
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as parent:
         monkeypatch.setattr(os, "getppid", lambda: parent.pid)
         monkeypatch.setattr(os, "_exit", lambda status: ended.set())
-        monkeypatch.setattr(signal, "signal", lambda number, handler: None)
-        _follow(parent.pid)
+        exit_with_parent(parent.pid)
         was_early = ended.wait(0.3)
         parent.kill()
     has_ended = ended.wait(10)
