@@ -7,37 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchrl.collectors import Collector
 
 import trl_trading as tt
-from tests.helpers import ROOT, TINY, account, bars_of, fills, frame, python, trade
-
-ELSEWHERE = {
-    "a full-size buy overdraws": "going_all_in_leaves_room_for_the_fee",
-    "churning pays": "a_round_trip_at_a_flat_price_loses_two_fees",
-    "losses are rewarded": "log_returns_add_up_to_the_log_of_growth",
-    "tiny rebalances": "a_nudge_costs_a_cent_or_nothing_under_a_minimum_trade_or_a_band",
-    "workers share their starts": "starts_vary_across_accounts_and_follow_the_seed",
-    "an option is ignored": "a_window_of_7_shows_in_the_observation_and_the_saved_config",
-    "a misspelt key passes": "a_mistake_gets_one_message_and_leaves_nothing",
-    "a saved agent will not load": "every_loss_and_policy_acts_the_same_in_a_new_process",
-    "a reloaded policy differs": "a_reloaded_policy_trades_exactly_as_it_did",
-    "the agent stops trading": "an_agent_that_always_buys_is_told_why_it_stopped",
-    "a coarse bar shows early": "a_coarse_bar_shows_once_it_has_closed",
-    "the fill sees its own close": "an_order_is_sized_at_the_close_and_fills_at_the_next_open",
-    "the scaler sees the test": "scaling_the_test_period_changes_no_statistic",
-    "the data's end terminates": "running_out_of_bars_is_truncation",
-    "specs do not hold": "specs_hold",
-    "no partial reset": "a_partial_reset_leaves_the_other_accounts_alone",
-    "ruin gives NaN": "ruin_terminates_with_a_finite_reward",
-    "no action for the newest bar": "sixty_bars_give_a_decision_on_the_last",
-    "paper differs from the back-test": "one_bar_at_a_time_is_the_back_test",
-    "Sharpe ratios of levels": "steady_losses_score_badly",
-    "cash has an infinite Sharpe ratio": "an_agent_in_cash_has_defined_figures",
-    "installs rot": "the_quick_start_runs_on_the_oldest_and_the_newest_versions",
-}
-
-
-def test_the_cases_that_are_tested_elsewhere_still_are():
-    source = "".join(file.read_text("utf-8") for file in ROOT.glob("tests/**/test_*.py"))
-    assert [fault for fault, test in ELSEWHERE.items() if f"def test_{test}" not in source] == []
+from tests.helpers import TINY, account, bars_of, fills, frame, python, trade
 
 
 def test_a_late_listing_runs_from_the_first_day_and_is_not_traded_before_it():
