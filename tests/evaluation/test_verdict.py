@@ -6,10 +6,9 @@ import pytest
 import trl_trading as tt
 from benchmarks.calibration import MARKETS, verdicts
 from tests.helpers import account, bars_of, random_bars, scripted, trade
-from trl_trading.evaluation import evaluate
+from trl_trading.evaluation import comparison, evaluate
 from trl_trading.reporting.report import Report
 from trl_trading.reporting.tables import result_sentences, stress_sentences
-from trl_trading.stats import multiple_testing as selection
 from trl_trading.stats.significance import alpha_test
 
 RETURNS = np.random.default_rng(0).normal(0, 0.01, 300)
@@ -24,8 +23,8 @@ def market(drift=0.0):
 @pytest.mark.parametrize("make_market", MARKETS)
 def test_the_verdict_on_a_sweep_is_calibrated(monkeypatch, make_market, errors, least, most):
     # These take most of the time, and the verdict does not rest on them.
-    monkeypatch.setattr(selection, "superior_ability", lambda gains: None)
-    monkeypatch.setattr(selection, "overfitting", lambda returns: None)
+    monkeypatch.setattr(comparison, "spa_test", lambda gains: None)
+    monkeypatch.setattr(comparison, "pbo", lambda returns: None)
     assert least <= verdicts(errors, make_market, sweeps=200)["edge"] / 200 <= most
 
 

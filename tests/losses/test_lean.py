@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.testing import assert_close
+from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.objectives import ClipPPOLoss, SACLoss, SoftUpdate
 
 from tests.losses.parts import market, trainer
@@ -60,7 +61,8 @@ def test_targets_follow_as_with_torchrls_updater(loss):
 @pytest.mark.parametrize("policy", ["mlp", "lstm"])
 def test_the_collector_and_its_values_equal_torchrls(policy):
     own = trainer(market(leverage=30), policy=policy).source.collector
-    ours = [own.collect().clone() for _ in range(2)]
+    with torch.no_grad(), set_exploration_type(ExplorationType.RANDOM):
+        ours = [own.collect().clone() for _ in range(2)]
     env = market(leverage=30)
     learner = trainer(market(leverage=30), policy=policy).learner
     collector = torchrl_collectors.Collector(

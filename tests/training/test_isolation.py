@@ -20,7 +20,7 @@ from trl_trading.evaluation import Validation, evaluate
 from trl_trading.training import Trainer
 from trl_trading.transforms import DifferentialSharpe, LogReturn, Reward
 
-SMALL = (*TINY, "frames=512", "audit=false")
+SMALL = (*TINY, "data.bars=200", "frames=512", "audit=false")
 
 
 def own(name, key="+transforms.mine"):
@@ -198,5 +198,7 @@ def test_copies_of_an_env_with_one_seed_are_a_warning(caplog):
 def test_placing_a_learner_moves_the_networks_that_torchrl_holds_apart(loss, monkeypatch):
     learner = loss().learner(small_env())
     monkeypatch.setattr(torch.optim, "Adam", lambda *_, **__: None)  # fused on real devices only
-    apart = [v for v in vars(learner.place("meta").loss).values() if isinstance(v, torch.nn.Module)]
+    apart = [
+        v for v in vars(learner.to_device("meta").loss).values() if isinstance(v, torch.nn.Module)
+    ]
     assert {buffer.device.type for network in apart for buffer in network.buffers()} == {"meta"}
