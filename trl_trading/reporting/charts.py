@@ -173,7 +173,7 @@ def _extremes(curve: pd.Series) -> pd.Series:
 def _figure(title: str) -> go.Figure:
     return go.Figure(
         layout={
-            "template": "plotly_white",
+            "template": "none",  # `Report.chart` adds the theme, which Plotly is slow to check
             "height": 320,
             "margin": {"l": 10, "r": 10, "t": 10, "b": 10},
             "yaxis_title": title,

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import plotly.io as pio
 from plotly.graph_objects import Figure
 from plotly.offline import get_plotlyjs
 
@@ -59,7 +60,10 @@ class Report:
 
     def chart(self, figure: Figure) -> None:
         config = {"displayModeBar": False, "responsive": True}
-        self._body.append(figure.to_html(full_html=False, include_plotlyjs=False, config=config))
+        content = figure.to_dict()
+        content["layout"]["template"] = pio.templates["plotly_white"].to_plotly_json()
+        options = {"full_html": False, "include_plotlyjs": False, "validate": False}
+        self._body.append(pio.to_html(content, config, **options))
 
     def verdict(self, verdict: Verdict) -> None:
         head, colon, rest = map(escape, verdict.sentence.partition(":"))
