@@ -1,6 +1,7 @@
 PYTHON ?= python3
 OLDEST ?= 3.11
 NEWEST ?= 3.13
+SEED ?= $(shell date +%s)
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
@@ -12,8 +13,10 @@ train: .venv/.installed
 test: lint
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
 
+# Its last line runs the property tests on new examples, and shows the seed. SEED=N repeats them.
 test-all: test .venv/.installed-extras
 	$(BIN)/pytest -n 2 --dist worksteal -m slow
+	$(BIN)/pytest -n 2 -m hypothesis --hypothesis-profile=random --hypothesis-seed=$(SEED)
 
 # It downloads torch twice, so it is not part of test-all. Run it before a release.
 test-installs: .venv/.installed-dev

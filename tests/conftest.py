@@ -1,24 +1,29 @@
+import gc
 import os
 import sys
 
+import hydra
 import pytest
 import torch
-from hypothesis import Phase, settings
+from hypothesis import settings
 
 import trl_trading as tt
+from tests import composing
 from tests.helpers import TINY
 from trl_trading.app.cli import main
 
-settings.register_profile(
-    "quick",
-    derandomize=True,
-    deadline=None,
-    max_examples=40,
-    database=None,
-    phases=[Phase.generate],
-)
+# The same examples every time. `--hypothesis-profile=random` draws them from a given seed.
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.register_profile("random", settings.get_profile("quick"), derandomize=False)
 settings.load_profile("quick")
 torch.set_num_threads(1)
+hydra.compose = composing.compose
+
+
+def pytest_collection_finish():
+    """Keep the garbage collector from walking the libraries' million objects again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture
