@@ -80,7 +80,7 @@ def test_a_mistake_gets_one_message_and_leaves_nothing(cli, arguments, message):
 def test_paths_work_as_typed(cli, monkeypatch, tmp_path, name):
     monkeypatch.setenv("HOME", str(tmp_path))
     random_frame().to_csv(name)
-    cli("train", *TINY[3:], f"data.path=~/{name}", f"out={name}.run")
+    cli("train", *TINY[3:], "frames=256", f"data.path=~/{name}", f"out={name}.run")
     assert OmegaConf.load(f"{name}.run/config.yaml").data.path == str(tmp_path / name)
     assert "Back-test" in cli("backtest", f"run={name}.run")
 

@@ -24,7 +24,7 @@ def added(name, options):
 )
 @pytest.mark.filterwarnings("ignore:Support of VecNormV2")
 def test_they_train_and_reload(cli, name, options):
-    cli("train", *TINY, *added(name, options), "out=run")
+    cli("train", *TINY, "data.bars=200", "frames=512", *added(name, options), "out=run")
     cli("backtest", "run=run", "out=again")
     assert Path("again/equity.csv").read_text() == Path("run/test/equity.csv").read_text()
 

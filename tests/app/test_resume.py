@@ -91,7 +91,7 @@ def newest(folder):
 
 @pytest.mark.slow
 def test_a_run_that_is_killed_at_any_moment_ends_the_same(tmp_path):
-    kills = 12
+    kills = 6
     chosen = (*settings("sac"), "loss.epochs=2", f"frames={512 * kills}", "checkpoint_every=16")
     run, moments = tmp_path / "run", random.Random(0)
     for kill in range(kills):

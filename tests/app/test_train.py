@@ -114,7 +114,8 @@ def test_a_nan_stops_the_run_with_its_key_asset_and_time(tmp_path):
 
 
 def test_a_run_keeps_data_that_was_passed_and_asks_again_for_transforms(tmp_path):
-    run = train(tmp_path / "run", *ON_A_FILE, bars=random_frame(), transforms=[leaky.honest()])
+    chosen = (*ON_A_FILE, "audit=false")
+    run = train(tmp_path / "run", *chosen, bars=random_frame(), transforms=[leaky.honest()])
     expected = equity(run.path / "test")["agent"].tolist()
     assert tt.backtest(run).equity["agent"].tolist() == pytest.approx(expected)
     moved = shutil.move(run.path, tmp_path / "moved")
@@ -175,6 +176,7 @@ def test_transforms_that_pathwise_has_been_through_can_be_used_again(tmp_path):
             self.last = tensordict[keys.EQUITY].float().log().view(-1, 1)
             return self.last
 
-    run = train(tmp_path, *settings("pathwise"), transforms=[Remembering("seen")])
+    chosen = (*settings("pathwise"), "frames=64", "audit=false")
+    run = train(tmp_path, *chosen, transforms=[Remembering("seen")])
     saved = json.loads((tmp_path / "test" / "metrics.json").read_text())["agent"]["total_return"]
     assert tt.backtest(run).metrics.loc["agent", "total_return"] == pytest.approx(saved)

@@ -101,13 +101,13 @@ def test_a_file_without_any_volume_still_trades():
     assert len(trade(bars_of([10, 10, 11], volume=[0, 0, 0]), [1.0]).trades) == 1
 
 
-def test_a_stock_beside_a_coin_outlasts_a_long_weekend_by_the_minute_but_not_a_delisting():
-    times = pd.date_range("2024-05-20", "2024-06-12", freq="5min")
+def test_a_stock_beside_a_coin_outlasts_a_long_weekend_of_short_bars_but_not_a_delisting():
+    times = pd.date_range("2024-05-20", "2024-06-12", freq="30min")
     is_open = times.hour.isin(range(14, 20)) & (times.day_of_week < 5) & (times < "2024-05-30")
     is_open &= times.normalize() != "2024-05-27"
     stock = np.where(is_open, np.where(times < "2024-05-28", 50, 40), np.nan)
     bars = bars_of({"COIN": np.full(len(times), 100), "STOCK": stock}, times=times)
-    trades = trade(bars, [None] * 170 + [[0, 1]], decide_every=1).trades
+    trades = trade(bars, [None] * 30 + [[0, 1]], decide_every=1).trades
     assert trades[["price", "reason"]].to_numpy().tolist() == [[50, "order"], [40, "delisted"]]
 
 

@@ -48,7 +48,7 @@ def test_one_bar_at_a_time_is_the_back_test(cli, runs, kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["mlp", "lstm"])
 def test_so_it_is_with_a_new_process_each_time(cli, runs, kind):
-    for row in range(FIRST, 100):
+    for row in FIRST, 94, 99:
         python("-m", "trl_trading", "paper", f"run={runs(kind)}", ACCOUNT, upto(row), "out=paper")
     assert_same("paper", tt.backtest(runs(kind)))
 

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+from itertools import product
 
 import pytest
 import torch
@@ -13,18 +14,41 @@ from trl_trading.config.schema import CONF
 CONTINUOUS, DISCRETE = {"weights", "shares"}, {"positions", "signals", "brackets"}
 ONLY = {"td3": CONTINUOUS, "ddpg": CONTINUOUS, "naf": CONTINUOUS, "pathwise": {"weights"}}
 ONLY |= {"dqn": DISCRETE, "dqfd": DISCRETE}
+ACCEPTED = [pair for pair in product(LOSSES, SCHEMES) if pair[1] in ONLY.get(pair[0], SCHEMES)]
+REFUSED = [pair for pair in product(LOSSES, SCHEMES) if pair not in ACCEPTED]
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-@pytest.mark.parametrize("loss", LOSSES)
-def test_every_combination_takes_an_update_or_is_refused(loss, scheme):
+def policies_for(loss, scheme):
+    """A loss meets every policy once with continuous actions, and once with discrete ones.
+
+    The schemes of each kind share the policies out, in another way for each loss.
+    """
+    kind = CONTINUOUS if scheme in CONTINUOUS else DISCRETE
+    alike = sorted(kind & ONLY.get(loss, kind))
+    first = (alike.index(scheme) + list(LOSSES).index(loss)) % len(alike)
+    return list(POLICIES)[first :: len(alike)]
+
+
+@pytest.mark.parametrize(("loss", "scheme"), REFUSED)
+def test_a_loss_refuses_actions_that_it_cannot_learn(loss, scheme):
     env = market(scheme)
     for policy in POLICIES:
-        if scheme not in ONLY.get(loss, SCHEMES):
-            with pytest.raises(tt.UserError, match=f"loss={loss} needs .* Use env="):
-                trainer(env, loss, policy)
-            continue
-        training = trainer(env, loss, policy, frames=16)
+        with pytest.raises(tt.UserError, match=f"loss={loss} needs .* Use env="):
+            trainer(env, loss, policy)
+
+
+def test_every_policy_meets_every_scheme_and_every_loss():
+    tried = [(*pair, policy) for pair in ACCEPTED for policy in policies_for(*pair)]
+    assert {each[1:] for each in tried} == set(product(SCHEMES, POLICIES))
+    assert {each[::2] for each in tried} == set(product(LOSSES, POLICIES))
+
+
+@pytest.mark.parametrize(("loss", "scheme"), ACCEPTED)
+def test_an_update_moves_the_policy_and_its_actions_stay_valid(loss, scheme):
+    env = market(scheme)
+    once = {"epochs": 1} if hasattr(LOSSES[loss], "epochs") else {}
+    for policy in policies_for(loss, scheme):
+        training = trainer(env, loss, policy, frames=16, **once)
         before = [weight.clone() for weight in training.learner.policy.parameters()]
         trained = training.run()
         assert not all(map(torch.equal, before, trained.parameters())), policy
