@@ -26,6 +26,13 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """TorchRL's batched envs raise torch's thread count as they close, which slows small nets."""
+    yield
+    torch.set_num_threads(1)
+
+
 @pytest.fixture
 def cli(capsys, caplog, tmp_path, monkeypatch):
     """Run a command in this process and in `tmp_path`. Gives its output, or its error message."""
