@@ -198,6 +198,7 @@ def test_copies_of_an_env_with_one_seed_are_a_warning(caplog):
 def test_placing_a_learner_moves_the_networks_that_torchrl_holds_apart(loss, monkeypatch):
     learner = loss().learner(small_env())
     monkeypatch.setattr(torch.optim, "Adam", lambda *_, **__: None)  # fused on real devices only
+    monkeypatch.setattr(losses.off_policy, "SoftUpdate", lambda *_, **__: None)  # it reads storage
     apart = [
         v for v in vars(learner.to_device("meta").loss).values() if isinstance(v, torch.nn.Module)
     ]
