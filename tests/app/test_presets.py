@@ -226,16 +226,18 @@ def test_a_duration_that_the_bars_cannot_keep_is_refused(cli):
 
 @pytest.mark.slow
 def test_one_sweep_judges_minutes_and_hours_at_the_same_decision_times(cli):
-    with_missing_minutes(30).to_csv("fx.csv", index=False)
+    with_missing_minutes(30).assign(asset="FX").to_csv("fx.csv", index=False)
     short = ("transforms.gradients.lengths=[2,4]", "transforms.gradients.window=4", *BATCH)
-    chosen = ("preset=btgym_unreal", "data.path=fx.csv", *BRIEF, *short)
+    held = "env.holdings={FX:1000}"  # so brief a training may never trade
+    chosen = ("preset=btgym_unreal", "data.path=fx.csv", held, *BRIEF, *short)
     cli("train", "-m", *chosen, "data.bar=1min,1h", "out=sweep")
     assert "judged at 12 decisions" in cli("compare", "runs=sweep", "out=compared")
     found = json.loads(Path("compared/compare.json").read_text())["validation"]
     sharpes = {row["run"]: row["sharpe"] for row in found}
     equity = pd.read_csv("sweep/data.bar-1min/valid/equity.csv", index_col=0, parse_dates=True)
     hourly = equity["agent"][equity.index.minute == 59].pct_change().dropna()
-    expected = hourly.mean() / hourly.std() * 8760**0.5 if hourly.std() else 0
+    expected = hourly.mean() / hourly.std() * 8760**0.5
+    assert abs(expected) > 1
     assert sharpes["data.bar-1min"] == pytest.approx(expected, rel=1e-3)
     cli("train", *chosen, "env.decide_every=7", "out=sweep/other")
     assert "decide at different times" in cli("compare", "runs=sweep", status=2)
