@@ -19,7 +19,7 @@ defaults:
 seed: 0  # of the first weights, the episodes and exploration
 device: cpu  # cpu, cuda or cuda:N
 threads: 1            # torch's CPU threads; the same seed gives the same weights at the same count
-compile: false        # torch.compile the ledger and the loss; it pays off only in long runs
+compile: false        # torch.compile the networks; it pays off only in long runs
 frames: null          # env steps over all accounts; null takes the loss's usual budget
 validate_every: null  # frames between validations; null is a twentieth of the budget
 checkpoint_every: null  # frames between checkpoints; null is every 30 seconds

@@ -64,7 +64,7 @@ def parameters(part):
     if part.__name__ in GIVEN or not getattr(made, "__module__", "").startswith("trl_trading"):
         return []
     found = inspect.signature(made).parameters
-    return [each for name, each in found.items() if name not in ("self", "simulator")]
+    return [each for name, each in found.items() if name not in ("self", "shared")]
 
 
 def options(group):

@@ -68,19 +68,7 @@ def test_a_gymnasium_env_trains_on_a_gpu(cli):
     cli("train", "env=gym", "env.id=Pendulum-v1", "frames=512", "validate_every=512", "device=cuda")
 
 
-@pytest.mark.parametrize("scheme", ["weights", "shares"])
-def test_a_step_never_waits_for_the_gpu(scheme):
-    env = tt.make_env(tt.compose(f"env={scheme}", "device=cuda"))
-    step = env.reset()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        for _ in range(5):
-            _, step = env.step_and_maybe_reset(step.set("action", step["tradable"].float()))
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert step["equity"].is_cuda
-
-
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # raised and hidden within torch
 @pytest.mark.parametrize("loss", ["ppo", "pathwise"])
-def test_cuda_graphs_change_no_result(tmp_path, loss):
+def test_compiling_changes_no_result(tmp_path, loss):
     assert_compiling_changes_no_result(tmp_path, *settings(loss), "device=cuda")

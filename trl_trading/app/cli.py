@@ -1,6 +1,8 @@
 """The `trl-trading` command. It imports little, so that `--help` answers at once."""
 
 import argparse
+import atexit
+import gc
 import logging
 import sys
 from collections.abc import Sequence
@@ -46,6 +48,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.help or args.command is None:
             print(usage(args.command), file=sys.stdout if args.help else sys.stderr)
             return 0 if args.help else 2
+        if argv is None:  # the process is ours, and would spend a second collecting no garbage
+            gc.set_threshold(50_000)
+            atexit.register(gc.freeze)
         from trl_trading.app.launch import launch
 
         notes = logging.StreamHandler()

@@ -30,14 +30,17 @@ def indicator(bars: Bars, name: str, scale_free: bool = False) -> np.ndarray:
     With `scale_free`, an indicator in units of price becomes a fraction of the close.
     """
     compute, length, unit = _parse(name)
-    order = np.argsort(~bars.priced, axis=0, kind="stable")
+    order = None if bars.priced.all() else np.argsort(~bars.priced, axis=0, kind="stable")
     close = bars.array("close")
     high = np.fmax(bars.array("high"), close) if "high" in bars else close
     low = np.fmin(bars.array("low"), close) if "low" in bars else close
-    prices = _Prices(*(pd.DataFrame(np.take_along_axis(p, order, 0)) for p in (close, high, low)))
+    packed = (p if order is None else np.take_along_axis(p, order, 0) for p in (close, high, low))
+    prices = _Prices(*(pd.DataFrame(each, copy=False) for each in packed))
     values = compute(prices, length)
     if scale_free and unit != "none":
         values = values / prices.close - (unit == "level")
+    if order is None:
+        return np.array(values, order="C")
     result = np.empty_like(close)
     np.put_along_axis(result, order, values.to_numpy(), 0)
     return np.where(bars.priced, result, np.nan)

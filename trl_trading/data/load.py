@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import pandas as pd
+import pyarrow
 
 from trl_trading.data import clock
 from trl_trading.data.adjustments import (
@@ -72,7 +73,9 @@ class Files(ReadOptions, DataSource):
     sample: Literal["stocks", "fx", "crypto"] = "stocks"
 
     def load(self) -> Bars:
-        return read_bars(self.origin(), self)[0]
+        bars = read_bars(self.origin(), self)[0]
+        pyarrow.default_memory_pool().release_unused()  # several times the size of the bars
+        return bars
 
     def origin(self) -> str | pd.DataFrame | None:
         """Return the source to pass to `read_bars`."""

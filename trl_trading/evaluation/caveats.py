@@ -2,7 +2,7 @@
 
 import numpy as np
 import pandas as pd
-from scipy.stats import norm
+from scipy.special import ndtri
 from torchrl.envs import EnvBase
 
 from trl_trading.data import Bars
@@ -139,7 +139,7 @@ def _bounce(env: TradingEnv, track: TrackRecord, weights: np.ndarray, alpha: flo
     suspect = spread > charged + EPSILON
     # Test the autocovariance that is left after allowing for the spread already charged.
     scores = [_z(each + charged**2 / 4) for each in products]
-    bound = norm.ppf(_FALSE_ALARMS / scores[0].size)
+    bound = ndtri(_FALSE_ALARMS / scores[0].size)
     is_clear = (np.minimum(*scores) < bound) & np.append(suspect, suspect.mean() > 0.5)
     slope = covariance / np.maximum(own.var(0), EPSILON**2)
     reversals = slope * ((own - own.mean(0)) * weights[1:]).mean(0) * suspect

@@ -35,9 +35,14 @@ def _column(values: pd.Series) -> pa.Array:
         return pa.array(times.as_unit("s") if (times == times.floor("s")).all() else times)
     if values.dtype.kind != "f":
         return pa.array(values, pa.large_string())
-    if (values % 1 == 0).all() and (values.abs() < 2**53).all():  # or it would be read as integers
-        return pc.binary_join_element_wise(pa.array(values.astype(int)).cast(pa.string()), "0", ".")
-    return pa.array(values)
+    numbers = values.to_numpy()
+    is_whole = (numbers == np.trunc(numbers)) & (np.abs(numbers) < 1e10)
+    text = pa.array(values).cast(pa.string())
+    if not is_whole.any():
+        return text
+    return pc.if_else(
+        is_whole, pc.binary_join_element_wise(text, ".0", ""), text
+    )  # or "1" is read as an integer
 
 
 def significant(values: np.ndarray, digits: int) -> np.ndarray:

@@ -94,8 +94,7 @@ class Result:
         for name, table in by_time.items():
             write_csv(table.reset_index(), folder / f"{name}.csv")
         for name, table in ("trades", self.trades), ("unfilled", self.unfilled):
-            codes, assets = table["asset"].factorize()
-            safe = assets.map(escape_formula).astype("str").take(codes)
+            safe = table["asset"].astype("category").map(escape_formula).astype("str")
             write_csv(table.assign(asset=safe), folder / f"{name}.csv")
         files = {"metrics": self.metrics_json()}
         if self.stress is not None:

@@ -4,8 +4,7 @@ import math
 from itertools import combinations
 
 import numpy as np
-from arch.bootstrap import SPA
-from scipy.stats import norm
+from scipy.special import ndtri
 
 from trl_trading.stats.metrics import EPSILON, MIN_RETURNS
 from trl_trading.stats.significance import aggregate_rows, block_size
@@ -17,12 +16,14 @@ def expected_max_sharpe(trials: int, variance: float) -> float:
     """Return the expected maximum of `trials` Sharpe ratios with this variance and mean zero."""
     if trials < 2:
         return 0.0
-    first, second = norm.isf([1 / trials, 1 / (trials * math.e)])
+    first, second = -ndtri([1 / trials, 1 / (trials * math.e)])
     return float(math.sqrt(variance) * ((1 - np.euler_gamma) * first + np.euler_gamma * second))
 
 
 def spa_test(gains: np.ndarray) -> float | None:
     """Return Hansen's SPA p-value for a positive mean in the best column of `[time, trial]`."""
+    from arch.bootstrap import SPA  # slow to import
+
     if len(gains) < MIN_RETURNS or not (varies := gains.std(0) > EPSILON).any():
         return None
     losses = -aggregate_rows(gains[:, varies] / gains[:, varies].std(0))
