@@ -128,4 +128,4 @@ def test_a_batch_equals_its_accounts_run_alone(bars, scheme, terms, seed, every)
 
     actions = random_actions(account(bars, scheme=scheme, num_envs=3, **terms), seed)
     alone = torch.cat([run(actions[:, [index]]) for index in range(3)], 1)
-    np.testing.assert_allclose(run(actions), alone, rtol=1e-12, atol=1e-9)
+    np.testing.assert_array_equal(run(actions), alone)

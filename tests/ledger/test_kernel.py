@@ -15,12 +15,12 @@ from trl_trading.process import isolated
 
 def test_threads_change_no_bit_of_a_result_or_a_gradient(monkeypatch):
     monkeypatch.setattr(tensors, "_POSITIONS_PER_THREAD", 1)
-    env = account(random_bars(), num_envs=7, short=True, spread=0.001).base_env
+    env = account(random_bars(), num_envs=21, short=True, spread=0.001).base_env
     env.reset()
 
     def result(threads):
         with isolated(0, threads):
-            weights = torch.randn(20, 7, 3, requires_grad=True)
+            weights = torch.randn(20, 21, 3, requires_grad=True)
             state, _ = env.ledger.run(env.state, env.scheme.targets(weights, None), 20)
             state.equity.sum().backward()
         return state, weights.grad

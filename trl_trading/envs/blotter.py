@@ -51,7 +51,9 @@ class Blotter:
         totals, holdings, fills = *history.arrays[3:], history.fills
         fills[:, _STEP] += self._steps
         self._steps += totals.shape[1] - 1
-        self._parts.append((totals[:, 1:].swapaxes(0, 1), holdings[types.POSITION, 1:, 0], fills))
+        self._parts.append(
+            (totals[:, 1:, :, 0].swapaxes(0, 1), holdings[types.POSITION, 1:, 0], fills)
+        )
         if len(self._parts) - self._packed >= _PACK_EVERY:
             self._pack(self._packed)
 

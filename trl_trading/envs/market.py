@@ -72,7 +72,7 @@ class Market:
             # The arrays own the memory, which a tensor gives up when it is sent to a worker.
             tensor = None if values is None else torch.from_numpy(values).to(device)
             setattr(self, name, None if tensor is None else tensor.expand(len(bars), -1))
-        schedule = np.empty((0, 3, len(bars.assets)), np.int8)
+        schedule = np.empty((0, 3 * len(bars.assets)), np.int8)
         accrual = self._accrual(account, elapsed)
         self.tables = MarketTables(**tables, schedule=schedule, accrual=accrual)
 
@@ -100,10 +100,10 @@ class Market:
         """Return the `accrual` of `MarketTables`, given the years since each previous close."""
         rates = (account.cash_rate, account.loan_rate)
         if not (any(rates) or account.borrow_rate or account.funding_rate):
-            return np.empty((0, 2, 3))
+            return np.empty((0, 6))
         during = np.minimum(elapsed, self.bars.bar_size / clock.YEAR) * self.has_opens[:, 0]
         years = np.stack([elapsed - during, during], 1)
-        return np.stack([years, *((1 + rate) ** years - 1 for rate in rates)], 2)
+        return np.stack([years, *((1 + rate) ** years - 1 for rate in rates)], 2).reshape(-1, 6)
 
     def _volume(self, account: AccountConfig) -> np.ndarray | None:
         if not (account.impact or account.max_volume_share):

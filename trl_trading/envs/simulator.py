@@ -48,12 +48,8 @@ def make_ledger(
     }
     tables = market.tables._replace(schedule=_schedule(market, account, rules))
     constants = market.constants
-    asset_terms["funding"], half_spread = (
-        constants.get("funding", 0),
-        constants.get("spread", 0) / 2,
-    )
-    for side in "buy", "sell":
-        asset_terms[f"{side}_rate"] = np.add(asset_terms[f"{side}_fee"], half_spread)
+    asset_terms["funding"] = constants.get("funding", 0)
+    asset_terms["half_spread"] = constants.get("spread", 0) / 2
     return Ledger(tables, terms, asset_terms)
 
 
@@ -65,7 +61,7 @@ def _schedule(market: Market, account: AccountConfig, rules: Sequence[Rule]) -> 
             if due is not None:
                 if not len(table):
                     table = np.zeros((len(market.bars), *table.shape[1:]), np.int8)
-                np.copyto(table[:, moment], int(rule.reason), where=due)
+                np.copyto(np.hsplit(table, 3)[moment], int(rule.reason), where=due)
     return table
 
 

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
 from trl_trading.data import Bars, Period
 from trl_trading.envs import AccountConfig, TradingEnv
@@ -15,10 +16,12 @@ from trl_trading.envs.blotter import Blotter, TrackRecord
 from trl_trading.envs.simulator import open_accounts
 from trl_trading.errors import UserError
 from trl_trading.ledger import History, Kind, Ledger, Reason, Targets, types
+from trl_trading.ledger.lanes import WIDTH
 from trl_trading.strategies.baselines import BASELINES, Baseline
 
 LATE, INDEX = "late", "index"
 RANDOM = [f"random_{number}" for number in range(19)]
+_VALUES_PER_CALL = 2**22  # of the targets, which bounds the memory
 _FORCED = [each.name.lower() for each in Reason if each >= Reason.STOP_LOSS]
 
 
@@ -52,17 +55,15 @@ class _Accounts:
         self._ledger = Ledger(tables, {**own.terms, **free}, own.asset_terms)
         self._listed, self._steps = market.listed[rows][:-1], rows.stop - rows.start - 1
         first = market.tensor([rows.start])
-        self.start = open_accounts(market, env.account, first, self._steps, False).map(
-            torch.Tensor.cpu
-        )
+        self.start = open_accounts(market, env.account, first, self._steps, False).map(Tensor.cpu)
         self.has_schedule = bool(len(tables.schedule))
 
-    def run(self, weights: np.ndarray, trades: np.ndarray, record: bool, **more: object) -> History:
-        """Trade to the `[step, asset]` weights wherever `trades` is true."""
-        kind = (trades & self._listed).view(np.int8) * np.int8(Kind.WEIGHT)
-        value, kinds = (torch.from_numpy(each[:, None]) for each in (weights, kind))
-        targets = Targets(value, kinds, retry=True)._replace(**more)  # type: ignore[arg-type]
-        return self._ledger.run(self.start, targets, self._steps, 1, record)[1]
+    def run(self, weights: np.ndarray, trades: np.ndarray, record: bool, **more: Any) -> History:
+        """Trade to the `[step, account, asset]` weights wherever `trades` is true."""
+        kinds = (trades & self._listed[:, None]).view(np.int8) * np.int8(Kind.WEIGHT)
+        targets = Targets(torch.from_numpy(weights), torch.from_numpy(kinds), retry=True, **more)
+        start = self.start.map(lambda each: each.expand(weights.shape[1], *each.shape[1:]))
+        return self._ledger.run(start, targets, self._steps, 1, record)[1]
 
 
 def run_baselines(
@@ -77,7 +78,7 @@ def run_baselines(
         for step in np.flatnonzero(due).tolist():
             weights[step] = baseline.weights(env, rows.start + step)
         blotter = Blotter(env.market, accounts.start)
-        blotter.add(accounts.run(weights, due[:, None], record=True))
+        blotter.add(accounts.run(weights[:, None], due[:, None, None], record=True))
         tracks[name] = blotter.track()
     return tracks
 
@@ -95,22 +96,39 @@ def run_placebos(env: TradingEnv, track: TrackRecord, positions: np.ndarray) -> 
     weights = positions[1:] * env.market.tables.close[track.rows][:-1] / solvent
     traded = positions[1:] != positions[:-1]
 
-    def totals(history: History) -> Totals:
-        equity, gross, turnover, costs = history.arrays.totals[
-            [types.EQUITY, types.GROSS, types.TRADED, types.COSTS], :, 0
+    def totals(history: History) -> list[Totals]:
+        rows = [types.EQUITY, types.GROSS, types.TRADED, types.COSTS]
+        by_account = history.arrays.totals[rows, 1:, :, 0].transpose(2, 0, 1)
+        return [
+            Totals(
+                np.append(track.equity[0], equity),
+                np.append(track.gross[0], gross),
+                value.copy(),
+                float(costs.sum()),
+            )
+            for equity, gross, value, costs in by_account
         ]
-        return Totals(equity, gross, turnover[1:], float(costs.sum()))
 
-    late = np.roll(traded, 1, 0)
+    late, exits = np.roll(traded, 1, 0), _forced_exits(env, track, positions)
     late[0] = False
-    exits = _forced_exits(env, track, positions)
-    found = {LATE: totals(accounts.run(np.roll(weights, 1, 0), late, False, exits=exits))}
+    found = totals(accounts.run(np.roll(weights, 1, 0)[:, None], late[:, None], False, exits=exits))
     traded[0] = True  # where the shifted series wraps round
-    for name, (shift, assets) in zip(RANDOM, _shuffles(env, track.rows), strict=True):
-        moved, trades = (np.roll(each, -shift, 0).take(assets, 1) for each in (weights, traded))
+    shuffles = list(_shuffles(env, track.rows))
+    together = max(min(_VALUES_PER_CALL // weights.size, WIDTH), 1)
+    for first in range(0, len(shuffles), together):
+        moved, trades = (
+            np.stack(
+                [
+                    np.roll(each, -shift, 0).take(assets, 1)
+                    for shift, assets in shuffles[first : first + together]
+                ],
+                1,
+            )
+            for each in (weights, traded)
+        )
         trades[0] = True
-        found[name] = totals(accounts.run(moved, trades, False, reopen=accounts.has_schedule))
-    return found
+        found += totals(accounts.run(moved, trades, False, reopen=accounts.has_schedule))
+    return dict(zip((LATE, *RANDOM), found, strict=True))
 
 
 def _shuffles(env: TradingEnv, rows: slice) -> Iterator[tuple[int, np.ndarray]]:

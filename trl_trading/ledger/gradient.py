@@ -4,11 +4,12 @@ Each bar is run again with a tape, which is then read backwards. A name that sta
 derivative of the loss by that quantity. Rounding to lots, and stakes, pass no gradient.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from trl_trading.ledger import types
+from trl_trading.ledger.events import copy_assets, entry_after, is_stopped
 from trl_trading.ledger.execution import (
     DUST,
     LEAST_GROSS,
@@ -18,9 +19,12 @@ from trl_trading.ledger.execution import (
     adds_too_little,
     closing_part,
     impact,
+    is_rebalanced,
+    sign,
 )
 from trl_trading.ledger.jit import compiled, entry_point, expanded, inlined
-from trl_trading.ledger.kernel import is_stopped, run, size_first
+from trl_trading.ledger.kernel import run, size_first
+from trl_trading.ledger.lanes import WIDTH, Floats, put, take, where
 from trl_trading.ledger.types import (
     Event,
     HistoryArrays,
@@ -29,11 +33,9 @@ from trl_trading.ledger.types import (
     Reason,
     Recorders,
     TargetArrays,
-    record_type,
 )
 
 Array = np.ndarray
-ADJOINT = record_type("position entry stop take asked new_stop new_take target base wanted price")
 
 
 class GradientArrays(NamedTuple):
@@ -42,7 +44,7 @@ class GradientArrays(NamedTuple):
     They come with those by the later closes, and leave with those by the first close.
     """
 
-    totals: Array  # [3, closes, B]: cash, equity and peak
+    totals: Array  # [3, closes, B, 1]: cash, equity and peak
     holdings: Array  # [1 or 4, closes, B, A]: position, entry, stop and take
     targets: Array  # [1 or 3, decisions, B, A]: value, stop and take
 
@@ -55,30 +57,26 @@ def run_backward(
     targets: TargetArrays,
     history: HistoryArrays,
     tape: Recorders,
-    d_assets: Array,
     out: GradientArrays,
     numbers: tuple[int, int],
 ) -> None:
-    account, every = accounts[0], targets.every
-    for number in range(*numbers):
+    account, every, (d_totals, d_holdings, d_targets) = accounts[0], targets.every, out
+    for first in range(numbers[0], numbers[1], WIDTH):
+        block = first, min(first + WIDTH, numbers[1])
         for step in range(history.totals.shape[1] - 2, -1, -1):
-            account.events = 0
-            run(
-                accounts,
-                assets,
-                market,
-                targets,
-                history,
-                tape,
-                (number, number + 1),
-                (step, step + 1),
-            )
-            _read_adjoints(account, d_assets, out, step + 1)
-            d_cash = _mark_backward(account, assets, tape.accounts[0].peak, d_assets, out, step)
-            for event in range(account.events - 1, 0, -1):
-                d_cash = _event_backward(tape.accounts[event], tape.assets[event], d_cash, d_assets)
-            out.totals[types.CASH, step, number] += d_cash
-            _decision_backward(tape.accounts[0], tape.assets[0], every, d_assets, out)
+            run(accounts, assets, market, targets, history, tape, block, (step, step + 1))
+            d_cash = _mark_backward(account, assets, tape.accounts[0].peak, d_totals, d_holdings)
+            for event in range(account.events - 1, -1, -1):
+                then = tape.accounts[event]
+                copy_assets(then, tape.assets[event], assets)
+                if then.event == Event.TRADE:
+                    d_cash = _trade_backward(then, assets, d_cash)
+                elif then.event == Event.ACCRUAL:
+                    d_cash = _accrual_backward(then, assets, d_cash)
+                elif then.event != Event.DECISION:
+                    d_cash = _exit_backward(then, assets, d_cash)
+            _add(d_totals[types.CASH, step], account.number, 0, d_cash)
+            _decision_backward(tape.accounts[0], assets, every, d_totals, d_holdings, d_targets)
 
 
 @entry_point("the backward pass of order sizes")
@@ -87,138 +85,136 @@ def size_backward(
     assets: Assets,
     targets: TargetArrays,
     history: HistoryArrays,
-    d_assets: Array,
     d_quantity: Array,
     out: GradientArrays,
 ) -> None:
-    account = accounts[0]
-    for number in range(len(history.bar)):
-        size_first(account, assets, targets, history, number)
-        for index, d in enumerate(d_assets):
-            d.position, d.asked = 0.0, d_quantity[number, index]
-        out.totals[types.EQUITY, 0, number] = _size_backward(account, assets, d_assets)
-        for index, d in enumerate(d_assets):
-            out.holdings[types.POSITION, 0, number, index] = d.position
-            out.targets[0, 0, number, index] = d.target
-
-
-@inlined
-def _read_adjoints(account: Account, d_assets: Array, out: GradientArrays, close: int) -> None:
-    for index, d in enumerate(d_assets):
-        d.position = out.holdings[types.POSITION, close, account.number, index]
-        d.asked = d.new_stop = d.new_take = 0.0
-        if account.has_stops:
-            d.entry = out.holdings[types.ENTRY, close, account.number, index]
-            d.stop = out.holdings[types.STOP, close, account.number, index]
-            d.take = out.holdings[types.TAKE, close, account.number, index]
-
-
-@inlined
-def _mark_backward(
-    account: Account, assets: Assets, peak: float, d_assets: Array, out: GradientArrays, step: int
-) -> float:
-    """Undo the valuation at the close, given the `peak` before it. Return `d_cash`."""
-    number = account.number
-    d_equity = out.totals[types.EQUITY, step + 1, number]
-    d_peak = out.totals[types.PEAK, step + 1, number]
-    if account.equity > peak:
-        d_equity += d_peak
-    else:
-        out.totals[types.PEAK, step, number] += d_peak
-    for index, d in enumerate(d_assets):
-        d.position += d_equity * assets[index].close
-    return out.totals[types.CASH, step + 1, number] + d_equity
-
-
-@expanded
-def _event_backward(account: Account, assets: Assets, d_cash: float, d_assets: Array) -> float:
-    """Undo one event, given the account just before it. Return the `d_cash` of then."""
-    if account.event == Event.TRADE:
-        return _trade_backward(account, assets, d_cash, d_assets)
-    if account.event == Event.ACCRUAL:
-        return _accrual_backward(account, assets, d_cash, d_assets)
-    haircut = account.delist_haircut if account.event == Event.DELISTING else 0.0
-    for index, d in enumerate(d_assets):
-        asset = assets[index]
-        quantity, price = asset.filled, asset.fill_price
-        by_quantity, by_price = _cost_slopes(account, asset, quantity, price)
-        d.price = -d_cash * (quantity + by_price)
-        if quantity == -asset.position and quantity != 0:  # or else the volume cap has fixed it
-            d.position = d_cash * (price * (1 + haircut * _sign(quantity)) + by_quantity)
-        if account.event == Event.BRACKET:
-            d.stop = 0.0 if is_stopped(asset) else d.stop
-            _trigger_backward(asset, d, d.price)
-    if account.event == Event.LIQUIDATION and account.margin_before > 0:
-        return d_cash + _margin_call_backward(account, assets, d_assets)
-    return d_cash
-
-
-@inlined
-def _sign(value: float) -> float:
-    return (1.0 if value > 0 else 0.0) - (1.0 if value < 0 else 0.0)
-
-
-@inlined
-def _cost_slopes(
-    account: Account, asset: Asset, quantity: float, price: float
-) -> tuple[float, float]:
-    """Return the derivatives of `trading_cost` by the quantity and by the price."""
-    fee = asset.buy_fee if quantity > 0 else asset.sell_fee
-    marginal = average = asset.buy_rate if quantity > 0 else asset.sell_rate
-    if account.nonlinear:
-        fixed = fee if abs(quantity) * price * fee < account.min_fee else 0.0
-        rate = impact(account, asset, quantity)
-        marginal += rate * (1.5 if asset.volume > 0 else 1.0) - fixed
-        average += rate - fixed
-    return _sign(quantity) * price * marginal, abs(quantity) * average
-
-
-@inlined
-def _trigger_backward(asset: Asset, d: Any, d_price: float) -> None:
-    """Pass the derivative by `trigger_price` on, unless that is the open."""
-    if asset.trigger and asset.trigger_price != asset.price:
-        d.entry += d_price * asset.trigger_price / asset.entry
-        d_distance = d_price * asset.entry * _sign(asset.position)
-        if asset.trigger == Reason.STOP_LOSS:
-            d.stop -= d_distance
-        else:
-            d.take += d_distance
+    for first in range(0, len(history.bar), WIDTH):
+        number = size_first(accounts[0], assets, targets, history, first)
+        for index, asset in enumerate(assets):
+            asset.d_position, asset.d_asked = 0.0, take(d_quantity, number, index)
+        put(out.totals[types.EQUITY, 0], number, 0, _size_backward(accounts[0], assets))
+        for index, asset in enumerate(assets):
+            put(out.holdings[types.POSITION, 0], number, index, asset.d_position)
+            put(out.targets[0, 0], number, index, asset.d_asked)
 
 
 @compiled
-def _margin_call_backward(account: Account, assets: Assets, d_assets: Array) -> float:
-    """Undo the search for the point of a liquidation. Return what that adds to `d_cash`."""
-    before, after = account.margin_before, account.margin_after
-    d_way = 0.0
-    for index, d in enumerate(d_assets):
-        d_way += d.price * (assets[index].worst - assets[index].price)
-    d_way /= (before - after) ** 2
-    d_before, d_after = -d_way * after, d_way * before
-    for index, d in enumerate(d_assets):
-        asset = assets[index]
-        slope = 1 - account.maintenance_margin * _sign(asset.position)
-        d.position += slope * (d_before * asset.price + d_after * asset.worst)
-        if asset.trigger == Reason.STOP_LOSS:
-            d_worst = d.price * before / (before - after) + d_after * slope * asset.position
-            _trigger_backward(asset, d, d_worst)
-    return d_before + d_after
+def _add(table: Array, number: Floats, column: int, values: Floats) -> None:
+    put(table, number, column, take(table, number, column) + values)
+
+
+@compiled
+def _mark_backward(
+    account: Account, assets: Assets, peak: Floats, d_totals: Array, d_holdings: Array
+) -> Floats:
+    """Read the derivatives at the close, and undo its valuation. Return `d_cash`.
+
+    Args:
+        peak: as it was before that close.
+    """
+    number, close, is_peak = account.number, account.step, account.equity > peak
+    d_peak = take(d_totals[types.PEAK, close], number, 0)
+    d_equity = take(d_totals[types.EQUITY, close], number, 0) + where(is_peak, d_peak, 0.0)
+    _add(d_totals[types.PEAK, close - 1], number, 0, where(is_peak, 0.0, d_peak))
+    d_positions = d_holdings[types.POSITION, close]
+    for index, asset in enumerate(assets):
+        asset.d_position, asset.d_asked = (
+            take(d_positions, number, index) + d_equity * asset.close,
+            0.0,
+        )
+        if account.has_stops:
+            asset.d_entry = take(d_holdings[types.ENTRY, close], number, index)
+            asset.d_stop = take(d_holdings[types.STOP, close], number, index)
+            asset.d_take = take(d_holdings[types.TAKE, close], number, index)
+            asset.d_new_stop = asset.d_new_take = 0.0
+    return take(d_totals[types.CASH, close], number, 0) + d_equity
 
 
 @inlined
-def _accrual_backward(account: Account, assets: Assets, d_cash: float, d_assets: Array) -> float:
-    free = account.cash
+def _cost_rate(
+    account: Account, asset: Asset, quantity: Floats, price: Floats, power: float
+) -> Floats:
+    """Return the part of `trading_cost` that moves with a fill's value, as a fraction of it.
+
+    Args:
+        power: with which impact grows: 1 in the price, and 1.5 in the quantity.
+    """
+    fee = where(quantity > 0, asset.buy_fee, asset.sell_fee)
+    if not account.nonlinear:
+        return fee + asset.half_spread
+    fee = where(abs(quantity) * price * fee < account.min_fee, 0.0, fee)
+    growth = where(asset.volume > 0, power, 1.0)
+    return fee + asset.half_spread + impact(account, asset, quantity) * growth
+
+
+@inlined
+def _marginal_cost(account: Account, asset: Asset, quantity: Floats, price: Floats) -> Floats:
+    return sign(quantity) * price * _cost_rate(account, asset, quantity, price, 1.5)
+
+
+@compiled
+def _exit_backward(account: Account, assets: Assets, d_cash: Floats) -> Floats:
+    """Undo forced fills. Like the other events, it returns the `d_cash` of before."""
+    haircut = account.delist_haircut if account.event == Event.DELISTING else 0.0
     for asset in assets:
-        free -= max(-asset.position * asset.price, 0.0)
-    rate = account.cash_interest if free > 0 else account.loan_interest
-    for index, d in enumerate(d_assets):
-        asset = assets[index]
-        on_short = rate + asset.borrow_rate * account.years if asset.position < 0 else 0.0
-        d.position += d_cash * asset.price * (on_short - asset.funding * account.years)
-    return d_cash * (1 + rate)
+        quantity, price = asset.filled, asset.fill_price
+        rate = _cost_rate(account, asset, quantity, price, 1.0)
+        asset.d_price = -d_cash * (quantity + abs(quantity) * rate)
+        proceeds = price * (1 + haircut * sign(quantity)) + _marginal_cost(
+            account, asset, quantity, price
+        )
+        is_whole = (quantity == -asset.position) & (quantity != 0)  # or the volume cap has fixed it
+        asset.d_position = where(is_whole, d_cash * proceeds, asset.d_position)
+        if account.event == Event.BRACKET:
+            asset.d_stop = where(is_stopped(asset), 0.0, asset.d_stop)
+            _trigger_backward(asset, asset.d_price)
+    if account.event == Event.LIQUIDATION:
+        return d_cash + _margin_call_backward(account, assets)
+    return d_cash
+
+
+@compiled
+def _trigger_backward(asset: Asset, d_price: Floats) -> None:
+    """Pass the derivative by `trigger_price` on, unless that is the open."""
+    at_level = (asset.trigger != 0) & (asset.trigger_price != asset.price)
+    asset.d_entry += where(at_level, d_price * asset.trigger_price / asset.entry, 0.0)
+    d_distance = where(at_level, d_price * asset.entry * sign(asset.position), 0.0)
+    asset.d_stop -= where(asset.trigger == Reason.STOP_LOSS, d_distance, 0.0)
+    asset.d_take += where(asset.trigger == Reason.TAKE_PROFIT, d_distance, 0.0)
 
 
 @expanded
-def _trade_backward(account: Account, assets: Assets, d_cash: float, d_assets: Array) -> float:
+def _margin_call_backward(account: Account, assets: Assets) -> Floats:
+    """Undo the search for the point of a liquidation. Return what that adds to `d_cash`."""
+    before, after = account.margin_before, account.margin_after
+    per_fall = where((before > 0) & (after <= 0), 1 / (before - after), 0.0)
+    d_way = 0.0
+    for asset in assets:
+        d_way += asset.d_price * (asset.worst - asset.price) * per_fall * per_fall
+    d_before, d_after = -d_way * after, d_way * before
+    for asset in assets:
+        slope = 1 - account.maintenance_margin * sign(asset.position)
+        asset.d_position += slope * (d_before * asset.price + d_after * asset.worst)
+        if account.has_stops:
+            d_worst = asset.d_price * before * per_fall + d_after * slope * asset.position
+            _trigger_backward(asset, where(asset.trigger == Reason.STOP_LOSS, d_worst, 0.0))
+    return d_before + d_after
+
+
+@compiled
+def _accrual_backward(account: Account, assets: Assets, d_cash: Floats) -> Floats:
+    free = account.cash
+    for asset in assets:
+        free -= max(-asset.position * asset.price, 0.0)
+    rate = where(free > 0, account.cash_interest, account.loan_interest)
+    for asset in assets:
+        on_short = where(asset.position < 0, rate + asset.borrow_rate * account.years, 0.0)
+        asset.d_position += d_cash * asset.price * (on_short - asset.funding * account.years)
+    return d_cash * (1 + rate)
+
+
+@compiled
+def _trade_backward(account: Account, assets: Assets, d_cash: Floats) -> Floats:
     """Undo `execute` and the booking. A fill is `base + open_share * wanted`.
 
     Where buying power binds, the share is the root of "margin required = buying power", and its
@@ -226,146 +222,156 @@ def _trade_backward(account: Account, assets: Assets, d_cash: float, d_assets: A
     """
     share, leverage = account.open_share, account.leverage
     d_share = by_share = 0.0
-    for index, d in enumerate(d_assets):
-        asset = assets[index]
-        opens = 0.0 if asset.lot else asset.wanted
-        quantity = asset.base + share * opens
-        slope = _cost_slopes(account, asset, quantity, asset.price)[0]
-        d_filled = d.position - d_cash * (asset.price + slope)
+    for asset in assets:
+        quantity = asset.filled if asset.lot else asset.base + share * asset.wanted
+        cost = _marginal_cost(account, asset, quantity, asset.price)
+        d_filled = asset.d_position - d_cash * (asset.price + cost)
         if account.has_stops:
-            d_filled += _entry_backward(asset, d)
-        if account.min_trade and adds_too_little(account, asset, quantity):
-            d_filled = 0.0
-        d.base, d.price = d_filled, leverage * slope
-        d_share += d_filled * opens
-        by_share += abs(opens) * asset.price + d.price * opens
-    shadow_price = d_share / by_share if 0 < share < 1 and by_share > 0 else 0.0
-    for index, d in enumerate(d_assets):
-        asset = assets[index]
-        exposure = _sign(asset.position + asset.base) * asset.price
-        d_wanted = share * (d.base - shadow_price * (_sign(asset.wanted) * asset.price + d.price))
-        d.wanted = 0.0 if (asset.lot != 0) | (asset.wanted == 0) else d_wanted
-        d.base -= shadow_price * (exposure + d.price)
-        d.position += shadow_price * (leverage * asset.price - exposure)
+            d_filled += _entry_backward(asset)
+        if account.min_trade:
+            d_filled = where(adds_too_little(account, asset, quantity), 0.0, d_filled)
+        asset.d_base, asset.d_price = d_filled, leverage * cost
+        if not asset.lot:
+            d_share += d_filled * asset.wanted
+            by_share += abs(asset.wanted) * asset.price + leverage * cost * asset.wanted
+    shadow_price = _shadow_price(share, d_share, by_share)
+    for asset in assets:
+        exposure = sign(asset.position + asset.base) * asset.price
+        d_wanted = asset.d_base - shadow_price * (sign(asset.wanted) * asset.price + asset.d_price)
+        asset.d_wanted = where((asset.wanted == 0) | (asset.lot != 0), 0.0, share * d_wanted)
+        asset.d_base -= shadow_price * (exposure + asset.d_price)
+        asset.d_position += shadow_price * (leverage * asset.price - exposure)
     d_cash += shadow_price * leverage
     if account.short and leverage <= 1:
-        d_cash += _cover_backward(account, assets, d_assets)
-    for index, d in enumerate(d_assets):
-        _limits_backward(account, assets[index], d)
+        d_cash += _cover_backward(account, assets)
+    for asset in assets:
+        _limits_backward(account, asset)
     return d_cash
 
 
 @inlined
-def _entry_backward(asset: Asset, d: Any) -> float:
+def _shadow_price(share: Floats, d_share: Floats, by_share: Floats) -> Floats:
+    """Return the derivative by one more unit of the limit that has cut the orders to `share`."""
+    return where((share > 0) & (share < 1) & (by_share > 0), d_share / by_share, 0.0)
+
+
+@expanded
+def _entry_backward(asset: Asset) -> Floats:
     """Undo the new entry price, stop and take. Return what that adds to `d_filled`."""
-    before, after, d_filled = asset.position, asset.position + asset.filled, 0.0
-    if asset.filled * after > 0:
-        d.new_stop, d.new_take, d.stop, d.take = d.stop, d.take, 0.0, 0.0
-    if before * after <= 0:
-        d.entry = 0.0
-    elif before * asset.filled > 0:
-        entry = (before * asset.entry + asset.filled * asset.price) / after
-        d.position += d.entry * (asset.entry - entry) / after
-        d_filled = d.entry * (asset.price - entry) / after
-        d.entry *= before / after
-    return d_filled
+    before, after = asset.position, asset.position + asset.filled
+    grows, adds = asset.filled * after > 0, before * asset.filled > 0
+    asset.d_new_stop, asset.d_stop = (
+        where(grows, asset.d_stop, 0.0),
+        where(grows, 0.0, asset.d_stop),
+    )
+    asset.d_new_take, asset.d_take = (
+        where(grows, asset.d_take, 0.0),
+        where(grows, 0.0, asset.d_take),
+    )
+    entry, d_paid = entry_after(asset), where(adds, asset.d_entry / after, 0.0)
+    asset.d_position += d_paid * (asset.entry - entry)
+    asset.d_entry = where(adds, d_paid * before, where(before * after <= 0, 0.0, asset.d_entry))
+    return d_paid * (asset.price - entry)
 
 
-@compiled
-def _cover_backward(account: Account, assets: Assets, d_assets: Array) -> float:
+@expanded
+def _cover_backward(account: Account, assets: Assets) -> Floats:
     """Undo the cut of covering purchases to the cash. Return what that adds to `d_cash`."""
     share, d_share, by_share = account.cover_share, 0.0, 0.0
-    for index, d in enumerate(d_assets):
-        asset = assets[index]
-        covers = 0.0 if asset.lot else max(closing_part(asset), 0.0)
-        d.price = asset.price + _cost_slopes(account, asset, asset.base, asset.price)[0]
-        d_share, by_share = d_share + d.base * covers, by_share + d.price * covers
-    shadow_price = d_share / by_share if 0 < share < 1 and by_share > 0 else 0.0
-    for index, d in enumerate(d_assets):
-        asset = assets[index]
-        d.base -= shadow_price * d.price
-        if closing_part(asset) > 0:
-            d.base *= 0.0 if asset.lot else share
+    for asset in assets:
+        covers = where(asset.lot != 0, 0.0, max(closing_part(asset), 0.0))
+        asset.d_price = asset.price + _marginal_cost(account, asset, asset.base, asset.price)
+        d_share, by_share = d_share + asset.d_base * covers, by_share + asset.d_price * covers
+    shadow_price = _shadow_price(share, d_share, by_share)
+    for asset in assets:
+        passed = where(closing_part(asset) > 0, where(asset.lot != 0, 0.0, share), 1.0)
+        asset.d_base = passed * (asset.d_base - shadow_price * asset.d_price)
     return shadow_price
 
 
-@inlined
-def _limits_backward(account: Account, asset: Asset, d: Any) -> None:
+@expanded
+def _limits_backward(account: Account, asset: Asset) -> None:
     """Undo the split into a closing and an opening part, and the limits on one asset."""
     closing, whole = closing_part(asset), -asset.position
     only_closes = closing == asset.allowed
-    d_allowed = d.base if only_closes else d.wanted
-    d.position -= d.base - d.wanted if (not only_closes) & (closing != 0) else 0.0
+    d_allowed = where(only_closes, asset.d_base, asset.d_wanted)
+    asset.d_position -= where(~only_closes & (closing != 0), asset.d_base - asset.d_wanted, 0.0)
     # Dust is dropped from the value alone: the gradient at "no trade" is still wanted.
     is_dust = abs(asset.asked) * asset.price < DUST * account.equity
-    is_smooth = not (asset.lot or account.min_trade or account.no_trade_band)
-    if not asset.live or (asset.lot and asset.allowed != whole):
-        return
-    if asset.allowed == asset.asked or (is_dust and is_smooth):
-        d.asked = d_allowed
-    elif asset.allowed == whole and not account.short and asset.asked < whole:
-        d.position -= d_allowed
-    if asset.exited:
-        d.asked = 0.0
+    keeps_dust = not (asset.lot or account.min_trade or account.no_trade_band)
+    is_smooth = asset.live & ((asset.allowed == whole) | (asset.lot == 0))
+    is_uncut = (asset.allowed == asset.asked) | (is_dust & keeps_dust)
+    sells_all = ~is_uncut & (asset.allowed == whole) & (asset.asked < whole) & (not account.short)
+    asset.d_asked = where(is_smooth & is_uncut & ~asset.exited, d_allowed, 0.0)
+    asset.d_position -= where(is_smooth & sells_all, d_allowed, 0.0)
 
 
-@inlined
+@compiled
 def _decision_backward(
-    account: Account, assets: Assets, every: int, d_assets: Array, out: GradientArrays
+    account: Account,
+    assets: Assets,
+    every: int,
+    d_totals: Array,
+    d_holdings: Array,
+    d_targets: Array,
 ) -> None:
-    """Undo the rules and the sizing of the orders, and add the derivatives to `out`."""
-    number, step = account.number, account.step
-    for index, d in enumerate(d_assets):
+    """Undo the rules and the sizing of the orders, and write the derivatives at that close."""
+    number, step, decision = account.number, account.step, account.step // every
+    for asset in assets:
+        asset.d_position -= where(asset.forced & asset.tradable, asset.d_asked, 0.0)
+        asset.d_asked = where(asset.tradable & ~asset.forced, asset.d_asked, 0.0)
+    decides = step == decision * every
+    if decides:
+        _add(d_totals[types.EQUITY, step], number, 0, _size_backward(account, assets))
+        d_values = d_targets[0, decision]
+        for index, asset in enumerate(assets):
+            put(d_values, number, index, asset.d_asked)
+    d_positions = d_holdings[types.POSITION, step]
+    for index, asset in enumerate(assets):
+        put(d_positions, number, index, take(d_positions, number, index) + asset.d_position)
+    for index in range(len(assets) if account.has_stops else 0):
         asset = assets[index]
-        d.asked = d.asked if asset.tradable else 0.0
-        if asset.forced:
-            d.position, d.asked = d.position - d.asked, 0.0
-        if account.has_stops and asset.stop == 0:
-            d.new_stop, d.stop = d.new_stop + d.stop, 0.0
-        if account.has_stops and asset.take == 0:
-            d.new_take, d.take = d.new_take + d.take, 0.0
-    if step % every == 0:
-        decision = step // every
-        out.totals[types.EQUITY, step, number] += _size_backward(account, assets, d_assets)
-        for index, d in enumerate(d_assets):
-            out.targets[0, decision, number, index] = d.target
-            if account.has_stops:
-                out.targets[1, decision, number, index] = d.new_stop
-                out.targets[2, decision, number, index] = d.new_take
-    for index, d in enumerate(d_assets):
-        out.holdings[types.POSITION, step, number, index] += d.position
-        if account.has_stops:
-            out.holdings[types.ENTRY, step, number, index] += d.entry
-            out.holdings[types.STOP, step, number, index] += d.stop
-            out.holdings[types.TAKE, step, number, index] += d.take
+        no_stop, no_take = asset.stop == 0, asset.take == 0
+        _add(d_holdings[types.ENTRY, step], number, index, asset.d_entry)
+        _add(d_holdings[types.STOP, step], number, index, where(no_stop, 0.0, asset.d_stop))
+        _add(d_holdings[types.TAKE, step], number, index, where(no_take, 0.0, asset.d_take))
+        if decides:
+            _add(
+                d_targets[1, decision],
+                number,
+                index,
+                asset.d_new_stop + where(no_stop, asset.d_stop, 0.0),
+            )
+            _add(
+                d_targets[2, decision],
+                number,
+                index,
+                asset.d_new_take + where(no_take, asset.d_take, 0.0),
+            )
 
 
-@inlined
-def _size_backward(account: Account, assets: Assets, d_assets: Array) -> float:
-    """Undo the sizing: from each `d.asked` to its `d.target`. Return `d_equity`."""
-    is_limited, equity = account.max_gross < np.inf, account.equity
-    scale, d_equity, d_scale = account.scale if is_limited else 1.0, 0.0, 0.0
-    for index, d in enumerate(d_assets):
-        asset = assets[index]
+@compiled
+def _size_backward(account: Account, assets: Assets) -> Floats:
+    """Undo `size_orders`: each `d_asked` becomes that of the target. Return `d_equity`."""
+    is_limited, equity, scale = account.max_gross < np.inf, account.equity, account.scale
+    d_invested = 0.0  # by equity times scale
+    for asset in assets:
         weight = asset.weight if is_limited else asset.target
-        d.target = d.asked if asset.kind == Kind.UNITS else 0.0
-        if asset.kind == Kind.WEIGHT or (asset.kind == Kind.ENTRY and weight * asset.position <= 0):
-            d_value = d.asked / asset.close
-            d.target, d.position = d_value * equity * scale, d.position - d.asked
-            d_equity += d_value * weight * scale
-            d_scale += d_value * weight * equity
+        d_units = where(is_rebalanced(asset, weight), asset.d_asked, 0.0)
+        d_value = d_units / asset.close
+        asset.d_asked = where(asset.kind == Kind.UNITS, asset.d_asked, d_value * equity * scale)
+        asset.d_position -= d_units
+        d_invested += d_value * weight
+    d_equity = d_invested * scale
     if not is_limited:
         return d_equity
-    d_free = d_scale * scale / account.free_gross if scale < 1 else 0.0
-    d_stuck = -d_free / equity if equity > 0 and account.free_gross > LEAST_GROSS else 0.0
-    for index, d in enumerate(d_assets):
-        asset = assets[index]
-        if asset.tradable and asset.kind != Kind.HOLD:
-            d_weight = d.target - d_free * scale * _sign(asset.weight)
-            d.target = d_weight if asset.weight == asset.target else 0.0
-        else:
-            d.target = 0.0
-            if d_stuck:
-                d.position += d_stuck * _sign(asset.position) * asset.close
-                d_equity -= d_stuck * abs(asset.position) * asset.close / equity
-    return d_equity
+    d_free = where(scale < 1, d_invested * equity * scale / account.free_gross, 0.0)
+    d_held = where((equity > 0) & (account.free_gross > LEAST_GROSS), -d_free / equity, 0.0)
+    stuck = 0.0
+    for asset in assets:
+        trades = asset.tradable & (asset.kind != Kind.HOLD)
+        d_weight = asset.d_asked - d_free * scale * sign(asset.weight)
+        asset.d_asked = where(trades & (asset.weight == asset.target), d_weight, 0.0)
+        asset.d_position += where(trades, 0.0, d_held * sign(asset.position) * asset.close)
+        stuck += where(trades, 0.0, abs(asset.position) * asset.close)
+    return d_equity - where(equity > 0, d_held * stuck / equity, 0.0)

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from numba import config, njit, typeof
+import numpy as np
+from numba import config, njit, typeof, types
 from numba.core import event
 
 from trl_trading import progress
+from trl_trading.ledger.lanes import records_type
 
 # The kernel allocates nothing, so it needs no reference counts, which would triple its time.
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
@@ -56,14 +58,21 @@ def call(dispatcher: Any, *arguments: Any) -> Any:
     Numba's own dispatch would inspect each argument, which takes longer than a small step.
     """
     if (function := _functions.get(dispatcher)) is None:
-        function = _functions[dispatcher] = dispatcher.compile(tuple(map(typeof, arguments)))
+        function = _functions[dispatcher] = dispatcher.compile(tuple(map(_type_of, arguments)))
     return function(*arguments)
+
+
+def _type_of(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return types.BaseTuple.from_types(list(map(_type_of, value)), type(value))
+    has_lanes = isinstance(value, np.ndarray) and value.dtype.names
+    return records_type(value) if has_lanes else typeof(value)
 
 
 class _Listener(event.Listener):
     """Says what is being compiled, and meanwhile turns off Numba's costlier optimisations.
 
-    On arrays of records, they make the code slower and take twice as long. Numba has no such
+    On code that is vectorised already, they gain nothing and take twice as long. Numba has no such
     options for one function, but it holds a lock from the start of a compilation to its end.
     """
 

@@ -6,9 +6,11 @@ The kernel runs on the host. Tensors on another device are copied to it and back
 import math
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from contextlib import suppress
+from functools import cache, cached_property, lru_cache, partial
 from itertools import pairwise
 from os import getpid
+from threading import get_ident
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +19,8 @@ from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
 from trl_trading.errors import UserError
-from trl_trading.ledger import gradient, jit, kernel, types
-from trl_trading.ledger.gradient import ADJOINT, GradientArrays
+from trl_trading.ledger import gradient, jit, kernel, lanes, types
+from trl_trading.ledger.gradient import GradientArrays
 from trl_trading.ledger.types import (
     ACCOUNT,
     ASSET,
@@ -33,9 +35,9 @@ from trl_trading.ledger.types import (
 )
 
 Array = np.ndarray
-_Scratch = Callable[[], tuple[Array, Array]]
-_POSITIONS_PER_THREAD = 20_000  # with fewer, waking a thread costs more than it saves
-_NO_EXITS = np.empty((0, 0, 0))
+_POSITIONS_PER_THREAD = 40_000  # with fewer, waking a thread costs more than it saves
+_NO_EXITS, _ZERO = np.empty((0, 0, 0)), np.zeros((1, 1, 1))
+_KINDS = [np.full((1, 1, 1), kind, np.int8) for kind in Kind]
 _OFF = Recorders(np.empty((0, len(FILL_COLUMNS))), np.empty(0, ACCOUNT), np.empty((0, 0), ASSET))
 
 
@@ -57,17 +59,17 @@ class History(NamedTuple):
     def bar(self) -> Tensor:
         """`[closes, B]`."""
         steps = np.arange(self.arrays.totals.shape[1])
-        return torch.from_numpy(self.arrays.bar + steps[:, None]).to(self.device)
+        return torch.from_numpy(self.arrays.bar.T + steps[:, None]).to(self.device)
 
     @property
     def cash(self) -> Tensor:
         """`[closes, B, 1]`."""
-        return self._tensor(0, self.arrays.totals[types.CASH, ..., None])
+        return self._tensor(0, self.arrays.totals[types.CASH])
 
     @property
     def equity(self) -> Tensor:
         """`[closes, B, 1]`."""
-        return self._tensor(1, self.arrays.totals[types.EQUITY, ..., None])
+        return self._tensor(1, self.arrays.totals[types.EQUITY])
 
     @property
     def position(self) -> Tensor:
@@ -76,13 +78,27 @@ class History(NamedTuple):
 
     def first_halt(self) -> int | None:
         """Return the first close at which any account has ended."""
-        closes = np.flatnonzero(self.arrays.totals[types.HALTED].any(1))
+        closes = np.flatnonzero(self.arrays.totals[types.HALTED].any((1, 2)))
         return int(closes[0]) if len(closes) else None
 
     def _tensor(self, index: int, array: Array) -> Tensor:
         if self.differentiable:
             return self.differentiable[index]
         return torch.from_numpy(array).to(self.device)
+
+
+class _Scratch:
+    """The kernel's working memory."""
+
+    def __init__(self, assets: int) -> None:
+        self.records = lanes.records(ACCOUNT, 1), lanes.records(ASSET, assets)
+
+    @cached_property
+    def tape(self) -> Recorders:
+        events, assets = types.MAX_EVENTS, len(self.records[1])
+        return Recorders(
+            _OFF.fills, lanes.records(ACCOUNT, events), lanes.records(ASSET, events, assets)
+        )
 
 
 class Ledger:
@@ -97,18 +113,10 @@ class Ledger:
         self, market: MarketTables, terms: Mapping[str, Any], asset_terms: Mapping[str, Any]
     ) -> None:
         self.market, self.terms, self.asset_terms = market, terms, asset_terms
-        account, assets = np.zeros(1, ACCOUNT), np.zeros(market.close.shape[1], ASSET)
-        assets["volume"] = np.inf
-        for records, values in (account, terms), (assets, asset_terms):
-            for name, value in values.items():
-                records[name] = value
-        account["nonlinear"] = terms["min_fee"] or terms["impact"]
-        account["has_lots"] = assets["lot"].any()
-        # A spread is below 1, so only at such a fee can a sale cost more than it brings.
-        limits = ("nonlinear", "min_trade", "no_trade_band")
-        is_dear = assets["sell_fee"].max() > 0.5
-        account["limits_size"] = is_dear or len(market.volume) or any(account[n] for n in limits)
-        self._blank = account.tobytes(), assets.tobytes()
+        self._idle: list[_Scratch] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_idle": []}
 
     def step(self, state: State, targets: Targets, record: bool = False) -> tuple[State, History]:
         """Take one decision, `[B, A]`, and move the accounts to the next close."""
@@ -125,19 +133,18 @@ class Ledger:
         history = _history(state, bars)
         arrays = _target_arrays(targets, state, -(-bars // every), every)
         self._check_bars(history, bars)
-        scratch = partial(_scratch, self._blank, targets, record or targets.retry)
-        fills = self._forward(scratch, arrays, history, record)
-        totals, holdings = history.totals[:, bars, :, None], history.holdings[:, bars]
+        fills = self._forward(arrays, history, record)
+        totals, holdings = history.totals[:, bars], history.holdings[:, bars]
         floats = [totals[types.CASH], totals[types.EQUITY], totals[types.PEAK], *holdings[:4]]
-        others = [history.bar + bars, history.price[1], history.tradable[1]]
+        others = [history.bar[:, 0] + bars, history.price[1], history.tradable[1]]
         others.append(totals[types.HALTED].astype(np.int64))
         if state.entry is not None:
             others.append(holdings[types.STOPPED_AT].astype(np.int64))
         device, path = state.cash.device, ()
         before = (state.cash, state.equity, state.peak, state.position, *state[10:13])
         if _needs_gradient(inputs := (*before, targets.value, targets.stop, targets.take)):
-            paths = [*history.totals[: types.PEAK, ..., None], history.holdings[types.POSITION]]
-            backward = partial(self._backward, scratch, arrays, history)
+            paths = [*history.totals[: types.PEAK], history.holdings[types.POSITION]]
+            backward = partial(self._backward, arrays, history)
             results = _Differentiable.apply([*paths, *floats], backward, *inputs)
             path, tensors = results[:3], results[3:]
         else:
@@ -152,18 +159,34 @@ class Ledger:
         """Raise unless the kernel, which checks no index, stays within the market's tables."""
         rows, assets = self.market.close.shape
         unsigned = history.bar.view(np.uint64)
-        if int(unsigned[unsigned.argmax()]) + bars >= rows or history.price.shape[2] != assets:
+        if unsigned.item(unsigned.argmax()) + bars >= rows or history.price.shape[2] != assets:
             raise UserError("The accounts do not lie within the bars. Reset the env.")
 
-    def _forward(
-        self, scratch: _Scratch, targets: TargetArrays, history: HistoryArrays, record: bool
-    ) -> Array:
+    def _scratch(self) -> _Scratch:
+        """Return working memory that no other thread has. Put it into `_idle` after use."""
+        with suppress(IndexError):
+            return self._idle.pop()
+        scratch, terms = _Scratch(self.market.close.shape[1]), self.terms
+        account, assets = scratch.records
+        assets["volume"] = np.inf
+        for records, values in (account, terms), (assets, self.asset_terms):
+            for name, value in values.items():
+                records[name].T[:] = value
+        nonlinear = account["nonlinear"] = terms["min_fee"] or terms["impact"]
+        # A spread is below 1, so only at such a fee can a sale cost more than it brings.
+        is_dear = assets["sell_fee"].max() > 0.5
+        has_minimum = terms["min_trade"] or terms["no_trade_band"]
+        account["limits_size"] = nonlinear or is_dear or has_minimum or len(self.market.volume)
+        return scratch
+
+    def _forward(self, targets: TargetArrays, history: HistoryArrays, record: bool) -> Array:
         steps = (0, history.totals.shape[1] - 1)
 
         def call(log: Recorders, numbers: tuple[int, int]) -> int:
-            return jit.call(
-                kernel.run, *scratch(), self.market, targets, history, log, numbers, steps
-            )
+            scratch, inputs = self._scratch(), (self.market, targets, history, log)
+            count = jit.call(kernel.run, *scratch.records, *inputs, numbers, steps)
+            self._idle.append(scratch)
+            return count
 
         if not record:
             _over_accounts(partial(call, _OFF), history)
@@ -179,49 +202,47 @@ class Ledger:
                 return fills[:count]
 
     def _backward(
-        self,
-        scratch: _Scratch,
-        targets: TargetArrays,
-        history: HistoryArrays,
-        given: Sequence[Array | None],
+        self, targets: TargetArrays, history: HistoryArrays, given: Sequence[Array | None]
     ) -> list[Array | None]:
-        out, assets = _blank_gradients(targets, history), history.price.shape[2]
-        paths = [*out.totals[: types.PEAK, ..., None], out.holdings[types.POSITION]]
-        ends = [*out.totals[:, -1, :, None], *out.holdings[:, -1]]
+        out = _blank_gradients(targets, history)
+        paths = [*out.totals[: types.PEAK], out.holdings[types.POSITION]]
+        ends = [*out.totals[:, -1], *out.holdings[:, -1]]
         for place, derivative in zip([*paths, *ends], given, strict=True):
             if derivative is not None:
                 place += derivative
 
         def call(numbers: tuple[int, int]) -> None:
-            events = types.MAX_EVENTS
-            tape = _OFF.fills, np.empty(events, ACCOUNT), np.empty((events, assets), ASSET)
-            inputs = (self.market, targets, history, Recorders(*tape), np.zeros(assets, ADJOINT))
-            jit.call(gradient.run_backward, *scratch(), *inputs, out, numbers)
+            scratch, inputs = self._scratch(), (self.market, targets, history)
+            jit.call(gradient.run_backward, *scratch.records, *inputs, scratch.tape, out, numbers)
+            self._idle.append(scratch)
 
         _over_accounts(call, history)
         no_stops = [None] * (4 - len(out.holdings))
-        by_state = [*out.totals[:, 0, :, None], *out.holdings[:, 0], *no_stops]
-        return [*by_state, *out.targets, *no_stops[1:]]
+        return [*out.totals[:, 0], *out.holdings[:, 0], *no_stops, *out.targets, *no_stops[1:]]
 
 
 def size_orders(targets: Targets, state: State) -> tuple[Tensor, Tensor]:
     """Return the `[B, A]` units that one decision's targets order, and the reason of each."""
     state = state._replace(entry=None)
     history, arrays = _history(state, 0), _target_arrays(targets, state)
-    assets, out = history.price.shape[2], np.empty(history.price.shape)
-    scratch = _scratch((bytes(ACCOUNT.itemsize), bytes(ASSET.itemsize * assets)), targets, True)
-    jit.call(kernel.size, *scratch, arrays, history, out)
+    assets, out = state.position.shape[1], np.empty(history.price.shape)
+    jit.call(kernel.size, *_sizing_scratch(assets, get_ident()).records, arrays, history, out)
     quantity, reason = _tensors([out[0], out[1].astype(np.int64)], state.cash.device)
 
     def backward(given: Sequence[Array]) -> list[Array]:
-        found, d_quantity = _blank_gradients(arrays, history), np.ascontiguousarray(given[0])
-        d_assets = np.zeros(assets, ADJOINT)
-        jit.call(gradient.size_backward, *scratch, arrays, history, d_assets, d_quantity, found)
-        return [found.totals[types.EQUITY, 0, :, None], found.holdings[0, 0], found.targets[0]]
+        found, d_quantity = _blank_gradients(arrays, history), np.array(given[0], order="C")
+        records = _sizing_scratch(assets, get_ident()).records
+        jit.call(gradient.size_backward, *records, arrays, history, d_quantity, found)
+        return [found.totals[types.EQUITY, 0], found.holdings[0, 0], found.targets[0]]
 
     if _needs_gradient(inputs := (state.equity, state.position, targets.value)):
         (quantity,) = _Differentiable.apply([out[0]], backward, *inputs)
     return quantity, reason
+
+
+@lru_cache(maxsize=8)
+def _sizing_scratch(assets: int, thread: int) -> _Scratch:
+    return _Scratch(assets)
 
 
 class _Differentiable(Function):
@@ -251,17 +272,6 @@ class _Differentiable(Function):
         return (None, None, *derivatives)
 
 
-def _scratch(blank: tuple[bytes, bytes], targets: Targets, explains: bool) -> tuple[Array, Array]:
-    """Return new records for one call of the kernel, with the terms in `blank` and `targets`."""
-    account = np.frombuffer(bytearray(blank[0]), ACCOUNT)
-    assets = np.frombuffer(bytearray(blank[1]), ASSET)
-    account["explains"], account["stakes"] = explains, targets.stakes
-    account["max_gross"] = math.inf if targets.bounds is None else targets.max_gross
-    if targets.bounds is not None:
-        assets["low"], assets["high"] = targets.bounds
-    return account, assets
-
-
 def _padded(shape: Sequence[int], axes: int) -> tuple[int, ...]:
     return (1,) * (axes - len(shape)) + tuple(shape)
 
@@ -279,8 +289,8 @@ def _history(state: State, bars: int) -> HistoryArrays:
     """Return arrays for `bars` more closes, with `state` as the first."""
     accounts, assets = state.position.shape
     held: Any = (state.position,) if state.entry is None else (state.position, *state[10:])
-    totals = np.zeros((types.TOTALS, bars + 1, accounts))
-    first = totals[:, 0, :, None]
+    totals = np.empty((types.TOTALS, bars + 1, accounts, 1))
+    first = totals[:, 0]
     holdings = np.empty((len(held), bars + 1, accounts, assets))
     for row, tensor in enumerate(
         (state.cash, state.equity, state.peak, state.initial, state.halted)
@@ -290,7 +300,7 @@ def _history(state: State, bars: int) -> HistoryArrays:
         holdings[row, 0] = tensor.numpy(force=True)
     price, tradable = np.empty((2, accounts, assets)), np.empty((2, accounts, assets), bool)
     price[0], tradable[0] = state.price.numpy(force=True), state.tradable.numpy(force=True)
-    bar = _array(state.bar, np.int64, (accounts,))
+    bar = _array(state.bar, np.int64, (accounts,))[:, None]
     return HistoryArrays(bar, price, tradable, totals, holdings)
 
 
@@ -312,27 +322,26 @@ def _array(tensor: Tensor, dtype: type, shape: tuple[int, ...]) -> Array:
 def _target_arrays(
     targets: Targets, state: State, decisions: int = 1, every: int = 1
 ) -> TargetArrays:
-    shape = (decisions, *state.position.shape)
-    kind, reason, stop, take = targets[1:5]
-    zeros = _constant(0.0, np.float64, shape[2])
+    shape, (kind, reason, stop, take) = (decisions, *state.position.shape), targets[1:5]
+    bounds, is_uniform = targets.bounds, isinstance(kind, Kind)
+    if bounds is not None and bounds.shape != (2, shape[2]):
+        raise UserError(
+            f"The bounds should be for {shape[2]} assets. Prepare the scheme for these."
+        )
     return TargetArrays(
         _array(targets.value, np.float64, shape),
-        _constant(kind, np.int8, shape[2])
-        if isinstance(kind, Kind)
-        else _array(kind, np.int8, shape),
-        _constant(0, np.int8, shape[2]) if reason is None else _array(reason, np.int8, shape),
-        zeros if stop is None else _array(stop, np.float64, shape),
-        zeros if take is None else _array(take, np.float64, shape),
+        _KINDS[kind] if is_uniform else _array(kind, np.int8, shape),  # type: ignore[arg-type]
+        _KINDS[0] if reason is None else _array(reason, np.int8, shape),
+        _ZERO if stop is None else _array(stop, np.float64, shape),
+        _ZERO if take is None else _array(take, np.float64, shape),
         _NO_EXITS if targets.exits is None else _array(targets.exits, np.float64, shape),
+        _ZERO[0] if bounds is None else np.ascontiguousarray(bounds, np.float64),
+        math.inf if bounds is None else float(targets.max_gross),
+        targets.stakes,
         every,
         targets.retry,
         targets.reopen,
     )
-
-
-@cache
-def _constant(value: float, dtype: type, assets: int) -> Array:
-    return np.full((1, 1, assets), value, dtype)
 
 
 def _blank_gradients(targets: TargetArrays, history: HistoryArrays) -> GradientArrays:

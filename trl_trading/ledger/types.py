@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trl_trading.ledger.lanes import record_dtype
+
 
 class Reason(IntEnum):
     """Why a fill is what it is. The trade log shows the name in lower case."""
@@ -102,7 +104,7 @@ class Targets(NamedTuple):
         stop, take: for the position that an order opens or adds to, as fractions of its price.
         bounds: `[2, A]`, the lowest and the highest weight. Weights are clipped to them, and then
             scaled down together to `max_gross`, less what is held in assets that do not trade.
-        stakes: the number of stakes in a whole position.
+        stakes: the number of stakes in a whole position, for the kinds that trade one.
         retry: place a weight again after a gap or the volume cap has cut it, until it is reached.
         reopen: with `retry`, also buy back a position that a rule has closed.
         exits: `[bars, B, A]`, prices at which positions are closed within a bar; NaN for none.
@@ -115,7 +117,7 @@ class Targets(NamedTuple):
     take: Tensor | None = None
     bounds: np.ndarray | None = None
     max_gross: float = math.inf
-    stakes: int = 1
+    stakes: int = 0
     retry: bool = False
     reopen: bool = False
     exits: Tensor | None = None
@@ -133,16 +135,16 @@ class MarketTables(NamedTuple):
     spread: np.ndarray  # the full spread, as a fraction of the price
     funding: np.ndarray  # the yearly rate from this close to the next
     delisted: np.ndarray  # bool
-    # [time, 3, asset] int8: the `Reason` for which a rule wants no position after this bar's
+    # [time, 3 * asset] int8: the `Reason` for which a rule wants no position after this bar's
     # decision, at its open and at its close; or 0.
     schedule: np.ndarray
-    # [time, 2, 3]: for the time before the bar's open, and for the bar itself, the years, and the
+    # [time, 2 * 3]: for the time before the bar's open, and for the bar itself, the years, and the
     # interest on 1 of cash and on 1 of a loan.
     accrual: np.ndarray
 
 
 class TargetArrays(NamedTuple):
-    """`Targets` for the kernel: `[decisions, B, A]` arrays, or `[1, 1, A]` for a constant."""
+    """`Targets` for the kernel: `[decisions, B, A]` arrays, or `[1, 1, 1]` for a constant."""
 
     value: np.ndarray
     kind: np.ndarray
@@ -150,6 +152,9 @@ class TargetArrays(NamedTuple):
     stop: np.ndarray
     take: np.ndarray
     exits: np.ndarray
+    bounds: np.ndarray
+    max_gross: float
+    stakes: int
     every: int  # bars from one decision to the next
     retry: bool
     reopen: bool
@@ -158,14 +163,15 @@ class TargetArrays(NamedTuple):
 class HistoryArrays(NamedTuple):
     """Accounts at consecutive closes. The kernel reads the first close, and writes the others."""
 
-    bar: np.ndarray  # [B], of the first close
+    bar: np.ndarray  # [B, 1], of the first close
     price: np.ndarray  # [2, B, A], at the first close and at the last
     tradable: np.ndarray  # [2, B, A]
-    totals: np.ndarray  # [row, closes, B]
+    totals: np.ndarray  # [row, closes, B, 1]
     holdings: np.ndarray  # [row, closes, B, A]
 
 
-# The rows of `totals`. Those from TRADED on are sums since the close before.
+# The rows of `totals`. Those from GROSS on are written only if the run is recorded or retries, and
+# not for its first close. TRADED and COSTS are sums since the close before.
 CASH, EQUITY, PEAK, INITIAL, HALTED, GROSS, TRADED, COSTS = range(8)
 TOTALS = COSTS + 1
 # The rows of `holdings`. Those from ENTRY on are there only if the accounts can have stops.
@@ -198,34 +204,31 @@ class Recorders(NamedTuple):
     assets: np.ndarray  # [event, A] of ASSET
 
 
-def record_type(floats: str, integers: str = "", flags: str = "") -> np.dtype:
-    groups = ((floats, "f8"), (integers, "i8"), (flags, "?"))
-    return np.dtype([(name, kind) for names, kind in groups for name in names.split()], align=True)
-
-
-# The kernel works on one account at a time, as one ACCOUNT and an array of ASSET.
-ACCOUNT = record_type(
+# The kernel's working memory. Only `floats` and `masks` differ from lane to lane.
+ACCOUNT = record_dtype(
     floats="""
-        min_fee impact max_volume_share leverage maintenance_margin min_trade no_trade_band
-        delist_haircut max_drawdown profit_target
-        cash equity peak initial gross traded costs
+        number bar halted cash equity peak initial gross traded costs
         years cash_interest loan_interest
-        max_gross stakes scale free_gross cover_share open_share margin_before margin_after
+        scale free_gross cover_share open_share margin_before margin_after
     """,
-    integers="number bar step halted event events fills",
-    flags="""
-        short on_margin largest_first fills_at_close nonlinear has_lots limits_size
+    float64="""
+        min_fee impact max_volume_share leverage maintenance_margin min_trade no_trade_band
+        delist_haircut max_drawdown profit_target max_gross
+    """,
+    int64="count step stakes event events fills",
+    bool="""
+        short on_margin largest_first fills_at_close nonlinear limits_size
         has_stops explains previews
     """,
 )
-ASSET = record_type(
+ASSET = record_dtype(
     floats="""
-        buy_fee sell_fee lot borrow_rate
-        position entry stop take
-        close price volume buy_rate sell_rate funding worst trigger_price
-        target low high weight asked new_stop new_take wanted_value
-        allowed base wanted filled fill_price cost rank_size
+        position entry stop take stopped_at
+        close price volume half_spread funding worst trigger trigger_price
+        target kind reason new_stop new_take weight wanted_value asked
+        allowed base wanted unserved required filled fill_price fill_reason cost
+        d_position d_entry d_stop d_take d_new_stop d_new_take d_asked d_base d_wanted d_price
     """,
-    integers="stopped_at kind reason fill_reason trigger rank ahead sorted",
-    flags="tradable live forced exited pending",
+    masks="tradable live forced exited pending",
+    float64="buy_fee sell_fee lot borrow_rate",
 )
