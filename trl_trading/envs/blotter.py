@@ -48,7 +48,7 @@ class Blotter:
 
     def add(self, history: History) -> None:
         """Append a recorded run that starts at the latest close."""
-        totals, holdings, fills = *history.arrays[3:], history.fills
+        totals, holdings, fills = history.arrays.totals, history.arrays.holdings, history.fills
         fills[:, _STEP] += self._steps
         self._steps += totals.shape[1] - 1
         self._parts.append(

@@ -48,7 +48,7 @@ def run(
     values, kinds, reasons, stops, takes, exits, bounds, max_gross, stakes, every, retry, reopen = (
         targets
     )
-    bars, prices, tradable, totals, holdings = history
+    bars, prices, tradable, last_prices, last_tradable, totals, holdings = history
     account = accounts[0]
     account.max_gross, account.stakes, account.explains = max_gross, stakes, retry or len(log.fills)
     account.fills = account.events = 0
@@ -58,7 +58,7 @@ def run(
         if steps[0]:
             _load_close(assets, closes, live, account.bar)
         else:
-            _load_close(assets, prices[0], tradable[0], number)
+            _load_close(assets, prices, tradable, number)
         for step in range(*steps):
             row, account.traded, account.costs = account.bar, 0.0, 0.0
 
@@ -116,8 +116,8 @@ def run(
             if not len(log.accounts):
                 _store(account, assets, totals, holdings)
         for index in range(0 if len(log.accounts) else len(assets)):
-            put(prices[1], number, index, assets[index].close)
-            put(tradable[1], number, index, assets[index].tradable)
+            put(last_prices, number, index, assets[index].close)
+            put(last_tradable, number, index, assets[index].tradable)
     return account.fills
 
 
@@ -140,7 +140,7 @@ def size_first(
     """Size the first decision of the accounts from `first` on. Return their numbers."""
     account.max_gross, account.stakes, account.explains = targets.max_gross, targets.stakes, True
     number = _load(account, assets, history.totals, history.holdings, first, len(history.bar), 0)
-    _load_close(assets, history.price[0], history.tradable[0], number)
+    _load_close(assets, history.price, history.tradable, number)
     _read_targets(account, assets, targets.value[0], targets.kind, targets.reason, 0)
     size_orders(account, assets, targets.bounds)
     return number

@@ -136,7 +136,7 @@ class Ledger:
         fills = self._forward(arrays, history, record)
         totals, holdings = history.totals[:, bars], history.holdings[:, bars]
         floats = [totals[types.CASH], totals[types.EQUITY], totals[types.PEAK], *holdings[:4]]
-        others = [history.bar[:, 0] + bars, history.price[1], history.tradable[1]]
+        others = [history.bar[:, 0] + bars, history.last_price, history.last_tradable]
         others.append(totals[types.HALTED].astype(np.int64))
         if state.entry is not None:
             others.append(holdings[types.STOPPED_AT].astype(np.int64))
@@ -159,7 +159,7 @@ class Ledger:
         """Raise unless the kernel, which checks no index, stays within the market's tables."""
         rows, assets = self.market.close.shape
         unsigned = history.bar.view(np.uint64)
-        if unsigned.item(unsigned.argmax()) + bars >= rows or history.price.shape[2] != assets:
+        if unsigned.item(unsigned.argmax()) + bars >= rows or history.price.shape[1] != assets:
             raise UserError("The accounts do not lie within the bars. Reset the env.")
 
     def _scratch(self) -> _Scratch:
@@ -194,7 +194,7 @@ class Ledger:
         # Usually each order gives one row. If there are more, the second call has room for all.
         is_sparse = targets.kind.size == targets.value.size
         count = np.count_nonzero(targets.kind) if is_sparse else targets.value.size
-        count += history.price[0].size
+        count += history.price.size
         while True:
             fills = np.empty((count, len(FILL_COLUMNS)))
             count = call(Recorders(fills, *_OFF[1:]), (0, len(history.bar)))
@@ -225,7 +225,7 @@ def size_orders(targets: Targets, state: State) -> tuple[Tensor, Tensor]:
     """Return the `[B, A]` units that one decision's targets order, and the reason of each."""
     state = state._replace(entry=None)
     history, arrays = _history(state, 0), _target_arrays(targets, state)
-    assets, out = state.position.shape[1], np.empty(history.price.shape)
+    assets, out = state.position.shape[1], np.empty((2, *history.price.shape))
     jit.call(kernel.size, *_sizing_scratch(assets, get_ident()).records, arrays, history, out)
     quantity, reason = _tensors([out[0], out[1].astype(np.int64)], state.cash.device)
 
@@ -298,17 +298,20 @@ def _history(state: State, bars: int) -> HistoryArrays:
         first[row] = tensor.numpy(force=True)
     for row, tensor in enumerate(held):
         holdings[row, 0] = tensor.numpy(force=True)
-    price, tradable = np.empty((2, accounts, assets)), np.empty((2, accounts, assets), bool)
-    price[0], tradable[0] = state.price.numpy(force=True), state.tradable.numpy(force=True)
+    price = _array(state.price, np.float64, (accounts, assets))
+    tradable = _array(state.tradable, np.bool_, (accounts, assets))
+    last = np.empty_like(price), np.empty_like(tradable)
     bar = _array(state.bar, np.int64, (accounts,))[:, None]
-    return HistoryArrays(bar, price, tradable, totals, holdings)
+    return HistoryArrays(bar, price, tradable, *last, totals, holdings)
 
 
 def _array(tensor: Tensor, dtype: type, shape: tuple[int, ...]) -> Array:
     """Return the tensor in the one type and layout that the kernel is compiled for."""
     array = tensor.numpy(force=True)
-    if array.shape == shape or (array.shape == shape[1:] and shape[0] == 1):
-        return np.ascontiguousarray(array, dtype).reshape(shape)
+    if array.shape == shape:
+        return np.ascontiguousarray(array, dtype)
+    if array.shape == shape[1:] and shape[0] == 1:
+        return np.ascontiguousarray(array, dtype)[None]
     try:
         return np.array(np.broadcast_to(array, shape), dtype, order="C")
     except ValueError:

@@ -164,8 +164,10 @@ class HistoryArrays(NamedTuple):
     """Accounts at consecutive closes. The kernel reads the first close, and writes the others."""
 
     bar: np.ndarray  # [B, 1], of the first close
-    price: np.ndarray  # [2, B, A], at the first close and at the last
-    tradable: np.ndarray  # [2, B, A]
+    price: np.ndarray  # [B, A], at the first close
+    tradable: np.ndarray  # [B, A]
+    last_price: np.ndarray  # [B, A], at the last close
+    last_tradable: np.ndarray  # [B, A]
     totals: np.ndarray  # [row, closes, B, 1]
     holdings: np.ndarray  # [row, closes, B, A]
 
