@@ -23,7 +23,7 @@ from trl_trading.evaluation.validation import EpisodeReturn
 SEEDS = (0, 1, 2)
 MARKET = ("data=planted", "env.short=true", "env.fee=0.001")
 LOSSES = sorted(file.stem for file in (CONF / "loss").glob("*.yaml"))
-DISCRETE, TAUGHT = ("dqn", "dqfd"), ("bc", "iql", "dqfd")
+DISCRETE, TAUGHT = ("dqn", "dqfd"), ("bc", "iql", "cql", "dqfd")
 
 
 def settings(loss, folder, bars, threshold=0.44, discrete=False):

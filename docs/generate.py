@@ -84,9 +84,10 @@ def with_defaults(path):
     else:
         nodes = [each for each in (node, *node.values()) if isinstance(each, dict)]
         classes = [pkgutil.resolve_name(n["_target_"]) for n in nodes if "_target_" in n]
+        classes = [each for each in classes if each.__module__.startswith("trl_trading")]
     written = {}
     for cls in classes:
-        for key, option in inspect.signature(cls).parameters.items():
+        for key, option in inspect.signature(cls.__init__).parameters.items():
             if isinstance(option.default, int | float | str | tuple | None):
                 written[key] = option.default
 
@@ -104,7 +105,7 @@ def with_defaults(path):
 @cache
 def _with_those_beside(cls):
     if issubclass(cls, envs.ActionScheme):
-        return schemas(cls, envs.TradingEnv.__init__, *ACCOUNT_PARTS)
+        return schemas(cls.__init__, envs.TradingEnv.__init__, *ACCOUNT_PARTS)
     return schemas(cls.__init__, *([DataOptions] if issubclass(cls, DataSource) else []))
 
 

@@ -4,12 +4,15 @@ import inspect
 import json
 import re
 
+from torchrl.objectives import LossModule
+
 import trl_trading as tt
 from docs import surface
 from trl_trading import aliases, keys
 from trl_trading.app.usage import COMMANDS
 from trl_trading.config.schema import CONF, Config
 from trl_trading.losses import Algorithm
+from trl_trading.losses.torchrl import algorithm_class
 
 _HEAD = """# Reference
 
@@ -50,7 +53,12 @@ def _commands():
 
 def _top(schemas):
     rows = [
-        [f"`{key}`", _shown(value), _takes(schemas(Config)[key]), _meaning(Config, key, ["config"])]
+        [
+            f"`{key}`",
+            _shown(value),
+            _takes(schemas(Config)[key]),
+            _meaning(Config, key, ["trl_trading"]),
+        ]
         for key, value in tt.compose().items()
         if key not in surface.GROUPS
     ]
@@ -66,11 +74,17 @@ def _group(group, schemas):
         parts = node.items() if group == "transforms" else [(None, node)]
         for name, part in parts:
             cls = surface.target(part)
+            if issubclass(cls, LossModule):
+                cls = algorithm_class(cls, "demonstrations" in part)
             for key in (key for key in part if key != "_target_"):
                 dotted = ".".join(filter(None, (group, name, key)))
-                row = (f"`{dotted}`", _takes(schemas(cls)[key]), _meaning(cls, key, files, name))
+                row = (
+                    f"`{dotted}`",
+                    _takes(schemas(cls).get(key)),
+                    _meaning(cls, key, files, name),
+                )
                 rows.setdefault(row, {}).setdefault(_shown(part[key]), []).append(option)
-    usual = re.search(rf"- {group}: (\w+)", (CONF / "config.yaml").read_text())[1]
+    usual = re.search(rf"- {group}: (\w+)", (CONF / "trl_trading.yaml").read_text())[1]
     named = ", ".join(f"`{each}`{' (default)' if each == usual else ''}" for each in options)
     everyone = [option for option in options if option != "gym"]
     cells = [[key, _by_option(values, everyone), *rest] for (key, *rest), values in rows.items()]
@@ -133,6 +147,7 @@ def _module(module):
 
 
 def _shown(value):
+    value = value.get("_target_", value) if isinstance(value, dict) else value
     return f"`{value if isinstance(value, str) else json.dumps(value).replace(chr(34), '')}`"
 
 

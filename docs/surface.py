@@ -20,7 +20,8 @@ GROUPS = ("data", "env", "transforms", "policy", "loss", "collector", "logger")
 # or gymnasium. Its subclasses have them too.
 MEMBERS = {
     "Bars": "times assets fields stamp priced bar_size bars_per_year closed_at array head to_frame",
-    "Run": "path info policy",
+    "Run": "path info policy curve",
+    "Callback": "on_start on_round on_validation on_end",
     "Period": "name start stop fit",
     "Periods": "train valid test",
     "TradingEnv": "bars period account scheme state",
@@ -35,7 +36,7 @@ MEMBERS = {
     "PotentialShaping": "potential",
     "Standardize": "fit",
     "Encoder": "specs width per_asset size flat",
-    "Specs": "observations actions choices assets",
+    "Specs": "observations actions choices assets of",
     "Networks": "specs encoder policy",
     "StochasticActor": "get_dist",
     "Algorithm": "learner build utility",
@@ -43,13 +44,14 @@ MEMBERS = {
     "Learner": "policy loss update",
     "AuxiliaryLoss": "build",
     "AuxiliaryLossModule": "learner actor features",
-    "Trainer": "run rounds curve frames",
+    "Trainer": "run rounds curve frames stop learner",
     "Logger": "open write close",
-    "Result": "equity trades unfilled weights metrics bars_per_year stress verdict save",
+    "Result": """equity trades unfilled weights metrics bars_per_year stress verdict save
+        plot folder""",
     "Verdict": "verdict sentence p_value edge edge_interval sharpe_interval years_needed warnings",
 }
 # Users are given these, and do not make them.
-GIVEN = ("Bars", "Networks", "Periods", "Policy", "Result", "Specs", "State", "Verdict")
+GIVEN = ("Bars", "Periods", "Policy", "Result", "Specs", "State", "Verdict")
 
 
 def names(module, released=False):
@@ -127,6 +129,6 @@ def _has(cls, member):
 def _dotted(node, prefix=""):
     found = []
     for key, value in node.items():
-        if key != "_target_":
+        if not key.startswith("_"):
             found += [prefix + key, *(_dotted(value, f"{key}.") if isinstance(value, dict) else ())]
     return found

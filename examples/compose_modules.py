@@ -1,10 +1,11 @@
-"""Train and back-test from plain objects, without Hydra."""
+"""Train, back-test and save from plain objects, without a config."""
 
 from functools import partial
 
 import torch
 from torchrl.envs import Compose, TransformedEnv
 
+import trl_trading as tt
 from trl_trading.data import load_bars, split
 from trl_trading.envs import AccountConfig, TradingEnv, Weights
 from trl_trading.evaluation import Validation, evaluate
@@ -31,3 +32,6 @@ trainer = Trainer(learner, env, frames=20_000, validate=Validation(env, periods.
 policy = trainer.run()
 
 print(evaluate(policy, env, periods.test).metrics.round(3))
+
+run = tt.save_run(policy, env, "runs/composed", curve=trainer.curve)
+print(tt.orders(run))

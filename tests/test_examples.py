@@ -8,6 +8,8 @@ import pytest
 from nbclient import NotebookClient
 from omegaconf import OmegaConf
 
+import trl_trading as tt
+from benchmarks import planted
 from tests.helpers import ROOT, python
 
 EXAMPLES = ROOT / "examples"
@@ -69,3 +71,33 @@ def test_the_notebook(tmp_path, monkeypatch):
     assert not [s for s in stderr.splitlines() if "ipywidgets" not in s and "autonotebook" not in s]
     assert any("image/png" in output.get("data", ()) for output in outputs)
     assert (tmp_path / "runs" / "tour" / "report.html").exists()
+
+
+@pytest.mark.parametrize("name", ["torchrl_ppo.py", "hydra_app/app.py", "stateful_parts.py"])
+def test_an_example_is_short(name):
+    assert len((EXAMPLES / name).read_text().splitlines()) < 80
+
+
+@pytest.mark.slow
+def test_a_plain_torchrl_script_learns_the_planted_market(tmp_path):
+    ignoring = "-W", "ignore::DeprecationWarning"  # TorchRL's, about its own classes
+    said = python(*ignoring, EXAMPLES / "torchrl_ppo.py", cwd=tmp_path).stdout
+    assert "An edge: " in said and "target_weight" in said
+    run = tt.Run(tmp_path / "runs" / "torchrl_ppo")
+    assert planted.score(run.policy, tt.make_env(run)) > 0.8
+
+
+@pytest.mark.slow
+def test_a_hydra_application_sweeps_our_groups_and_its_own_key(tmp_path):
+    swept = ("-m", "loss=ppo,a2c", "patience=1,50", "frames=40000", "hydra.sweep.dir=sweep")
+    python(EXAMPLES / "hydra_app" / "app.py", *swept, "loss.lr=0.03", cwd=tmp_path)
+    runs = [tt.Run(tmp_path / "sweep" / str(job) / "run").info for job in range(4)]
+    assert [each["loss"] for each in runs] == ["ppo", "ppo", "a2c", "a2c"]
+    assert runs[0]["frames"] < 40_000 <= runs[1]["frames"]
+    assert tt.compare(tmp_path / "sweep").trials >= 2
+
+
+@pytest.mark.slow
+def test_stateful_parts_trade_on_paper_as_in_the_back_test(tmp_path):
+    said = python(EXAMPLES / "stateful_parts.py", cwd=tmp_path).stdout
+    assert repr(tt.load_result(tmp_path / "runs" / "stateful")) in said

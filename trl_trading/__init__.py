@@ -6,10 +6,25 @@ from typing import TYPE_CHECKING, Any
 from trl_trading.errors import UserError
 
 if TYPE_CHECKING:
-    from trl_trading.app.api import backtest, resume, train
+    from trl_trading.app.api import (
+        audit,
+        backtest,
+        compare,
+        export,
+        inspect,
+        orders,
+        paper,
+        resume,
+        save_run,
+        train,
+        walkforward,
+    )
     from trl_trading.app.compose import compose
+    from trl_trading.app.data_api import check_data, download
+    from trl_trading.artifacts.restore import make_env
+    from trl_trading.artifacts.result import load_result
     from trl_trading.artifacts.run import Run, load_policy
-    from trl_trading.config.builders import make_env
+    from trl_trading.config.builders import make_learner
     from trl_trading.data import Bars, load_bars
     from trl_trading.evaluation.result import verdict
 
@@ -17,28 +32,52 @@ __all__ = [
     "Bars",
     "Run",
     "UserError",
+    "audit",
     "backtest",
+    "check_data",
+    "compare",
     "compose",
+    "download",
+    "export",
+    "inspect",
     "load_bars",
     "load_policy",
+    "load_result",
     "make_env",
+    "make_learner",
+    "orders",
+    "paper",
     "resume",
+    "save_run",
     "train",
     "verdict",
+    "walkforward",
 ]
 
 # Importing torch takes seconds, so each name is loaded when it is first used.
 _HOMES = {
     "Bars": "data",
     "Run": "artifacts.run",
+    "audit": "app.api",
     "backtest": "app.api",
+    "check_data": "app.data_api",
+    "compare": "app.api",
     "compose": "app.compose",
+    "download": "app.data_api",
+    "export": "app.api",
+    "inspect": "app.api",
     "load_bars": "data",
     "load_policy": "artifacts.run",
-    "make_env": "config.builders",
+    "load_result": "artifacts.result",
+    "make_env": "artifacts.restore",
+    "make_learner": "config.builders",
+    "orders": "app.api",
+    "paper": "app.api",
     "resume": "app.api",
+    "save_run": "app.api",
     "train": "app.api",
     "verdict": "evaluation.result",
+    "walkforward": "app.api",
 }
 
 

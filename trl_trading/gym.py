@@ -17,7 +17,7 @@ from torchrl.envs import EnvBase, Transform
 from trl_trading import keys
 from trl_trading.app.compose import compose
 from trl_trading.app.overrides import check_keys, key_of
-from trl_trading.config.builders import make_env
+from trl_trading.config.builders import config_env
 from trl_trading.config.data import make_bars, make_index
 from trl_trading.config.schema import Config
 from trl_trading.data import Bars
@@ -225,7 +225,7 @@ def _audited_env(
     """Audit the config, and return its env with the audit's warnings."""
     panel = make_bars(config, bars)
     warnings = audit_before_training(config, panel, transforms)
-    return make_env(config, split, bars=panel, transforms=transforms), warnings
+    return config_env(config, split, bars=panel, transforms=transforms), warnings
 
 
 def _config(overrides: Sequence[str], *own: str) -> Config:

@@ -12,6 +12,7 @@ EQUITY = "equity"  # [B, 1] float64, cash plus positions at the close
 POSITION = "position"  # [B, A] float64, units; negative is short
 TRADABLE = "tradable"  # [B, A] bool, whether the asset has a price on this bar
 IS_INIT = "is_init"  # [B, 1] bool, whether this is an episode's first observation
+OBSERVATION = "observation"  # [B, features], written by the `Flatten` transform
 ACTION = "action"
 REWARD = "reward"
 DONE = "done"
@@ -26,6 +27,7 @@ ORDER_TAKE = "order_take"  # float64, take-profit as a fraction of the entry pri
 # Written by policies and losses.
 DRAW = "draw"  # the sample behind an action, before it is squashed into the action's bounds
 LOG_PROB = "log_prob"  # the log-probability of DRAW
+LOC, LOG_SCALE, LOGITS = "loc", "log_scale", "logits"  # of the distribution that it came from
 VALUE = "state_value"
 ADVANTAGE = "advantage"
 VALUE_TARGET = "value_target"

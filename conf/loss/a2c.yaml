@@ -4,8 +4,12 @@ schedule: linear
 max_grad_norm: 1.0
 sparsity: 0.15
 terms: {}
+optimizer:
+  _target_: torch.optim.Adam
+  _partial_: true
 gamma: 0.9
 lmbda: 0.5
 batch_size: 2048
 epochs: 1
+critic_coeff: null
 entropy: 0.0

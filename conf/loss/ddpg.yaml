@@ -4,6 +4,9 @@ schedule: linear
 max_grad_norm: 1.0
 sparsity: 0.15
 terms: {}
+optimizer:
+  _target_: torch.optim.Adam
+  _partial_: true
 gamma: 0.9
 batch_size: 1024
 epochs: 4.0

@@ -16,10 +16,12 @@ from trl_trading.training import Trainer
 def _shipped(group, module):
     classes = {name.lower(): getattr(module, name) for name in module.__all__}
     files = sorted((CONF / group).glob("*.yaml"))
-    return {file.stem: classes[file.stem] for file in files if file.stem not in ("account", "gym")}
+    ours = (f for f in files if "_target_: trl_trading" in f.read_text() and f.stem != "gym")
+    return {file.stem: classes[file.stem] for file in ours}
 
 
 LOSSES, POLICIES = _shipped("loss", losses), _shipped("policy", policies)
+STOCK = ("cql", "crossq", "redq", "tqc")  # TorchRL's own, which only a config file names
 SCHEMES = _shipped("env", envs)
 SMALL = {"batch_size": 32, "demonstration_frames": 64, "pretrain_updates": 1, "horizon": 4}
 

@@ -8,7 +8,7 @@ from benchmarks import planted
 from benchmarks.common import job
 from benchmarks.learning import MARKET, settings
 from tests.helpers import random_bars
-from tests.losses.parts import LOSSES, market
+from tests.losses.parts import LOSSES, STOCK, market
 from trl_trading import losses, transforms
 from trl_trading.data import Planted
 from trl_trading.data.synthetic import hourly_bars
@@ -20,7 +20,10 @@ from trl_trading.training import Trainer
 STRONG = {"bars": 20_000, "strength": 0.01}
 
 
-@pytest.mark.parametrize("name", [*LOSSES, "sac:discrete"])
+@pytest.mark.parametrize(
+    "name",
+    [*LOSSES, "sac:discrete", *(pytest.param(each, marks=pytest.mark.slow) for each in STOCK)],
+)
 def test_every_loss_learns_a_strong_signal(tmp_path, name):
     loss, _, discrete = name.partition(":")
     chosen = settings(loss, tmp_path, Planted(**STRONG).load(), 0.1, bool(discrete))

@@ -61,7 +61,8 @@ def test_an_update_moves_the_policy_and_its_actions_stay_valid(loss, scheme):
 def test_a_config_file_holds_the_defaults_of_its_constructor(loss):
     written = OmegaConf.to_container(OmegaConf.load(CONF / "loss" / f"{loss}.yaml"))
     assert written.pop("_target_").endswith(LOSSES[loss].__name__)
-    assert written == dataclasses.asdict(LOSSES[loss]())
+    assert written.pop("optimizer") == {"_target_": "torch.optim.Adam", "_partial_": True}
+    assert written | {"optimizer": torch.optim.Adam} == dataclasses.asdict(LOSSES[loss]())
 
 
 @pytest.mark.slow

@@ -1,29 +1,50 @@
 """The `tt.*` functions that take overrides or print: each composes a config for one workflow."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import pandas as pd
-from torchrl.envs import Transform
+from tensordict.nn import TensorDictModuleBase
+from torch import nn
+from torchrl.envs import EnvBase, Transform
 
 from trl_trading import progress
-from trl_trading.app.commands import print_training
-from trl_trading.app.compose import compose_saved
+from trl_trading.app.commands import fold_settings, print_training, retest_with
+from trl_trading.app.compose import compose, compose_saved
 from trl_trading.app.console import Terminal
+from trl_trading.app.launch import candidate_losses, compose_command
 from trl_trading.app.overrides import check_keys, key_of
-from trl_trading.artifacts.run import Run
-from trl_trading.config.schema import Config
+from trl_trading.app.usage import COMMANDS
+from trl_trading.artifacts.policy import SavedPolicy
+from trl_trading.artifacts.result import load_result
+from trl_trading.artifacts.run import Run, output_folder, saved_config
+from trl_trading.config.data import make_bars
+from trl_trading.config.schema import Config, literal, resolved
 from trl_trading.data.bars import Bars
 from trl_trading.envs.transformed import untrained_clones
 from trl_trading.errors import UserError
+from trl_trading.evaluation.comparison import Comparison
+from trl_trading.evaluation.leakage.audit import Finding
 from trl_trading.evaluation.result import Result
+from trl_trading.policies.export import EXPORT_FILES
 from trl_trading.progress import Display
+from trl_trading.training import Callback
+from trl_trading.workflows import compare as comparing
+from trl_trading.workflows import live
+from trl_trading.workflows.audit import audit_findings
 from trl_trading.workflows.backtest import backtest_run, optional_output, write_result
+from trl_trading.workflows.export import export_run
+from trl_trading.workflows.inspect import Inspection, inspect_episode
+from trl_trading.workflows.save import save_module
 from trl_trading.workflows.train import train_run
-from trl_trading.workflows.walkforward import resume_folder
+from trl_trading.workflows.walkforward import resume_folder, run_walkforward
+
+PathLike = str | os.PathLike[str]
 
 
 def train(
@@ -32,6 +53,7 @@ def train(
     bars: Bars | pd.DataFrame | None = None,
     transforms: Sequence[Transform] = (),
     quiet: bool = False,
+    callbacks: Sequence[Callback | Callable[..., object]] = (),
 ) -> Run:
     """Train, back-test on the validation and test periods, and write a run folder.
 
@@ -39,10 +61,11 @@ def train(
         bars: data to use instead of the config's. The run folder keeps a copy.
         transforms: appended to the config's. Pass them again to use the run in another process.
         quiet: print nothing.
+        callbacks: each a `training.Callback`, or a `function(trainer, row)` for each validation.
     """
     untrained = untrained_clones(transforms)
     with _display(quiet):
-        outcome = train_run(Config.of(cfg), bars, transforms)
+        outcome = train_run(Config.within(cfg), bars, transforms, callbacks)
     if not quiet:
         print_training(outcome)
     return Run(outcome.folder, untrained)
@@ -92,6 +115,125 @@ def backtest(
         if folder is not None:
             write_result(result, folder, config, "Back-test")
     return result
+
+
+def save_run(
+    policy: TensorDictModuleBase,
+    env: EnvBase,
+    folder: str | os.PathLike[str],
+    *,
+    rebuild: Callable[[], nn.Module] | str | None = None,
+    curve: Sequence[dict[str, float]] = (),
+) -> Run:
+    """Make a run folder from any `TensorDictModule` that was trained on `env`, and test it.
+
+    Args:
+        rebuild: for a module that cannot be traced, an importable function that builds it again.
+        curve: the learning curve for the report, such as `Trainer.curve`.
+    """
+    path = Path(folder).expanduser()
+    save_module(policy, env, path, Config.of(compose()), rebuild, curve)
+    return Run(path)
+
+
+def walkforward(cfg: Mapping[Any, Any], *, quiet: bool = False, **settings: Any) -> Result:
+    """Retrain and trade forward, fold by fold, or resume that. The result has the `folder`.
+
+    Args:
+        settings: the command's own keys, such as `test_bars=63`. They may be in `cfg` too.
+    """
+    node = resolved(cfg)
+    own = {name: node.pop(name, usual) for name, usual in COMMANDS["walkforward"].arguments.items()}
+    own |= settings
+    config = Config.within(literal(node))
+    if (names := own["candidates"]) is not None:
+        own["candidates"] = candidate_losses(list(names), [], None)
+    with _display(quiet):
+        outcome = run_walkforward(config, fold_settings(config, own))
+    if not quiet:
+        print_training(outcome)
+    if outcome is None:
+        return load_result(str(config.out))
+    return replace(outcome.result, folder=outcome.folder)
+
+
+def compare(runs: PathLike | Sequence[PathLike], *overrides: str) -> Comparison:
+    """Rank runs on validation, and judge the best config's test. "out=..." keeps the files.
+
+    Args:
+        runs: a sweep's folder, or several runs or such folders.
+        overrides: other terms for that test, such as "env.fee=0.002".
+    """
+    config, arguments = compose_command("compare", list(overrides))
+    roots = [
+        Path(each).expanduser()
+        for each in ([runs] if isinstance(runs, str | os.PathLike) else runs)
+    ]
+    with optional_output(config, *comparing.FILES) as folder, TemporaryDirectory() as scratch:
+        return comparing.compare_runs(
+            roots, folder or Path(scratch), retest_with(arguments["terms"])
+        )
+
+
+def orders(run: PathLike, *overrides: str) -> pd.DataFrame:
+    """Return what to trade after the newest bar, as in `orders.csv`, which "out=..." writes.
+
+    Args:
+        overrides: such as "data.path=prices.csv", and "holdings=held.csv" or "account=paper.db".
+    """
+    config, arguments = _with_run("orders", run, overrides)
+    folder = None if config.out is None else live.orders_folder(config)
+    holdings, account = (
+        arguments[k] and Path(arguments[k]).expanduser() for k in ("holdings", "account")
+    )
+    ticket = live.next_orders(SavedPolicy.open(Path(run)), config, holdings, account)
+    if folder is not None:
+        live.write_orders(ticket, folder)
+    return _with_notes(ticket)
+
+
+def paper(run: PathLike, account: PathLike, *overrides: str) -> live.PaperAccount:
+    """Advance a paper account over the bars that it has not seen. "out=..." writes its result."""
+    config, arguments = _with_run("paper", run, [f"account={os.fspath(account)}", *overrides])
+    saved, path = SavedPolicy.open(Path(run)), Path(account).expanduser()
+    ticket, result = live.advance_paper_account(saved, config, path, arguments["start"], True)
+    return live.PaperAccount(_with_notes(ticket), result)
+
+
+def export(run: PathLike, folder: PathLike) -> Path:
+    """Write the policy through `torch.export` and as ONNX, and return the folder."""
+    config, _ = _with_run("export", run, [f"out={os.fspath(folder)}"])
+    with output_folder(config, "export", EXPORT_FILES) as written:
+        export_run(SavedPolicy.open(Path(run)), written)
+    return written
+
+
+def audit(
+    cfg: Mapping[Any, Any] | PathLike,
+    *,
+    bars: Bars | pd.DataFrame | None = None,
+    transforms: Sequence[Transform] = (),
+) -> list[Finding]:
+    """Check a config's or a run's pipeline for look-ahead. A finding's `kind` may be "leak"."""
+    config = saved_config(cfg) if isinstance(cfg, str | os.PathLike) else Config.within(cfg)
+    passed = (*cfg.transforms, *transforms) if isinstance(cfg, Run) else transforms
+    return audit_findings(config, make_bars(config, bars), passed, cuts=8)
+
+
+def inspect(cfg: Mapping[Any, Any] | PathLike) -> Inspection:
+    """Run a config's episode with random actions, or a run's test period, and keep every step."""
+    if isinstance(cfg, str | os.PathLike):
+        return inspect_episode(saved_config(cfg), Path(cfg))
+    return inspect_episode(Config.within(cfg), None)
+
+
+def _with_run(name: str, run: PathLike, overrides: Sequence[str]) -> tuple[Config, dict[str, Any]]:
+    return compose_command(name, [f"run={os.fspath(run)}", *overrides])
+
+
+def _with_notes(ticket: live.OrderTicket) -> pd.DataFrame:
+    ticket.orders.attrs["notes"] = ticket.notes
+    return ticket.orders
 
 
 def _display(quiet: bool) -> AbstractContextManager[None]:

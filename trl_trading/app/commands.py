@@ -62,7 +62,7 @@ def resume(config: Config, run: str | None, jobs: int | None) -> None:
 
 
 def walkforward(config: Config, **settings: Any) -> None:
-    print_training(run_walkforward(config, _fold_settings(config, settings)))
+    print_training(run_walkforward(config, fold_settings(config, settings)))
 
 
 def sweep_job(name: str, config: Config, **settings: Any) -> None:
@@ -70,7 +70,7 @@ def sweep_job(name: str, config: Config, **settings: Any) -> None:
     folder = Path(str(config.out))
     with progress.showing(Display()):
         if name == "walkforward":
-            run_walkforward(config, _fold_settings(config, settings))
+            run_walkforward(config, fold_settings(config, settings))
         elif (folder / "config.yaml").exists():
             resume_folder(folder, config)
         else:
@@ -132,10 +132,11 @@ def compare(config: Config, runs: str | None, terms: list[str]) -> None:
         raise UserError("Say which runs to compare, with runs=DIR.")
     is_list = runs.startswith("[") and runs.endswith("]") and not Path(runs).exists()
     names = next(csv.reader([runs[1:-1]], skipinitialspace=True)) if is_list else []
-    roots = [Path(name).expanduser() for name in names or [runs]]
-    retest = comparing.Retest(terms, lambda run: compose_saved(run, terms)) if terms else None
+    retest = retest_with(terms)
     with output_folder(config, "compare", comparing.FILES) as folder:
-        found = comparing.compare_runs(roots, folder, retest)
+        found = comparing.compare_runs(
+            [Path(n).expanduser() for n in names or [runs]], folder, retest
+        )
     console.say("Validation Sharpe ratios, over each config's seeds:")
     console.table(ranking_table(found).head(_SHOWN_CONFIGS))
     if found.unfinished:
@@ -212,7 +213,11 @@ def _print_wrote(folder: Path) -> None:
     console.say(f"\nWrote {folder}. Open {folder / 'report.html'}.")
 
 
-def _fold_settings(config: Config, settings: dict[str, Any]) -> WalkForwardConfig:
+def retest_with(terms: list[str]) -> comparing.Retest | None:
+    return comparing.Retest(terms, lambda run: compose_saved(run, terms)) if terms else None
+
+
+def fold_settings(config: Config, settings: dict[str, Any]) -> WalkForwardConfig:
     settings["candidates"] = settings["candidates"] or {make_algorithm(config).name: config.loss}
     return WalkForwardConfig(**settings)
 

@@ -17,7 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trl_trading.app.overrides import deletable, protect
 from trl_trading.artifacts.run import saved_config
-from trl_trading.config.schema import CONF, Config, Node, literal
+from trl_trading.config.schema import CONF, WALKFORWARD_KEYS, Config, Node, literal, resolved
 from trl_trading.errors import UserError
 from trl_trading.options import suggest
 
@@ -35,8 +35,11 @@ def compose(*overrides: str, config_dir: str | Path | None = None) -> DictConfig
     Args:
         config_dir: a folder with options of your own, laid out like `conf/`.
     """
-    cfg = compose_from("config", [*map(protect, overrides)], config_dir)
-    Config.of(cfg)
+    typed = [
+        f"++{o}" if o.partition("=")[0] in WALKFORWARD_KEYS else o for o in map(protect, overrides)
+    ]
+    cfg = compose_from("config", typed, config_dir)
+    Config.of(literal({k: v for k, v in resolved(cfg).items() if k not in WALKFORWARD_KEYS}))
     return cfg
 
 

@@ -8,10 +8,11 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from trl_trading.app import console
+from trl_trading.app.data_api import check_data
 from trl_trading.config.schema import Config
 from trl_trading.data import clock
 from trl_trading.data.load import load_bars
-from trl_trading.data.quality import describe_bars, quality_issues
+from trl_trading.data.quality import describe_bars
 from trl_trading.errors import UserError
 from trl_trading.workflows.data import describe_source, download_bars, write_bars
 
@@ -26,7 +27,7 @@ def data(config: Config) -> None:
     assets = ", ".join(bars.assets[:_NAMED_ASSETS])
     if (more := len(bars.assets) - _NAMED_ASSETS) > 0:
         assets += f" and {more:,} more"
-    issues = [str(issue) for issue in quality_issues(bars) if issue.cases]
+    issues = check_data(bars)
     lines = [
         *(f"Columns: {line}." for line in columns),
         f"Fields: {', '.join(bars.fields)}.",

@@ -37,17 +37,10 @@ def launch(
     name: str, overrides: list[str], sweeping: bool, config_dir: str | None, show: str | None
 ) -> int:
     """Run the command `name` once, or once for each combination of a sweep."""
-    terms = _terms(overrides) if name == "compare" else []
-    if terms and sweeping:
+    if name == "compare" and sweeping and (terms := _terms(overrides)):
         raise UserError(f"compare cannot sweep {key_of(terms[0])}. Run it once for each value.")
-    check_keys("backtest run=", map(key_of, terms))
     put_working_folder_on_path()
-    typed = deletable(protect(each, sweeping) for each in overrides if each not in terms)
-    if name == "walkforward":  # `_losses` later gives each candidate the loss keys that it has
-        typed = [f"++{each}" if each.startswith("loss.") else each for each in typed]
-    if value_of(overrides, "account"):  # the account already stores transforms added earlier
-        typed = [f"+{each}" if each.startswith("+transforms.") else each for each in typed]
-    primary = _primary(name, [each for each in overrides if each not in terms])
+    primary, typed = _for_hydra(name, overrides, sweeping)
     flags = ["--cfg", show] if show else []
     if config_dir is not None:
         flags += ["--config-dir", str(check_config_dir(config_dir))]
@@ -74,6 +67,37 @@ def launch(
     with sweep.recording():
         _hydra(primary, job, [*flags, "--multirun", *typed, *sweep.settings])
     return sweep.report()
+
+
+def compose_command(name: str, overrides: list[str]) -> tuple[Config, dict[str, Any]]:
+    """Return the config and the arguments that these overrides give a command."""
+    node = resolved(compose_from(*_for_hydra(name, overrides, sweeping=False)))
+    return _split(name, node, overrides, None)
+
+
+def _for_hydra(name: str, overrides: list[str], sweeping: bool) -> tuple[str, list[str]]:
+    """Return the primary config's name, and the overrides in Hydra's grammar."""
+    terms = _terms(overrides) if name == "compare" else []
+    check_keys("backtest run=", map(key_of, terms))
+    typed = deletable(protect(each, sweeping) for each in overrides if each not in terms)
+    if name == "walkforward":  # `candidate_losses` gives each candidate the loss keys that it has
+        typed = [f"++{each}" if each.startswith("loss.") else each for each in typed]
+    if value_of(overrides, "account"):  # the account already stores transforms added earlier
+        typed = [f"+{each}" if each.startswith("+transforms.") else each for each in typed]
+    return _primary(name, [each for each in overrides if each not in terms]), typed
+
+
+def _split(
+    name: str, node: Node, overrides: list[str], config_dir: str | None
+) -> tuple[Config, dict[str, Any]]:
+    arguments = {key: node.pop(key) for key in COMMANDS[name].arguments}
+    config = Config.of(literal(node))
+    if (names := arguments.get("candidates")) is not None:
+        arguments["candidates"] = candidate_losses(names, overrides, config_dir)
+        config = replace(config, loss=next(iter(arguments["candidates"].values())))
+    if name == "compare":
+        arguments["terms"] = _terms(overrides)
+    return config, arguments
 
 
 def _terms(overrides: list[str]) -> list[str]:
@@ -110,14 +134,7 @@ def _run(
     name: str, node: Node, overrides: list[str], config_dir: str | None, out: Path | None = None
 ) -> int | None:
     put_working_folder_on_path()  # a sweep's job may be in a process of its own
-    command = COMMANDS[name]
-    arguments = {key: node.pop(key) for key in command.arguments}
-    config = Config.of(literal(node))
-    if (names := arguments.get("candidates")) is not None:
-        arguments["candidates"] = _losses(names, overrides, config_dir)
-        config = replace(config, loss=next(iter(arguments["candidates"].values())))
-    if name == "compare":
-        arguments["terms"] = _terms(overrides)
+    config, arguments = _split(name, node, overrides, config_dir)
     if out is not None:
         config = replace(config, out=str(out))
     module = import_module(
@@ -129,7 +146,9 @@ def _run(
         return getattr(module, name)(config, **arguments)
 
 
-def _losses(names: object, overrides: list[str], config_dir: str | None) -> dict[str, Node]:
+def candidate_losses(
+    names: object, overrides: list[str], config_dir: str | None
+) -> dict[str, Node]:
     """Compose the `loss` node of each candidate, with the `loss.*` overrides that it accepts."""
     if not (isinstance(names, list) and names and len({*map(str, names)}) == len(names)):
         raise UserError("candidates should list different losses, as in 'candidates=[ppo,a2c]'.")

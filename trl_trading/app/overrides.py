@@ -13,6 +13,7 @@ from trl_trading.errors import UserError
 
 _TEXT = {
     "out",
+    "init",
     "run",
     "actions",
     "data.path",
@@ -46,7 +47,7 @@ _BUDGET = (
     "env.num_envs",
     "compile",
 )
-_LEARNING = (*_BUDGET, "audit", "loss*", "policy*")
+_LEARNING = (*_BUDGET, "init", "audit", "loss*", "policy*")
 _EPISODES = ("env.episode_bars", "env.start_days", "env.start_at", "env.max_gap")
 _SAVED = (*_LEARNING, *_EPISODES, "seed", "data.valid_start", "data.features")
 _GIVEN = (
@@ -60,7 +61,7 @@ _UNUSED = {
     "orders run=": (*_LIVE, "data.index"),
     "orders run= holdings=": (*_LIVE, "data.index", "env.cash", "env.holdings"),
     "paper run=": _LIVE,
-    "Trading-v0": (*_BUDGET, "loss*", "policy*", "seed", "out"),
+    "Trading-v0": (*_BUDGET, "init", "loss*", "policy*", "seed", "out"),
     "backtest run=": (*_SAVED, "transforms.reward*"),
     "backtest actions=": _GIVEN,
     "resume run=": ("out",),

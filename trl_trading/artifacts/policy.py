@@ -23,10 +23,11 @@ from trl_trading.envs import TradingEnv
 from trl_trading.envs.transformed import frozen_clone, load_state, pipeline, unwrap
 from trl_trading.errors import UserError
 from trl_trading.policies import Networks, Policy, Specs
+from trl_trading.policies.module import ModuleDescription, ModulePolicy
 from trl_trading.policies.policy import Ensemble, TrainingRecord
 from trl_trading.process import isolated
 
-FORMAT = 1
+FORMAT = 2  # which has a `module`. A policy of our own networks is still written as format 1.
 EARLIER_POLICIES = "earlier_policies"  # in a run folder: policies replaced by further training
 _WEIGHTS = "weights.safetensors"
 log = logging.getLogger(__name__)
@@ -43,6 +44,7 @@ class SavedPolicy:
         passed: the classes of the transforms that were passed in Python, after the config's.
         members: for an ensemble, the `loss` node of each.
         code: hashes of the user's own transforms and scheme, as they were in training.
+        module: for a policy from `save_run`, how it is built and what it reads.
         warnings: those raised before and during training; None if the folder does not record them.
     """
 
@@ -54,6 +56,7 @@ class SavedPolicy:
     members: list[Node] = field(default_factory=list)
     code: dict[str, str] = field(default_factory=dict)
     warnings: Sequence[str] | None = None
+    module: ModuleDescription | None = None
 
     @classmethod
     def open(cls, path: str | Path) -> "SavedPolicy":
@@ -71,7 +74,11 @@ class SavedPolicy:
             config, specs = Config(**saved["config"]).upgraded(), Specs.from_json(saved["specs"])
             if market := dict(saved["market"]):
                 market |= {key: market[key] for key in ("assets", "bar_seconds", "test_start")}
-            later = {key: saved[key] for key in ("members", "code", "warnings") if key in saved}
+            later: dict[str, Any] = {
+                key: saved[key] for key in ("members", "code", "warnings") if key in saved
+            }
+            if "module" in saved:
+                later["module"] = ModuleDescription.from_json(saved["module"])
             return cls(folder, config, specs, market, list(saved["passed"]), **later)
 
     @property
@@ -109,9 +116,11 @@ class SavedPolicy:
         }
         _save(TensorDict(states).flatten_keys("/").to_dict(), folder / "transforms.safetensors")
         scheme = [base.scheme] if isinstance(base := unwrap(env), TradingEnv) else []
-        content = {"format": FORMAT, "config": vars(self.config), "specs": self.specs.to_json()}
+        content = {"format": 1, "config": vars(self.config), "specs": self.specs.to_json()}
         content |= {"market": self.market, "passed": self.passed, "members": self.members}
         content["code"] = code_digests(map(type, [*transforms, *scheme])) | self.code
+        if self.module is not None:
+            content |= {"format": FORMAT, "module": vars(self.module)}
         storage.write_json(folder / "policy.json", content | {"warnings": self.warnings})
 
     def as_student(self, hidden: Sequence[int]) -> "SavedPolicy":
@@ -125,6 +134,12 @@ class SavedPolicy:
 
     def policy(self, specs: Specs | None = None) -> Policy:
         """Load the network on the CPU, for its training specs or for compatible `specs`."""
+        if self.module is not None:
+            weights = _load(self.folder / _WEIGHTS)
+            with isolated(), storage.reading(self.folder / "policy.json"):
+                loaded = ModulePolicy.load(self.module, self.specs, weights)
+            loaded.record = self.record
+            return loaded.eval()
         with isolated():
             built = [
                 make_algorithm(replace(self.config, loss=loss))

@@ -1,17 +1,29 @@
 """Restoring a saved policy and its env, on the training data or on other data."""
 
 import logging
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
 import pandas as pd
 from torchrl.envs import Transform, TransformedEnv
 
 from trl_trading.artifacts.policy import SavedPolicy
-from trl_trading.config.builders import make_transforms, market_env, named_transforms
-from trl_trading.config.data import data_options, make_bars
+from trl_trading.artifacts.run import Run, saved_config
+from trl_trading.config.builders import (
+    check_split,
+    config_env,
+    gym_env,
+    make_transforms,
+    market_env,
+    named_transforms,
+)
+from trl_trading.config.data import data_options, is_gym, make_bars
 from trl_trading.config.instantiate import config_prefix
 from trl_trading.config.schema import Config
-from trl_trading.data import Bars, Period
+from trl_trading.data import Bars, Period, periods
 from trl_trading.data.periods import row_at
 from trl_trading.envs import SequentialEpisodes
 from trl_trading.envs.episodes import Episodes
@@ -23,6 +35,44 @@ from trl_trading.transforms import Overlay
 
 Kinds = tuple[type[Transform], ...]
 log = logging.getLogger(__name__)
+
+
+def make_env(
+    cfg: Mapping[Any, Any] | Config | str | os.PathLike[str],
+    split: str = "train",
+    *,
+    bars: Bars | pd.DataFrame | None = None,
+    transforms: Sequence[Transform] = (),
+) -> TransformedEnv:
+    """Build the env of a config or of a run, with `env.num_envs` accounts.
+
+    On "train" accounts start at random; on "valid" and "test" each runs through the whole period.
+    Statistics are those that the run has saved, or else are fitted on the training period.
+
+    Args:
+        bars: data to use instead of the config's.
+        transforms: appended to the config's.
+    """
+    check_split(split)
+    if not isinstance(cfg, str | os.PathLike):
+        return config_env(Config.within(cfg), split, bars, transforms)
+    saved, config = SavedPolicy.open(Path(cfg)), saved_config(cfg)
+    passed = (*cfg.transforms, *transforms) if isinstance(cfg, Run) else transforms
+    pipeline = restored_transforms(saved, config, passed)
+    if is_gym(config):
+        return gym_env(config, pipeline)
+    panel = match_assets(make_bars(config, bars), saved)
+    if split == "test":
+        row = first_test_row(config, panel, saved.market["test_start"])
+        period = Period("test", row, len(panel), range(row))
+    else:
+        starts = (saved.market.get(name) for name in ("valid_start", "test_start"))
+        period = getattr(periods.split(panel, *starts), split)
+    env = market_env(
+        config, panel, period, pipeline, None if split == "train" else SequentialEpisodes()
+    )
+    env.base_env.origin = SimpleNamespace(config=config, bars=panel if bars is None else None)
+    return env
 
 
 def restore_for_test(
@@ -108,6 +158,11 @@ def policy_for(saved: SavedPolicy, policy: Policy, specs: Specs) -> Policy:
                 f"{before.get(key, 'absent')}, but here it is {now.get(key, 'absent')}. Leave "
                 "what it sees as it was, or train a new one."
             )
+    if specs.assets == trained.assets and specs.action_shape != trained.action_shape:
+        raise UserError(
+            f"The policy's action has shape {list(trained.action_shape)}, but this env's has "
+            f"{list(specs.action_shape)}. Leave the action scheme as it was."
+        )
     if specs.choices != trained.choices:
         raise UserError(
             f"The policy picks among {trained.choices or 'continuous'} actions, but this env has "

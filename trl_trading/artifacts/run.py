@@ -14,12 +14,15 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from omegaconf import OmegaConf
 from torchrl.envs import Transform
 
 from trl_trading import storage
 from trl_trading.artifacts.policy import SavedPolicy
+from trl_trading.config.data import data_options
 from trl_trading.config.schema import Config, Node
+from trl_trading.data import Bars
 from trl_trading.errors import DamagedFile, UserError
 from trl_trading.policies import Policy
 from trl_trading.strategies.baselines import BASELINES
@@ -43,6 +46,24 @@ class Run:
 
     path: Path
     transforms: tuple[Transform, ...] = field(default=(), repr=False, compare=False)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    def _repr_html_(self) -> str:
+        config, info = saved_config(self), self.info
+        facts = {"folder": str(self.path), "loss": config.loss.get("_target_", "its own")}
+        facts |= {"frames": f"{info['frames']:,}", "finished": info["finished"]}
+        if (verdict := Path(self.path, "test", "verdict.json")).is_file():
+            found = storage.read_json(verdict, None, ["sentence"])
+            facts["test"] = " ".join([found["sentence"], *found.get("warnings", ())])
+        return pd.Series(facts).to_frame().to_html(header=False)
+
+    @property
+    def curve(self) -> pd.DataFrame:
+        """The learning curve, with a row for each validation, by frames."""
+        with storage.reading(file := Path(self.path, "curve.csv")):
+            return pd.read_csv(file, index_col="frames")
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -104,7 +125,23 @@ def with_absolute_paths(config: Config) -> Config:
         data = data | {
             "fields": {k: str(Path(v).expanduser().absolute()) for k, v in files.items()}
         }
-    return replace(config, data=data, loss=loss)
+    return replace(
+        config,
+        data=data,
+        loss=loss,
+        init=config.init and str(Path(config.init).expanduser().absolute()),
+    )
+
+
+def keep_bars(config: Config, bars: Bars, stage: Path, folder: Path) -> Config:
+    """Write the bars into `stage`, and return a config that reads them from the run's `folder`."""
+    with storage.replacing(stage / OWN_BARS) as file:
+        bars.to_stored_frame().to_parquet(file)
+    use = {name: config.data[name] for name in vars(data_options(config)) if name in config.data}
+    source = {"_target_": "trl_trading.data.Files", "path": str(folder / OWN_BARS), "adjust": False}
+    calendars = {asset: name for asset, name in bars.calendars.items() if name}
+    kept = use | source | {"stamp": bars.stamp, "calendar": calendars or None}
+    return with_absolute_paths(replace(config, data=kept).upgraded())
 
 
 def library_versions() -> dict[str, str]:

@@ -3,17 +3,21 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from inspect import signature
+from types import SimpleNamespace
 from typing import Any
 
 import pandas as pd
 import torch
-from torchrl.envs import Compose, InitTracker, Transform, TransformedEnv
+from torchrl.envs import Compose, EnvBase, InitTracker, Transform, TransformedEnv
+from torchrl.objectives import LossModule
 
 from trl_trading import envs
 from trl_trading.config.data import data_options, is_gym, make_bars, make_periods
 from trl_trading.config.instantiate import (
+    built_options,
     config_prefix,
     find_class,
+    find_target,
     instantiate,
     is_unused,
     node_options,
@@ -26,7 +30,7 @@ from trl_trading.envs.episodes import Episodes
 from trl_trading.envs.rules import Rule
 from trl_trading.envs.transformed import TransformedTradingEnv, frozen_clone, independent_clone
 from trl_trading.errors import OptionError, UserError
-from trl_trading.losses import Algorithm, AuxiliaryLoss, Teacher
+from trl_trading.losses import Algorithm, AuxiliaryLoss, Learner, Teacher, from_torchrl
 from trl_trading.options import suggest
 from trl_trading.policies import Encoder, Specs
 from trl_trading.policies.policy import EncoderFactory
@@ -39,40 +43,41 @@ _RULES: tuple[Any, ...] = (*_CLOCK_RULES, envs.MaxDrawdown, envs.ProfitTarget, e
 ACCOUNT_PARTS = (envs.AccountConfig, envs.RandomEpisodes, *_RULES)
 
 
-def make_env(
-    cfg: Mapping[Any, Any] | Config,
+def config_env(
+    config: Config,
     split: str = "train",
-    *,
     bars: Bars | pd.DataFrame | None = None,
     transforms: Sequence[Transform] = (),
 ) -> TransformedEnv:
-    """Build the env of a config, with `env.num_envs` accounts.
-
-    On "train" accounts start at random; on "valid" and "test" each runs through the whole period.
-    Statistics are fitted on the training period in every case.
-
-    Args:
-        bars: data to use instead of the config's.
-        transforms: appended to the config's.
-    """
-    if split not in Periods._fields:
-        raise UserError(f"split={split!r} is not a period. {suggest(split, Periods._fields)}")
-    config = Config.of(cfg)
+    """Build a config's env for a period, with statistics from the training period."""
+    check_split(split)
     if is_gym(config):
         return gym_env(config, make_transforms(config, transforms))
     panel = make_bars(config, bars)
     period = getattr(make_periods(config, panel), split)
     pipeline = make_transforms(config, transforms)
-    return market_env(
-        config, panel, period, pipeline, None if split == "train" else envs.SequentialEpisodes()
-    )
+    episodes = None if split == "train" else envs.SequentialEpisodes()
+    env = market_env(config, panel, period, pipeline, episodes)
+    env.base_env.origin = SimpleNamespace(config=config, bars=panel if bars is None else None)
+    return env
+
+
+def check_split(split: str) -> None:
+    if split not in Periods._fields:
+        raise UserError(f"split={split!r} is not a period. {suggest(split, Periods._fields)}")
+
+
+def make_learner(cfg: Mapping[Any, Any] | Config, env: EnvBase) -> Learner:
+    """Build the config's `loss` and `policy` for `env`, to pass to `Trainer`."""
+    config = Config.within(cfg)
+    return make_algorithm(config).learner(env, make_encoder(config))
 
 
 def gym_env(config: Config, transforms: Sequence[Transform]) -> TransformedEnv:
     gym, device = make_gym(config), make_device(config.device)
     with config_prefix("env"):
         for index, each in enumerate(transforms):
-            if isinstance(each, Standardize):
+            if isinstance(each, Standardize) and not each.statistics:
                 earlier = Compose(*map(independent_clone, transforms[:index]))
                 with isolated(config.seed, config.threads, device):
                     each.fit(TransformedEnv(gym.make(config.seed, device), earlier))
@@ -95,6 +100,9 @@ def named_transforms(config: Config, extra: Sequence[Transform] = ()) -> dict[st
         for name, node in (config.transforms or {}).items()
         if node is not None and not is_unused(node)
     }
+    for key, transform in made.items():
+        name = key.partition(".")[2]
+        vars(transform)["_config"] = name, (config.transforms or {})[name]  # for `save_run`
     for index, transform in enumerate(extra):
         if not isinstance(transform, Transform):
             raise UserError(f"{transform!r} is not a TorchRL Transform. Pass an instance of one.")
@@ -120,8 +128,13 @@ def market_env(
     node = dict(config.env)
     with config_prefix("env"):
         scheme = find_class(node, "env", envs.ActionScheme)
-        takers = (*ACCOUNT_PARTS, scheme)
-        names = ["num_envs", "decide_every", *(n for t in takers for n in signature(t).parameters)]
+        takers: tuple[Any, ...] = (*ACCOUNT_PARTS, scheme)
+        names = [
+            "num_envs",
+            "decide_every",
+            *(n for t in takers for n in signature(t.__init__).parameters),
+        ]
+        names = [name for name in names if name not in ("self", "args", "kwargs")]
         node = {name: v for name, v in node.items() if name in names or v is not None}
         if unknown := [name for name in node_options(node) if name not in names]:
             raise OptionError(unknown[0], f" is not an option. {suggest(unknown[0], names)}")
@@ -192,6 +205,8 @@ def make_algorithm(config: Config, teacher: Callable[[str], Teacher] | None = No
         name = node.get(key)
         return node | {key: teacher(name)} if teacher and isinstance(name, str) else node
 
+    if not config.loss:
+        raise UserError("This policy came from save_run. Train it further in its own script.")
     node = taught(config.loss, "demonstrations")
     if isinstance(terms := node.get("terms"), dict):
         node = node | {
@@ -204,6 +219,9 @@ def make_algorithm(config: Config, teacher: Callable[[str], Teacher] | None = No
         if bare := [name for name, term in terms.items() if not isinstance(term, dict | None)]:
             key = f"loss.terms.{bare[0]}"
             raise UserError(f"{key} names no class. Write +{key}._target_=")
+    if isinstance(module := find_target(node, "loss"), type) and issubclass(module, LossModule):
+        with config_prefix("loss"):
+            return from_torchrl(module, **built_options(node, "loss", module))
     return instantiate(node, "loss", Algorithm)
 
 

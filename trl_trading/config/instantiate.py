@@ -8,7 +8,8 @@ import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
-from functools import cache
+from functools import cache, partial
+from types import MethodType
 from typing import Any, TypeVar, cast
 
 from trl_trading.errors import OptionError, UserError
@@ -16,6 +17,21 @@ from trl_trading.options import suggest
 
 Part = TypeVar("Part")
 log = logging.getLogger(__name__)
+_INSTRUCTIONS = ("_target_", "_partial_", "_recursive_")
+_LIBRARIES = ("torch", "torchrl", "tensordict", "trl_trading")
+
+
+def find_target(node: Mapping[str, Any], key: str) -> Any:
+    """Import what `node["_target_"]` names, without calling it."""
+    if not isinstance(target := node.get("_target_"), str):
+        raise UserError(f"{key} names no class. Add +{key}._target_=my_module.MyClass.")
+    try:
+        return pkgutil.resolve_name(target)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(
+            f"Cannot import {key}._target_={target}: {error}. Check the name, and that its module "
+            "is in the working folder or on PYTHONPATH."
+        ) from error
 
 
 def find_class(node: Mapping[str, Any], key: str, kind: type[Part]) -> type[Part]:
@@ -23,15 +39,7 @@ def find_class(node: Mapping[str, Any], key: str, kind: type[Part]) -> type[Part
 
     The class must be a subclass of `kind`, so that a config can call nothing else.
     """
-    if not isinstance(target := node.get("_target_"), str):
-        raise UserError(f"{key} names no class. Add +{key}._target_=my_module.MyClass.")
-    try:
-        found = pkgutil.resolve_name(target)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(
-            f"Cannot import {key}._target_={target}: {error}. Check the name, and that its module "
-            "is in the working folder or on PYTHONPATH."
-        ) from error
+    found, target = find_target(node, key), node["_target_"]
     if not (inspect.isclass(found) and issubclass(found, kind)) or inspect.isabstract(found):
         decorate = " Put @market_feature on a function." if kind.__name__ == "Transform" else ""
         raise UserError(
@@ -61,7 +69,53 @@ def _warn_of_misspelt_methods(cls: Any) -> None:
 
 
 def node_options(node: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in node.items() if name != "_target_"}
+    return {name: value for name, value in node.items() if name not in _INSTRUCTIONS}
+
+
+def built_options(node: Mapping[str, Any], key: str, owner: type) -> dict[str, Any]:
+    """Return the options of `node`, with each nested `_target_` instantiated."""
+
+    def built(value: Any, where: str) -> Any:
+        if isinstance(value, list):
+            items = [built(each, f"{where}.{index}") for index, each in enumerate(value)]
+            return (
+                [tuple(i) if isinstance(i, list) else i for i in items]
+                if "keys" in where.rpartition(".")[2]
+                else items
+            )
+        if not isinstance(value, dict):
+            return value
+        if "_target_" not in value:
+            return {name: built(each, f"{where}.{name}") for name, each in value.items()}
+        cls = _nested_class(value, where, owner)
+        if value.get("_partial_") or _is_torchs(cls, "Optimizer"):
+            return partial(cls, **built_options(value, where, cls))
+        return instantiate(value, where, cls)
+
+    if node.get("_recursive_") is False:
+        return node_options(node)
+    return {name: built(value, f"{key}.{name}") for name, value in node_options(node).items()}
+
+
+def _nested_class(node: Mapping[str, Any], key: str, owner: type) -> type:
+    """Find a class that an option may hold. A stored config must not call just anything."""
+    cls, package = find_target(node, key), owner.__module__.partition(".")[0]
+    if key == "loss.optimizer" and not _is_torchs(cls, "Optimizer"):
+        raise UserError(f"{key}._target_={node['_target_']} is no torch Optimizer. Name one.")
+    is_own = inspect.isclass(cls) and cls.__module__.partition(".")[0] == package not in _LIBRARIES
+    if not (is_own or _is_torchs(cls, "Module", "Optimizer", "TensorSpec")):
+        raise UserError(
+            f"{key}._target_={node['_target_']} is not called. Within a part, a config can name a "
+            "torch module or optimiser, a TorchRL spec, or a class of that part's own package."
+        )
+    return cls
+
+
+def _is_torchs(cls: Any, *bases: str) -> bool:
+    """Whether `cls` extends one of these classes, which this module does not import."""
+    homes = ("torch", "torchrl")
+    found = getattr(cls, "__mro__", ())
+    return any(c.__name__ in bases and c.__module__.partition(".")[0] in homes for c in found)
 
 
 def is_unused(node: Mapping[str, Any]) -> bool:
@@ -75,8 +129,8 @@ def pop_fields(node: dict[str, Any], part: Any) -> dict[str, Any]:
 
 def instantiate(node: Mapping[str, Any], key: str, kind: type[Part], *args: Any) -> Part:
     """Construct the part that `node`, found at `key` in the config, describes."""
-    cls, given = find_class(node, key, kind), node_options(node)
-    signature = inspect.signature(cls)
+    cls = find_class(node, key, kind)
+    given, signature = built_options(node, key, cls), _signature(cls)
     names = list(signature.parameters)[len(args) :]
     takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
     if not (takes_any or cls.__module__.startswith("trl_trading.")):
@@ -97,6 +151,13 @@ def instantiate(node: Mapping[str, Any], key: str, kind: type[Part], *args: Any)
                 raise OptionError(unknown[0], f" is not an option. {hint}") from None
             raise UserError(f"{key} is {error}. Add it with +{key}.NAME=VALUE.") from None
         return cls(*args, **given)
+
+
+def _signature(cls: Any) -> inspect.Signature:
+    """Return the constructor's signature, which `inspect` would take from a `__new__`."""
+    if cls.__init__ is object.__init__:
+        return inspect.Signature()
+    return inspect.signature(MethodType(cls.__init__, cls))
 
 
 @contextmanager

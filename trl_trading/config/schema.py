@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,7 +15,8 @@ from trl_trading.errors import UserError
 from trl_trading.options import Count, checked
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+# In a checkout, the package's own folder is a link, which Git on Windows may leave as a file.
+CONF = (_PACKAGE / "conf").resolve() if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 Node = dict[str, Any]
 _NEWER_DATA_KEYS: Node = {
     "fields": {},
@@ -24,12 +25,18 @@ _NEWER_DATA_KEYS: Node = {
     "drop_suspects": False,
     "repair": False,
 }
-_WALKFORWARD_KEYS = (
+WALKFORWARD_KEYS = (
     *("candidates", "ensemble", "warm_start", "jobs"),
     *("train_bars", "valid_bars", "test_bars", "gap"),
 )
 DEFAULT_TRANSFORMS = ("window", "indicators", "columns", "account", "normalize", "reward")
 _NEWER_ENV_KEYS: Node = {"session": None, "timezone": None}
+# At these values, a key is the same as none, as in configs from before it existed.
+_OPTIONAL = {
+    "loss.optimizer._target_": "torch.optim.Adam",
+    "loss.optimizer._partial_": True,
+    "loss.critic_coeff": None,
+}
 _GROUPS = ("seed", "data", "env", "transforms", "policy", "loss", "collector")
 _DATA = "the data's hash"
 
@@ -46,6 +53,7 @@ class Config:
     frames: Count | None
     validate_every: Count | None
     checkpoint_every: Count | None
+    init: str | None = None
     audit: bool
     out: str | None
     data: Node = field(default_factory=dict)
@@ -61,11 +69,19 @@ class Config:
         if isinstance(cfg, Config):
             return cfg
         node = resolved(cfg)
-        if keys := sorted(node.keys() & _WALKFORWARD_KEYS):
+        if keys := sorted(node.keys() & WALKFORWARD_KEYS):
             raise UserError(
                 f"This config sets {' and '.join(keys)}, so it is for `walkforward`. Use that."
             )
         return cls(**node)
+
+    @classmethod
+    def within(cls, cfg: "Config | Mapping[Any, Any]") -> "Config":
+        """Like `of`, for the config of a user's application, which may have keys of its own."""
+        if isinstance(cfg, Config):
+            return cfg
+        ours = {*(each.name for each in fields(cls)), *WALKFORWARD_KEYS}
+        return cls.of(literal({k: v for k, v in resolved(cfg).items() if k in ours}))
 
     def upgraded(self) -> "Config":
         """Fill in the keys that a stored config lacks, with values that keep its behaviour."""
@@ -115,6 +131,10 @@ def run_identity(config: Config, data_hash: str | None, passed: list[str]) -> di
     settings = dict(_flattened({name: getattr(config, name) for name in _GROUPS}))
     for key in ("data.path", "data.series", "data.fields", "data.index", "data.repair"):
         settings.pop(key, None)
+    for key, usual in _OPTIONAL.items():
+        if settings.get(key, usual) == usual:
+            settings.pop(key, None)
+    settings["init"] = config.init and f"content {_digest(Path(config.init).expanduser())}"
     if "data.stamp" in settings:  # stored configs may spell the default as "start"
         settings["data.stamp"] = settings["data.stamp"] or "start"
     for key, value in settings.items():

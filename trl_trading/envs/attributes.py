@@ -17,7 +17,7 @@ from trl_trading.envs.trading import TradingEnv
 from trl_trading.envs.transformed import pipeline, unwrap
 
 _MAX_VALUES = 100_000  # a larger array is taken for market data, not state
-_FRAMEWORK = {*vars(nn.Module()), "_container", "_parent", "env"}
+_FRAMEWORK = {*vars(nn.Module()), "_container", "_parent", "env", "_arguments", "_config"}
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set)}
 
 

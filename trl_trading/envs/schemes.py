@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, TypeGuard
+from typing import Annotated, Any, ClassVar, TypeGuard
 
 import numpy as np
 import torch
@@ -32,13 +32,18 @@ class ActionScheme(ABC):
     whole_shares: ClassVar[bool] = False
     brackets: ClassVar[bool] = False
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        made = super().__new__(cls)
+        vars(made)["_arguments"] = args, kwargs  # for `save_run` to put into a config
+        return made
+
     @abstractmethod
     def prepare(self, market: Market, account: AccountConfig) -> TensorSpec:
-        """Check the options against the account, and return one account's action spec, `[A]`."""
+        """Check the options against the account, and return one account's action spec."""
 
     @abstractmethod
     def orders(self, action: Tensor, state: State) -> Orders:
-        """Size the orders for `action` (`[B, A]`) from what is known at `state`'s close."""
+        """Size the orders for a batch of actions, from what is known at `state`'s close."""
 
     def explain(self, action: Tensor, state: State) -> Tensor | None:
         """`[B, A]` `Reason`s for the orders that the scheme itself cut; asked in back-tests."""
@@ -46,7 +51,7 @@ class ActionScheme(ABC):
 
     def imitate(self, quantity: Tensor, state: State, spec: TensorSpec) -> Tensor:
         """The action that comes nearest to ordering `quantity`, for learning from a baseline."""
-        if not isinstance(spec, Categorical):
+        if not isinstance(spec, Categorical) or spec.shape[1:] != quantity.shape[1:]:
             raise UserError(f"{type(self).__name__} has no `imitate`, so no baseline can teach it.")
         blank = torch.zeros_like(quantity, dtype=torch.int64)
         offers = [self.orders(blank + choice, state).quantity for choice in range(spec.n)]

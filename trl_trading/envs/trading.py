@@ -86,6 +86,7 @@ class TradingEnv(EnvBase):
     """
 
     batch_locked = True
+    origin: Any = None  # from `make_env`: its `config`, and its `bars` unless they were passed
     _unused_scheme: ActionScheme
 
     def __init__(
@@ -120,7 +121,7 @@ class TradingEnv(EnvBase):
         self.account = account or AccountConfig()
         self.rules = tuple(rules)
         self.episodes = episodes or RandomEpisodes()
-        self.num_envs, self.record, self._every = num_envs, record, decide_every
+        self.num_envs, self.record, self.decision_interval = num_envs, record, decide_every
         if isinstance(decide_every, str):
             self._due = decision_rows(bars, decide_every)
             self.decide_every = self._due.step
@@ -149,14 +150,14 @@ class TradingEnv(EnvBase):
         """A new env like this one, but for the constructor arguments given."""
         names = "bars period account rules episodes num_envs device record"
         arguments = {name: getattr(self, name) for name in names.split()}
-        arguments |= {"decide_every": self._every, "scheme": self._unused_scheme}
+        arguments |= {"decide_every": self.decision_interval, "scheme": self._unused_scheme}
         changes = aliases.renamed(changes)
         if not changes.keys() & {"bars", "account", "device"}:
             is_same = not changes.keys() & {"scheme", "rules"}
             arguments["shared"] = (self.market, self.ledger if is_same else None)
         arguments["seed"] = self._seed
         env = TradingEnv(**arguments | changes)
-        env._is_reseeded = "seed" in changes
+        env._is_reseeded, env.origin = "seed" in changes, self.origin
         return env
 
     @property
@@ -223,7 +224,7 @@ class TradingEnv(EnvBase):
         """The orders that a step with `tensordict` would place."""
         if tensordict.get(keys.ORDER, None) is not None:
             return Orders(*(tensordict.get(key, None) for key in ORDER_KEYS))
-        action = tensordict.get(keys.ACTION)
+        action = self._action(tensordict)
         orders = self.scheme.orders(action, self.state)
         if self.record:
             orders = orders._replace(reason=self.scheme.explain(action, self.state))
@@ -275,10 +276,17 @@ class TradingEnv(EnvBase):
         generator = torch.Generator().set_state(torch.tensor(state["_generator"]))
         super().__setstate__(state | {"_generator": generator})
 
+    def _action(self, tensordict: TensorDictBase) -> Tensor:
+        """Return the action. TorchRL's actors give one asset's choice without its axis."""
+        action, shape = tensordict.get(keys.ACTION, None), self._action_shape
+        if action is None:
+            raise UserError("The step has no 'action'. Give the policy that out_key.")
+        return action.view(shape) if action.ndim == 1 and len(action) == shape.numel() else action
+
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         before, scheme = self.state, self.scheme
         if gives_targets(scheme) and tensordict.get(keys.ORDER, None) is None:
-            state = self.trade(scheme.targets(tensordict.get(keys.ACTION), before.tradable))
+            state = self.trade(scheme.targets(self._action(tensordict), before.tradable))
         else:
             state = self.trade(self.orders(tensordict))
         first, done, terminated, truncated = self._no_flags.clone().unbind()
@@ -381,7 +389,9 @@ class TradingEnv(EnvBase):
                 keys.IS_INIT: flags(1),
             }
         )
-        action = self.scheme.prepare(self.market, self.account).to("cpu").expand(accounts, assets)
+        action = self.scheme.prepare(self.market, self.account).to("cpu")
+        action = action.expand(accounts, *action.shape)
+        self._action_shape = action.shape
         self.action_spec = composite({keys.ACTION: action})
         self.reward_spec = composite({keys.REWARD: Unbounded((accounts, 1), dtype=torch.float32)})
         ends = (keys.DONE, keys.TERMINATED, keys.TRUNCATED)

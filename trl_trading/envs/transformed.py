@@ -9,7 +9,15 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torch.nn.parameter import UninitializedBuffer, is_lazy
-from torchrl.envs import CatFrames, Compose, EnvBase, TimeMaxPool, Transform, TransformedEnv
+from torchrl.envs import (
+    CatFrames,
+    Compose,
+    EnvBase,
+    TensorDictPrimer,
+    TimeMaxPool,
+    Transform,
+    TransformedEnv,
+)
 
 from trl_trading import keys
 from trl_trading.envs.copying import deep_copy, is_builtin
@@ -177,6 +185,8 @@ def frozen_clone(transform: Transform) -> Transform:
         for name, buffer in clone.named_buffers(recurse=False):
             like: dict[str, Any] = {"device": buffer.device, "dtype": buffer.dtype}
             clone._buffers[name] = UninitializedBuffer(**like)
+    if isinstance(clone, TensorDictPrimer) and clone.primers.ndim:  # so are its specs
+        clone._primers = clone.primers[0].clone()
     shared = getattr(clone, "_shared_by_copies", ())
     return deep_copy(clone, [vars(clone).get(name) for name in shared])
 

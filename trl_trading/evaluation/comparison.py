@@ -21,7 +21,7 @@ from trl_trading.stats.significance import probabilistic_sharpe
 from trl_trading.stats.verdict import Caveats, Verdict
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Comparison:
     """The outcome of comparing runs. Sharpe ratios and edges are annualised.
 
@@ -46,6 +46,10 @@ class Comparison:
     unfinished: Sequence[str] = ()
     best_run: Path | None = None
     test_metrics: pd.DataFrame = field(default_factory=pd.DataFrame)
+
+    def __repr__(self) -> str:
+        best = self.runs["config"][0]
+        return f"Comparison({self.trials} trials, best {best}: {self.verdict.verdict})"
 
     def to_json(self) -> dict[str, Any]:
         """Return the content of `compare.json`."""

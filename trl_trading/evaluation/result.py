@@ -1,5 +1,6 @@
 """The outcome of a back-test, and its folder."""
 
+import html
 import json
 import math
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from trl_trading import stats, storage
 from trl_trading.data import clock
 from trl_trading.errors import UserError
 from trl_trading.evaluation.csv_files import significant, write_csv
-from trl_trading.stats.metrics import AT_LISTINGS, MIN_YEARS
+from trl_trading.stats.metrics import AT_LISTINGS, MIN_YEARS, drawdown
 from trl_trading.stats.verdict import Caveats, Verdict
 
 AGENT, MARKET = "agent", "buy_and_hold"
@@ -25,7 +26,7 @@ RESULT_FILES = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Result:
     """What an agent and the baselines did over one period.
 
@@ -41,6 +42,7 @@ class Result:
         prices: each asset's closes.
         judged: false for a period that the agent was chosen on, which can have no verdict.
         stress: the content of `stress.json`; None for such a period, or for a single bar.
+        folder: where it is stored, for a walk-forward's result or a loaded one.
     """
 
     equity: pd.DataFrame
@@ -55,6 +57,41 @@ class Result:
     prices: pd.DataFrame
     judged: bool
     stress: dict[str, Any] | None = None
+    folder: Path | None = None
+
+    def __repr__(self) -> str:
+        first, last = map(clock.label, self.equity.index[[0, -1]])
+        own, market = self.metrics["total_return"][[AGENT, MARKET]]
+        verdict = f", {self.verdict.verdict}" if self.stress is not None else ""
+        return f"Result({first} to {last}: {own:+.1%}, buy-and-hold {market:+.1%}{verdict})"
+
+    def _repr_html_(self) -> str:
+        lines = [repr(self), *(str(self.verdict).splitlines() if self.stress is not None else ())]
+        shown = self.metrics[["total_return", "volatility", "sharpe", "max_drawdown", "turnover"]]
+        table = shown.to_html(float_format="{:.3g}".format, na_rep="")
+        return "".join(f"<p>{html.escape(line)}</p>" for line in lines) + table
+
+    def plot(self) -> Any:
+        """Draw every account's equity above the agent's drawdown, in a matplotlib figure."""
+        from matplotlib import pyplot  # which picks a backend
+
+        figure, (upper, lower) = pyplot.subplots(
+            2, sharex=True, figsize=(9, 5.5), height_ratios=(3, 1), layout="constrained"
+        )
+        for name, equity in self.equity.items():
+            style = (
+                {"color": "black", "linewidth": 2, "zorder": 3}
+                if name == AGENT
+                else {"linewidth": 1}
+            )
+            upper.plot(equity.index, equity, label=name, **style)
+        falls = 100 * drawdown(self.equity[AGENT].to_numpy())
+        lower.fill_between(self.equity.index, -falls, color="black", alpha=0.3, linewidth=0)
+        upper.set_ylabel("Equity")
+        lower.set_ylabel("Drawdown, %")
+        upper.legend(fontsize="small", ncols=2)
+        figure.autofmt_xdate()
+        return figure
 
     @cached_property
     def verdict(self) -> Verdict:

@@ -15,6 +15,7 @@ from trl_trading.losses.offline import BC, IQL, Offline
 from trl_trading.losses.on_policy import A2C, PPO, OnPolicy, Reinforce
 from trl_trading.losses.pathwise import Pathwise
 from trl_trading.losses.sac import SAC
+from trl_trading.losses.torchrl import from_torchrl
 from trl_trading.losses.trpo import TRPO
 
 __all__ = [
@@ -45,6 +46,7 @@ __all__ = [
     "Student",
     "Teacher",
     "ValueReplay",
+    "from_torchrl",
 ]
 
 aliases.install(globals())

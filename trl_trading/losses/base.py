@@ -3,9 +3,9 @@
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -22,6 +22,8 @@ from trl_trading.options import NonNegative, Positive, checked
 from trl_trading.policies import MLP, Networks, Policy, Specs
 from trl_trading.policies.heads import Head
 from trl_trading.policies.policy import Agent, DeterministicAgent, EncoderFactory, TrainingRecord
+from trl_trading.policies.recurrent import Recurrent
+from trl_trading.policies.specs import Key
 
 log = logging.getLogger(__name__)
 Metrics = dict[str, Tensor]
@@ -101,10 +103,11 @@ class AuxiliaryLoss(ABC):
 class Algorithm(ABC):
     """An algorithm's settings. It asks for the heads that it needs, and gives a `Learner`.
 
-    Subclass the recipe for the source of batches that you want, and write `build`.
+    Subclass `OnPolicy`, `OffPolicy`, `Offline` or `Pathwise`, for the batches that you want.
 
     Attributes:
-        lr: Adam's learning rate.
+        lr: the learning rate.
+        optimizer: any of torch's optimisers, with its options. In Python, a class or a `partial`.
         max_grad_norm: a longer gradient is cut to this length.
         schedule: "linear" takes the learning rate down to zero over the run's frames.
         sparsity: how steady an input's gradient must be for the networks to keep using it. Most
@@ -122,6 +125,7 @@ class Algorithm(ABC):
     max_grad_norm: Positive = 1.0
     sparsity: NonNegative = 0.15
     terms: dict[str, AuxiliaryLoss] = field(default_factory=dict)
+    optimizer: Callable[..., torch.optim.Optimizer] = field(default=torch.optim.Adam, repr=False)
 
     @property
     def name(self) -> str:
@@ -156,13 +160,16 @@ class Algorithm(ABC):
 
     def check(self, env: EnvBase) -> None:
         """Raise a `UserError` if this algorithm cannot work on `env`."""
+        self._require(env, *self.actions)
+
+    def _require(self, env: EnvBase, *kinds: str) -> None:
         kind = "discrete" if Specs.of(env).discrete else "continuous"
-        if kind not in self.actions:
+        if kind not in kinds:
             schemes = (
                 "weights or env=shares" if kind == "discrete" else "positions, signals or brackets"
             )
             raise UserError(
-                f"loss={self.name} needs {self.actions[0]} actions, but this env's are {kind}. "
+                f"loss={self.name} needs {kinds[0]} actions, but this env's are {kind}. "
                 f"Use env={schemes}, or a loss that takes both kinds, such as ppo or sac."
             )
 
@@ -175,18 +182,42 @@ class Learner(nn.Module):
     """Takes a step down the sum of the loss module's outputs whose names start with "loss".
 
     Of an output with a value for each sample, it takes the mean.
+
+    Attributes:
+        policy: one of ours, or any `TensorDictModule` that writes the action.
+        is_recurrent: whether its batches must be `[sequences, time]`.
+        transition_keys: the entries of a step that an update reads; None for all.
+        figures: about the latest rollout, for the learning curve.
     """
 
-    def __init__(self, algorithm: Algorithm, policy: Policy, loss: LossModule) -> None:
+    optimizer: torch.optim.Optimizer
+
+    def __init__(self, algorithm: Algorithm, policy: Any, loss: LossModule) -> None:
         super().__init__()
         self.algorithm, self.policy, self.loss = algorithm, policy, loss
         self.terms: Any = nn.ModuleDict()  # of `AuxiliaryLossModule`
         self.updates, self.progress = 0, 0.0
-        seen = [*policy.specs.observations, keys.TRADABLE, keys.BAR]
-        after = [*seen, keys.REWARD, keys.DONE, keys.TERMINATED]
-        # The entries of a step that an update reads.
-        self.transition_keys = [*seen, keys.ACTION, keys.IS_INIT, keys.PREVIOUS_RNN_STATE]
-        self.transition_keys += [unravel_key(("next", key)) for key in after]
+        self.is_recurrent, self._critic_scale = self.rnn is not None, 1.0
+        self.figures: Metrics = {}
+        self.transition_keys: list[Key] | None = None
+        if isinstance(policy, Policy):
+            seen = [*policy.specs.observations, keys.TRADABLE, keys.BAR]
+            after = [*seen, keys.REWARD, keys.DONE, keys.TERMINATED]
+            self.transition_keys = [*seen, keys.ACTION, keys.IS_INIT, keys.PREVIOUS_RNN_STATE]
+            self.transition_keys += [unravel_key(("next", key)) for key in after]
+
+    @property
+    def rnn(self) -> Recurrent | None:
+        """The recurrent encoder that our heads share, if there is one."""
+        return self.policy.rnn if isinstance(self.policy, Policy) else None
+
+    def _set_critic_coeff(self, coefficient: float | None) -> None:
+        if coefficient is None:
+            return
+        if isinstance(own := getattr(self.loss, "critic_coeff", None), Tensor):
+            own.fill_(coefficient)
+        else:
+            self._critic_scale = coefficient
 
     def to_device(self, device: torch.device | str) -> "Learner":
         """Move to `device`, and make the optimiser."""
@@ -198,7 +229,7 @@ class Learner(nn.Module):
         self._weights = self.optimized()
         moved = set(self._weights)
         self._inputs = [weight for weight in input_weights(self) if weight in moved]
-        self.optimizer = torch.optim.Adam(self._weights, lr=self.algorithm.lr, fused=True)
+        self.optimizer = _make_optimizer(self.algorithm.optimizer, self._weights, self.algorithm.lr)
         return self
 
     def optimized(self) -> list[nn.Parameter]:
@@ -223,7 +254,8 @@ class Learner(nn.Module):
     def labels(self, rollout: TensorDictBase) -> dict[str, Tensor]:
         """What the terms want stored with newly collected steps."""
         labels = {k: v for term in self.terms.values() for k, v in term.label(rollout).items()}
-        self.transition_keys += [key for key in labels if key not in self.transition_keys]
+        if self.transition_keys is not None:
+            self.transition_keys += [key for key in labels if key not in self.transition_keys]
         return labels
 
     def term_losses(self, batch: TensorDictBase) -> Metrics:
@@ -235,16 +267,28 @@ class Learner(nn.Module):
 
     def encode(self, batch: TensorDictBase) -> TensorDictBase:
         """Transitions that feed-forward heads can read."""
-        if self.policy.rnn is None:
+        if self.rnn is None:
             return batch
-        self.policy.rnn.unroll(batch)
+        self.rnn.unroll(batch)
         return batch.reshape(-1)
 
     def losses(self, batch: TensorDictBase) -> Metrics:
         outputs = self.loss(batch).items()
-        return {n: _reduced(v) for n, v in outputs if v.numel() == 1 or n.startswith("loss")}
+        metrics = {
+            name: _reduced(value)
+            for name, value in outputs
+            if isinstance(value, Tensor) and (value.numel() == 1 or name.startswith("loss"))
+        }
+        if self._critic_scale != 1:
+            if "loss_critic" not in metrics:
+                raise UserError(
+                    "loss.critic_coeff weighs loss_critic, which this loss lacks. Drop it."
+                )
+            metrics["loss_critic"] = metrics["loss_critic"] * self._critic_scale
+        return metrics
 
     def optimizer_step(self, metrics: Metrics) -> None:
+        """Step down the losses in `metrics`, and add the gradient's norm to it."""
         losses = {name: value for name, value in metrics.items() if name.startswith("loss")}
         if not any(each.requires_grad for each in losses.values()):
             raise UserError(
@@ -256,6 +300,7 @@ class Learner(nn.Module):
         self.backward(losses)
         norm = nn.utils.clip_grad_norm_(self._weights, self.algorithm.max_grad_norm, foreach=True)
         require_finite(losses | {"gradient": norm})
+        metrics["grad_norm"] = norm
         self.optimizer.step()
         if self.algorithm.sparsity:
             stepped = (weight for weight in self._inputs if weight.grad is not None)
@@ -276,6 +321,25 @@ class Learner(nn.Module):
         self.load_state_dict(saved["networks"])
         self.optimizer.load_state_dict(saved["optimizer"])
         self.updates = saved["updates"]
+
+
+def _make_optimizer(make: Any, weights: list[nn.Parameter], lr: float) -> torch.optim.Optimizer:
+    kind, options = (make.func, make.keywords) if isinstance(make, partial) else (make, {})
+    if "lr" in options:
+        raise UserError("loss.optimizer.lr has no effect. Set loss.lr instead.")
+    if kind in (torch.optim.LBFGS, torch.optim.SparseAdam):
+        raise UserError(
+            f"{kind.__name__} cannot step on one dense gradient. Use another optimiser."
+        )
+    fuses = kind in (torch.optim.Adam, torch.optim.AdamW) and not {"fused", "foreach"} & {*options}
+    try:
+        return make(weights, lr=lr, **({"fused": True} if fuses else {}))
+    except (TypeError, ValueError) as error:
+        raise UserError(f"loss.optimizer cannot be made: {error}. Check its options.") from error
+
+
+def explained_variance(value: Tensor, target: Tensor) -> Tensor:
+    return 1 - (target - value).var(correction=0) / target.var(correction=0).clamp_min(1e-12)
 
 
 def _reduced(value: Tensor) -> Tensor:

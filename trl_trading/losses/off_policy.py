@@ -7,7 +7,15 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.envs import ExplorationType, set_exploration_type
-from torchrl.objectives import DDPGLoss, DiscreteSACLoss, LossModule, SACLoss, SoftUpdate, TD3Loss
+from torchrl.objectives import (
+    CrossQLoss,
+    DDPGLoss,
+    DiscreteSACLoss,
+    LossModule,
+    SACLoss,
+    SoftUpdate,
+    TD3Loss,
+)
 
 from trl_trading import keys
 from trl_trading.losses.base import Algorithm, Learner, Metrics
@@ -52,9 +60,10 @@ class OffPolicyLearner(Learner):
     algorithm: OffPolicy
     errors: Tensor
 
-    def __init__(self, algorithm: OffPolicy, policy: Policy, loss: LossModule) -> None:
+    def __init__(self, algorithm: OffPolicy, policy: Any, loss: LossModule) -> None:
         super().__init__(algorithm, policy, loss)
-        if loss.default_value_estimator is not None:
+        has_own = not isinstance(policy, Policy) and loss._value_estimator is not None
+        if loss.default_value_estimator is not None and not has_own:
             loss.make_value_estimator(gamma=algorithm.gamma)
 
     def to_device(self, device: torch.device | str) -> "OffPolicyLearner":
@@ -75,27 +84,28 @@ class OffPolicyLearner(Learner):
             self._updater.step()
 
     def encode(self, batch: TensorDictBase) -> TensorDictBase:
-        if self.policy.rnn is None:
+        if self.rnn is None:
             return batch
         # Here, and not when they are stored, since the later steps' features are needed.
-        self.policy.rnn.unroll(batch)
+        self.rnn.unroll(batch)
         return n_step(batch, self.algorithm.n_steps, self.algorithm.gamma).reshape(-1)
 
     def losses(self, batch: TensorDictBase) -> Metrics:
-        specs = self.policy.specs
-        batch = by_entry(batch, specs.actions) if specs.discrete else batch.copy()
+        is_branched = isinstance(self.policy, Policy) and self.policy.specs.discrete
+        batch = by_entry(batch, self.policy.specs) if is_branched else batch.copy()
         with set_exploration_type(ExplorationType.DETERMINISTIC):
             metrics = super().losses(batch)
         errors = batch.get("td_error", torch.ones(len(batch))).detach()
         # SAC's losses report the error's size, and the others its square.
-        self.errors = errors if isinstance(self.loss, SACLoss | DiscreteSACLoss) else errors.sqrt()
+        is_size = isinstance(self.loss, SACLoss | DiscreteSACLoss | CrossQLoss)
+        self.errors = errors if is_size else errors.sqrt()
         return metrics
 
     def backward(self, losses: Metrics) -> None:
-        if self.policy.rnn is None or "loss_actor" not in losses:
+        if self.rnn is None or "loss_actor" not in losses:
             return super().backward(losses)
         # The shared memory must not learn to make the critic's values look high.
-        shared = set(self.policy.rnn.parameters())
+        shared = set(self.rnn.parameters())
         own = [weight for weight in self._weights if weight not in shared]
         losses["loss_actor"].backward(inputs=own, retain_graph=True)
         return super().backward({k: v for k, v in losses.items() if k != "loss_actor"})

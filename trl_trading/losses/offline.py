@@ -40,7 +40,7 @@ class BC(Offline):
     def build(self, networks: Networks) -> Learner:
         actor = StochasticActor(networks.encoder())
         loss = _BCLoss(_Prediction(actor), loss_function=actor.imitation_error)
-        if networks.specs.assets is not None:
+        if networks.specs.acts_per_asset:
             loss.loss_mask_key = keys.TRADABLE
         return Learner(self, networks.policy(actor), loss)
 

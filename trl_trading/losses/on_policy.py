@@ -10,7 +10,7 @@ from torchrl.objectives.value import GAE
 from torchrl.objectives.value.functional import vtrace_advantage_estimate
 
 from trl_trading import keys
-from trl_trading.losses.base import Algorithm, Learner
+from trl_trading.losses.base import Algorithm, Learner, explained_variance
 from trl_trading.options import Count, NonNegative, Positive, Unit, checked
 from trl_trading.policies import Networks, Policy, StochasticActor, Value
 
@@ -25,6 +25,7 @@ class OnPolicy(Algorithm):
         epochs: passes over each rollout.
         batch_size: the most transitions in one update.
         lmbda: the decay of generalised advantage estimation.
+        critic_coeff: the weight of the critic's loss; by default 0.5 for `ppo` and `a2c`, and 1.
     """
 
     default_steps = 16  # of each account in one rollout
@@ -34,6 +35,7 @@ class OnPolicy(Algorithm):
     lmbda: Unit = 0.5
     batch_size: Count = 1024
     epochs: Count = 2
+    critic_coeff: Positive | None = None
 
     def objective(self, actor: StochasticActor, critic: Value) -> LossModule:
         """The loss module. It gets the advantage and the value target with each batch."""
@@ -58,6 +60,7 @@ class OnPolicyLearner(Learner):
         wanted = {"action": keys.DRAW, "sample_log_prob": keys.LOG_PROB}
         if known := {k: v for k, v in wanted.items() if hasattr(loss.tensor_keys, k)}:
             loss.set_keys(**known)
+        self._set_critic_coeff(algorithm.critic_coeff)
 
     @torch.no_grad()
     def prepare(self, rollout: TensorDictBase, lagging: bool) -> TensorDictBase:
@@ -72,13 +75,20 @@ class OnPolicyLearner(Learner):
             self._correct_lag(rollout)
         else:
             self.gae(rollout)
+        actor, value, target = self.policy.actor, *map(rollout.get, (keys.VALUE, keys.VALUE_TARGET))
+        self.figures = {
+            "entropy": -rollout.get(keys.LOG_PROB).mean(),
+            "explained_variance": explained_variance(value, target),
+        }
         advantage = rollout.get(keys.ADVANTAGE)
         deviation = advantage.std(correction=0).clamp_min(1e-8)
         # A constant baseline is free of bias only on the draws of the policy that is updated.
         baseline = 0 if lagging else advantage.mean()
         rollout.set(keys.ADVANTAGE, (advantage - baseline) / deviation)
         learned = (keys.DRAW, keys.LOG_PROB, keys.ADVANTAGE, keys.VALUE_TARGET)
-        read = self.transition_keys if len(self.terms) else self.policy.in_keys
+        read = [*((self.transition_keys or ()) if len(self.terms) else self.policy.in_keys)]
+        if type(self.algorithm) not in (PPO, A2C, Reinforce):  # another may read the old policy
+            read += [*actor.dist_params_keys, keys.VALUE]
         return rollout.select(*read, keys.PREVIOUS_RNN_STATE, *learned, strict=False)
 
     def _value(self, rollout: TensorDictBase) -> None:

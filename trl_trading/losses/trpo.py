@@ -46,6 +46,8 @@ class TRPO(OnPolicy):
     damping: Positive = 0.3
 
     def __post_init__(self) -> None:
+        if self.critic_coeff is not None:
+            raise OptionError("critic_coeff", " has no effect: the critic steps alone. Drop it.")
         if self.terms:
             raise OptionError("terms", " cannot join loss=trpo's trust region. Use loss=ppo.")
 

@@ -1,7 +1,14 @@
 """Encoders and heads, built from an env's specs."""
 
 from trl_trading.policies.encoders import EIIE, MLP, Attention, Conv, Encoder
-from trl_trading.policies.heads import StochasticActor, Value
+from trl_trading.policies.heads import (
+    ActionValues,
+    DeterministicActor,
+    QValue,
+    StochasticActor,
+    TanhNormalActor,
+    Value,
+)
 from trl_trading.policies.policy import Networks, Policy
 from trl_trading.policies.recurrent import GRU, LSTM
 from trl_trading.policies.specs import Specs
@@ -11,12 +18,16 @@ __all__ = [
     "GRU",
     "LSTM",
     "MLP",
+    "ActionValues",
     "Attention",
     "Conv",
+    "DeterministicActor",
     "Encoder",
     "Networks",
     "Policy",
+    "QValue",
     "Specs",
     "StochasticActor",
+    "TanhNormalActor",
     "Value",
 ]

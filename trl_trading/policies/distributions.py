@@ -1,10 +1,11 @@
 """Distributions over actions, in which untradable assets count for nothing."""
 
 import math
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution
+from torch.distributions import Distribution, register_kl
 
 from trl_trading.policies.specs import Specs
 
@@ -34,6 +35,7 @@ class Bounds(nn.Module):
 
     def __init__(self, specs: Specs, reach: float = 1.0) -> None:
         super().__init__()
+        self.shape = specs.action_shape
         low, high = (torch.tensor(b, dtype=torch.float32) for b in (specs.low, specs.high))
         middle, radius = (high + low) / 2, (high - low) / 2
         center, width = middle, radius
@@ -73,7 +75,16 @@ def masked(values: Tensor, mask: Tensor | None) -> Tensor:
     return values if mask is None else values * mask
 
 
-class MaskedNormal(Distribution):
+class _Distribution(Distribution):
+    arg_constraints: ClassVar[dict[str, Any]] = {}
+
+    @property
+    def deterministic_sample(self) -> Tensor:
+        """What TorchRL takes in place of a sample, when it does not explore."""
+        return self.mode
+
+
+class MaskedNormal(_Distribution):
     """Independent normal draws along the last axis."""
 
     has_rsample = True
@@ -106,7 +117,7 @@ class MaskedNormal(Distribution):
         return masked(((2 * log_ratio).exp() + shift**2 - 1) / 2 - log_ratio, self.mask).sum(-1)
 
 
-class TanhNormal(Distribution):
+class TanhNormal(_Distribution):
     """The actions that `draws` stand for, with densities per `Bounds.width`."""
 
     has_rsample = True
@@ -114,6 +125,14 @@ class TanhNormal(Distribution):
     def __init__(self, draws: MaskedNormal, bounds: Bounds) -> None:
         self.draws, self.bounds = draws, bounds
         super().__init__(draws.batch_shape, draws.event_shape, validate_args=False)
+
+    @property
+    def mode(self) -> Tensor:
+        return masked(self.bounds.squash(self.draws.mode), self.draws.mask)
+
+    def kl(self, other: "TanhNormal") -> Tensor:
+        """The Kullback-Leibler divergence of `other` from this, which squashing leaves alone."""
+        return self.draws.kl(other.draws)
 
     def rsample(self, sample_shape: _Size = ()) -> Tensor:
         return self.rsample_and_log_prob(sample_shape)[0]
@@ -127,12 +146,14 @@ class TanhNormal(Distribution):
         return masked(self.bounds.squash(draw), mask), log_prob
 
     def log_prob(self, value: Tensor) -> Tensor:
+        if len(shape := self.bounds.shape) > 1 and value.shape[-len(shape) :] == shape:
+            value = value.flatten(-len(shape))
         draw = self.bounds.unsquash(value)
         slope = masked(self.bounds.log_slope(draw), self.draws.mask).sum(-1)
         return self.draws.log_prob(draw) - slope
 
 
-class MaskedCategorical(Distribution):
+class MaskedCategorical(_Distribution):
     """Independent choices, from `[*batch, entries, options]` logits. A masked entry picks 0."""
 
     def __init__(self, logits: Tensor, mask: Tensor | None) -> None:
@@ -165,3 +186,7 @@ class MaskedCategorical(Distribution):
     def kl(self, other: "MaskedCategorical") -> Tensor:
         """The Kullback-Leibler divergence of `other` from this."""
         return (self.probs * (self.logits - other.logits)).sum((-1, -2))
+
+
+for _kind in MaskedNormal, TanhNormal, MaskedCategorical:
+    register_kl(_kind, _kind)(_kind.kl)

@@ -1,9 +1,10 @@
 """Feed-forward encoders: from observations to features."""
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 
 import torch
 from pydantic import Field
@@ -12,12 +13,13 @@ from torch import Tensor, nn
 
 from trl_trading import keys
 from trl_trading.errors import OptionError, UserError
-from trl_trading.options import Count, checked
+from trl_trading.options import Count, checked, suggest
 from trl_trading.policies.linear import Linear
 from trl_trading.policies.specs import Key, Specs
 
 Widths = Annotated[tuple[Count, ...], Field(min_length=1)]
-Activation = Literal["tanh", "relu", "silu"]
+# The name of one of torch's activations, such as "gelu" or "leaky_relu"; a module; or its class.
+Activation = str | nn.Module | type[nn.Module]
 
 
 def _tanh(values: Tensor) -> Tensor:
@@ -30,6 +32,21 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu,
     "silu": nn.functional.silu,
 }
+
+
+def make_activation(activation: Activation) -> Callable[[Tensor], Tensor]:
+    """Return the activation for one layer, which shares no weight with another."""
+    if isinstance(activation, str):
+        if activation in _ACTIVATIONS:
+            return _ACTIVATIONS[activation]
+        names = set(nn.modules.activation.__all__) - {"MultiheadAttention", "Threshold", "GLU"}
+        known = {
+            name.lower(): getattr(nn, name) for name in sorted(names) if "max" not in name.lower()
+        }
+        if (name := activation.lower().replace("_", "")) not in known:
+            raise OptionError("activation", f"={activation} is not torch's. {suggest(name, known)}")
+        activation = known[name]
+    return activation() if isinstance(activation, type) else copy.deepcopy(activation)
 
 
 class Encoder(nn.Module):
@@ -76,12 +93,14 @@ class Dense(nn.Module):
 
     def __init__(self, inputs: int, widths: Sequence[int], activation: Activation) -> None:
         super().__init__()
-        self.inlet, self.activation = Linear(inputs, widths[0]), _ACTIVATIONS[activation]
+        self.inlet = Linear(inputs, widths[0])
+        made = [make_activation(activation) for _ in widths]
+        self.activations: Any = nn.ModuleList(made) if isinstance(made[0], nn.Module) else made  # type: ignore[arg-type]
         self.rest = nn.ModuleList(Linear(*pair) for pair in pairwise(widths))
 
     def forward(self, values: Tensor) -> Tensor:
-        for layer in (self.inlet, *self.rest):
-            values = self.activation(layer(values))
+        for layer, activation in zip((self.inlet, *self.rest), self.activations, strict=True):
+            values = activation(layer(values))
         return values
 
 

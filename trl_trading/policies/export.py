@@ -21,8 +21,9 @@ from torchrl.envs import (
 from trl_trading import keys, storage
 from trl_trading.errors import UserError
 from trl_trading.policies import Policy
+from trl_trading.policies.module import ModulePolicy
 from trl_trading.policies.specs import Key
-from trl_trading.transforms import Columns, Indicators, Normalize, Standardize
+from trl_trading.transforms import Columns, Flatten, Indicators, Normalize, Standardize
 from trl_trading.transforms.normalize import Scaler
 
 FORMAT = 1
@@ -47,14 +48,26 @@ class ExportedPolicy(nn.Module):
     def __init__(self, policy: Policy, transforms: Sequence[Transform]) -> None:
         super().__init__()
         specs = policy.specs
-        self.policy, self._keys = policy, list(specs.observations)
-        self.inputs = {_name(key): torch.zeros(2, *s) for key, s in specs.observations.items()}
+        if isinstance(policy, ModulePolicy):
+            entries = {k: (s, getattr(torch, dtype)) for k, s, dtype in policy.description.inputs}
+        else:
+            entries = {key: (shape, torch.float32) for key, shape in specs.observations.items()}
         transforms = [each for each in transforms if not isinstance(each, InitTracker)]
+        # A `Flatten` runs inside, so that its parts can be given raw.
+        self._joins = [t for t in transforms if isinstance(t, Flatten) and t.name in entries]
+        for join in self._joins:
+            del entries[join.name]
+            entries |= {key: (shape, torch.float32) for key, shape in join.parts.items()}
+        for key in keys.TRADABLE, keys.IS_INIT:
+            entries.pop(key, None)
+        self.policy, self._keys = policy, list(entries)
+        self.inputs = {_name(k): torch.zeros(2, *s, dtype=kind) for k, (s, kind) in entries.items()}
         self.scalers = nn.ModuleList(_scalers(key, transforms) for key in self._keys)
+        self.join_scalers = nn.ModuleList(_scalers(t.name, transforms, True) for t in self._joins)
         self.scaled = {n for n, s in zip(self.inputs, self.scalers, strict=True) if len(s)}  # type: ignore[arg-type]
         self.sources = {_name(key): each for each in transforms for key in each.out_keys or ()}
         self.outputs = [keys.ACTION]
-        if specs.assets is not None:
+        if specs.assets is not None and keys.TRADABLE in policy.in_keys:
             self.inputs[keys.TRADABLE] = torch.ones(2, specs.assets, dtype=torch.bool)
         if policy.state_size:
             self.inputs[keys.RNN_STATE] = torch.zeros(2, policy.state_size)
@@ -68,6 +81,8 @@ class ExportedPolicy(nn.Module):
             step.set(
                 key, value.masked_fill(value.isnan(), 0.0) if _name(key) in self.scaled else value
             )
+        for join, scaler in zip(self._joins, self.join_scalers, strict=True):
+            step.set(join.name, scaler(join.observe(step)))
         if keys.RNN_STATE in given:
             step.set(keys.IS_INIT, torch.zeros_like(given[keys.RNN_STATE][:, :1], dtype=torch.bool))
         with set_exploration_type(ExplorationType.DETERMINISTIC):
@@ -125,7 +140,7 @@ def _name(key: Key) -> str:
     return key if isinstance(key, str) else ".".join(key)
 
 
-def _scalers(key: Key, transforms: Sequence[Transform]) -> nn.Sequential:
+def _scalers(key: Key, transforms: Sequence[Transform], all_inside: bool = False) -> nn.Sequential:
     """The scalers that an observation ends with. Any other transform of it must come outside."""
     found: list[nn.Module] = [
         Scaler(each.statistics[key].float(), each.clip)
@@ -142,6 +157,11 @@ def _scalers(key: Key, transforms: Sequence[Transform]) -> nn.Sequential:
             found.append(Scaler(torch.stack(torch.broadcast_tensors(*pair)).float()))
         elif isinstance(each, Standardize):
             found.append(Scaler(each.statistics[str(key)].float(), each.clip))
+        elif all_inside:
+            raise UserError(
+                f"{type(each).__name__} changes {key!r}, which no export can. "
+                "Put it before Flatten."
+            )
         elif type(each).__name__ != "DoubleToFloat":
             found.clear()
     return nn.Sequential(*found)

@@ -1,6 +1,7 @@
 """Actors and critics: an encoder, and a last layer shaped by the action spec."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -8,10 +9,13 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torch.distributions import Categorical
+from torchrl.data import Composite
 from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.envs.utils import exploration_type
+from torchrl.modules import BatchRenorm1d
 
 from trl_trading import keys
+from trl_trading.errors import UserError
 from trl_trading.policies.distributions import (
     Bounds,
     MaskedCategorical,
@@ -21,6 +25,7 @@ from trl_trading.policies.distributions import (
 )
 from trl_trading.policies.encoders import Encoder
 from trl_trading.policies.linear import is_traced
+from trl_trading.policies.specs import Specs
 
 NoiseKind = Literal["normal", "ou"]
 _OU_PULL = 0.15
@@ -42,9 +47,14 @@ class Head(TensorDictModuleBase):
     def __init__(self, encoder: Encoder, out_keys: list[str]) -> None:
         super().__init__()
         self.encoder, self.specs = encoder, encoder.specs
-        self._masks = self.specs.assets is not None
-        self.in_keys = [*self.specs.observations, *([keys.TRADABLE] if self._masks else [])]
+        self._masks, on_market = self.specs.acts_per_asset, self.specs.assets is not None
+        self.in_keys = [*self.specs.observations, *([keys.TRADABLE] if on_market else [])]
         self.out_keys = out_keys
+
+    @property
+    def spec(self) -> Composite:
+        """Of an actor: one account's action, from which TorchRL's losses take defaults."""
+        return Composite({keys.ACTION: self.specs.action_spec})
 
     def mask(self, tensordict: TensorDictBase) -> Tensor | None:
         """Return which assets are tradable, or None where that is known to mask nothing."""
@@ -76,13 +86,20 @@ class Head(TensorDictModuleBase):
     def set_action(self, tensordict: TensorDictBase, action: Tensor) -> TensorDictBase:
         """Write `action` (`[*batch, entries]`), with 0 for assets that cannot be traded."""
         action = masked(action, self.mask(tensordict))
-        return tensordict.set(keys.ACTION, action if self.specs.action_shape else action[..., 0])
+        if len(shape := self.specs.action_shape) != 1:
+            action = action.reshape(action.shape[:-1] + shape)
+        return tensordict.set(keys.ACTION, action)
 
 
 class Readout(nn.Linear):
     """`outputs` numbers for each entry of the action: `[*batch, entries, outputs]`."""
 
     def __init__(self, encoder: Encoder, outputs: int) -> None:
+        if encoder.per_asset and not encoder.specs.acts_per_asset:
+            raise UserError(
+                f"{type(encoder).__name__} gives one output for each asset, but the action has "
+                f"shape {list(encoder.specs.action_shape)}. Use policy=mlp, conv, lstm or gru."
+            )
         entries = 1 if encoder.per_asset else encoder.specs.actions
         super().__init__(encoder.width, entries * outputs)
         self._split = None if encoder.per_asset else (entries, outputs)
@@ -96,30 +113,76 @@ class Readout(nn.Linear):
         return outputs if self._split is None else outputs.unflatten(-1, self._split)
 
 
-class StochasticActor(Head):
+class ProbabilisticHead(Head):
+    """An actor with a distribution. It has the methods of TorchRL's `ProbabilisticActor`."""
+
+    dist_sample_keys: tuple[str, ...]
+    dist_params_keys: tuple[str, ...] = (keys.LOC, keys.LOG_SCALE)
+    log_prob_keys = (keys.LOG_PROB,)
+    log_prob_key = keys.LOG_PROB
+
+    def get_dist(self, tensordict: TensorDictBase) -> Any:
+        """Return the distribution at these steps."""
+        return self._distribution(self._parameters_at(tensordict), self.mask(tensordict))
+
+    def get_dist_params(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Write the distribution's parameters, as `dist_params_keys`."""
+        for key, value in zip(self.dist_params_keys, self._parameters_at(tensordict), strict=True):
+            tensordict.set(key, value)
+        return tensordict
+
+    def build_dist_from_params(self, tensordict: TensorDictBase) -> Any:
+        """Return the distribution whose parameters these steps hold."""
+        return self._distribution(
+            [tensordict[k] for k in self.dist_params_keys], self.mask(tensordict)
+        )
+
+    def _parameters_at(self, tensordict: TensorDictBase) -> Sequence[Tensor]:
+        raise NotImplementedError
+
+    def _distribution(self, parameters: Sequence[Tensor], mask: Tensor | None) -> Any:
+        raise NotImplementedError
+
+
+class StochasticActor(ProbabilisticHead):
     """Samples while exploring, and otherwise takes the likeliest action.
 
     `get_dist` is the distribution of the draw: for a continuous action, the Gaussian before it is
     squashed into the bounds. Ratios of probabilities are the same there, and the entropy is exact.
     """
 
-    # TorchRL's losses read these.
-    dist_sample_keys, log_prob_keys = (keys.DRAW,), (keys.LOG_PROB,)
+    dist_sample_keys = (keys.DRAW,)
 
     def __init__(self, encoder: Encoder, deviation: float = 1.0) -> None:
         super().__init__(encoder, [keys.ACTION, keys.DRAW, keys.LOG_PROB])
         self.readout = Readout(encoder, self.specs.choices or 1)
+        if self.specs.discrete:
+            self.dist_params_keys = (keys.LOGITS,)
+        self.out_keys = [*self.out_keys, *self.dist_params_keys]
         if not self.specs.discrete:
             self.bounds = Bounds(self.specs, reach=1.2)
             entries = 1 if encoder.per_asset else self.specs.actions
             self.log_scale = nn.Parameter(torch.full((entries,), deviation).log())
 
-    def get_dist(self, tensordict: TensorDictBase) -> MaskedNormal | MaskedCategorical:
-        outputs, mask = self.readout(self.encoder(tensordict)), self.mask(tensordict)
-        if self.specs.discrete:
-            return MaskedCategorical(outputs, mask)
+    def _parameters_at(self, tensordict: TensorDictBase) -> Sequence[Tensor]:
+        outputs = self.readout(self.encoder(tensordict))
         # A copy, so that a distribution that is kept does not move with the weights.
-        return MaskedNormal(outputs.squeeze(-1), self.log_scale.clone(), mask)
+        return (outputs,) if self.specs.discrete else (outputs.squeeze(-1), self.log_scale.clone())
+
+    def _distribution(self, parameters: Sequence[Tensor], mask: Tensor | None) -> Any:
+        return (MaskedCategorical if self.specs.discrete else MaskedNormal)(*parameters, mask)  # type: ignore[call-arg]
+
+    def get_dist_params(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return self._write_parameters(tensordict, self.get_dist(tensordict))
+
+    def _write_parameters(self, tensordict: TensorDictBase, dist: Any) -> TensorDictBase:
+        if isinstance(dist, MaskedNormal):
+            tensordict.set(keys.LOC, dist.loc).set(
+                keys.LOG_SCALE, dist.log_scale.expand_as(dist.loc)
+            )
+        elif isinstance(dist, MaskedCategorical):
+            tensordict.set(keys.LOGITS, dist.logits)
+        return tensordict
 
     def predict(self, tensordict: TensorDictBase) -> Tensor:
         dist = self.get_dist(tensordict)
@@ -133,6 +196,7 @@ class StochasticActor(Head):
         dist = self.get_dist(tensordict)
         draw = dist.sample() if exploring() else dist.mode
         tensordict.set(keys.DRAW, draw).set(keys.LOG_PROB, dist.log_prob(draw))
+        self._write_parameters(tensordict, dist)
         return self.set_action(
             tensordict, draw if self.specs.discrete else self.bounds.squash(draw)
         )
@@ -150,20 +214,21 @@ class Value(Head):
         return tensordict.set(keys.VALUE, self.readout(features))
 
 
-class TanhNormalActor(Head):
+class TanhNormalActor(ProbabilisticHead):
     """A Gaussian whose deviation depends on the state, squashed into the bounds."""
 
-    # TorchRL's losses read these.
-    dist_sample_keys, log_prob_keys = (keys.ACTION,), (keys.LOG_PROB,)
+    dist_sample_keys = (keys.ACTION,)
 
     def __init__(self, encoder: Encoder) -> None:
         super().__init__(encoder, [keys.ACTION])
         self.readout, self.bounds = Readout(encoder, 2), Bounds(self.specs)
 
-    def get_dist(self, tensordict: TensorDictBase) -> TanhNormal:
+    def _parameters_at(self, tensordict: TensorDictBase) -> Sequence[Tensor]:
         loc, spread = self.readout(self.encoder(tensordict)).unbind(-1)
-        log_scale = 3 * (spread / 3).tanh() - 0.5
-        return TanhNormal(MaskedNormal(loc, log_scale, self.mask(tensordict)), self.bounds)
+        return loc, 3 * (spread / 3).tanh() - 0.5
+
+    def _distribution(self, parameters: Sequence[Tensor], mask: Tensor | None) -> TanhNormal:
+        return TanhNormal(MaskedNormal(parameters[0], parameters[1], mask), self.bounds)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         draws = self.get_dist(tensordict).draws
@@ -208,11 +273,22 @@ class DeterministicActor(Head):
 
 
 class QValue(Head):
-    """The value of a continuous action. Its encoder sees the action as one more observation."""
+    """The value of a continuous action. Its encoder sees the action as one more observation.
 
-    def __init__(self, encoder: Encoder) -> None:
+    Args:
+        encoder: from `Networks.encoder(with_action=True)`.
+        quantiles: give that many quantiles of the value, as TQC needs.
+        batch_norm: renormalise the features over each batch, as CrossQ needs.
+    """
+
+    def __init__(self, encoder: Encoder, quantiles: int = 1, batch_norm: bool = False) -> None:
         super().__init__(encoder, [keys.Q_VALUE])
-        self.readout, self.bounds = nn.Linear(encoder.width, 1), Bounds(self.specs)
+        if keys.ACTION not in self.in_keys:
+            raise UserError(
+                "QValue's encoder must see the action. Use Networks.encoder(with_action=True)."
+            )
+        self.readout, self.bounds = nn.Linear(encoder.width, quantiles), Bounds(self.specs)
+        self.norm = BatchRenorm1d(encoder.width, warmup_steps=100) if batch_norm else None
 
     def inputs(self, tensordict: TensorDictBase, action: Tensor) -> TensorDictBase:
         """What the encoder sees."""
@@ -222,7 +298,8 @@ class QValue(Head):
         return self.encoder.with_flat_input(seen)
 
     def value(self, inputs: TensorDictBase) -> Tensor:
-        return self.readout(self.pooled(self.encoder(inputs), inputs))
+        features = self.pooled(self.encoder(inputs), inputs)
+        return self.readout(features if self.norm is None else self.norm(features))
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         inputs = self.inputs(tensordict, tensordict.get(keys.ACTION))
@@ -306,10 +383,11 @@ class PerEntry(TensorDictModuleBase):
         return tensordict.select(*self.in_keys)[:, 0]
 
 
-def by_entry(batch: TensorDictBase, entries: int) -> TensorDictBase:
+def by_entry(batch: TensorDictBase, specs: Specs) -> TensorDictBase:
     """A view of `[transitions]` as `[transitions, entries]`, with untradable ones masked."""
+    entries = specs.actions
     action = batch.get(keys.ACTION).reshape(len(batch), entries)
     spread = batch.exclude(keys.ACTION).unsqueeze(1).expand(len(batch), entries)
-    if (tradable := batch.get(keys.TRADABLE, None)) is not None:
+    if specs.acts_per_asset and (tradable := batch.get(keys.TRADABLE, None)) is not None:
         spread.set(("collector", "mask"), tradable)  # where TorchRL's losses look for a mask
     return spread.set(keys.ACTION, action)

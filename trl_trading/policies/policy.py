@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
+from typing import Any
 
 import pandas as pd
 import torch
@@ -24,6 +25,10 @@ from trl_trading.policies.specs import Specs
 
 EncoderFactory = Callable[[Specs], Encoder]
 _BYTES_PER_WEIGHT = 24  # with its gradient, Adam's two moments, and the copies for validation
+_OF_THE_ACTOR = (
+    *("get_dist", "get_dist_params", "build_dist_from_params", "spec"),
+    *("dist_params_keys", "dist_sample_keys", "log_prob_key", "log_prob_keys"),
+)
 Agent = Callable[[TensorDictBase], TensorDictBase]
 
 
@@ -88,6 +93,16 @@ class Policy(TensorDictModule):
     def specs(self) -> Specs:
         return self.actor.specs if self.rnn is None else self.rnn.specs
 
+    def __getattr__(self, name: str) -> Any:
+        """A feed-forward policy can stand in for its actor in TorchRL's losses."""
+        if (
+            name in _OF_THE_ACTOR
+            and self._modules.get("memory") is None
+            and "actor" in self._modules
+        ):
+            return getattr(self.actor, name)
+        return super().__getattr__(name)
+
     @property
     def is_asset_agnostic(self) -> bool:
         """Whether it can trade other assets than it was trained on."""
@@ -112,7 +127,7 @@ class Networks:
     `rnn`, and each head gets a dense layer over its features: no loss has to know about time.
     """
 
-    def __init__(self, specs: Specs, encoder: EncoderFactory) -> None:
+    def __init__(self, specs: Specs, encoder: EncoderFactory = MLP) -> None:
         self.specs, self._factory = specs, encoder
         _check_memory(specs, encoder)
         first = encoder(specs)

@@ -24,6 +24,8 @@ class Recurrent(Encoder):
         feedback: also see the last action and reward, which the `Feedback` transform adds.
     """
 
+    activation: Activation
+
     def __init__(
         self,
         specs: Specs,
@@ -34,7 +36,8 @@ class Recurrent(Encoder):
         super().__init__(specs)
         if feedback and Feedback.ACTION not in specs.observations:
             raise OptionError("feedback", " needs the Feedback transform. Append it to the env.")
-        self.hidden, self.activation = hidden, activation
+        self.hidden = hidden
+        self.__dict__["activation"] = activation  # for the heads to copy, and so no submodule
         self.embed = Dense(self.size(), hidden[:1], activation)
         self.cells = nn.ModuleList(map(self.cell, (hidden[0], *hidden), hidden))
         self._sizes = [size * (1 + isinstance(self.cells[0], nn.LSTMCell)) for size in hidden]

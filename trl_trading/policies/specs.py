@@ -1,17 +1,19 @@
 """What a network must know of an env."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
-from torchrl.data import Bounded, Categorical, MultiCategorical
+from torchrl.data import Bounded, Categorical, MultiCategorical, TensorSpec
 from torchrl.envs import EnvBase
 
 from trl_trading import keys
 from trl_trading.envs import TradingEnv
 from trl_trading.envs.transformed import pipeline, unwrap
 from trl_trading.errors import UserError
+from trl_trading.transforms import Flatten
 
 Key = str | tuple[str, ...]
 Shape = tuple[int, ...]
@@ -26,7 +28,7 @@ class Specs:
         choices: the options of each entry of a discrete action; None if it is continuous.
         low, high: the bounds of each entry of a continuous action.
         typical: the usual size of such an entry, if that is well below its bound.
-        assets: their number, on a market; there, each has one entry of the action.
+        assets: their number, on a market.
         pairwise: the observations with more than one axis over the assets.
     """
 
@@ -47,6 +49,9 @@ class Specs:
         market: dict[str, Any] = {}
         if isinstance(base, TradingEnv):
             hidden |= set(base.observation_spec.keys(True, True))
+            hidden |= {
+                key for each in pipeline(env) if isinstance(each, Flatten) for key in each.parts
+            }
             market = {
                 "assets": len(base.bars.assets),
                 "typical": base.scheme.typical_size(),
@@ -66,7 +71,20 @@ class Specs:
 
     @property
     def actions(self) -> int:
-        return self.action_shape[0] if self.action_shape else 1
+        return math.prod(self.action_shape)
+
+    @property
+    def acts_per_asset(self) -> bool:
+        """Whether the action has one entry for each asset, and no other."""
+        return self.action_shape == (self.assets,)
+
+    @property
+    def action_spec(self) -> TensorSpec:
+        """One account's."""
+        if self.choices is not None:
+            return Categorical(self.choices, self.action_shape)
+        low, high = (torch.tensor(each).view(self.action_shape) for each in (self.low, self.high))
+        return Bounded(low, high, self.action_shape)
 
     @property
     def discrete(self) -> bool:
@@ -88,26 +106,28 @@ class Specs:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Specs":
-        def tupled(value: Any) -> Any:
-            return tuple(map(tupled, value)) if isinstance(value, list | tuple) else value
-
         fields = {name: tupled(value) for name, value in saved.items()}
         return cls(dict(fields.pop("observations")), **fields)
+
+
+def tupled(value: Any) -> Any:
+    """Turn the lists that JSON gives back into tuples, at any depth."""
+    return tuple(map(tupled, value)) if isinstance(value, list | tuple) else value
 
 
 def _action(spec: Any, batch_dims: int) -> dict[str, Any]:
     shape = tuple(spec.shape[batch_dims:])
     first = (0,) * batch_dims
-    if len(shape) <= 1 and isinstance(spec, MultiCategorical):
+    if isinstance(spec, MultiCategorical):
         if len(counts := spec.nvec.unique()) == 1:
             return {"action_shape": shape, "choices": int(counts)}
-    elif len(shape) <= 1 and isinstance(spec, Categorical):
+    elif isinstance(spec, Categorical):
         return {"action_shape": shape, "choices": int(spec.n)}
-    elif len(shape) <= 1 and isinstance(spec, Bounded) and spec.dtype.is_floating_point:
+    elif isinstance(spec, Bounded) and spec.dtype.is_floating_point:
         low, high = (b.expand(spec.shape)[first].reshape(-1) for b in (spec.low, spec.high))
         if torch.isfinite(high - low).all():
             return {"action_shape": shape, "low": tuple(low.tolist()), "high": tuple(high.tolist())}
     raise UserError(
         f"No head fits an {keys.ACTION} of kind {type(spec).__name__} and shape {list(shape)}. It "
-        "should be a vector of bounded numbers, or of choices that each have as many options."
+        "should hold bounded numbers, or choices that each have as many options."
     )

@@ -37,6 +37,15 @@ class Verdict:
     withheld: str | None = None
     suspect_bars: tuple[str, ...] = ()
 
+    def __repr__(self) -> str:
+        figures = {
+            "edge": self.edge,
+            "p_value": self.p_value,
+            "warnings": len(self.warnings) or None,
+        }
+        shown = (f"{name}={value:.3g}" for name, value in figures.items() if value is not None)
+        return f"Verdict({', '.join([repr(self.verdict), *shown])})"
+
     def __str__(self) -> str:
         return "\n".join([self.sentence, *(f"Warning: {each}" for each in self.warnings)])
 

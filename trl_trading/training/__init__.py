@@ -1,7 +1,8 @@
 """The training loop, its sources of batches, and collectors."""
 
+from trl_trading.training.callbacks import Callback
 from trl_trading.training.collectors import Async, Single, Sync
 from trl_trading.training.loggers import Logger, TensorBoard, WandB
 from trl_trading.training.trainer import Trainer
 
-__all__ = ["Async", "Logger", "Single", "Sync", "TensorBoard", "Trainer", "WandB"]
+__all__ = ["Async", "Callback", "Logger", "Single", "Sync", "TensorBoard", "Trainer", "WandB"]

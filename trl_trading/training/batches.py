@@ -21,9 +21,15 @@ from trl_trading.losses.base import require_teacher
 from trl_trading.losses.off_policy import OffPolicyLearner, n_step
 from trl_trading.losses.on_policy import OnPolicyLearner
 from trl_trading.losses.pathwise import PathwiseLearner
-from trl_trading.training.collectors import Collector, CollectorConfig, OpenLoopCollector, Single
+from trl_trading.losses.torchrl import RolloutLearner
+from trl_trading.training.collectors import (
+    AnyCollector,
+    Collector,
+    CollectorConfig,
+    OpenLoopCollector,
+    Single,
+)
 from trl_trading.training.replay_buffer import ReplayBuffer, gatherable_features
-from trl_trading.training.workers import WorkerCollector
 from trl_trading.transforms import MarketFeature
 
 _SEQUENCE = 16  # steps in a stored item, for a recurrent policy
@@ -41,7 +47,7 @@ class BatchSource(ABC):
 
     frames: int
     reward: float = math.nan
-    collector: Collector | WorkerCollector | None = None
+    collector: AnyCollector | None = None
 
     def __init__(self, env: EnvBase, learner: Learner) -> None:
         self.env, self.learner = env, learner
@@ -61,7 +67,7 @@ class BatchSource(ABC):
         if self.collector is not None:
             self.collector.close()
 
-    def _open(self, config: CollectorConfig, default_steps: int) -> Collector | WorkerCollector:
+    def _open(self, config: CollectorConfig, default_steps: int) -> AnyCollector:
         """Make the collector, once its rollouts are known to fit in memory."""
         env, learner = self.env, self.learner
         steps = config.steps(env, default_steps)
@@ -76,6 +82,7 @@ class BatchSource(ABC):
         assert self.collector is not None
         with torch.no_grad(), set_exploration_type(ExplorationType.RANDOM):
             rollout = self.collector.collect()
+        self.frames = rollout.numel()
         check_finite(rollout, self.env)
         self.reward = float(rollout.get(("next", keys.REWARD)).mean())
         return rollout.update(self.learner.labels(rollout))
@@ -84,16 +91,14 @@ class BatchSource(ABC):
 class RolloutBatches(BatchSource):
     """Shuffled minibatches of the newest rollout; whole sequences for a recurrent policy."""
 
-    learner: OnPolicyLearner
-    collector: Collector | WorkerCollector
+    learner: OnPolicyLearner | RolloutLearner
+    collector: AnyCollector
 
-    def __init__(self, env: EnvBase, learner: OnPolicyLearner, config: CollectorConfig) -> None:
+    def __init__(
+        self, env: EnvBase, learner: OnPolicyLearner | RolloutLearner, config: CollectorConfig
+    ) -> None:
         algorithm = learner.algorithm
-        usual = (
-            algorithm.default_steps
-            if learner.policy.rnn is None
-            else max(algorithm.default_steps, 16)
-        )
+        usual = max(algorithm.default_steps, _SEQUENCE * learner.is_recurrent)
         fills_a_batch = math.ceil(algorithm.batch_size / env.batch_size.numel())
         super().__init__(env, learner)
         self.collector = self._open(config, max(usual, fills_a_batch))
@@ -101,7 +106,7 @@ class RolloutBatches(BatchSource):
     def round(self) -> Iterator[TensorDictBase]:
         algorithm = self.learner.algorithm
         data = self.learner.prepare(self._explore(), self.collector.lagging)
-        if self.learner.policy.rnn is None:
+        if not self.learner.is_recurrent:
             data = data.reshape(-1)
         count = min(math.ceil(self.frames / algorithm.batch_size), len(data))
         for _ in range(algorithm.epochs):
@@ -113,11 +118,11 @@ class ReplayBatches(BatchSource):
     """Collects a little, stores it, and samples."""
 
     learner: OffPolicyLearner
-    collector: Collector | WorkerCollector
+    collector: AnyCollector
 
     def __init__(self, env: EnvBase, learner: OffPolicyLearner, config: CollectorConfig) -> None:
         algorithm, accounts = learner.algorithm, env.batch_size.numel()
-        self._sequences = learner.policy.rnn is not None
+        self._sequences = learner.is_recurrent
         enough = math.ceil(algorithm.batch_size / algorithm.epochs / accounts)
         usual = _SEQUENCE if self._sequences else max(enough, algorithm.n_steps, 4)
         length = config.steps(env, usual) if self._sequences else 1
@@ -196,7 +201,7 @@ class DemonstrationBatches(BatchSource):
 
     def __init__(self, env: EnvBase, learner: Learner, algorithm: Offline) -> None:
         super().__init__(env, learner)
-        length = 1 if learner.policy.rnn is None else _SEQUENCE
+        length = _SEQUENCE if learner.is_recurrent else 1
         _check_batch_size(env, algorithm.batch_size, "Lower loss.batch_size.")
         _check_update_size(learner, algorithm.batch_size)
         self._buffer = record_demonstrations(env, learner, algorithm, length)
@@ -211,7 +216,7 @@ class DemonstrationBatches(BatchSource):
 def record_demonstrations(
     env: EnvBase, learner: Learner, algorithm: Offline | DQfD, length: int
 ) -> ReplayBuffer:
-    """Run the recipe's teacher on `env`, and store its steps in items of `length`."""
+    """Run the algorithm's teacher on `env`, and store its steps in items of `length`."""
     teacher = require_teacher(algorithm.demonstrations, "loss.demonstrations")
     _check_buffer_size(
         env, gatherable_features(env), algorithm.demonstration_frames, "loss.demonstration_frames"
@@ -229,7 +234,7 @@ def record_demonstrations(
         steps.set(keys.ACTION, steps.get(keys.ACTION).to(dtype))
         check_finite(steps, env)
         steps = _trimmed(steps.update(learner.labels(steps)), learner)
-        if (recurrent := learner.policy.rnn) is not None:
+        if (recurrent := learner.rnn) is not None:
             blank = torch.zeros(*steps.shape, recurrent.state_size, device=env.device)
             buffer.add(steps.set(keys.PREVIOUS_RNN_STATE, blank).reshape(-1, length))
         else:
@@ -243,7 +248,8 @@ def record_demonstrations(
 
 
 def _trimmed(steps: TensorDictBase, learner: Learner) -> TensorDictBase:
-    return steps.select(*learner.transition_keys, strict=False)
+    read = learner.transition_keys
+    return steps.clone() if read is None else steps.select(*read, strict=False)
 
 
 class PathwiseBatches(BatchSource):
@@ -290,11 +296,11 @@ def make_batch_source(env: EnvBase, learner: Learner, config: CollectorConfig) -
         return PathwiseBatches(env, learner)
     if isinstance(learner, OffPolicyLearner):
         return ReplayBatches(env, learner, config)
-    if isinstance(learner, OnPolicyLearner):
+    if isinstance(learner, OnPolicyLearner | RolloutLearner):
         return RolloutBatches(env, learner, config)
     raise UserError(
         f"{type(algorithm).__name__} has no source of batches. Subclass OnPolicy, Offline or "
-        "Pathwise, or subclass OffPolicy and build a Replayer."
+        "Pathwise, or subclass OffPolicy and build an OffPolicyLearner."
     )
 
 

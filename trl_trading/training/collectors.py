@@ -1,8 +1,9 @@
 """Collecting rollouts, and the options of the config group `collector`."""
 
+import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +33,7 @@ from trl_trading.transforms import (
     Reward,
 )
 
+log = logging.getLogger(__name__)
 _BYTES_PER_WORKER = 250_000_000  # a lower bound for Python with torch and TorchRL imported
 
 
@@ -151,6 +153,47 @@ class OpenLoopCollector(Collector):
         return taken.set(keys.ACTION, action).transpose(0, 1)
 
 
+class ExternalCollector:
+    """A TorchRL collector, or any other iterable of rollouts, whose state we cannot keep."""
+
+    lagging, continuous = False, False
+
+    def __init__(self, rollouts: Iterable[TensorDictBase]) -> None:
+        self._rollouts = rollouts
+        self._iterator: Iterator[TensorDictBase] | None = None
+
+    def collect(self) -> TensorDictBase:
+        """Return the next `[accounts, steps]` rollout. Raises `Exhausted` if there is none."""
+        if self._iterator is None:
+            self._iterator = iter(self._rollouts)
+        elif hasattr(self._rollouts, "update_policy_weights_"):
+            self._rollouts.update_policy_weights_()
+        if (rollout := next(self._iterator, None)) is None:
+            raise Exhausted
+        rollout = rollout.reshape(-1, rollout.shape[-1]).exclude("collector").clone()
+        rollout.names = None
+        return rollout
+
+    def close(self) -> None:
+        """Do nothing: the collector is the user's to shut down."""
+
+    def snapshot(self) -> dict[str, Any]:
+        return {}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        log.warning(
+            f"The state of {type(self._rollouts).__name__} is not in the checkpoint, so resuming "
+            "is not exact: its accounts start new episodes."
+        )
+
+
+class Exhausted(Exception):
+    """An `ExternalCollector` has no more rollouts."""
+
+
+AnyCollector = Collector | WorkerCollector | ExternalCollector
+
+
 @checked
 @dataclass(frozen=True, kw_only=True)
 class CollectorConfig(ABC):
@@ -175,13 +218,27 @@ class CollectorConfig(ABC):
         return steps
 
     @abstractmethod
-    def open(self, env: EnvBase, policy: Policy, steps: int) -> Collector | WorkerCollector: ...
+    def open(self, env: EnvBase, policy: Policy, steps: int) -> AnyCollector: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class External(CollectorConfig):
+    """Takes the rollouts of a collector that the user has made."""
+
+    rollouts: Iterable[TensorDictBase]
+
+    def steps(self, env: EnvBase, usual: int) -> int:
+        frames = getattr(self.rollouts, "requested_frames_per_batch", None)
+        return max(frames // env.batch_size.numel(), 1) if frames else usual
+
+    def open(self, env: EnvBase, policy: Policy, steps: int) -> AnyCollector:
+        return ExternalCollector(self.rollouts)
 
 
 class Single(CollectorConfig):
     """Gathers experience in the training process."""
 
-    def open(self, env: EnvBase, policy: Policy, steps: int) -> Collector | WorkerCollector:
+    def open(self, env: EnvBase, policy: Policy, steps: int) -> AnyCollector:
         return Collector(env, policy, steps)
 
 
@@ -193,7 +250,7 @@ class Sync(CollectorConfig):
     workers: Count = 2
     lagging = False
 
-    def open(self, env: EnvBase, policy: Policy, steps: int) -> Collector | WorkerCollector:
+    def open(self, env: EnvBase, policy: Policy, steps: int) -> AnyCollector:
         size = self.workers * _BYTES_PER_WORKER
         require_memory(size, f"collector.workers={self.workers} processes", "Lower it.")
         if (accounts := env.batch_size.numel()) % self.workers:
@@ -218,7 +275,7 @@ class Async(Sync):
 
 def _stack(steps: list[TensorDictBase], spare: TensorDictBase | None) -> TensorDictBase:
     """Along time, into the tensors of `spare`. Entries that not every step has are left out."""
-    stacked = TensorDict({}, [len(steps[0]), len(steps)], steps[0].device)
+    stacked = TensorDict({}, [len(steps[0]), len(steps), *steps[0].shape[1:]], steps[0].device)
     for key in steps[0].keys():  # noqa: SIM118
         values = [step.get(key, None) for step in steps]
         old = None if spare is None else spare.get(key, None)

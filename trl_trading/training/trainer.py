@@ -5,28 +5,33 @@ import hashlib
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from pydantic import InstanceOf
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase, TransformedEnv
+from torchrl.objectives import LossModule
 
 from trl_trading.envs.attributes import AttributeState
 from trl_trading.envs.trading import TradingEnv, watching_resets
 from trl_trading.envs.transformed import load_state, unwrap
 from trl_trading.errors import UserError
-from trl_trading.losses import Learner
+from trl_trading.losses import Algorithm, Learner
 from trl_trading.losses.on_policy import OnPolicyLearner
+from trl_trading.losses.torchrl import learner_for
 from trl_trading.options import Count, checked
 from trl_trading.policies import Policy
 from trl_trading.policies.policy import TrainingRecord
 from trl_trading.process import get_rng_state, set_rng_state
 from trl_trading.training.batches import make_batch_source
-from trl_trading.training.collectors import Collector, CollectorConfig, Single
+from trl_trading.training.callbacks import Callback, FunctionCallback, Row
+from trl_trading.training.collectors import Collector, CollectorConfig, Exhausted, External, Single
 
 log = logging.getLogger(__name__)
-Row = dict[str, float]
 _VALIDATIONS = 20
 _PROGRESS = ("frames", "seconds", "curve", "best")
 
@@ -36,7 +41,14 @@ class Trainer:
     """Trains `learner` on `env`, and keeps the policy that does best under `validate`.
 
     Args:
+        learner: from `Algorithm.learner`, or any TorchRL `LossModule`.
+        actor: with a `LossModule`, the `TensorDictModule` that it trains, which writes the action.
+        algorithm: with a `LossModule`, the settings of the loop, such as `PPO(lr=3e-4, epochs=4)`
+            for fresh rollouts or `SAC(batch_size=256)` for a replay buffer.
         frames: the budget, in steps of all accounts. It is rounded up to whole batches.
+        collector: one of ours, or any iterable of rollouts, such as TorchRL's `Collector` on `env`.
+            Training also ends when that does.
+        callbacks: each a `Callback`, or a `function(trainer, row)` for each validation.
         validate: gives figures for a copy of the policy in eval mode, among them a "score". The
             policy with the best finite score is kept; without any, the last.
         validate_every: frames between validations; by default a twentieth of the budget.
@@ -49,20 +61,31 @@ class Trainer:
 
     def __init__(
         self,
-        learner: Learner,
+        learner: InstanceOf[Learner] | InstanceOf[LossModule],
         env: EnvBase,
         *,
         frames: Count | None = None,
-        collector: CollectorConfig | None = None,
+        collector: InstanceOf[CollectorConfig] | InstanceOf[Iterable] | None = None,
         validate: Callable[[Policy], Row] | None = None,
         validate_every: Count | None = None,
         compile: bool = False,
+        actor: TensorDictModuleBase | None = None,
+        algorithm: Any = None,
+        callbacks: Sequence[Callback | Callable[["Trainer", Row], object]] = (),
     ) -> None:
-        self.learner, self.env, self.validate = learner, env, validate
         self._device = env.device or torch.device("cpu")
-        self.budget = frames or learner.algorithm.default_frames
+        learner = _as_learner(learner, actor, algorithm)
+        if not hasattr(learner, "optimizer"):
+            learner.to_device(self._device)
+        self.learner, self.env, self.validate = learner, env, validate
+        self._callbacks = [c if isinstance(c, Callback) else FunctionCallback(c) for c in callbacks]
+        total = getattr(collector, "total_frames", math.inf)
+        self.budget = frames or (
+            int(total) if 0 < total < math.inf else learner.algorithm.default_frames
+        )
         self.every = validate_every or math.ceil(self.budget / _VALIDATIONS)
-        collector = collector or Single()
+        if not isinstance(collector, CollectorConfig):
+            collector = Single() if collector is None else External(rollouts=collector)
         self._attributes, self._untrained = AttributeState(env), _hash(learner.policy)
         self.source = make_batch_source(env, learner, collector)
         if compile:
@@ -90,17 +113,49 @@ class Trainer:
 
     def rounds(self) -> Iterator[Row | None]:
         """Train a round at a time. Each gives the curve's new row, if it ended in a validation."""
+        self._notify("on_start")
+        metrics: dict[str, list[Tensor]] = {}
         while self.frames < self.budget:
             started, before = time.perf_counter(), self.frames
             self.learner.set_progress(before / self.budget)
-            metrics: dict[str, Tensor] = {}
-            with torch.enable_grad():
-                for batch in self.source.round():
-                    metrics |= self.learner.update(batch)
-            self.frames += self.source.frames
-            self.seconds += time.perf_counter() - started
-            due = self.frames // self.every > before // self.every or self.frames >= self.budget
-            yield self._validate(metrics) if due else None
+            try:
+                metrics = self._round()
+            except Exhausted:
+                self.stop()
+            else:
+                self.frames += self.source.frames
+                self.seconds += time.perf_counter() - started
+                if self._callbacks:
+                    self._notify("on_round", self._figures(metrics))
+            is_due = self.frames // self.every > before // self.every or self.frames >= self.budget
+            is_new = not self.curve or self.curve[-1]["frames"] < self.frames
+            yield self._validate(self._figures(metrics)) if is_due and is_new else None
+        self._notify("on_end")
+
+    def stop(self) -> None:
+        """End training after this round, as if the budget were spent."""
+        self.budget = self.frames
+
+    def _round(self) -> dict[str, list[Tensor]]:
+        metrics = defaultdict(list)
+        with torch.enable_grad():
+            for batch in self.source.round():
+                for name, value in self.learner.update(batch).items():
+                    metrics[name].append(value.detach().clone())
+        return {name: [value] for name, value in self.learner.figures.items()} | metrics
+
+    def _figures(self, metrics: dict[str, list[Tensor]]) -> Row:
+        """Return the round's means, and its learning rate."""
+        means = {
+            name: torch.stack(values).double().mean().item() for name, values in metrics.items()
+        }
+        return means | {"lr": float(self.learner.optimizer.param_groups[0]["lr"])}
+
+    def _notify(self, event: str, *figures: Row) -> None:
+        for callback in self._callbacks:
+            generators = get_rng_state(self._device)  # watching must not change the run
+            getattr(callback, event)(self, *map(dict, figures))
+            set_rng_state(generators, self._device)
 
     def best_policy(self) -> Policy:
         """A copy of the best policy so far, in eval mode."""
@@ -135,7 +190,7 @@ class Trainer:
         """A hash of every network as it is now."""
         return _hash(self.learner)
 
-    def _validate(self, metrics: dict[str, Tensor]) -> Row:
+    def _validate(self, means: Row) -> Row:
         row = {"frames": self.frames, "seconds": self.seconds, "train_reward": self.source.reward}
         if self.validate is not None:
             generators = get_rng_state(self._device)  # how often must not matter
@@ -157,7 +212,8 @@ class Trainer:
                 "Training has not changed the policy. Check that an output of the loss whose name "
                 "starts with 'loss' depends on the actor."
             )
-        self.curve.append(row | {name: value.item() for name, value in metrics.items()})
+        self.curve.append(row | means)
+        self._notify("on_validation", self.curve[-1])
         return self.curve[-1]
 
     def _compile(self) -> None:
@@ -186,7 +242,21 @@ class Trainer:
         policy = self.learner.policy
         for env in envs:
             seen = TrainingRecord.until(env.bars, env.period.stop)
-            policy.record = seen if policy.record is None else policy.record | seen
+            policy.record = (getattr(policy, "record", None) or TrainingRecord()) | seen
+
+
+def _as_learner(given: Any, actor: TensorDictModuleBase | None, algorithm: Any) -> Learner:
+    if isinstance(given, LossModule):
+        if actor is None:
+            raise UserError("Say which network of the loss module acts, with actor=.")
+        if not isinstance(algorithm, Algorithm | None):
+            raise UserError("algorithm should give the loop's settings, as PPO() or SAC() do.")
+        return learner_for(given, actor, algorithm)
+    if actor is not None or algorithm is not None:
+        raise UserError("A Learner has its own actor and algorithm. Leave those arguments out.")
+    if type(given) is Learner and not isinstance(given.policy, Policy):
+        return learner_for(given.loss, given.policy, given.algorithm)
+    return given
 
 
 def _hash(networks: nn.Module) -> str:

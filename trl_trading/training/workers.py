@@ -1,6 +1,7 @@
 """Collecting in other processes, with TorchRL's multi-process collectors."""
 
 import copy
+import logging
 import os
 import signal
 import warnings
@@ -23,6 +24,9 @@ with warnings.catch_warnings():
     # TorchRL warns about its own deprecated classes as it defines them.
     warnings.filterwarnings("ignore", ".*inherits from WeightUpdaterBase", DeprecationWarning)
     from torchrl import collectors as torchrl_collectors
+
+
+log = logging.getLogger(__name__)
 
 
 class WorkerError(UserError):
@@ -58,7 +62,7 @@ class WorkerCollector:
         return {}
 
     def restore(self, saved: dict[str, Any]) -> None:
-        """Do nothing, since `snapshot` holds nothing."""
+        log.warning("Resuming with workers is not exact: their accounts start new episodes.")
 
     def close(self) -> None:
         if self._collector is not None:

@@ -1,7 +1,7 @@
 """TorchRL transforms for a `TradingEnv`: what the policy sees, rewards and risk overlays."""
 
 from trl_trading.transforms.account import AccountHistory, AccountState, Feedback
-from trl_trading.transforms.base import Observation
+from trl_trading.transforms.base import Flatten, Observation
 from trl_trading.transforms.features import (
     AverageGradients,
     Calendar,
@@ -42,6 +42,7 @@ __all__ = [
     "DrawdownPenalty",
     "ExcessReturn",
     "Feedback",
+    "Flatten",
     "Indicators",
     "LogReturn",
     "LowCashPenalty",

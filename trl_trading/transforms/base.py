@@ -1,7 +1,9 @@
 """What the transforms of a `TradingEnv` have in common."""
 
+import json
 import math
 from abc import abstractmethod
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -10,9 +12,10 @@ from torch.nn.parameter import is_lazy
 from torchrl.data import Composite, Unbounded
 from torchrl.envs import Transform
 
+from trl_trading import keys
 from trl_trading.envs import TradingEnv
 from trl_trading.envs.trading import Needs
-from trl_trading.envs.transformed import trading_env
+from trl_trading.envs.transformed import pipeline, trading_env
 from trl_trading.errors import UserError
 from trl_trading.limits import require_memory
 
@@ -21,6 +24,11 @@ class TradingTransform(Transform):
     """A transform that reads its `TradingEnv`, as `self.env`."""
 
     env: TradingEnv
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        made = super().__new__(cls)
+        vars(made)["_arguments"] = args, kwargs  # for `save_run` to put into a config
+        return made
 
     def env_needs(self) -> Needs:
         """Declare the history and the account state that this transform needs."""
@@ -111,3 +119,52 @@ class Observation(TradingTransform):
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         return self._declare(observation_spec, self.name, self.shape)
+
+
+class Flatten(Observation):
+    """Adds "observation": all that the policy sees so far, as one vector.
+
+    It is the one entry that TorchRL's tutorials expect. Our networks then read it in place of its
+    parts, so any later transform of it, such as `ObservationNorm`, reaches them too.
+
+    Attributes:
+        parts: one account's shape of each entry that it joins, in order.
+    """
+
+    def __init__(self, name: str = keys.OBSERVATION) -> None:
+        super().__init__(name)
+        self.parts: dict[Any, tuple[int, ...]] = {}
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (sum(map(math.prod, self.parts.values())),)
+
+    def get_extra_state(self) -> dict[str, Tensor]:
+        """Return the parts, so that an export knows them without an env."""
+        return {
+            "parts": torch.tensor([*json.dumps([*self.parts.items()]).encode()], dtype=torch.uint8)
+        }
+
+    def set_extra_state(self, state: dict[str, Tensor]) -> None:
+        pairs = json.loads(bytes(state["parts"].tolist()))
+        self.parts = self.parts or {
+            k if isinstance(k, str) else tuple(k): tuple(s) for k, s in pairs
+        }
+
+    def observe(self, tensordict: TensorDictBase) -> Tensor:
+        values = ((tensordict.get(key), len(shape)) for key, shape in self.parts.items())
+        return torch.cat([v.reshape(*v.shape[: v.ndim - n], -1).float() for v, n in values], -1)
+
+    def transform_observation_spec(self, observation_spec: Composite) -> Composite:
+        transforms, memory = pipeline(self.container), Composite(shape=observation_spec.shape)
+        for each in transforms[: transforms.index(self)]:
+            memory = each.transform_state_spec(memory)
+        hidden = {*self.env.observation_spec.keys(True, True), *memory.keys(True, True)}
+        self.parts = {
+            key: tuple(spec.shape[1:])
+            for key, spec in observation_spec.items(True, True)
+            if key not in hidden and spec.dtype.is_floating_point
+        }
+        if not self.parts:
+            raise UserError("Flatten finds nothing to join. Put it after the features.")
+        return super().transform_observation_spec(observation_spec)

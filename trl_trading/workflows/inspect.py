@@ -10,7 +10,7 @@ from torch import Tensor
 from trl_trading import keys, progress, storage
 from trl_trading.artifacts.policy import SavedPolicy
 from trl_trading.artifacts.restore import restore_for_test
-from trl_trading.config.builders import make_device, make_env
+from trl_trading.config.builders import config_env, make_device
 from trl_trading.config.schema import Config
 from trl_trading.envs.trading import TradingEnv
 from trl_trading.envs.transformed import derive, trading_env
@@ -51,7 +51,7 @@ def inspect_episode(config: Config, run: Path | None) -> Inspection:
         isolated(config.seed, config.threads, make_device(config.device)),
     ):
         if run is None:
-            policy, env = None, make_env(config)
+            policy, env = None, config_env(config)
         else:
             policy, env = restore_for_test(SavedPolicy.open(run), config, changeable=_CHANGEABLE)
         env = derive(env, num_envs=1, record=True, seed=config.seed)

@@ -65,6 +65,18 @@ class OrderTicket(NamedTuple):
     notes: list[str]
 
 
+class PaperAccount(NamedTuple):
+    """A paper account after its newest bar.
+
+    Attributes:
+        orders: what it will trade next, as in `orders.csv`.
+        result: since its start; None unless the data covers all of its life.
+    """
+
+    orders: pd.DataFrame
+    result: Result | None
+
+
 def next_orders(
     saved: SavedPolicy, config: Config, holdings: Path | None = None, account: Path | None = None
 ) -> OrderTicket:
@@ -93,14 +105,18 @@ def write_orders(ticket: OrderTicket, folder: Path) -> Path:
 
 
 def advance_paper_account(
-    saved: SavedPolicy, config: Config, path: Path, start: str | None = None
+    saved: SavedPolicy, config: Config, path: Path, start: str | None = None, judged: bool = False
 ) -> tuple[OrderTicket, Result | None]:
-    """Trade a paper account over its new bars. With `config.out`, also write its result."""
+    """Trade a paper account over its new bars. With `config.out`, also write its result.
+
+    Args:
+        judged: return the result also without `config.out`.
+    """
     if config.out is not None:
         _result_folder(config, path)
     if (head := store.read(path)[0]) is not None:
         saved = _account_policy(saved, head, path)
-    index = None if config.out is None else make_index(config)
+    index = make_index(config) if judged or config.out is not None else None
     with isolated(config.seed, config.threads):
         update = None
         while update is None:
@@ -111,7 +127,8 @@ def advance_paper_account(
         note = f"{path} {did}." if update.head else f"{path} is a new account, and {did}."
         ticket = _ticket(update.session, config, [note])
         if config.out is None:
-            return ticket, None
+            base = update.session.base
+            return ticket, _account_result(saved, base, config, path, index) if judged else None
         return ticket, _write_account_result(saved, update.session.base, config, path, index)
 
 
@@ -296,6 +313,18 @@ def _result_folder(config: Config, account: Path) -> Path:
     return choose_folder(config, "", (*RESULT_FILES, _OWNER))
 
 
+def _account_result(
+    saved: SavedPolicy, env: TradingEnv, config: Config, path: Path, index: Bars | None
+) -> Result | None:
+    """Return the account's result so far; None if its life does not lie within the env's bars."""
+    _, tables = store.read(path, "equity", "positions", "fills")
+    times = tables["equity"]["time"]
+    if times.iloc[-1] > env.bars.times[-1] or times.iloc[0] < env.bars.times[0]:
+        return None
+    result = build_result(env, *recorded_track(tables, env), saved.record, index)
+    return replace(result, caveats=result.caveats | audit_before_verdict(saved, config, env.bars))
+
+
 def _write_account_result(
     saved: SavedPolicy, env: TradingEnv, config: Config, path: Path, index: Bars | None
 ) -> Result | None:
@@ -303,13 +332,9 @@ def _write_account_result(
     with storage.locked(folder := named_folder(config), wait=True):
         storage.finish_move(folder)
         _result_folder(config, path)  # another account may have written first
-        _, tables = store.read(path, "equity", "positions", "fills")
-        if tables["equity"]["time"].iloc[-1] > env.bars.times[-1]:
+        if (result := _account_result(saved, env, config, path, index)) is None:
             return None
         storage.write_text(folder / _OWNER, os.path.relpath(path.resolve(), folder.resolve()))
-        result = build_result(env, *recorded_track(tables, env), saved.record, index)
-        caveats = audit_before_verdict(saved, config, env.bars)
-        result = replace(result, caveats=result.caveats | caveats)
         own = RESULT_FILES if replaceable_files(folder) else ()
         write_result(result, folder, config, "Paper account", own)
     return result

@@ -14,8 +14,8 @@ from trl_trading import storage
 from trl_trading.artifacts.policy import SavedPolicy
 from trl_trading.artifacts.restore import policy_for, restored_transforms
 from trl_trading.config.builders import (
+    gym_env,
     make_device,
-    make_env,
     make_gym,
     make_transforms,
     market_env,
@@ -68,6 +68,59 @@ def make_task(
     return MarketTask(config, panel, periods, warnings, transforms, index)
 
 
+def describe_periods(bars: Bars, periods: Periods) -> dict[str, Any]:
+    """Return the `market` of a `SavedPolicy`."""
+    valid, test = (TrainingRecord.until(bars, each.start).end for each in periods[1:])
+    sizes = {"assets": bars.assets, "bar_seconds": bars.bar_size.total_seconds()}
+    return sizes | {
+        "start": bars.label(0),
+        "valid_start": valid,
+        "test_start": test,
+        "seed": bars.seed,
+    }
+
+
+def starting_policy(config: Config) -> SavedPolicy | None:
+    """Open the policy that `init` names."""
+    if config.init is None:
+        return None
+    saved = SavedPolicy.open(config.init)
+    if saved.module is not None or saved.members:
+        raise UserError(
+            f"init={config.init} is an ensemble or came from save_run, so it is not one of our "
+            "networks. Learn from it with loss=bc and loss.demonstrations= instead."
+        )
+    return saved
+
+
+def _check_start(start: SavedPolicy, bars: Bars, periods: Periods) -> None:
+    seen, unseen = start.record.end_on(bars), TrainingRecord.until(bars, periods.test.start).end
+    if seen is not None and pd.Timestamp(seen) > pd.Timestamp(str(unseen)):
+        raise UserError(
+            f"The policy of init= has learnt from bars up to {seen}, so a test from {unseen} would "
+            f"not be out of sample. Set data.test_start to {seen} or later."
+        )
+    if start.market.get("bar_seconds") != bars.bar_size.total_seconds():
+        raise UserError("The policy of init= was trained on bars of another size. Use the same.")
+
+
+def load_starting_weights(config: Config, policy: Policy) -> None:
+    """Give `policy` the weights of `init`, if that is set, and what that policy has seen."""
+    if (start := starting_policy(config)) is None:
+        return
+    earlier = start.policy()
+    try:
+        policy.load_state_dict(earlier.state_dict())
+    except RuntimeError as error:
+        raise UserError(
+            f"The network of init={config.init} does not fit this one: "
+            f"{str(error).splitlines()[-1].strip()} Keep its policy, transforms and kind of loss. "
+            "For another number of assets, it must be policy=eiie or policy=attention."
+        ) from error
+    if policy.record is not None:
+        policy.record |= TrainingRecord(warnings=start.record.warnings)
+
+
 class MarketTask:
     """The env, validation and back-tests of a run on a market.
 
@@ -86,20 +139,16 @@ class MarketTask:
         self.bars, self.periods, self._index = bars, periods, index
         self.warnings, self._untrained = tuple(warnings), untrained_clones(transforms)
         pipeline = make_transforms(config, transforms)
+        if (start := starting_policy(config)) is not None:
+            _check_start(start, bars, periods)
+            start.restore(pipeline)
         self.env = market_env(config, bars, periods.train, pipeline)
         for warning in trading_env(self.env).account.warnings():
             log.warning(warning)
         self.passed = [type(each).__name__ for each in transforms]
         self.data_hash: str | None = bars.fingerprint()
         self._tested = periods.test.start < len(bars)
-        self.market: dict[str, Any] = {
-            "assets": bars.assets,
-            "bar_seconds": bars.bar_size.total_seconds(),
-            "start": bars.label(0),
-            "valid_start": bars.label(periods.valid.start),
-            "test_start": TrainingRecord.until(bars, periods.test.start).end,
-            "seed": bars.seed,
-        }
+        self.market = describe_periods(bars, periods)
 
     def describe(self) -> str:
         return describe_market(trading_env(self.env).market)
@@ -138,7 +187,10 @@ class GymTask:
                 self._recorder = VideoRecorder(self._gym, config.seed, make_device(config.device))
         self.warnings: tuple[str, ...] = ()
         self._untrained = untrained_clones(transforms)
-        self.env = make_env(config, transforms=transforms)
+        pipeline = make_transforms(config, transforms)
+        if (start := starting_policy(config)) is not None:
+            start.restore(pipeline)
+        self.env = gym_env(config, pipeline)
         self.passed = [type(each).__name__ for each in transforms]
         self.data_hash: str | None = None
         self.market: dict[str, Any] = {}

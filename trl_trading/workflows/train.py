@@ -19,6 +19,7 @@ from trl_trading.artifacts.run import (
     OWN_BARS,
     RUN_FORMAT,
     Run,
+    keep_bars,
     library_versions,
     output_folder,
     provenance,
@@ -32,7 +33,6 @@ from trl_trading.config.builders import (
     own_classes,
     run_label,
 )
-from trl_trading.config.data import data_options
 from trl_trading.config.instantiate import instantiate
 from trl_trading.config.schema import Config, check_same, run_identity
 from trl_trading.data.bars import Bars
@@ -47,7 +47,14 @@ from trl_trading.training.checkpoints import Checkpoints
 from trl_trading.training.collectors import CollectorConfig
 from trl_trading.training.loggers import Logger
 from trl_trading.training.workers import WorkerError
-from trl_trading.workflows.tasks import GymTask, MarketTask, Outcomes, find_teacher, make_task
+from trl_trading.workflows.tasks import (
+    GymTask,
+    MarketTask,
+    Outcomes,
+    find_teacher,
+    load_starting_weights,
+    make_task,
+)
 
 _SECONDS_BETWEEN_CHECKPOINTS = 30
 _LOGS = ("curve.csv", "tensorboard", "wandb.json")
@@ -66,7 +73,13 @@ class TrainingJob:
     The constructor checks the whole config, and writes nothing to the folder.
     """
 
-    def __init__(self, config: Config, folder: Path, task: MarketTask | GymTask) -> None:
+    def __init__(
+        self,
+        config: Config,
+        folder: Path,
+        task: MarketTask | GymTask,
+        callbacks: Sequence[Any] = (),
+    ) -> None:
         self.folder, self.task = folder, task
         self.label, self.passed = run_label(config), task.passed
         self.logger = instantiate(config.logger, "logger", Logger)
@@ -74,14 +87,17 @@ class TrainingJob:
         self.env = self.task.env
         unseen = task.market.get("test_start")
         algorithm = make_algorithm(config, lambda name: find_teacher(name, self.env, unseen))
+        learner = algorithm.learner(self.env, make_encoder(config))
+        load_starting_weights(config, learner.policy)
         self.trainer = Trainer(
-            algorithm.learner(self.env, make_encoder(config)),
+            learner,
             self.env,
             frames=config.frames,
             collector=instantiate(config.collector, "collector", CollectorConfig),
             validate=self.task.validation(algorithm),
             validate_every=config.validate_every,
             compile=config.compile,
+            callbacks=callbacks,
         )
         self.config = with_absolute_paths(
             replace(config, frames=self.trainer.budget, out=str(folder))
@@ -136,14 +152,7 @@ class TrainingJob:
     def keep_bars(self) -> None:
         """Put the data into the folder, and point the config at it."""
         assert isinstance(self.task, MarketTask)
-        bars, path, data = self.task.bars, self.folder / OWN_BARS, self.config.data
-        with storage.replacing(path) as file:
-            bars.to_stored_frame().to_parquet(file)
-        use = {name: data[name] for name in vars(data_options(self.config)) if name in data}
-        source = {"_target_": "trl_trading.data.Files", "path": str(path), "adjust": False}
-        calendars = {asset: name for asset, name in bars.calendars.items() if name}
-        source |= {"stamp": bars.stamp, "calendar": calendars or None}
-        self.config = with_absolute_paths(replace(self.config, data=use | source).upgraded())
+        self.config = keep_bars(self.config, self.task.bars, self.folder, self.folder)
 
     def restore(self) -> None:
         """Restore the newest checkpoint, if there is one."""
@@ -242,7 +251,10 @@ class TrainingJob:
 
 
 def train_run(
-    config: Config, bars: Bars | pd.DataFrame | None = None, transforms: Sequence[Transform] = ()
+    config: Config,
+    bars: Bars | pd.DataFrame | None = None,
+    transforms: Sequence[Transform] = (),
+    callbacks: Sequence[Any] = (),
 ) -> TrainingOutcome:
     """Train, back-test on the validation and test periods, and write a new run folder."""
     device = make_device(config.device)
@@ -250,7 +262,7 @@ def train_run(
         output_folder(config, run_label(config), _WRITTEN) as folder,
         isolated(config.seed, config.threads, device),
     ):
-        job = TrainingJob(config, folder, make_task(config, bars, transforms))
+        job = TrainingJob(config, folder, make_task(config, bars, transforms), callbacks)
         if bars is not None:
             job.keep_bars()
         return job.run()
@@ -264,6 +276,7 @@ def resume_run(
     with storage.locked(folder), isolated(config.seed, config.threads, device):
         storage.finish_move(folder)
         saved = saved_config(folder)
+        make_algorithm(saved)  # which refuses a run from `save_run`
         info = Run(folder).info if (folder / "run.json").exists() else {}
         # Check before building anything, or a changed network would fail with an obscure error.
         now = run_identity(with_absolute_paths(config), None, [])

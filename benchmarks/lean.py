@@ -1,0 +1,38 @@
+"""What each of our shorter versions of a TorchRL class saves of a whole training run.
+
+python -m benchmarks.lean
+"""
+
+import time
+from contextlib import nullcontext
+from statistics import median
+from unittest.mock import patch
+
+from torchrl.objectives import ClipPPOLoss, SACLoss
+
+from benchmarks.common import job
+from trl_trading.envs.transformed import TransformedTradingEnv
+from trl_trading.losses.on_policy import _FastPPOLoss
+from trl_trading.losses.sac import FastSACLoss
+
+WITH_TORCHRLS = {
+    "the PPO loss": ("ppo", lambda: patch.object(_FastPPOLoss, "forward", ClipPPOLoss.forward)),
+    "the SAC loss": ("sac", lambda: patch.object(FastSACLoss, "forward", SACLoss.forward)),
+    "the env's step": ("ppo", lambda: patch.object(TransformedTradingEnv, "_fast_path", None)),
+}
+
+
+def seconds(loss, patched):
+    """A tenth of the default run on the sample, with a tenth of its validations."""
+    frames = {"ppo": 100_000, "sac": 50_000}[loss]
+    with patched(), job(f"loss={loss}", f"frames={frames}", f"validate_every={frames // 2}") as run:
+        started = time.perf_counter()
+        run.trainer.run()
+        return time.perf_counter() - started
+
+
+if __name__ == "__main__":
+    print("| ours | saves |\n| --- | --- |")
+    for name, (loss, theirs) in WITH_TORCHRLS.items():
+        ratios = [seconds(loss, nullcontext) / seconds(loss, theirs) for _ in range(6)]
+        print(f"| {name} | {1 - median(ratios[1:]):.0%} |", flush=True)

@@ -1,0 +1,1 @@
+"""The config groups, which Hydra finds as `pkg://trl_trading.conf`."""

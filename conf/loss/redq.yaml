@@ -1,0 +1,22 @@
+_target_: torchrl.objectives.REDQLoss
+lr: 0.001
+schedule: linear
+max_grad_norm: 1.0
+sparsity: 0.15
+terms: {}
+optimizer:
+  _target_: torch.optim.Adam
+  _partial_: true
+gamma: 0.9
+batch_size: 1024
+epochs: 4.0
+buffer_size: 500000
+n_steps: 1
+tau: 0.02
+priority: 0.0
+# The loss's own arguments. Add any other with +loss.NAME=.
+alpha_init: 0.005  # the weight of entropy at the start
+loss_function: l2  # of the critics' errors
+min_alpha: 1.0e-06  # the least that this weight falls to
+num_qvalue_nets: 5  # the number of critics
+sub_sample_len: 2  # of which a target takes the lowest value

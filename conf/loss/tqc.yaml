@@ -1,0 +1,21 @@
+_target_: torchrl.objectives.TQCLoss
+lr: 0.001
+schedule: linear
+max_grad_norm: 1.0
+sparsity: 0.15
+terms: {}
+optimizer:
+  _target_: torch.optim.Adam
+  _partial_: true
+gamma: 0.9
+batch_size: 1024
+epochs: 4.0
+buffer_size: 500000
+n_steps: 1
+tau: 0.02
+priority: 0.0
+quantiles: 10
+# The loss's own arguments. Add any other with +loss.NAME=.
+alpha_init: 0.005  # the weight of entropy at the start
+num_qvalue_nets: 2  # the number of critics
+top_quantiles_to_drop_per_net: 0  # against overestimates; on a market, each one dropped is a cost on risk

@@ -1,0 +1,28 @@
+# All our keys. A Hydra application of your own can name this in its defaults.
+defaults:
+  - _self_
+  - data: file
+  - transforms: default
+  - env: weights
+  - policy: mlp
+  - loss: ppo
+  - optional tuned@loss: ${env}/${loss}  # the loss's settings for another kind of env
+  - collector: single
+  - logger: csv
+  - preset: null  # docs/presets.md
+  # What a preset sets for one option alone, so that it leaks into no other.
+  - optional tuned/data: ${preset}/${data}
+  - optional tuned/env: ${preset}/${env}
+  - optional tuned/policy: ${preset}/${policy}
+  - optional tuned/loss: ${preset}/${loss}
+
+seed: 0  # of the first weights, the episodes and exploration
+device: cpu  # cpu, cuda or cuda:N
+threads: 1            # torch's CPU threads; the same seed gives the same weights at the same count
+compile: false        # torch.compile the networks; it pays off only in long runs
+frames: null          # env steps over all accounts; null takes the loss's usual budget
+validate_every: null  # frames between validations; null is a twentieth of the budget
+checkpoint_every: null  # frames between checkpoints; null is every 30 seconds
+init: null            # a run whose policy and statistics training starts from
+audit: true           # check your own parts and columns for look-ahead before training
+out: null             # the folder to write; null makes a new one under runs/

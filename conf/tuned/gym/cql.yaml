@@ -1,0 +1,2 @@
+gamma: 0.99
+sparsity: 0.0
