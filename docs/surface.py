@@ -53,6 +53,8 @@ MEMBERS = {
 # Users are given these, and do not make them.
 GIVEN = ("Bars", "Periods", "Policy", "Result", "Specs", "State", "Verdict")
 
+_NEVER_RENAMED = ("paper", "Trainer")  # their `account` and `algorithm` have had no other name
+
 
 def names(module, released=False):
     """Today's public names, and with `released` their aliases too."""
@@ -95,7 +97,7 @@ def facts():
     found["trl_trading.keys"] = [f"{k}={v}" for k, v in vars(keys).items() if k in keys.__all__]
     for module in MODULES:
         for name, part in names(module, released=True).items():
-            found[f"{module}.{name}"] = _words(parameters(part))
+            found[f"{module}.{name}"] = _words(parameters(part), name not in _NEVER_RENAMED)
             members = MEMBERS.get(aliases.NAMES.get(module, {}).get(name, name), "").split()
             for member in members + [k for k, v in aliases.ARGUMENTS.items() if v in members]:
                 assert _has(part, member), f"{name} has lost {member}"
@@ -106,7 +108,7 @@ def facts():
     return found
 
 
-def _words(parameters):
+def _words(parameters, with_aliases=True):
     """`2:fee=` is the third by position and optional, `fee=` is by name alone."""
     return [
         ("" if each.kind == each.KEYWORD_ONLY else f"{index}:")
@@ -114,6 +116,7 @@ def _words(parameters):
         + ("" if each.default is each.empty else "=")
         for index, each in enumerate(parameters)
         for name in (each.name, *(k for k, v in aliases.ARGUMENTS.items() if v == each.name))
+        if with_aliases or name == each.name
     ]
 
 

@@ -268,9 +268,10 @@ def test_the_config_and_the_constructors_have_the_same_defaults():
     nodes += OmegaConf.load(CONF / "transforms" / "default.yaml").values()
     for node in map(OmegaConf.to_container, nodes):
         node.pop("defaults", None)
-        if target := node.pop("_target_", None):
+        if (target := node.pop("_target_", "")).startswith("trl_trading"):
             parameters = inspect.signature(pkgutil.resolve_name(target)).parameters
             for key, value in node.items():
                 default = parameters[key].default if key in parameters else inspect.Parameter.empty
+                value = pkgutil.resolve_name(value["_target_"]) if key == "optimizer" else value
                 same = list(default) == value if isinstance(default, tuple) else default == value
                 assert same or default is inspect.Parameter.empty or value == {}, (target, key)

@@ -10,7 +10,7 @@ import torch
 
 import trl_trading as tt
 
-KEPT = sorted(file.parent for file in Path(__file__).parent.glob("v*/*/run.json"))
+KEPT = sorted(file.parent for file in Path(__file__).parent.glob("v1/*/run.json"))
 
 
 @pytest.fixture(params=KEPT, ids=lambda path: f"{path.parent.name}/{path.name}")
@@ -28,7 +28,8 @@ def test_a_kept_policy_trades_as_it_did(run):
 def test_a_kept_checkpoint_resumes(run):
     before = pd.read_csv(run / "curve.csv")
     assert tt.resume(run, "frames=256", quiet=True).info["frames"] == 256
-    pd.testing.assert_frame_equal(pd.read_csv(run / "curve.csv")[: len(before)], before)
+    after = pd.read_csv(run / "curve.csv")[: len(before)]
+    pd.testing.assert_frame_equal(after[before.columns], before)
 
 
 @pytest.mark.parametrize(
@@ -65,3 +66,9 @@ def test_a_kept_paper_account_goes_on_as_the_back_test_does(cli, kept):
         pd.read_csv(each / "equity.csv")["agent"] for each in (Path("paper"), run / "test")
     )
     assert now.tolist() == pytest.approx(saved.tolist(), rel=1e-6)
+
+
+def test_a_kept_module_of_the_users_trades_as_it_did(tmp_path):
+    run = shutil.copytree(Path(__file__).parent / "v2" / "module", tmp_path / "run")
+    assert json.loads((run / "policy" / "policy.json").read_text())["format"] == 2
+    test_a_kept_policy_trades_as_it_did(run)

@@ -3,6 +3,7 @@
 import math
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -62,7 +63,7 @@ def test_a_stock_loss_trains_from_its_config_and_resumes_exactly(tmp_path, loss,
     resumed = tt.resume(half, "frames=256", quiet=True)
     assert whole.info["loss"] == loss
     assert resumed.info["final_weights"] == whole.info["final_weights"]
-    assert_close(tt.backtest(whole).equity.to_numpy(), tt.load_result(whole).equity.to_numpy())
+    np.testing.assert_allclose(tt.backtest(whole).equity, tt.load_result(whole).equity)
 
 
 def test_any_other_is_named_by_its_class_and_gets_its_own_arguments():

@@ -96,7 +96,8 @@ def test_the_critics_coefficient_weighs_its_squared_error(loss, usual):
         training = trainer(market(), loss, critic_coeff=given)
         batch = next(training.source.round())
         error = training.learner.critic(batch.copy())["state_value"] - batch["value_target"]
-        assert_close(training.learner.losses(batch)["loss_critic"], weight * error.square().mean())
+        name = "loss_value" if loss == "reinforce" else "loss_critic"
+        assert_close(training.learner.losses(batch)[name], weight * error.square().mean())
 
 
 def test_the_curve_has_the_means_of_a_round_and_the_learning_rate():

@@ -43,6 +43,7 @@ def node(name, options):
     return f"+transforms.it={{_target_:torchrl.envs.{name}{',' if options else ''}{options}}}"
 
 
+@pytest.mark.filterwarnings("ignore:Support of VecNormV2")
 @pytest.mark.parametrize("name", WORKING)
 def test_a_reloaded_run_has_the_equity_of_its_training(tmp_path, name):
     config = tt.compose(*SMALL, FLAT, node(name, WORKING[name]), f"out={tmp_path}")

@@ -5,6 +5,7 @@ import logging
 from dataclasses import asdict, replace
 from typing import Any
 
+import torchrl.envs
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torchrl.envs import EnvBase, TensorDictPrimer
@@ -64,6 +65,8 @@ def node_of(part: Any) -> Node:
     target = f"{kind.__module__}.{kind.__qualname__}"
     if is_builtin(part):
         target = f"{'.'.join(kind.__module__.split('.')[:2])}.{kind.__name__}"
+    elif getattr(torchrl.envs, kind.__name__, None) is kind:  # its own module is private
+        target = f"torchrl.envs.{kind.__name__}"
     if "<locals>" in target:
         raise UserError(
             f"{kind.__name__} is defined within a function, so no run can import it. Move it out."
@@ -99,8 +102,8 @@ def _inferred_arguments(part: Any) -> dict[str, Any]:
     found = {}
     for name, parameter in list(inspect.signature(type(part).__init__).parameters.items())[1:]:
         value = getattr(part, name, getattr(part, f"_{name}", _MISSING))
-        if isinstance(value, Tensor):  # a larger one comes with the state dict
-            value = value.item() if not is_lazy(value) and value.numel() == 1 else _MISSING
+        if isinstance(value, Tensor):
+            value = _MISSING if is_lazy(value) else value.tolist()
         is_optional = parameter.default is not parameter.empty
         if value is _MISSING or callable(value) or (is_optional and value is parameter.default):
             continue

@@ -26,6 +26,7 @@ from trl_trading.envs.rules import Rule
 from trl_trading.envs.schemes import ActionScheme, Weights, gives_targets
 from trl_trading.envs.simulator import make_ledger, open_accounts, starting_holdings
 from trl_trading.errors import OptionError, UserError
+from trl_trading.internals import unchecked_tensordict
 from trl_trading.ledger import History, Kind, Ledger, State, Targets
 from trl_trading.ledger.types import HALTED, equity_divisor
 from trl_trading.limits import require_memory
@@ -341,7 +342,7 @@ class TradingEnv(EnvBase):
         entries[keys.BAR], entries[keys.TRADABLE] = state.bar, state.tradable
         entries[keys.CASH], entries[keys.EQUITY] = state.cash, state.equity
         entries[keys.POSITION] = state.position
-        return TensorDict._new_unsafe(entries, self.batch_size, self.device, nested=False)
+        return unchecked_tensordict(entries, self.batch_size, self.device)
 
     @cached_property
     def plan(self) -> EpisodePlan:

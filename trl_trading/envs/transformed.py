@@ -23,6 +23,7 @@ from trl_trading import keys
 from trl_trading.envs.copying import deep_copy, is_builtin
 from trl_trading.envs.trading import TradingEnv
 from trl_trading.errors import UserError
+from trl_trading.internals import entries_of, unchecked_tensordict
 
 _FRAMEWORKS = ("trl_trading", "torchrl", "torch")
 _HOOKS = ("_step", "_call", "inv", "_inv_call", "_apply_transform", "_inv_apply_transform")
@@ -69,7 +70,7 @@ class TransformedTradingEnv(TransformedEnv):
 
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
         path = self._fast_path_for(tensordict)
-        if path is None or not tensordict._tensordict.keys().isdisjoint(("next", "_step")):
+        if path is None or not entries_of(tensordict).keys().isdisjoint(("next", "_step")):
             return super().step(tensordict)
         given = tensordict
         for transform in path.inverse:
@@ -79,7 +80,8 @@ class TransformedTradingEnv(TransformedEnv):
             after = transform._step(given, after)
         if path.runs_own_code:
             after = self._step_proc_data(after)
-        return tensordict._set_str("next", after, inplace=False, validated=True)
+        entries_of(tensordict)["next"] = after
+        return tensordict
 
     def decide(self, tensordict: TensorDictBase) -> TensorDictBase:
         """The first half of a step: run the overlays and the scheme, and add their orders."""
@@ -97,10 +99,10 @@ class TransformedTradingEnv(TransformedEnv):
     def step_mdp(self, tensordict: TensorDictBase) -> TensorDictBase:
         if self._fast_path_for(tensordict) is None:
             return super().step_mdp(tensordict)
-        entries = dict(tensordict._tensordict)
-        entries.update(entries.pop("next")._tensordict)
+        entries = dict(entries_of(tensordict))
+        entries.update(entries_of(entries.pop("next")))
         del entries[keys.REWARD]
-        return TensorDict._new_unsafe(entries, tensordict.shape, tensordict.device, nested=False)
+        return unchecked_tensordict(entries, tensordict.shape, tensordict.device)
 
     def step_and_maybe_reset(
         self, tensordict: TensorDictBase
@@ -186,7 +188,7 @@ def frozen_clone(transform: Transform) -> Transform:
             like: dict[str, Any] = {"device": buffer.device, "dtype": buffer.dtype}
             clone._buffers[name] = UninitializedBuffer(**like)
     if isinstance(clone, TensorDictPrimer) and clone.primers.ndim:  # so are its specs
-        clone._primers = clone.primers[0].clone()
+        clone.primers, clone.expand_specs = clone.primers[0].clone(), True
     shared = getattr(clone, "_shared_by_copies", ())
     return deep_copy(clone, [vars(clone).get(name) for name in shared])
 

@@ -51,7 +51,7 @@ class Validation:
         base = self._base.replace()  # so that nothing is remembered from the last time
         for step in run_episode(with_base_env(self._training, base), policy):
             after = step.get("next")
-            rewards.append(after.get(keys.REWARD) * ~step.get(keys.TERMINATED))
+            rewards.append(after.get(keys.REWARD).float() * ~step.get(keys.TERMINATED))
             returns.append(growth(step, after) - 1)
             excess.append(excess_return(base.market, step, after))
         gains = torch.cat(excess if wants_excess_returns(self._utility) else returns, -1)

@@ -280,11 +280,12 @@ class Learner(nn.Module):
             if isinstance(value, Tensor) and (value.numel() == 1 or name.startswith("loss"))
         }
         if self._critic_scale != 1:
-            if "loss_critic" not in metrics:
+            name = "loss_value" if "loss_value" in metrics else "loss_critic"
+            if name not in metrics:
                 raise UserError(
                     "loss.critic_coeff weighs loss_critic, which this loss lacks. Drop it."
                 )
-            metrics["loss_critic"] = metrics["loss_critic"] * self._critic_scale
+            metrics[name] = metrics[name] * self._critic_scale
         return metrics
 
     def optimizer_step(self, metrics: Metrics) -> None:

@@ -18,6 +18,7 @@ from torchrl.objectives import (
 )
 
 from trl_trading import keys
+from trl_trading.internals import has_value_estimator
 from trl_trading.losses.base import Algorithm, Learner, Metrics
 from trl_trading.options import Count, NonNegative, Positive, Share, Unit, checked
 from trl_trading.policies import Networks, Policy
@@ -62,7 +63,7 @@ class OffPolicyLearner(Learner):
 
     def __init__(self, algorithm: OffPolicy, policy: Any, loss: LossModule) -> None:
         super().__init__(algorithm, policy, loss)
-        has_own = not isinstance(policy, Policy) and loss._value_estimator is not None
+        has_own = not isinstance(policy, Policy) and has_value_estimator(loss)
         if loss.default_value_estimator is not None and not has_own:
             loss.make_value_estimator(gamma=algorithm.gamma)
 
@@ -168,7 +169,7 @@ def _td3_loss(actor: DeterministicActor, critic: QValue, critics: int, smoothing
     return TD3Loss(
         actor,
         critic,
-        bounds=(bounds.low, bounds.high),
+        bounds=bounds.limits,
         num_qvalue_nets=critics,
         policy_noise=noise,
         noise_clip=2.5 * noise,

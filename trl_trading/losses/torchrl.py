@@ -14,6 +14,7 @@ from torchrl.objectives import CrossQLoss, DDPGLoss, LossModule, TQCLoss, ValueE
 
 from trl_trading import keys
 from trl_trading.errors import OptionError, UserError
+from trl_trading.internals import has_value_estimator
 from trl_trading.losses.base import Algorithm, Learner, Metrics, explained_variance
 from trl_trading.losses.off_policy import OffPolicy, OffPolicyLearner
 from trl_trading.losses.offline import Offline
@@ -150,7 +151,7 @@ class _StockWithValues(_Stock):
         if "expectile" in takes:
             heads["value_network"] = Value(networks.encoder())
         defaults = {
-            "bounds": (actor.bounds.low, actor.bounds.high),
+            "bounds": actor.bounds.limits,
             "target_entropy": _ENTROPY * networks.specs.actions,
         }
         return actor, self._make(defaults, **heads)
@@ -212,7 +213,7 @@ class RolloutLearner(Learner):
         self.is_recurrent = any(
             hasattr(each, "recurrent_mode") for each in (*parts, *policy.modules())
         )
-        if loss.default_value_estimator is not None and loss._value_estimator is None:
+        if loss.default_value_estimator is not None and not has_value_estimator(loss):
             settings = {"gamma": algorithm.gamma, "lmbda": algorithm.lmbda}
             loss.make_value_estimator(
                 ValueEstimators.GAE, **settings, deactivate_vmap=self.is_recurrent
@@ -254,6 +255,7 @@ def learner_for(
         algorithm = SAC() if replays and not hasattr(loss, "critic_network") else PPO()
     if algorithm.terms:
         raise OptionError("terms", " need our own actor. Add them to your loss module instead.")
+    getattr(loss, "target_entropy", None)  # becomes a buffer when first read
     if isinstance(algorithm, OnPolicy):
         return RolloutLearner(algorithm, actor, loss)
     if isinstance(algorithm, OffPolicy):

@@ -50,6 +50,11 @@ class Bounds(nn.Module):
         for name, value in zip(names, values, strict=True):
             self.register_buffer(name, value, persistent=False)
 
+    @property
+    def limits(self) -> tuple[Tensor, Tensor]:
+        """The lowest and the highest action, in the action's own shape."""
+        return self.low.view(self.shape), self.high.view(self.shape)
+
     def curve(self, draw: Tensor) -> Tensor:
         return torch.addcmul(self.middle, self.radius, self._inner(draw).tanh())
 

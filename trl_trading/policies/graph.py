@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._ops import HigherOrderOperator, OpOverload
 
 from trl_trading.errors import UserError
 
@@ -34,6 +35,8 @@ def trace(module: nn.Module, examples: Sequence[Tensor]) -> "Graph":
     free = (tuple({0: torch.export.Dim.DYNAMIC} for _ in examples),)
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
         program = torch.export.export(module, tuple(examples), dynamic_shapes=free)
+        if any(isinstance(n.target, HigherOrderOperator) for n in program.graph.nodes):
+            program = program.run_decompositions({})  # which inlines a block under `no_grad`
     stored, specs = program.state_dict | program.constants, program.graph_signature.input_specs
     tensors = {each.arg.name: stored[each.target] for each in specs if each.target is not None}
     graph = program.graph
@@ -113,11 +116,7 @@ def _operation(name: str) -> Any:
         return _ON_SIZES[name]
     namespace, function, overload = name.split(".")
     found = getattr(getattr(torch.ops.aten, function), overload)
-    if (
-        namespace != "aten"
-        or function in _FORBIDDEN
-        or not isinstance(found, torch._ops.OpOverload)
-    ):
+    if namespace != "aten" or function in _FORBIDDEN or not isinstance(found, OpOverload):
         raise ValueError(f"{name} is not an operation on tensors")
     return found
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import TensorDictModuleBase
+from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModuleBase
 from torch import Tensor, nn
 from torch.distributions import Categorical
 from torchrl.data import Composite
@@ -121,6 +121,15 @@ class ProbabilisticHead(Head):
     log_prob_keys = (keys.LOG_PROB,)
     log_prob_key = keys.LOG_PROB
 
+    def __init__(self, encoder: Encoder, out_keys: list[str]) -> None:
+        super().__init__(encoder, out_keys)
+        if self.specs.discrete:
+            self.dist_params_keys = (keys.LOGITS,)
+        # `KLPENPPOLoss` looks for a module of this class, to learn which entries to keep.
+        self.distribution_keys = ProbabilisticTensorDictModule(
+            [*self.dist_params_keys], [*self.dist_sample_keys]
+        )
+
     def get_dist(self, tensordict: TensorDictBase) -> Any:
         """Return the distribution at these steps."""
         return self._distribution(self._parameters_at(tensordict), self.mask(tensordict))
@@ -156,8 +165,6 @@ class StochasticActor(ProbabilisticHead):
     def __init__(self, encoder: Encoder, deviation: float = 1.0) -> None:
         super().__init__(encoder, [keys.ACTION, keys.DRAW, keys.LOG_PROB])
         self.readout = Readout(encoder, self.specs.choices or 1)
-        if self.specs.discrete:
-            self.dist_params_keys = (keys.LOGITS,)
         self.out_keys = [*self.out_keys, *self.dist_params_keys]
         if not self.specs.discrete:
             self.bounds = Bounds(self.specs, reach=1.2)

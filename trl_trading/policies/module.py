@@ -5,7 +5,7 @@ import inspect
 import math
 import pkgutil
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -110,6 +110,21 @@ class ModulePolicy(Policy):
         return tensordict.set(keys.ACTION, action.reshape(-1, *self.specs.action_shape))
 
 
+class _Traceable(TensorDict):
+    """A TensorDict that keeps a symbolic batch size in `reshape`, which TorchRL's RNNs call."""
+
+    def reshape(self, *shape: Any) -> Any:
+        sizes = tuple(shape[0]) if isinstance(shape[0], Sequence) else shape
+        if sizes == (-1,):
+            sizes = (math.prod(self.shape),)
+        entries = self.items(True, True)
+        return _Traceable({k: v.reshape(*sizes, *v.shape[self.ndim :]) for k, v in entries}, sizes)
+
+    def unsqueeze(self, dim: int) -> Any:
+        at = dim % (self.ndim + 1)
+        return self.reshape(*self.shape[:at], 1, *self.shape[at:])
+
+
 class _Function(nn.Module):
     """A `TensorDictModule` as a function of tensors."""
 
@@ -118,7 +133,8 @@ class _Function(nn.Module):
         self.module, self._keys = module, (description.in_keys, description.out_keys)
 
     def forward(self, *values: Tensor) -> tuple[Tensor, ...]:
-        step = TensorDict(batch_size=values[0].shape[:1])
+        kind = _Traceable if torch.compiler.is_compiling() else TensorDict
+        step = kind(batch_size=values[0].shape[:1])
         for key, value in zip(self._keys[0], values, strict=True):
             step.set(key, value)
         step = self.module(step)

@@ -15,6 +15,7 @@ from trl_trading.envs import derive
 from trl_trading.envs.checks import check_finite
 from trl_trading.envs.transformed import trading_env
 from trl_trading.errors import UserError
+from trl_trading.internals import select_rows
 from trl_trading.limits import require_memory
 from trl_trading.losses import DQfD, Learner, Offline
 from trl_trading.losses.base import require_teacher
@@ -84,7 +85,9 @@ class BatchSource(ABC):
             rollout = self.collector.collect()
         self.frames = rollout.numel()
         check_finite(rollout, self.env)
-        self.reward = float(rollout.get(("next", keys.REWARD)).mean())
+        if not (reward := rollout.get(("next", keys.REWARD))).is_floating_point():
+            rollout.set(("next", keys.REWARD), reward := reward.float())
+        self.reward = float(reward.mean())
         return rollout.update(self.learner.labels(rollout))
 
 
@@ -111,7 +114,7 @@ class RolloutBatches(BatchSource):
         count = min(math.ceil(self.frames / algorithm.batch_size), len(data))
         for _ in range(algorithm.epochs):
             for rows in torch.randperm(len(data)).to(self.env.device).tensor_split(count):
-                yield _select(data, rows)
+                yield select_rows(data, rows)
 
 
 class ReplayBatches(BatchSource):
@@ -329,12 +332,3 @@ def _step_bytes(env: EnvBase, without: Collection[str] = ()) -> float:
     specs = (spec for key, spec in env.observation_spec.items(True, True) if key not in without)
     total = sum(spec.shape.numel() * spec.dtype.itemsize for spec in specs if spec.dtype)
     return float(total / env.batch_size.numel())
-
-
-def _select(data: TensorDictBase, rows: torch.Tensor) -> TensorDictBase:
-    """`data[rows]`, several times faster."""
-    rows = rows.to(data.device or rows.device)
-    return data._fast_apply(
-        lambda value: value.index_select(0, rows),
-        batch_size=torch.Size([len(rows), *data.batch_size[1:]]),
-    )

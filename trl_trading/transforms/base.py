@@ -152,6 +152,8 @@ class Flatten(Observation):
         }
 
     def observe(self, tensordict: TensorDictBase) -> Tensor:
+        if not self.parts:  # TorchRL may reset an env before it has read the specs
+            _ = self.container.observation_spec
         values = ((tensordict.get(key), len(shape)) for key, shape in self.parts.items())
         return torch.cat([v.reshape(*v.shape[: v.ndim - n], -1).float() for v, n in values], -1)
 

@@ -4,6 +4,7 @@ import hashlib
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -66,8 +67,8 @@ def save_module(
     config, periods = _periods(with_absolute_paths(config), base, record)
     written = ("valid", "test", "curve.csv", OWN_BARS)
     with output_folder(config, "", written) as folder, isolated(config.seed, config.threads):
-        sample = derive(env, period=periods.train, episodes=SequentialEpisodes())
-        policy = as_policy(module, sample, rebuild)
+        sample = partial(derive, env, period=periods.train, episodes=SequentialEpisodes())
+        policy = as_policy(module, sample(), rebuild)
         weights = b"".join(v.numpy(force=True).tobytes() for v in policy.state_dict().values())
         named = {
             "module": type(module).__name__,
@@ -97,7 +98,7 @@ def save_module(
                 Path(scratch, "policy").rename(saved.folder)
             saved = SavedPolicy.open(saved.folder)
             again = market_env(config, base.bars, periods.train, restored_transforms(saved, config))
-            _check_same_actions(module, sample, saved, again)
+            _check_same_actions(module, sample(), saved, again)
             _write_results(saved, again, periods, pd.DataFrame(list(curve)), folder.name)
 
 
