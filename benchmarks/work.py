@@ -78,7 +78,7 @@ def kernel_steps(threads, accounts=4096, steps=100):
     """The ledger alone, one bar at a time, on 30 assets."""
     env = tt.make_env(tt.compose(*THIRTY, f"env.num_envs={accounts}")).base_env
     env.reset()
-    targets = env.scheme.targets(env.action_spec.rand().double(), env.state.tradable)
+    targets = env.scheme.targets(env.action_spec.rand().double(), env.state.tradable, env.state.bar)
     with isolated(threads=threads):
         started = time.perf_counter()
         for _ in range(steps):

@@ -12,16 +12,17 @@ from pydantic import ConfigDict, TypeAdapter
 
 import trl_trading as tt
 from docs import reference
-from trl_trading import envs
+from trl_trading import envs, transforms
 from trl_trading.config.builders import ACCOUNT_PARTS, make_algorithm, make_encoder
 from trl_trading.config.data import DataOptions
 from trl_trading.config.schema import CONF, Config
 from trl_trading.data.source import DataSource
 from trl_trading.policies import Specs
 
+_CONSTRAINTS = (transforms.ExposureLimits.__init__, transforms.VolatilityScaling.__init__)
 PAGE = Path(__file__).parent / "learning.md"
 REFERENCE = PAGE.with_name("reference.md")
-SCHEMES = ("weights", "shares", "positions", "signals", "brackets")
+SCHEMES = ("weights", "risk", "shares", "positions", "signals", "brackets")
 ENVS = {f"`{scheme}`": (f"env={scheme}", "data=noise", "data.bars=400") for scheme in SCHEMES}
 ENVS["gym, continuous"] = ("env=gym", "env.id=Pendulum-v1")
 ENVS["gym, discrete"] = ("env=gym", "env.id=CartPole-v1")
@@ -105,7 +106,7 @@ def with_defaults(path):
 @cache
 def _with_those_beside(cls):
     if issubclass(cls, envs.ActionScheme):
-        return schemas(cls.__init__, envs.TradingEnv.__init__, *ACCOUNT_PARTS)
+        return schemas(cls.__init__, envs.TradingEnv.__init__, *ACCOUNT_PARTS, *_CONSTRAINTS)
     return schemas(cls.__init__, *([DataOptions] if issubclass(cls, DataSource) else []))
 
 

@@ -129,6 +129,8 @@ def _takes(schema):
             return "a mapping"
         case "tuple":
             return "a list"
+        case "str" if schema.get("strict"):
+            return "a column"
         case "str" if "pattern" in schema:
             return "a time of day" if ":" in schema["pattern"] else "a duration"
     bounds = [f"{word} {schema[key]:g}" for key, word in _BOUNDS.items() if key in schema]

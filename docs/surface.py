@@ -19,7 +19,8 @@ GROUPS = ("data", "env", "transforms", "policy", "loss", "collector", "logger")
 # Of a public class, these are public, besides its constructor and what it has from torch, TorchRL
 # or gymnasium. Its subclasses have them too.
 MEMBERS = {
-    "Bars": "times assets fields stamp priced bar_size bars_per_year closed_at array head to_frame",
+    "Bars": "times assets fields stamp priced bar_size bars_per_year closed_at array head to_frame"
+    " info members",
     "Run": "path info policy curve",
     "Callback": "on_start on_round on_validation on_end",
     "Period": "name start stop fit",

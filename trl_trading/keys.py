@@ -10,7 +10,7 @@ BAR = "bar"  # [B] int64, row of the bars whose close this is
 CASH = "cash"  # [B, 1] float64, account currency
 EQUITY = "equity"  # [B, 1] float64, cash plus positions at the close
 POSITION = "position"  # [B, A] float64, units; negative is short
-TRADABLE = "tradable"  # [B, A] bool, whether the asset has a price on this bar
+TRADABLE = "tradable"  # [B, A] bool, whether the asset has a price, and is in the universe
 IS_INIT = "is_init"  # [B, 1] bool, whether this is an episode's first observation
 OBSERVATION = "observation"  # [B, features], written by the `Flatten` transform
 ACTION = "action"
@@ -24,6 +24,8 @@ ORDER = "order"  # float64, units to trade
 ORDER_REASON = "order_reason"  # int64, a `ledger.Reason`
 ORDER_STOP = "order_stop"  # float64, stop-loss as a fraction of the entry price
 ORDER_TAKE = "order_take"  # float64, take-profit as a fraction of the entry price
+NO_ORDER = "no_order"  # bool, the positions that constraints must leave as they are
+
 # Written by policies and losses.
 DRAW = "draw"  # the sample behind an action, before it is squashed into the action's bounds
 LOG_PROB = "log_prob"  # the log-probability of DRAW

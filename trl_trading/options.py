@@ -19,6 +19,8 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(gt=0, le=1)]
 Unit = Annotated[float, Field(ge=0, le=1)]
 Duration = Annotated[str, Field(pattern=r"^[1-9]\d* ?(s|min|h|d|D|w|W)$")]
+Interval = Annotated[str, Field(pattern=r"^[1-9]\d* ?(s|min|h|d|D|w|W|M)$")]  # months too
+Column = Annotated[str, Field(strict=True, pattern=r"^[^\d.+-]|[A-Za-z_]{2}")]  # not a number
 ClockTime = Annotated[str, Field(pattern=r"^([01]\d|2[0-3]):[0-5]\d$")]
 _Class = TypeVar("_Class", bound=type)
 _CONFIG = ConfigDict(
@@ -83,7 +85,7 @@ def _lone_items(error: ValidationError) -> set[int | str]:
 def _explain(error: ValidationError, names: list[str]) -> OptionError:
     problems = error.errors()
     # A union reports once per member; the member of the right type has the useful complaint.
-    first = min(problems, key=lambda p: p["type"].endswith(("_type", "_parsing")))
+    first = min(problems, key=lambda p: p["type"].endswith(("_type", "_parsing")) or _is_column(p))
     where = first["loc"][0]
     name = names[where] if isinstance(where, int) and where < len(names) else str(where)
     if first["type"] == "unexpected_keyword_argument":
@@ -97,10 +99,15 @@ def _explain(error: ValidationError, names: list[str]) -> OptionError:
         if name == "session":
             complaint = "write it like 09:30-16:00"
         if name == "decide_every":
-            complaint = "give a number of bars, or a duration that divides a day, like 5min or 4h"
-    if first["type"] == "float_parsing" and str(first["input"]).endswith("%"):
+            complaint = "give a number of bars, a duration that divides a day, like 4h, or 1w or 1M"
+    is_text = any(each["type"] == "float_parsing" for each in problems)
+    if is_text and str(first["input"]).endswith("%"):
         complaint = "write a fraction, such as 0.001 for 0.1%"
     return OptionError(name, f"={first['input']!r} is not valid: {complaint}.")
+
+
+def _is_column(problem: Any) -> bool:
+    return bool(problem.get("ctx", {}).get("pattern", "").startswith("^[^"))
 
 
 def counted(number: int, noun: str) -> str:

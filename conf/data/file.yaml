@@ -10,6 +10,8 @@ start: null  # leave out the bars before this time
 end: null     # leave out those after it; a date includes its whole day
 series: null  # a second file, with series such as VIX that belong to no asset
 fields: {}    # a file for each further field of the assets, as in data.fields.open=FILE
+info: null    # a file with a row for each asset, such as its sector, cost or multiplier
+universe: null  # a file of membership spells: asset, start, end
 values: prices  # or returns, as fractions, or percent
 calendar: null  # an exchange's sessions, holidays and early closes, such as XNYS; or one per asset
 repair: true    # adjust for a column of splits, and merge a live row and names that differ in case

@@ -1,6 +1,6 @@
 # What every action scheme shares. docs/market-model.md has the details.
 num_envs: 256    # accounts that train side by side
-decide_every: 1  # bars between decisions, or a duration such as 1h
+decide_every: 1  # bars between decisions, or a duration such as 1h, or 1w or 1M for each week's or month's end
 
 episode_bars: null  # of a training episode; null is 252 decisions
 start_days: null    # the weekdays that episodes start on
@@ -20,14 +20,24 @@ max_volume_share: null  # the most of a bar's volume that one fill takes
 
 short: false             # allow short positions
 leverage: 1.0            # the most gross exposure over equity
-maintenance_margin: 0.0  # liquidate when equity falls to this fraction of gross exposure
+maintenance_margin: 0.0  # liquidate when equity falls to this fraction of gross exposurefutures: false           # positions need margin and are settled daily; no loan pays for them
+roll_cost: 0.0           # of futures: yearly, on the value of positions
+
+max_net: null            # the most that long and short weights may differ by
+max_beta: null           # the most beta, of either sign, to the equal-weight universe
+beta_bars: null          # that betas are estimated from; null is 252
+max_group: {}            # the most net weight of each group, as in env.max_group.sector=0.05
+target_volatility: null  # scale the book up or down to this yearly volatility
+volatility_bars: null    # that volatility is estimated from; null is 60
+
 lot_size: null           # orders are multiples of this; null trades fractions
 multiplier: 1.0          # units of the asset in one contract
 min_trade: 0.0           # drop orders that are worth less
 no_trade_band: 0.0       # drop orders that are worth less than this fraction of equity
 
-cash_rate: 0.0      # yearly interest on cash
-loan_rate: 0.0      # yearly interest on loans
+cash_rate: 0.0      # yearly interest on cash, or a series
+loan_rate: 0.0      # yearly interest on loans, or a series
+short_rate: 0.0     # yearly interest on the proceeds of short sales, or a series
 borrow_rate: 0.0    # yearly, on the value of shorts
 funding_rate: 0.0   # paid by longs to shorts in each funding period, or a column
 funding_hours: 8.0  # the length of that period

@@ -59,7 +59,7 @@ def outcome(state):
 
 
 def targets_of(env, weights, levels):
-    targets = env.scheme.targets(weights, env.state.tradable)
+    targets = env.scheme.targets(weights, env.state.tradable, env.state.bar)
     return targets._replace(**dict(zip(("stop", "take"), levels, strict=False)))
 
 
@@ -103,6 +103,6 @@ def test_the_gradient_of_one_purchase_can_be_checked_on_paper():
     env = account(bars, fee=0.01, fill="close").base_env
     env.reset()
     weight = torch.full((1, 1), 0.5, requires_grad=True)
-    env.trade(env.scheme.targets(weight, env.state.tradable)).equity.backward()
+    env.trade(env.scheme.targets(weight, env.state.tradable, env.state.bar)).equity.backward()
     first, second = bars["close"]["A"]
     assert weight.grad.item() == pytest.approx(1000 * (second / first - 1.01))

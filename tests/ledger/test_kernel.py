@@ -21,7 +21,7 @@ def test_threads_change_no_bit_of_a_result_or_a_gradient(monkeypatch):
     def result(threads):
         with isolated(0, threads):
             weights = torch.randn(20, 21, 3, requires_grad=True)
-            state, _ = env.ledger.run(env.state, env.scheme.targets(weights, None), 20)
+            state, _ = env.ledger.run(env.state, env.scheme.targets(weights, None, None), 20)
             state.equity.sum().backward()
         return state, weights.grad
 

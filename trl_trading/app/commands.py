@@ -21,6 +21,7 @@ from trl_trading.policies.export import EXPORT_FILES
 from trl_trading.progress import Display
 from trl_trading.reporting.tables import (
     PERIOD_HEADINGS,
+    cost_sentences,
     describe_period,
     folds_table,
     metrics_table,
@@ -196,7 +197,9 @@ def _print_result(heading: str, result: Result | str) -> None:
         return console.say(f"{heading}: {result}")
     console.say(f"\n{heading}: {describe_period(result)}")
     console.table(metrics_table(result))
-    console.say("\n".join([*result_sentences(result), *stress_sentences(result)]))
+    console.say(
+        "\n".join([*cost_sentences(result), *result_sentences(result), *stress_sentences(result)])
+    )
     if result.stress is not None:
         console.say(f"\n{result.verdict}")
 

@@ -20,7 +20,15 @@ from trl_trading.app.overrides import check_keys, deletable, key_of, protect, va
 from trl_trading.app.plugins import Plugins
 from trl_trading.app.sweep import Sweep
 from trl_trading.app.usage import COMMANDS
-from trl_trading.config.schema import CONF, Config, Node, literal, resolved
+from trl_trading.config.schema import (
+    CONF,
+    WALKFORWARD_KEYS,
+    Config,
+    Node,
+    flattened,
+    literal,
+    resolved,
+)
 from trl_trading.errors import UserError
 from trl_trading.limits import explained_memory
 
@@ -40,6 +48,8 @@ def launch(
     if name == "compare" and sweeping and (terms := _terms(overrides)):
         raise UserError(f"compare cannot sweep {key_of(terms[0])}. Run it once for each value.")
     put_working_folder_on_path()
+    if "run" in COMMANDS[name].arguments and (run := value_of(overrides, "run")):
+        overrides = _without_own_preset(run, overrides, config_dir)
     primary, typed = _for_hydra(name, overrides, sweeping)
     flags = ["--cfg", show] if show else []
     if config_dir is not None:
@@ -73,6 +83,30 @@ def compose_command(name: str, overrides: list[str]) -> tuple[Config, dict[str, 
     """Return the config and the arguments that these overrides give a command."""
     node = resolved(compose_from(*_for_hydra(name, overrides, sweeping=False)))
     return _split(name, node, overrides, None)
+
+
+def _without_own_preset(run: str, overrides: list[str], config_dir: str | None) -> list[str]:
+    """Drop a preset that the run agrees with, so that one preset can serve every command."""
+    if not (typed := [each for each in overrides if key_of(each) == "preset"]):
+        return overrides
+    from trl_trading.artifacts.run import saved_config, with_absolute_paths
+
+    def settings(config: Config) -> Node:
+        own = with_absolute_paths(config)
+        return dict(flattened({name: vars(own)[name] for name in ("data", "env", "transforms")}))
+
+    def composed(chosen: list[str]) -> Node:
+        node = resolved(compose_from("config", chosen, config_dir))
+        return settings(Config(**{k: v for k, v in node.items() if k not in WALKFORWARD_KEYS}))
+
+    own, usual = settings(saved_config(run)), composed([])
+    for key, value in composed(typed).items():
+        if value not in (usual.get(key), own.get(key)):
+            raise UserError(
+                f"{typed[-1]} has {key}={value}, but the run has {own.get(key)}. Leave the preset "
+                "out, and give any key that should change."
+            )
+    return [each for each in overrides if each not in typed]
 
 
 def _for_hydra(name: str, overrides: list[str], sweeping: bool) -> tuple[str, list[str]]:

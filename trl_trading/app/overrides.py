@@ -19,6 +19,8 @@ _TEXT = {
     "data.path",
     "data.series",
     "data.index",
+    "data.info",
+    "data.universe",
     "runs",
     "account",
     "holdings",
@@ -119,6 +121,8 @@ def protect(override: str, sweeping: bool = False) -> str:
             and not Path(value).expanduser().exists()
         )
         return f"{prefix}={','.join(map(_quoted, _items(value) if several else [value]))}"
+    if key.startswith("env.max_group."):
+        return f"++{key}={value}"
     if key.startswith(("data.columns.", "data.fields.")):
         return f"++{key}={_quoted(value)}"
     if key in ("data.columns", "data.fields", "data.calendar") and re.fullmatch(r"\{.*\}", value):
@@ -132,6 +136,7 @@ def protect(override: str, sweeping: bool = False) -> str:
         # The grammar has no way to write a key such as ^GSPC, but a resolver can.
         pairs = [item.rpartition(":") for item in _items(value[1:-1])]
         items = ",".join(f'"{name.strip()}",{number}' for name, _, number in pairs)
+        prefix = f"++{key}" if key == "env.max_group" else prefix
         return f"{prefix}='${{trl.pairs:{items}}}'"
     return override
 

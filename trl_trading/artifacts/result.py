@@ -1,13 +1,17 @@
 """Reading a result folder back."""
 
+import io
 import os
+from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from trl_trading import storage
 from trl_trading.artifacts.run import saved_config
+from trl_trading.data import clock
 from trl_trading.errors import UserError
 from trl_trading.evaluation.result import AGENT, MARKET, Result, excess_returns
 from trl_trading.stats.metrics import MONTHLY
@@ -21,15 +25,12 @@ def load_result(path: str | os.PathLike[str]) -> Result:
         folder = folder / "test"
     if not (folder / "equity.csv").is_file():
         raise UserError(f"There is no result at {path}. Give a folder that holds equity.csv.")
-    equity, weights = (_by_time(folder / f"{name}.csv") for name in ("equity", "weights"))
-    benchmarks = equity[["equal_weight"]].set_axis([MONTHLY], axis="columns")
-    if (folder / "benchmarks.csv").is_file():
-        benchmarks = _by_time(folder / "benchmarks.csv")
+    equity, weights = (read_by_time(folder / f"{name}.csv") for name in ("equity", "weights"))
     figures = storage.read_json(folder / "metrics.json", None, ["bars_per_year", AGENT, MARKET])
     bars_per_year, verdict = float(figures.pop("bars_per_year")), _verdict(folder / "verdict.json")
     homes = [each for each in (folder, folder.parent) if (each / "config.yaml").is_file()]
     terms = saved_config(homes[0]).env if homes else {}
-    rates = (terms.get(name, 0.0) for name in ("cash_rate", "loan_rate"))
+    costs = folder / "costs.txt"
     doubts = {each.name: getattr(verdict, each.name) for each in fields(Caveats) if verdict}
     stress = folder / "stress.json"
     result = Result(
@@ -39,8 +40,9 @@ def load_result(path: str | os.PathLike[str]) -> Result:
         weights=weights.rename(columns=_unescaped),
         metrics=pd.DataFrame.from_dict(figures, orient="index", dtype=float),
         bars_per_year=bars_per_year,
-        benchmarks=benchmarks,
-        excess=excess_returns(equity, benchmarks, weights, *rates),
+        benchmarks=_benchmarks(folder),
+        excess=read_excess(folder, terms),
+        terms=costs.read_text(encoding="utf-8").strip() if costs.is_file() else "",
         caveats=Caveats(**doubts),
         prices=pd.DataFrame(index=equity.index),  # a result folder holds none
         judged=verdict is not None,
@@ -52,6 +54,24 @@ def load_result(path: str | os.PathLike[str]) -> Result:
     return result
 
 
+def read_excess(folder: Path, env: Mapping[str, Any]) -> pd.DataFrame:
+    """Read a result's excess returns, or compute them at the rates of `env` if it stores none."""
+    if (folder / "excess_returns.csv").is_file():
+        return read_by_time(folder / "excess_returns.csv")
+    equity, weights = (read_by_time(folder / f"{name}.csv") for name in ("equity", "weights"))
+    years = clock.years_between(pd.DatetimeIndex(equity.index))
+    with storage.reading(folder / "excess_returns.csv"):
+        cash, loan = ((1 + env.get(f"{name}_rate", 0.0)) ** years - 1 for name in ("cash", "loan"))
+    return excess_returns(equity, _benchmarks(folder), weights, cash, loan)
+
+
+def _benchmarks(folder: Path) -> pd.DataFrame:
+    """Read the benchmarks, or use the equal-weight baseline if the result stores none."""
+    if (folder / "benchmarks.csv").is_file():
+        return read_by_time(folder / "benchmarks.csv")
+    return read_by_time(folder / "equity.csv")["equal_weight"].to_frame(MONTHLY)
+
+
 def _verdict(path: Path) -> Verdict | None:
     if not path.is_file():
         return None
@@ -60,9 +80,12 @@ def _verdict(path: Path) -> Verdict | None:
     return Verdict(**{k: tuple(v) if isinstance(v, list) else v for k, v in known.items()})  # type: ignore[arg-type]
 
 
-def _by_time(path: Path) -> pd.DataFrame:
+def read_by_time(path: Path) -> pd.DataFrame:
+    """Read one of a result's tables of numbers, which has a row for each time."""
     with storage.reading(path):
-        table = pd.read_csv(path, index_col=0).astype(float)
+        if not (content := path.read_bytes()).endswith(b"\n"):
+            raise ValueError("it ends within a row")
+        table = pd.read_csv(io.BytesIO(content), index_col=0).astype(float)
         return table.set_axis(pd.to_datetime(table.index, format="ISO8601"))
 
 

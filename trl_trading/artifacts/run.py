@@ -21,7 +21,7 @@ from torchrl.envs import Transform
 from trl_trading import storage
 from trl_trading.artifacts.policy import SavedPolicy
 from trl_trading.config.data import data_options
-from trl_trading.config.schema import Config, Node
+from trl_trading.config.schema import DATA_FILES, Config, Node
 from trl_trading.data import Bars
 from trl_trading.errors import DamagedFile, UserError
 from trl_trading.policies import Policy
@@ -29,7 +29,7 @@ from trl_trading.strategies.baselines import BASELINES
 
 RUN_FORMAT = 1
 OWN_BARS = "bars.parquet"
-_DATA_FILES = ("path", "series", "index")
+OWN_INFO = "info.parquet"
 _LIBRARIES = ("trl-trading", "torch", "torchrl", "tensordict", "numpy", "pandas")
 WALKFORWARD_FILE, WALKFORWARD_FORMAT, FOLDS_FILE = "walkforward.json", 1, "folds.csv"
 # A folder with any of these names holds a run or a result.
@@ -105,6 +105,8 @@ def saved_config(path: str | os.PathLike[str]) -> Config:
         config = SavedPolicy.open(folder).config
     if (folder / OWN_BARS).is_file():
         config = replace(config, data=config.data | {"path": str(folder / OWN_BARS)})
+    if (folder / OWN_INFO).is_file():
+        config = replace(config, data=config.data | {"info": str(folder / OWN_INFO)})
     return replace(config, out=None)
 
 
@@ -113,14 +115,14 @@ def with_absolute_paths(config: Config) -> Config:
 
     def absolute(node: Node, key: str) -> Node:
         name = node.get(key)
-        if not isinstance(name, str) or (key not in _DATA_FILES and name in BASELINES):
+        if not isinstance(name, str) or (key not in DATA_FILES and name in BASELINES):
             return node
         return node | {key: str(Path(name).expanduser().absolute())}
 
     loss = absolute(config.loss, "demonstrations")
     if terms := loss.get("terms"):
         loss = loss | {"terms": {k: t and absolute(t, "teacher") for k, t in terms.items()}}
-    data = reduce(absolute, _DATA_FILES, config.data)
+    data = reduce(absolute, DATA_FILES, config.data)
     if files := data.get("fields"):
         data = data | {
             "fields": {k: str(Path(v).expanduser().absolute()) for k, v in files.items()}
@@ -141,6 +143,10 @@ def keep_bars(config: Config, bars: Bars, stage: Path, folder: Path) -> Config:
     source = {"_target_": "trl_trading.data.Files", "path": str(folder / OWN_BARS), "adjust": False}
     calendars = {asset: name for asset, name in bars.calendars.items() if name}
     kept = use | source | {"stamp": bars.stamp, "calendar": calendars or None}
+    if bars.info.shape[1]:
+        with storage.replacing(stage / OWN_INFO) as file:
+            bars.info.rename_axis("asset").reset_index().to_parquet(file)
+        kept["info"] = str(folder / OWN_INFO)
     return with_absolute_paths(replace(config, data=kept).upgraded())
 
 

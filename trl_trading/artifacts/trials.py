@@ -1,6 +1,5 @@
 """Finished runs, read from their folders as the trials of a search."""
 
-import io
 import logging
 import os
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ import pandas as pd
 
 from trl_trading import storage
 from trl_trading.artifacts.policy import SavedPolicy
+from trl_trading.artifacts.result import read_by_time, read_excess
 from trl_trading.artifacts.run import (
     WALKFORWARD_FILE,
     Run,
@@ -23,9 +23,10 @@ from trl_trading.artifacts.run import (
 )
 from trl_trading.config.schema import run_identity
 from trl_trading.data import clock
+from trl_trading.data.calendar import is_calendar_interval
 from trl_trading.errors import DamagedFile, UserError
-from trl_trading.evaluation.result import AGENT, MARKET, excess_returns
-from trl_trading.stats.metrics import MONTHLY
+from trl_trading.evaluation.result import AGENT, MARKET
+from trl_trading.stats.metrics import simple_returns
 from trl_trading.stats.verdict import Caveats
 
 log = logging.getLogger(__name__)
@@ -62,7 +63,7 @@ class Trial:
         return one | {"features": None} == two | {"features": None}
 
     def equity(self, result: Path) -> pd.DataFrame:
-        return self._table(result / "equity.csv")
+        return self._at_closes(read_by_time(result / "equity.csv"))
 
     @cached_property
     def bar(self) -> pd.Timedelta:
@@ -75,13 +76,17 @@ class Trial:
 
     def decisions(self) -> pd.DatetimeIndex:
         """Return the closing times at which the policy decided, in validation and in the test."""
-        periods = (_read(each / "equity.csv") for each in (self.valid[0], self.test))
+        periods = (read_by_time(each / "equity.csv") for each in (self.valid[0], self.test))
         valid, test = (self._closes(each)[:: self._decide_every] for each in periods)
         return valid.union(test)
 
     @property
     def _decide_every(self) -> int:
         every = self.settings["env.decide_every"]
+        if is_calendar_interval(every):
+            raise UserError(
+                f"Runs with env.decide_every={every} must have one data.bar. Part them."
+            )
         return clock.duration(every) // self.bar if isinstance(every, str) else every
 
     def _closes(self, table: pd.DataFrame) -> pd.DatetimeIndex:
@@ -90,8 +95,7 @@ class Trial:
         stamp = "start" if made_here else self.settings.get("data.stamp", "start")
         return clock.close_times(times, self.bar, stamp)
 
-    def _table(self, path: Path) -> pd.DataFrame:
-        table = _read(path)
+    def _at_closes(self, table: pd.DataFrame) -> pd.DataFrame:
         if self.at is None:
             return table
         table = table.set_axis(self._closes(table))
@@ -99,30 +103,26 @@ class Trial:
 
     def excess(self, *results: Path) -> pd.DataFrame:
         """Return `Result.excess`, averaged over these result folders."""
-        cash, loan = (self.settings[f"env.{name}_rate"] for name in ("cash", "loan"))
-        tables = [
-            excess_returns(
-                self.equity(r), self._benchmarks(r), self._table(r / "weights.csv"), cash, loan
-            )
-            for r in results
-        ]
-        return sum(tables[1:], tables[0]) / len(tables)
-
-    def _benchmarks(self, result: Path) -> pd.DataFrame:
-        """Read the benchmarks, or use the equal-weight baseline if the result stores none."""
-        if (result / "benchmarks.csv").is_file():
-            return self._table(result / "benchmarks.csv")
-        return self.equity(result)["equal_weight"].to_frame(MONTHLY)
+        env = {key.removeprefix("env."): value for key, value in self.settings.items()}
+        tables = [read_excess(result, env) for result in results]
+        mean = sum(tables[1:], tables[0]) / len(tables)
+        if self.at is None:
+            return mean
+        growth = 1 + mean.reindex(read_by_time(results[0] / "equity.csv").index, fill_value=0)
+        values = self._at_closes(growth.cumprod())
+        return pd.DataFrame(simple_returns(values.to_numpy().T).T, values.index[1:], values.columns)
 
     def check(self) -> None:
         """Raise a `UserError` that names the first of the trial's files that is damaged."""
         for result in (*self.valid, self.test):
             names = ("equity.csv", "weights.csv", "benchmarks.csv")
             files = [result / n for n in names if n != "benchmarks.csv" or (result / n).exists()]
-            tables = {file: _read(file) for file in files}
+            tables = {file: read_by_time(file) for file in files}
             longest = max(map(len, tables.values()))
             if short := [file for file, table in tables.items() if len(table) < longest]:
                 raise DamagedFile(short[0], "it lacks its last rows")
+            if len(self.excess(result)) < longest - 1:
+                raise DamagedFile(result / "excess_returns.csv", "it lacks its last rows")
         for result in self.valid:
             with storage.reading(result.parent / "curve.csv"):
                 pd.read_csv(result.parent / "curve.csv")[["frames", "valid_score"]]
@@ -226,11 +226,3 @@ def _trial(folder: Path) -> Trial | None:
     trial = Trial(folder, settings, config.seed, info["data_hash"], valid, test)
     trial.check()
     return trial
-
-
-def _read(path: Path) -> pd.DataFrame:
-    with storage.reading(path):
-        if not (content := path.read_bytes()).endswith(b"\n"):
-            raise ValueError("it ends within a row")
-        table = pd.read_csv(io.BytesIO(content), index_col=0).astype(float)
-        return table.set_axis(pd.to_datetime(table.index, format="ISO8601"))

@@ -35,11 +35,12 @@ from trl_trading.options import suggest
 from trl_trading.policies import Encoder, Specs
 from trl_trading.policies.policy import EncoderFactory
 from trl_trading.process import isolated
-from trl_trading.transforms import Columns, Feedback, Standardize
+from trl_trading.transforms import Columns, ExposureLimits, Feedback, Standardize, VolatilityScaling
 
 log = logging.getLogger(__name__)
 _CLOCK_RULES = (envs.FlattenAt, envs.Session)
 _RULES: tuple[Any, ...] = (*_CLOCK_RULES, envs.MaxDrawdown, envs.ProfitTarget, envs.MaxTurbulence)
+CONSTRAINT_KEYS = ("max_net", "max_beta", "max_group", "beta_bars", "target_volatility")
 ACCOUNT_PARTS = (envs.AccountConfig, envs.RandomEpisodes, *_RULES)
 
 
@@ -114,7 +115,23 @@ def named_transforms(config: Config, extra: Sequence[Transform] = ()) -> dict[st
             f"data.features has {hidden[0]!r}, but no transform shows it. Leave transforms.columns "
             "as it is, or drop data.features."
         )
+    made = _with_constraints(made, config.env)
     return made | {"policy.feedback": Feedback()} if config.policy.get("feedback") else made
+
+
+def _with_constraints(made: dict[str, Transform], env: Node) -> dict[str, Transform]:
+    """Add the overlays that keys of `env` stand for. The last in a pipeline acts first."""
+
+    def overlay(kind: type[Transform]) -> dict[str, Transform]:
+        given = {
+            k: env[k] for k in signature(kind.__init__).parameters if env.get(k) not in (None, {})
+        }
+        with config_prefix("env"):
+            return {f"env.{next(iter(given))}": kind(**given)} if given else {}
+
+    if env.get("volatility_bars") and not env.get("target_volatility"):
+        return overlay(ExposureLimits) | made  # it is the scheme's, or `market_env` refuses it
+    return overlay(ExposureLimits) | made | overlay(VolatilityScaling)
 
 
 def market_env(
@@ -125,7 +142,7 @@ def market_env(
     episodes: Episodes | None = None,
 ) -> TransformedEnv:
     """Build the trading env, passing each flat key of `env` to the part that takes it."""
-    node = dict(config.env)
+    node = {name: value for name, value in config.env.items() if name not in CONSTRAINT_KEYS}
     with config_prefix("env"):
         scheme = find_class(node, "env", envs.ActionScheme)
         takers: tuple[Any, ...] = (*ACCOUNT_PARTS, scheme)
@@ -135,7 +152,12 @@ def market_env(
             *(n for t in takers for n in signature(t.__init__).parameters),
         ]
         names = [name for name in names if name not in ("self", "args", "kwargs")]
+        is_the_books = "volatility_bars" not in names and config.env.get("target_volatility")
+        if is_the_books or node.get("volatility_bars") is None:
+            node.pop("volatility_bars", None)
         node = {name: v for name, v in node.items() if name in names or v is not None}
+        if "volatility_bars" in node.keys() - names:
+            raise OptionError("volatility_bars", " goes with env=risk or env.target_volatility.")
         if unknown := [name for name in node_options(node) if name not in names]:
             raise OptionError(unknown[0], f" is not an option. {suggest(unknown[0], names)}")
         own = {name: node.pop(name) for name in ("num_envs", "decide_every") if name in node}

@@ -7,11 +7,11 @@ import pandas as pd
 from trl_trading.config.instantiate import config_prefix, instantiate, pop_fields
 from trl_trading.config.schema import Config
 from trl_trading.data import Bars, Periods, load_bars, split
-from trl_trading.data.calendar import fill_grid
+from trl_trading.data.calendar import fill_grid, is_calendar_interval
 from trl_trading.data.load import Files
 from trl_trading.data.source import DataSource
 from trl_trading.errors import UserError
-from trl_trading.options import Duration, checked
+from trl_trading.options import Interval, checked
 
 
 @checked
@@ -30,7 +30,7 @@ class DataOptions:
 class _DecisionClock:
     """A duration for `env.decide_every`, which shapes the bars before an env can check it."""
 
-    decide_every: Duration
+    decide_every: Interval
 
 
 def is_gym(config: Config) -> bool:
@@ -56,7 +56,7 @@ def make_bars(config: Config, given: Bars | pd.DataFrame | None = None) -> Bars:
             bars = source.applied_to(given)
         else:
             bars = given if isinstance(given, Bars) else load_bars(given)
-    if not isinstance(every := config.env.get("decide_every"), str):
+    if not isinstance(every := config.env.get("decide_every"), str) or is_calendar_interval(every):
         return bars
     with config_prefix("env"):
         return fill_grid(bars, _DecisionClock(every).decide_every)

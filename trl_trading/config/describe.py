@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torchrl.envs import EnvBase, TensorDictPrimer
 
+from trl_trading.config.builders import CONSTRAINT_KEYS
 from trl_trading.config.schema import Config, Node
 from trl_trading.envs import RandomEpisodes, TradingEnv
 from trl_trading.envs.copying import is_builtin
@@ -44,7 +45,7 @@ def _env_node(env: TradingEnv, start: Node) -> Node:
         raise UserError(f"A config cannot name the rule {type(own[0]).__name__}. Use an overlay.")
     scheme = node_of(env.scheme)
     parts: list[Any] = [
-        env.account,
+        env.stated_account,
         *env.rules,
         *([env.episodes] if isinstance(env.episodes, RandomEpisodes) else []),
     ]
@@ -54,6 +55,7 @@ def _env_node(env: TradingEnv, start: Node) -> Node:
     kept = start if start["_target_"] == scheme["_target_"] else dict.fromkeys(start)
     return (
         kept
+        | dict.fromkeys((*CONSTRAINT_KEYS, "volatility_bars"))  # they are among the transforms now
         | _plain(stated | {"num_envs": env.num_envs, "decide_every": env.decision_interval})
         | scheme
     )

@@ -1,6 +1,7 @@
 """The resolved config as a plain object, and what must stay the same for a run to resume."""
 
 import hashlib
+import logging
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -14,6 +15,7 @@ from pydantic import Field
 from trl_trading.errors import UserError
 from trl_trading.options import Count, checked
 
+log = logging.getLogger(__name__)
 _PACKAGE = Path(__file__).resolve().parents[1]
 # In a checkout, the package's own folder is a link, which Git on Windows may leave as a file.
 CONF = (_PACKAGE / "conf").resolve() if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
@@ -24,13 +26,20 @@ _NEWER_DATA_KEYS: Node = {
     "calendar": None,
     "drop_suspects": False,
     "repair": False,
+    "info": None,
+    "universe": None,
 }
+DATA_FILES = ("path", "series", "index", "info", "universe")
 WALKFORWARD_KEYS = (
     *("candidates", "ensemble", "warm_start", "jobs"),
     *("train_bars", "valid_bars", "test_bars", "gap"),
 )
 DEFAULT_TRANSFORMS = ("window", "indicators", "columns", "account", "normalize", "reward")
-_NEWER_ENV_KEYS: Node = {"session": None, "timezone": None}
+_NEWER_ENV_KEYS: Node = {"futures": False, "roll_cost": 0.0, "short_rate": 0.0, "max_group": {}}
+_NEWER_ENV_KEYS |= dict.fromkeys(
+    ("session", "timezone", "max_net", "max_beta", "beta_bars", "target_volatility")
+)
+_NEWER_ENV_KEYS["volatility_bars"] = None
 # At these values, a key is the same as none, as in configs from before it existed.
 _OPTIONAL = {
     "loss.optimizer._target_": "torch.optim.Adam",
@@ -69,11 +78,11 @@ class Config:
         if isinstance(cfg, Config):
             return cfg
         node = resolved(cfg)
+        if node.get("candidates"):
+            raise UserError("This config sets candidates, so it is for `walkforward`. Use that.")
         if keys := sorted(node.keys() & WALKFORWARD_KEYS):
-            raise UserError(
-                f"This config sets {' and '.join(keys)}, so it is for `walkforward`. Use that."
-            )
-        return cls(**node)
+            log.warning(f"Only `walkforward` uses {' and '.join(keys)}.")
+        return cls(**{name: value for name, value in node.items() if name not in keys})
 
     @classmethod
     def within(cls, cfg: "Config | Mapping[Any, Any]") -> "Config":
@@ -128,9 +137,9 @@ def run_identity(config: Config, data_hash: str | None, passed: list[str]) -> di
 
     Files are identified by their content, so they may move.
     """
-    settings = dict(_flattened({name: getattr(config, name) for name in _GROUPS}))
-    for key in ("data.path", "data.series", "data.fields", "data.index", "data.repair"):
-        settings.pop(key, None)
+    settings = dict(flattened({name: getattr(config, name) for name in _GROUPS}))
+    for key in (*DATA_FILES, "fields", "repair"):
+        settings.pop(f"data.{key}", None)
     for key, usual in _OPTIONAL.items():
         if settings.get(key, usual) == usual:
             settings.pop(key, None)
@@ -160,11 +169,11 @@ def check_same(before: dict[str, Any], now: dict[str, Any], folder: Path) -> Non
         )
 
 
-def _flattened(node: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flattened(node: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in node.items():
         is_part = isinstance(value, dict) and (not prefix or "_target_" in value or name == "terms")
         if is_part:
-            yield from _flattened(value, f"{prefix}{name}.")
+            yield from flattened(value, f"{prefix}{name}.")
         elif value is not None or prefix != "transforms.":
             yield f"{prefix}{name}", value
 

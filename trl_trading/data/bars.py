@@ -17,7 +17,8 @@ ADJUSTMENT = "adjustment"
 # Suffix of the field that holds a joined series without its lag. No feature can read it.
 UNLAGGED = " (unlagged)"
 YEARLY = " a year"  # precedes UNLAGGED in a field of payments spread into yearly rates
-_ABOUT = ("stamp", "seed", "warnings", "zone", "calendars")
+MEMBER = "universe_member"  # the field that is 1 where an asset is in the universe, and 0 elsewhere
+_ABOUT = ("stamp", "seed", "warnings", "zone", "calendars", "info")
 
 
 class Bars:
@@ -34,6 +35,7 @@ class Bars:
         warnings: doubts about the data, which every result on it repeats.
         zone: the time zone that `times` are in, if they are not dates and it is known.
         calendars: the name of each asset's exchange calendar, where one was given.
+        info: a row for each asset, with such columns as its sector or its costs.
     """
 
     def __init__(
@@ -46,11 +48,13 @@ class Bars:
         warnings: Sequence[str] = (),
         zone: str | None = None,
         calendars: Mapping[str, str | None] | None = None,
+        info: pd.DataFrame | None = None,
     ) -> None:
         self.times = times.as_unit("us").rename("time")
         self.assets = tuple(assets)
         self.stamp, self.seed, self.warnings = stamp, seed, tuple(warnings)
         self.zone, self.calendars = zone, dict(calendars or {})
+        self.info = (pd.DataFrame() if info is None else info).reindex(list(self.assets))
         self._shared: dict[str, Any] = {}
         self._adopt(fields)
 
@@ -110,6 +114,13 @@ class Bars:
         priced = ~np.isnan(self._fields["close"])
         priced.flags.writeable = False
         return priced
+
+    @cached_property
+    def members(self) -> np.ndarray:
+        """`[time, asset]`, True where the asset is in the universe. Without one, all always are."""
+        if MEMBER not in self:
+            return np.broadcast_to(True, self.priced.shape)
+        return self[MEMBER].ffill().to_numpy() > 0
 
     @cached_property
     def bar_size(self) -> pd.Timedelta:
@@ -211,4 +222,6 @@ class Bars:
         for name in sorted(self.fields):
             # NaN has many bit patterns.
             digest.update(np.nan_to_num(self._fields[name], nan=-np.inf).tobytes())
+        if self.info.shape[1]:
+            digest.update(self.info.to_csv().encode())
         return digest.hexdigest()

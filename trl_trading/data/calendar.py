@@ -153,9 +153,60 @@ def decision_rows(bars: Bars, every: str) -> range:
     return range(int(due[0]), len(bars), count)
 
 
+def is_calendar_interval(every: object) -> bool:
+    """Whether `every` is a number of weeks or months, such as "1w" or "3M"."""
+    return isinstance(every, str) and every.endswith(("w", "W", "M"))
+
+
+def period_ends(bars: Bars, every: str) -> np.ndarray:
+    """Return `[time]` bool: the last bar of each week or month, as that bar itself can tell.
+
+    If a holiday that no calendar has named takes that bar away, the next one stands in for it.
+    """
+    count, instant = int(every[:-1]), pd.Timedelta(microseconds=1)
+    if bars.bar_size > count * clock.DAY * (31 if every.endswith("M") else 7):
+        size = clock.format_duration(bars.bar_size)
+        raise OptionError("decide_every", f"={every} is shorter than the bars of {size}. Raise it.")
+
+    def period(closes: np.ndarray) -> np.ndarray:
+        times = pd.DatetimeIndex(closes) - instant
+        if every.endswith("M"):
+            return np.asarray(times.year * 12 + times.month - 1) // count
+        return np.asarray((times - pd.Timestamp("1970-01-05")).days) // (7 * count)
+
+    names = set(bars.calendars.values()) or {None}
+    own = period(bars.closed_at.to_numpy())
+    ends = period(np.min([_next_closes(bars, name).to_numpy() for name in names], 0)) > own
+    return ends | np.append(False, (own[1:] > own[:-1]) & ~ends[:-1])
+
+
+def _next_closes(bars: Bars, name: str | None) -> pd.DatetimeIndex:
+    """Return when the bar after each is expected to close.
+
+    Without a calendar, every weekday has bars, and so does a Saturday or a Sunday if the one a week
+    before did.
+    """
+    if name is not None and bars.bar_size < clock.DAY:
+        return closing_times(bars, name)[1]
+    if name is not None and bars.bar_size == clock.DAY:
+        days = pd.DatetimeIndex(sessions(name, bars).index)
+        following = days.searchsorted(bars.times.normalize(), "right").clip(max=len(days) - 1)
+        return days[following] + clock.DAY
+    if months := clock.whole_months(bars.bar_size):
+        return bars.closed_at + pd.DateOffset(months=months)
+    closes = bars.closed_at + bars.bar_size
+    if bars.bar_size <= clock.DAY:
+        open_days = (bars.closed_at - bars.bar_size).normalize().unique()
+        for _ in range(2):
+            day = (closes - bars.bar_size).normalize()
+            is_shut = (day.day_of_week >= 5) & ~(day - 7 * clock.DAY).isin(open_days)
+            closes = closes.where(~is_shut, day + clock.DAY + bars.bar_size)
+    return closes
+
+
 def _bars_per_decision(bars: Bars, every: str) -> int:
     if clock.DAY % clock.duration(every):
-        problem = f"={every} does not divide a day. Give a number of bars instead."
+        problem = f"={every} does not divide a day. Give a number of bars, or 1w or 1M."
         raise OptionError("decide_every", problem)
     count, rest = divmod(clock.duration(every), bars.bar_size)
     if rest:

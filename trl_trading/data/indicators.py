@@ -11,6 +11,9 @@ import pandas as pd
 from trl_trading.data.bars import Bars
 from trl_trading.errors import OptionError
 
+_MIN_RETURNS = 20
+_LEAST_VOLATILITY = 0.001  # a stale price must not ask for an endless position
+
 
 class _Prices(NamedTuple):
     close: pd.DataFrame
@@ -22,6 +25,35 @@ def log_returns(bars: Bars) -> pd.DataFrame:
     """Return log returns since each asset's previous price; NaN where either price is missing."""
     close = bars["close"]
     return (close / close.ffill().shift()).apply(np.log)
+
+
+def member_returns(bars: Bars) -> pd.DataFrame:
+    """Return simple returns, with NaN for assets that were outside the universe before the bar."""
+    was_member = np.vstack([bars.members[:1], bars.members[:-1]])
+    return log_returns(bars).apply(np.expm1).where(was_member)
+
+
+def volatility(bars: Bars, span: int = 60) -> np.ndarray:
+    """Return `[time, asset]` yearly volatility, from an exponential average of squared returns.
+
+    It skips an asset's gaps, and is NaN until the asset has 20 returns, or `span` if that is less.
+    """
+    squares = log_returns(bars).apply(np.expm1) ** 2
+    mean = squares.ewm(span=span, min_periods=min(span, _MIN_RETURNS), ignore_na=True).mean()
+    return np.sqrt(mean.to_numpy() * bars.bars_per_year).clip(min=_LEAST_VOLATILITY)
+
+
+def beta(bars: Bars, length: int = 252) -> np.ndarray:
+    """Return `[time, asset]` betas to the equal-weight universe, over the last `length` bars.
+
+    An asset with fewer than 20 returns among those has a beta of 1.
+    """
+    returns = log_returns(bars).apply(np.expm1)
+    market = (returns * 0).add(member_returns(bars).mean(axis="columns"), axis="index")
+    fewest = min(length, _MIN_RETURNS)
+    covariance = returns.rolling(length, min_periods=fewest).cov(market)
+    variance = market.rolling(length, min_periods=fewest).var()
+    return (covariance / variance.where(variance > 1e-20)).fillna(1.0).to_numpy()
 
 
 def indicator(bars: Bars, name: str, scale_free: bool = False) -> np.ndarray:
@@ -57,7 +89,7 @@ def turbulence(bars: Bars, length: int = 252) -> np.ndarray:
     The distance is from the previous `length` returns, and is NaN until there are that many.
     An asset is included once it has returns on half of those bars.
     """
-    returns = np.expm1(log_returns(bars).to_numpy())
+    returns = member_returns(bars).to_numpy()
     return _distances(returns.tobytes(), len(bars.assets), length).copy()
 
 

@@ -24,6 +24,7 @@ from trl_trading.data.quality import (
     mixed_scale_assets,
     without_suspects,
 )
+from trl_trading.data.readers.assets import with_asset_tables
 from trl_trading.data.readers.files import ReadOptions, find_files
 from trl_trading.data.readers.panel import (
     LAST_DAY,
@@ -52,8 +53,8 @@ def load_bars(source: str | Path | pd.DataFrame | None = None, **options: Any) -
 
     Args:
         options: the keys under `data` that say how to read: `adjust`, `stamp`, `bar`, `assets`,
-            `start`, `end`, `series`, `fields`, `values`, `calendar`, `repair`, `drop_suspects`,
-            `columns`, `date_format`, `timezone`, `decimal` and `encoding`.
+            `start`, `end`, `series`, `fields`, `info`, `universe`, `values`, `calendar`, `repair`,
+            `drop_suspects`, `columns`, `date_format`, `timezone`, `decimal` and `encoding`.
     """
 
     def as_text(value: Any) -> Any:
@@ -90,15 +91,17 @@ class Files(ReadOptions, DataSource):
         names = ("bar", "assets", "start", "end", "series", "fields", "calendar", "drop_suspects")
         chosen = {name: getattr(self, name) for name in names}
         if not any(chosen.values()):
-            return given
+            return with_asset_tables(given, self)
         chosen |= {"adjust": False, "repair": False, "stamp": given.stamp}
         bars = load_bars(given.to_stored_frame(), **chosen)
-        return bars.replace(
+        bars = bars.replace(
+            info=given.info,
             seed=given.seed,
             warnings=[*dict.fromkeys(given.warnings + bars.warnings)],
             zone=bars.zone or given.zone,
             calendars=bars.calendars or given.calendars,
         )
+        return with_asset_tables(bars, self)
 
 
 def read_bars(
@@ -136,7 +139,7 @@ def read_bars(
         known_at = pd.DatetimeIndex(rows.groupby("time")[LAST_DAY].max()) + clock.DAY
     if options.series:
         bars = with_series(bars, options, utc, known_at)
-    bars = with_fields(bars, options, utc, known_at)
+    bars = with_asset_tables(with_fields(bars, options, utc, known_at), options)
     return bars, list(dict.fromkeys(str(part.columns) for part in parts))
 
 

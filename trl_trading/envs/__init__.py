@@ -5,7 +5,15 @@ from trl_trading.envs.account import AccountConfig, Orders
 from trl_trading.envs.episodes import RandomEpisodes, SequentialEpisodes
 from trl_trading.envs.gymnasium import Gym
 from trl_trading.envs.rules import FlattenAt, MaxDrawdown, MaxTurbulence, ProfitTarget, Session
-from trl_trading.envs.schemes import ActionScheme, Brackets, Positions, Shares, Signals, Weights
+from trl_trading.envs.schemes import (
+    ActionScheme,
+    Brackets,
+    Positions,
+    Risk,
+    Shares,
+    Signals,
+    Weights,
+)
 from trl_trading.envs.trading import TradingEnv
 from trl_trading.envs.transformed import derive
 from trl_trading.ledger import State
@@ -22,6 +30,7 @@ __all__ = [
     "Positions",
     "ProfitTarget",
     "RandomEpisodes",
+    "Risk",
     "SequentialEpisodes",
     "Session",
     "Shares",

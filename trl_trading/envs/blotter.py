@@ -12,6 +12,7 @@ _PACK_EVERY = 256  # an array takes far more memory than its few numbers, so the
 _NAMES = np.array(
     [{int(r): r.name.lower() for r in Reason}.get(n, "") for n in range(max(Reason) + 1)]
 )
+ACCRUALS = ("interest", "borrow", "funding", "roll")
 _STEP = types.FILL_COLUMNS.index("step")
 
 
@@ -22,6 +23,8 @@ class TrackRecord:
     Attributes:
         equity: `[bar]`, at each close.
         gross: `[bar]`, the value of its long and short positions together.
+        net: `[bar]`, the value of its long positions less that of its short ones.
+        accruals: `[step, 4]`, what it gained by each of `ACCRUALS`; NaN where that is not known.
         orders: a row for each, filled or not, with sells before buys at each fill. `step` counts
             from 0 the move between two closes that it belongs to, and `value` is what it traded.
     """
@@ -29,6 +32,8 @@ class TrackRecord:
     rows: slice
     equity: np.ndarray
     gross: np.ndarray
+    net: np.ndarray
+    accruals: np.ndarray
     orders: pd.DataFrame
 
 
@@ -42,6 +47,7 @@ class Blotter:
         )
         totals = np.zeros((1, types.TOTALS, len(equity)))
         totals[0, types.EQUITY], totals[0, types.GROSS] = equity[:, 0], abs(position * price).sum(1)
+        totals[0, types.NET] = (position * price).sum(1)
         # Each part has the totals by close, the first account's positions, and the fills.
         self._parts = [(totals, position[:1].copy(), np.empty((0, len(types.FILL_COLUMNS))))]
         self._packed = 0
@@ -65,9 +71,11 @@ class Blotter:
         totals, _, fills = self._pack(0)
         if totals.shape[2] > 1:
             fills = fills[fills[:, 0] == account]
-        equity, gross = (totals[:, row, account].copy() for row in (types.EQUITY, types.GROSS))
+        books = (totals[:, row, account].copy() for row in (types.EQUITY, types.GROSS, types.NET))
+        equity, gross, net = books
+        accruals = totals[1:, types.INTEREST :, account].copy()
         rows = slice(self._first, self._first + len(totals))
-        return TrackRecord(rows, equity, gross, order_table(self._market, fills))
+        return TrackRecord(rows, equity, gross, net, accruals, order_table(self._market, fills))
 
     def _pack(self, first: int) -> tuple[np.ndarray, ...]:
         if len(self._parts) - first > 1:

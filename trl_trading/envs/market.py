@@ -1,7 +1,9 @@
 """The bars as tensors that the ledger can trade on."""
 
 import logging
+from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,10 +15,12 @@ from trl_trading.data.bars import YEARLY
 from trl_trading.data.quality import QualityIssue
 from trl_trading.envs.account import AccountConfig, per_asset
 from trl_trading.errors import OptionError
-from trl_trading.ledger.types import MarketTables
+from trl_trading.ledger.types import MarketTables, Reason
 from trl_trading.options import suggest
 
 log = logging.getLogger(__name__)
+RATES = ("cash_rate", "loan_rate", "short_rate")
+_LEAST_YEARLY_RATE = 0.001
 _LONGEST_CLOSURE = np.timedelta64(11, "D")  # China's exchanges shut that long for the New Year
 
 
@@ -28,6 +32,10 @@ class Market:
     bar happens at its close for every asset: a sale at one's close cannot pay for another's open.
 
     Attributes:
+        tradable: where an asset is `live`, and in the universe.
+        listed: `[time, asset]` bool array, true from an asset's first price on.
+        investable: the same, less the assets that are delisted or outside the universe.
+        rates: the yearly `cash_rate`, `loan_rate` and `short_rate` up to each close, by time.
         tables: the same tables as arrays, for the ledger.
         constants: by name, the `[asset]` values of those that do not change over time.
     """
@@ -41,19 +49,24 @@ class Market:
     spread: Tensor | None
     funding: Tensor | None
     delisted: Tensor | None
+    members: Tensor | None
 
     def __init__(self, bars: Bars, account: AccountConfig, device: torch.device) -> None:
         self.bars, self.device = bars, device
-        self.multiplier = np.array(per_asset("multiplier", account.multiplier, bars.assets, 1.0))
+        self.multiplier = np.array(per_asset("multiplier", account.multiplier, bars, 1.0))
         close = bars["close"].ffill().fillna(1.0).to_numpy()
         lacks_open = np.isnan(bars.array("open")) if "open" in bars else True
         self.has_opens = ~(bars.priced & lacks_open).any(1, keepdims=True)
-        self.cash_rate = account.cash_rate
+        self.rates = {name: self._rate(name, getattr(account, name)) for name in RATES}
         elapsed = np.append(0.0, clock.years_between(bars.times))
-        self._years = self.tensor(elapsed.cumsum())
+        self.pays_interest = bool(self.rates["cash_rate"].any())
+        self._log_cash = self.tensor((np.log1p(self.rates["cash_rate"]) * elapsed).cumsum())
         self.listed = np.maximum.accumulate(bars.priced)
         delisted = _delisted(bars, account.delist_after)
         self.revived = (delisted[:-1] & bars.priced[1:]).any(0)  # by asset; for a note alone
+        members = None if bars.members.all() else bars.members
+        self.investable = self.listed & ~delisted & bars.members
+        self._cache: dict[Any, Any] = {}
         found = {
             **self._prices(close),
             "live": bars.priced & ~_halted(bars),
@@ -61,10 +74,12 @@ class Market:
             "spread": self._series("spread", account.spread, low=0.0, high=1.0),
             "funding": self._funding(account),
             "delisted": delisted if delisted.any() else None,
+            "members": members,
         }
         tables, self.constants = {}, {}
         for name, values in found.items():
-            tables[name] = np.empty((0, len(bars.assets)), bool if name == "delisted" else float)
+            kind = bool if name in ("delisted", "members") else float
+            tables[name] = np.empty((0, len(bars.assets)), kind)
             if values is not None and values.ndim == 1:
                 self.constants[name] = values
             elif values is not None:
@@ -72,7 +87,10 @@ class Market:
             # The arrays own the memory, which a tensor gives up when it is sent to a worker.
             tensor = None if values is None else torch.from_numpy(values).to(device)
             setattr(self, name, None if tensor is None else tensor.expand(len(bars), -1))
-        schedule = np.empty((0, 3 * len(bars.assets)), np.int8)
+        self.tradable = self.live if self.members is None else self.live & self.members
+        schedule = np.zeros((0 if members is None else len(bars), 3 * len(bars.assets)), np.int8)
+        if members is not None:
+            schedule[:, : len(bars.assets)][~members] = Reason.UNIVERSE
         accrual = self._accrual(account, elapsed)
         self.tables = MarketTables(**tables, schedule=schedule, accrual=accrual)
 
@@ -81,7 +99,47 @@ class Market:
 
     def cash_return(self, start: Tensor, end: Tensor) -> Tensor:
         """What cash earns from the close of each row in `start` to that of its row in `end`."""
-        return (1 + self.cash_rate) ** (self._years[end] - self._years[start]) - 1
+        return (self._log_cash[end] - self._log_cash[start]).expm1()
+
+    def interest(self, name: str, rows: slice) -> np.ndarray:
+        """Return what 1 earns at one of the `rates`, from each close of `rows` to the next."""
+        return (1 + self.rates[name][rows][1:]) ** clock.years_between(self.bars.times[rows]) - 1
+
+    def cached(self, compute: Callable[..., np.ndarray], *options: Any) -> Tensor:
+        """Return `compute(bars, *options)` as a tensor, which all envs on this market share."""
+        if (key := (compute, *options)) not in self._cache:
+            self._cache[key] = self.tensor(compute(self.bars, *options))
+        return self._cache[key]
+
+    def _rate(self, option: str, value: float | str) -> np.ndarray:
+        """Return the yearly rate from each previous close, of a number or of a series."""
+        bars = self.bars
+        if not isinstance(value, str):
+            return np.full(len(bars), value)
+        if value not in bars:
+            hint = suggest(value, bars.fields)
+            raise OptionError(option, f"={value} is not a number or a column of the data. {hint}")
+        unlagged = bars.unlagged(value)
+        table = bars[value] if unlagged is None else pd.DataFrame(unlagged)
+        if (table.max(axis="columns") > table.min(axis="columns")).any():
+            raise OptionError(option, f"={value} differs between assets. Give it in data.series.")
+        rates = table.max(axis="columns").ffill().to_numpy()
+        if unlagged is not None:
+            rates = _until_next_close(rates[:, None], bars)[:, 0]
+        if (bad := ~(np.abs(rates) < 1)).any():
+            found, time = rates[bad.argmax()], bars.label(int(bad.argmax()))
+            problem = (
+                f"has no value at {time}. Give it earlier values, or set data.start"
+                if np.isnan(found)
+                else f"is {found:g} at {time}. Give yearly fractions, such as 0.05 for 5%"
+            )
+            raise OptionError(option, f"={value} {problem}.")
+        if 0 < np.abs(rates).max() < _LEAST_YEARLY_RATE:
+            log.warning(
+                f"env.{option}={value} is read as a yearly rate, but never exceeds "
+                f"{np.abs(rates).max():.3%}. If it is a daily rate, make it a yearly one."
+            )
+        return np.append(0.0, rates[:-1])
 
     def _prices(self, close: np.ndarray) -> dict[str, np.ndarray]:
         """Return the open, high, low and close of one contract."""
@@ -98,12 +156,13 @@ class Market:
 
     def _accrual(self, account: AccountConfig, elapsed: np.ndarray) -> np.ndarray:
         """Return the `accrual` of `MarketTables`, given the years since each previous close."""
-        rates = (account.cash_rate, account.loan_rate)
-        if not (any(rates) or account.borrow_rate or account.funding_rate):
-            return np.empty((0, 6))
+        rates = [self.rates[name][:, None] for name in RATES]
+        has_fees = account.borrow_rate or account.funding_rate or account.roll_cost
+        if not (has_fees or np.any(rates)):
+            return np.empty((0, 8))
         during = np.minimum(elapsed, self.bars.bar_size / clock.YEAR) * self.has_opens[:, 0]
         years = np.stack([elapsed - during, during], 1)
-        return np.stack([years, *((1 + rate) ** years - 1 for rate in rates)], 2).reshape(-1, 6)
+        return np.stack([years, *((1 + rate) ** years - 1 for rate in rates)], 2).reshape(-1, 8)
 
     def _volume(self, account: AccountConfig) -> np.ndarray | None:
         if not (account.impact or account.max_volume_share):
@@ -138,9 +197,9 @@ class Market:
         """Return an option by asset, or by time too if it names a column. None if it is off."""
         bars = self.bars
         if not isinstance(value, str):
-            return np.array(per_asset(option, value, bars.assets), dtype=float) if value else None
+            return np.array(per_asset(option, value, bars), dtype=float) if value else None
         if value not in bars:
-            hint = suggest(value, bars.fields)
+            hint = suggest(value, [*bars.fields, *bars.info])
             raise OptionError(option, f"={value} is not a number or a column of the data. {hint}")
         values = bars[value].ffill().to_numpy()
         if (unlagged := bars.unlagged(value)) is not None:

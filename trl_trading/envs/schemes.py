@@ -10,11 +10,12 @@ from pydantic import Field
 from torch import Tensor
 from torchrl.data import Bounded, Categorical, TensorSpec
 
+from trl_trading.data.indicators import volatility
 from trl_trading.envs.account import AccountConfig, Orders, per_asset
 from trl_trading.envs.market import Market
 from trl_trading.errors import OptionError, UserError
 from trl_trading.ledger import Kind, State, Targets, size_orders
-from trl_trading.options import Count, Positive, checked
+from trl_trading.options import Column, Count, Positive, checked
 
 Distances = Annotated[tuple[Annotated[float, Field(gt=0, lt=1)], ...], Field(min_length=1)]
 
@@ -57,6 +58,11 @@ class ActionScheme(ABC):
         offers = [self.orders(blank + choice, state).quantity for choice in range(spec.n)]
         return (torch.stack(offers) - quantity).abs().argmin(0)
 
+    def weight_limits(self, account: AccountConfig, assets: int) -> tuple[np.ndarray, float]:
+        """Return `[2, A]`, each asset's lowest and highest weight, and the most gross exposure."""
+        most = np.full(assets, account.leverage)
+        return np.stack([-most if account.short else 0 * most, most]), account.leverage
+
     def typical_size(self) -> float | None:
         """How large one entry of a continuous action usually is, if well below its bound."""
         return None
@@ -69,11 +75,11 @@ class TargetScheme(ActionScheme):
     """
 
     @abstractmethod
-    def targets(self, action: Tensor, tradable: Tensor) -> Targets:
-        """Return what `action` asks for. Both tensors are `[..., B, A]`."""
+    def targets(self, action: Tensor, tradable: Tensor, bar: Tensor) -> Targets:
+        """Return what `action` asks for at the `[..., B]` rows. The others are `[..., B, A]`."""
 
     def orders(self, action: Tensor, state: State) -> Orders:
-        targets = self.targets(action, state.tradable)
+        targets = self.targets(action, state.tradable, state.bar)
         return Orders(size_orders(targets, state)[0], None, targets.stop, targets.take)
 
 
@@ -93,14 +99,13 @@ class Weights(TargetScheme):
     `max_gross`. Both default to the account's leverage.
     """
 
-    max_weight: Positive | dict[str, Positive] | None = None
+    max_weight: Positive | dict[str, Positive] | Column | None = None
     max_gross: Positive | None = None
     differentiable = True
 
     def prepare(self, market: Market, account: AccountConfig) -> TensorSpec:
-        assets = market.bars.assets
         self._gross = self.max_gross or account.leverage
-        limits = per_asset("max_weight", self.max_weight or self._gross, assets, self._gross)
+        limits = per_asset("max_weight", self.max_weight or self._gross, market.bars, self._gross)
         for option, value in ("max_gross", self._gross), ("max_weight", max(limits)):
             if value > account.leverage:
                 raise OptionError(
@@ -114,20 +119,64 @@ class Weights(TargetScheme):
         self._bounds, self._in_lots = np.stack([low, high]), account.lot_size is not None
         return Bounded(low.float(), high.float(), dtype=torch.float32)
 
-    def targets(self, action: Tensor, tradable: Tensor) -> Targets:
+    def targets(self, action: Tensor, tradable: Tensor, bar: Tensor) -> Targets:
         if self._in_lots:  # or a float32 weight of 0.29 would buy one lot too few
             action = _on_grid(action, 1_000_000) / 1_000_000
         return Targets(action, bounds=self._bounds, max_gross=self._gross)
 
     def explain(self, action: Tensor, state: State) -> Tensor:
-        return size_orders(self.targets(action, state.tradable), state)[1]
+        return size_orders(self.targets(action, state.tradable, state.bar), state)[1]
 
     def imitate(self, quantity: Tensor, state: State, spec: TensorSpec) -> Tensor:
         wanted = state._replace(position=state.position + quantity)
         return wanted.weights.clamp(self._low, self._high)
 
-    def typical_size(self) -> float:
+    def weight_limits(self, account: AccountConfig, assets: int) -> tuple[np.ndarray, float]:
+        return self._bounds, self._gross
+
+    def typical_size(self) -> float | None:
         return self._gross / (len(self._high) + 1)
+
+
+@checked
+@dataclass
+class Risk(Weights):
+    """The action, from -1 to 1, is a position in units of the asset's own trailing volatility.
+
+    An action `a` asks for the weight `a * position_volatility / volatility / assets`, where
+    `assets` counts those that can be held and have a volatility. The limits of `Weights` apply.
+
+    Attributes:
+        position_volatility: the yearly volatility that an action of 1 gives an asset's equal share
+            of equity.
+        volatility_bars: the span of the exponential average that estimates volatility.
+    """
+
+    position_volatility: Positive = 0.2
+    volatility_bars: Annotated[int, Field(ge=2)] = 60
+
+    @property
+    def lookback(self) -> int:
+        return self.volatility_bars + 1
+
+    def prepare(self, market: Market, account: AccountConfig) -> TensorSpec:
+        super().prepare(market, account)
+        inverse = market.cached(volatility, self.volatility_bars).reciprocal().nan_to_num()
+        inverse = inverse * market.tensor(market.investable)
+        self._unit = self.position_volatility * inverse * _equal_share(inverse > 0)
+        self._least = -1.0 if account.short else 0.0
+        return Bounded(self._least, 1.0, (len(market.bars.assets),), dtype=torch.float32)
+
+    def targets(self, action: Tensor, tradable: Tensor, bar: Tensor) -> Targets:
+        return super().targets(action.clamp(-1, 1) * self._unit[bar], tradable, bar)
+
+    def imitate(self, quantity: Tensor, state: State, spec: TensorSpec) -> Tensor:
+        unit = self._unit[state.bar]
+        weights = super().imitate(quantity, state, spec)
+        return (weights / unit.where(unit > 0, torch.inf)).clamp(self._least, 1)
+
+    def typical_size(self) -> float | None:
+        return None
 
 
 @checked
@@ -141,7 +190,7 @@ class Shares(TargetScheme):
     def prepare(self, market: Market, account: AccountConfig) -> TensorSpec:
         return Bounded(-1.0, 1.0, (len(market.bars.assets),), dtype=torch.float32)
 
-    def targets(self, action: Tensor, tradable: Tensor) -> Targets:
+    def targets(self, action: Tensor, tradable: Tensor, bar: Tensor) -> Targets:
         return Targets(_on_grid(action.clamp(-1, 1), self.max_shares).trunc_(), Kind.UNITS)
 
     def imitate(self, quantity: Tensor, state: State, spec: TensorSpec) -> Tensor:
@@ -172,7 +221,7 @@ class Positions(TargetScheme):
         self._levels = market.tensor(levels).double() * account.leverage
         return Categorical(len(levels), (len(market.bars.assets),))
 
-    def targets(self, action: Tensor, tradable: Tensor) -> Targets:
+    def targets(self, action: Tensor, tradable: Tensor, bar: Tensor) -> Targets:
         return Targets(self._levels[action] * _equal_share(tradable))
 
 
@@ -185,7 +234,7 @@ class Signals(TargetScheme):
     it is sized at each decision so that `max_stakes` of them use the asset's whole allowance.
     """
 
-    stake: Positive | dict[str, Positive] | None = None
+    stake: Positive | dict[str, Positive] | Column | None = None
     max_stakes: Count = 4
 
     def prepare(self, market: Market, account: AccountConfig) -> TensorSpec:
@@ -193,13 +242,13 @@ class Signals(TargetScheme):
         self._leverage = account.leverage
         self._units = None
         if self.stake is not None:
-            self._units = market.tensor(per_asset("stake", self.stake, assets)).double()
+            self._units = market.tensor(per_asset("stake", self.stake, market.bars)).double()
         stake = Kind.STAKE if self.stake is None else Kind.UNIT_STAKE
         self._kinds = market.tensor(np.array([Kind.HOLD, stake, stake, Kind.WEIGHT], np.int8))
         self._sides = market.tensor([0.0, 1.0, -1.0, 0.0])
         return Categorical(4, (len(assets),))
 
-    def targets(self, action: Tensor, tradable: Tensor) -> Targets:
+    def targets(self, action: Tensor, tradable: Tensor, bar: Tensor) -> Targets:
         if self._units is None:
             most = self._leverage * _equal_share(tradable)
         else:
@@ -240,7 +289,7 @@ class Brackets(TargetScheme):
         self._exposure = self.size * account.leverage
         return Categorical(len(self._choices), (len(market.bars.assets),))
 
-    def targets(self, action: Tensor, tradable: Tensor) -> Targets:
+    def targets(self, action: Tensor, tradable: Tensor, bar: Tensor) -> Targets:
         side, stop, take = self._choices[action].unbind(-1)
         weights = side * self._exposure * _equal_share(tradable)
         return Targets(weights, self._kinds[action], stop=stop, take=take)

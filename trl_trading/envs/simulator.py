@@ -15,7 +15,7 @@ from trl_trading.errors import OptionError
 from trl_trading.ledger import Ledger, State
 
 _TERMS = """min_fee impact leverage maintenance_margin min_trade no_trade_band delist_haircut short
-    on_margin"""
+    on_margin futures"""
 
 
 def make_ledger(
@@ -42,9 +42,10 @@ def make_ledger(
         else ("sell_fee", account.sell_fee),
         "lot": ("lot_size", account.lot_size or float(whole_shares)),
         "borrow_rate": ("borrow_rate", account.borrow_rate),
+        "roll_cost": ("roll_cost", account.roll_cost),
     }
     asset_terms: dict[str, Any] = {
-        name: per_asset(*each, market.bars.assets) for name, each in options.items()
+        name: per_asset(*each, market.bars) for name, each in options.items()
     }
     tables = market.tables._replace(schedule=_schedule(market, account, rules))
     constants = market.constants
@@ -55,31 +56,32 @@ def make_ledger(
 
 def _schedule(market: Market, account: AccountConfig, rules: Sequence[Rule]) -> np.ndarray:
     """Merge the rules' schedules into one table of reasons, in which an earlier rule wins."""
-    table = market.tables.schedule
+    table = own = market.tables.schedule
     for rule in reversed(rules):
         for moment, due in enumerate(rule.schedule(market.bars, account)):
             if due is not None:
-                if not len(table):
+                if table is own:
                     table = np.zeros((len(market.bars), *table.shape[1:]), np.int8)
                 np.copyto(np.hsplit(table, 3)[moment], int(rule.reason), where=due)
-    return table
+    return np.where(own != 0, own, table) if len(own) and table is not own else table
 
 
 def starting_holdings(market: Market, account: AccountConfig) -> np.ndarray:
     """Return the `[asset]` units that an account starts with."""
-    return np.array(per_asset("holdings", account.holdings or {}, market.bars.assets, 0.0), float)
+    return np.array(per_asset("holdings", account.holdings or {}, market.bars, 0.0), float)
 
 
 def open_accounts(
     market: Market, account: AccountConfig, bar: Tensor, bars: int, has_stops: bool
 ) -> State:
     """Return new accounts at the close of `bar` (`[B]`), for episodes of `bars`."""
-    price, tradable = (each.index_select(0, bar) for each in (market.close, market.live))
+    price, tradable = (each.index_select(0, bar) for each in (market.close, market.tradable))
     cash, position = torch.full_like(price[:, :1], account.cash), torch.zeros_like(price)
     equity = cash.clone()
     if account.holdings:
         position += market.tensor(starting_holdings(market, account))
-        equity += (position * price).sum(-1, keepdim=True)
+        if not account.futures:
+            equity += (position * price).sum(-1, keepdim=True)
         if (equity <= 0).any():
             raise OptionError("holdings", " and env.cash add up to nothing or less. Add cash.")
     halted = torch.zeros_like(cash, dtype=torch.int64)

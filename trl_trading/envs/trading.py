@@ -16,13 +16,13 @@ from torchrl.envs import EnvBase
 
 from trl_trading import aliases, keys
 from trl_trading.data import Bars, Period
-from trl_trading.data.calendar import decision_rows
 from trl_trading.envs.account import ORDER_KEYS, AccountConfig, Orders
 from trl_trading.envs.blotter import Blotter
 from trl_trading.envs.copying import deep_copy
 from trl_trading.envs.episodes import EpisodePlan, Episodes, RandomEpisodes, warn_if_copied
 from trl_trading.envs.market import Market
 from trl_trading.envs.rules import Rule
+from trl_trading.envs.schedule import CalendarSchedule, make_schedule
 from trl_trading.envs.schemes import ActionScheme, Weights, gives_targets
 from trl_trading.envs.simulator import make_ledger, open_accounts, starting_holdings
 from trl_trading.errors import OptionError, UserError
@@ -30,10 +30,12 @@ from trl_trading.internals import unchecked_tensordict
 from trl_trading.ledger import History, Kind, Ledger, State, Targets
 from trl_trading.ledger.types import HALTED, equity_divisor
 from trl_trading.limits import require_memory
-from trl_trading.options import Count, Duration, checked
+from trl_trading.options import Count, Interval, checked
 
 _PERIOD_NAMES = {"train": "training", "valid": "validation"}
 _BYTES_PER_POSITION = 200  # for the ledger's tensors during a step
+_HOLD = Targets(torch.zeros(()), Kind.HOLD)
+_OUT_OF_BARS = "An account has run out of bars. Reset the accounts that are done."
 _opened: ContextVar[list["TradingEnv"] | None] = ContextVar("opened", default=None)
 
 
@@ -82,6 +84,7 @@ class TradingEnv(EnvBase):
         episodes: where accounts start; `RandomEpisodes()` by default.
         decide_every: a number of bars, or a duration such as "1h" to decide on the hour. That
             needs a row for every bar of the hour; `make_env` adds those that a file lacks.
+            "1w" and "1M" decide on the last bar of each week or month.
         record: keep a `blotter` of every close and order since the last reset.
         shared: for `replace` alone, which passes on a market and a ledger that are already built.
     """
@@ -100,7 +103,7 @@ class TradingEnv(EnvBase):
         rules: Sequence[Rule] = (),
         episodes: Episodes | None = None,
         num_envs: Count = 1,
-        decide_every: Count | Duration = 1,
+        decide_every: Count | Interval = 1,
         device: torch.device | str = "cpu",
         seed: int = 0,
         record: bool = False,
@@ -119,15 +122,13 @@ class TradingEnv(EnvBase):
         # Each env has its own copy, so that what a scheme remembers stays in one env.
         self.__dict__["_unused_scheme"] = deep_copy(scheme or Weights())
         self.scheme = deep_copy(self._unused_scheme)
-        self.account = account or AccountConfig()
+        self.stated_account = account or AccountConfig()
+        self.account = self.stated_account.on(bars)
         self.rules = tuple(rules)
         self.episodes = episodes or RandomEpisodes()
         self.num_envs, self.record, self.decision_interval = num_envs, record, decide_every
-        if isinstance(decide_every, str):
-            self._due = decision_rows(bars, decide_every)
-            self.decide_every = self._due.step
-        else:
-            self._due, self.decide_every = range(len(bars)), decide_every
+        self.schedule = make_schedule(bars, decide_every)
+        self.decide_every = self.schedule.every
         self.market, ledger = shared or (Market(bars, self.account, self.device), None)
         self.ledger = ledger or make_ledger(
             self.market, self.account, self.rules, self.scheme.whole_shares
@@ -135,7 +136,8 @@ class TradingEnv(EnvBase):
         self._holdings = starting_holdings(self.market, self.account)
         self._own_rules = [rule for rule in self.rules if type(rule).ends is not Rule.ends]
         self.blotter: Blotter | None = None
-        self.histories: list[History] = []  # of the latest step
+        # The runs of the latest step, each with the accounts that it moved, or None for all.
+        self.histories: list[tuple[History, Tensor | None]] = []
         self.needs = Needs(stops=self.scheme.brackets)
         self.carries_over = False  # a reset then observes the accounts as they are
         self.has_traded = False
@@ -149,8 +151,9 @@ class TradingEnv(EnvBase):
 
     def replace(self, **changes: Any) -> "TradingEnv":
         """A new env like this one, but for the constructor arguments given."""
-        names = "bars period account rules episodes num_envs device record"
+        names = "bars period rules episodes num_envs device record"
         arguments = {name: getattr(self, name) for name in names.split()}
+        arguments["account"] = self.stated_account
         arguments |= {"decide_every": self.decision_interval, "scheme": self._unused_scheme}
         changes = aliases.renamed(changes)
         if not changes.keys() & {"bars", "account", "device"}:
@@ -170,10 +173,6 @@ class TradingEnv(EnvBase):
     def bars_left(self) -> int:
         """The bars until the first account reaches the end of its episode."""
         return self._bars_left
-
-    def decision_from(self, row: int) -> int:
-        """The first row from `row` on that an episode can start on, or else the last such row."""
-        return min(row + (self._due.start - row) % self._due.step, self._due[-1])
 
     def provide(self, needs: Needs) -> None:
         """Meet these needs too, in the episodes that start from now on."""
@@ -235,28 +234,60 @@ class TradingEnv(EnvBase):
         """Place orders, or none, and move on to the next decision. This is all that a step does."""
         if isinstance(orders, Orders):
             orders = orders.targets()
-        bars = min(self.decide_every, self._bars_left) or 1
         self.histories.clear()
+        if isinstance(self.schedule, CalendarSchedule):
+            return self._trade_to_period_end(orders, self.schedule)
+        bars = min(self.decide_every, self._bars_left) or 1
         if not self._own_rules:
-            self.histories.append(self.run(orders, bars))
+            self.histories.append((self.run(orders, bars), None))
             return self.state
         for bar in range(bars):
-            self.histories.append(self.run(None if bar else orders, 1))
-            for rule in self._own_rules:
-                state = self.state
-                if (ends := rule.ends(state)) is not None and ends.any():
-                    halted = state.halted.masked_fill(ends & (state.halted == 0), rule.reason)
-                    self.__dict__.update(_state=state._replace(halted=halted), _any_halted=True)
+            self.histories.append((self.run(None if bar else orders, 1), None))
+            self._apply_own_rules()
         return self.state
 
-    def run(self, targets: Targets | None, bars: int) -> History:
-        """Move on by `bars` in one call of the ledger, with the next targets at each decision."""
+    def _trade_to_period_end(self, targets: Targets | None, schedule: CalendarSchedule) -> State:
+        """Move each account to its own next decision, since months differ in their bars."""
+        rows, ends = (each.numpy(force=True) for each in self.state[:2])
+        left = np.minimum(schedule.following[rows], ends) - rows
+        if not left.any():
+            raise UserError(_OUT_OF_BARS)
+        if targets is not None:
+            targets = targets.where(self.market.tensor(schedule.due[rows, None]))
+        while left.any():
+            bars = 1 if self._own_rules else int(left[left > 0].min())
+            if left.all():
+                self.histories.append((self.run(targets, bars, bars), None))
+            else:
+                self._run_some(targets, bars, self.market.tensor(np.flatnonzero(left)))
+            self._apply_own_rules()
+            targets, left = None, (left - bars).clip(min=0)
+        return self.state
+
+    def _run_some(self, targets: Targets | None, bars: int, chosen: Tensor) -> None:
+        state = self.state
+        if self.record:
+            raise UserError("Accounts that record must start on the same bar. Set num_envs=1.")
+        own = _HOLD if targets is None else targets.of_accounts(chosen, state.position.shape)
+        moved, history = self.ledger.run(state.map(lambda each: each[chosen]), own, bars, bars)
+        pairs = zip(state, moved, strict=True)
+        self.adopt(State(*(a if a is None else a.index_copy(0, chosen, b) for a, b in pairs)))  # type: ignore[arg-type]
+        self.histories.append((history, chosen))
+
+    def _apply_own_rules(self) -> None:
+        for rule in self._own_rules:
+            state = self.state
+            if (ends := rule.ends(state)) is not None and ends.any():
+                halted = state.halted.masked_fill(ends & (state.halted == 0), rule.reason)
+                self.__dict__.update(_state=state._replace(halted=halted), _any_halted=True)
+
+    def run(self, targets: Targets | None, bars: int, every: int | None = None) -> History:
+        """Move on by `bars` in one call of the ledger, with the next targets on `every` bar."""
         state = self.state
         if bars > self._bars_left:
-            raise UserError("An account has run out of bars. Reset the accounts that are done.")
-        if targets is None:
-            targets = Targets(torch.zeros(()), Kind.HOLD)
-        state, history = self.ledger.run(state, targets, bars, self.decide_every, self.record)
+            raise UserError(_OUT_OF_BARS)
+        every = every or self.decide_every
+        state, history = self.ledger.run(state, targets or _HOLD, bars, every, self.record)
         if self.blotter is not None:
             self.blotter.add(history)
         # Not by assignment, which on a module takes as long as the ledger.
@@ -287,7 +318,9 @@ class TradingEnv(EnvBase):
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         before, scheme = self.state, self.scheme
         if gives_targets(scheme) and tensordict.get(keys.ORDER, None) is None:
-            state = self.trade(scheme.targets(self._action(tensordict), before.tradable))
+            state = self.trade(
+                scheme.targets(self._action(tensordict), before.tradable, before.bar)
+            )
         else:
             state = self.trade(self.orders(tensordict))
         first, done, terminated, truncated = self._no_flags.clone().unbind()
@@ -350,7 +383,7 @@ class TradingEnv(EnvBase):
         history, cause = self.needs.history, self.needs.cause
         period, bars = self.period, self.bars
         first, last = max(period.start, history), period.stop - 1
-        first = self.decision_from(first) if first <= last else first
+        first = self.schedule.first_from(first) if first <= last else first
         name = _PERIOD_NAMES.get(period.name, period.name)
         if last - first + 1 < (fewest := self.episodes.min_bars):
             needs = f"{cause} needs {history} earlier bars and" if history else "trading needs"
@@ -365,8 +398,10 @@ class TradingEnv(EnvBase):
                 f" has an asset with no price yet at {bars.label(first)}, where the {name} "
                 "period starts. Take it out, or start later.",
             )
-        plan = self.episodes.plan(bars, first, last, self.decide_every)
-        return plan._replace(starts=plan.starts - (plan.starts - first) % self._due.step)
+        is_given = getattr(self.episodes, "episode_bars", None)
+        every = self.schedule.multiple if is_given else self.decide_every
+        plan = self.episodes.plan(bars, first, last, every)
+        return plan._replace(starts=self.schedule.aligned(plan.starts, plan.random))
 
     def _make_specs(self) -> None:
         accounts, assets = self.num_envs, len(self.bars.assets)

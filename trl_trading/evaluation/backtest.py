@@ -11,7 +11,9 @@ from torchrl.envs import EnvBase
 from trl_trading import stats
 from trl_trading.data import Bars, Period, clock
 from trl_trading.envs import SequentialEpisodes, TradingEnv, derive
+from trl_trading.envs.account import per_asset
 from trl_trading.envs.blotter import TrackRecord
+from trl_trading.envs.market import RATES
 from trl_trading.envs.transformed import trading_env
 from trl_trading.errors import UserError
 from trl_trading.evaluation.baselines import INDEX, Totals, run_baselines, run_index, run_placebos
@@ -21,7 +23,8 @@ from trl_trading.evaluation.caveats import (
     market_caveats,
     record_caveats,
 )
-from trl_trading.evaluation.result import AGENT, MARKET, Result, cash_returns, excess_returns
+from trl_trading.evaluation.costs import describe_costs, itemize
+from trl_trading.evaluation.result import AGENT, MARKET, Result, excess_returns
 from trl_trading.evaluation.runner import trade_episode
 from trl_trading.evaluation.stress import stress_of
 from trl_trading.policies.policy import Agent, DeterministicAgent, TrainingRecord
@@ -78,15 +81,20 @@ def build_result(
         tracks[INDEX] = run_index(env, own, index)
     times, assets = env.bars.times[own.rows], list(env.bars.assets)
     close = env.market.close[own.rows].numpy(force=True)
-    interest = cash_returns(times, env.account.cash_rate)
+    interest = {name: env.market.interest(name, own.rows) for name in RATES}
     bars_per_year = env.bars.bars_per_year_in(own.rows)
     accounts = {name: Totals.of(track) for name, track in tracks.items()} | placebos
-    common: dict[str, Any] = {"cash_returns": interest, "market": tracks[MARKET].equity}
+    common: dict[str, Any] = {
+        "cash_returns": interest["cash_rate"],
+        "market": tracks[MARKET].equity,
+    }
     figures = {
         name: stats.summarize(bars_per_year=bars_per_year, **totals._asdict(), **common)
         for name, totals in accounts.items()
     }
     shown = list(tracks)
+    for name, track in tracks.items():
+        figures[name] |= itemize(track)
     for name in set(shown) - {INDEX}:
         held = pd.Series(positions[0], assets)
         figures[name] |= stats.round_trips(_closed(tracks[name], held, close))
@@ -98,9 +106,7 @@ def build_result(
     trades = own.orders.loc[filled, ["time", "asset", "quantity", "price", "cost", "reason"]]
     unfilled = own.orders.loc[~filled, ["time", "asset", "ordered", "reason"]]
     benchmarks = _benchmarks(env, own.rows)
-    excess = excess_returns(
-        equity, benchmarks, weights, env.account.cash_rate, env.account.loan_rate
-    )
+    excess = excess_returns(equity, benchmarks, weights * (not env.account.futures), **interest)
     alpha = 0.0
     if pd.notna(plain := metrics["alpha"][AGENT]):  # the placebos have the same cheap loans
         alpha = stats.regress(excess[AGENT].to_numpy(), excess[MARKET].to_numpy())[0]
@@ -121,6 +127,7 @@ def build_result(
         caveats=record_caveats(record, env.bars, own.rows.start) | doubts,
         prices=env.bars["close"].iloc[own.rows],
         judged=judged,
+        terms=describe_costs(env.stated_account),
     )
     return replace(result, stress=stress_of(env, own, result, metrics)) if placebos else result
 
@@ -136,8 +143,14 @@ def _benchmarks(env: TradingEnv, rows: slice) -> pd.DataFrame:
     if market.funding is not None:
         paid = market.funding[rows][:-1].numpy(force=True) * clock.years_between(times)[:, None]
         kept = kept * np.exp(-paid * ~gone[:-1])
+    if env.account.futures:  # their prices leave out the interest on the collateral
+        rolls = per_asset("roll_cost", env.account.roll_cost, env.bars)
+        rolled = clock.years_between(times)[:, None] * rolls * ~gone[:-1]
+        kept = kept * (1 + market.interest("cash_rate", rows)[:, None] - rolled)
     values = values * np.vstack([np.ones_like(values[:1]), kept.clip(min=EPSILON).cumprod(0)])
-    return market_benchmarks(pd.DataFrame(values, times), listed & ~gone)
+    members = env.bars.members[rows]
+    leaves = np.append(False, (members[:-1] & ~members[1:]).any(1))
+    return market_benchmarks(pd.DataFrame(values, times), market.investable[rows], leaves)
 
 
 def _closed(track: TrackRecord, held: pd.Series, close: np.ndarray) -> pd.DataFrame:

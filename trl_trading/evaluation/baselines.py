@@ -175,9 +175,8 @@ def aligned_index(index: Bars, bars: Bars, rows: slice) -> Bars:
 def run_index(env: TradingEnv, track: TrackRecord, index: Bars) -> TrackRecord:
     """Buy and hold the index, at the account's flat fee and spread."""
     terms = vars(env.account)
-    flat = {
-        n: terms[n] for n in ("fee", "spread", "cash_rate") if isinstance(terms[n], int | float)
-    }
+    names = ("fee", "spread", "cash_rate")
+    flat = {n: terms[n] for n in names if isinstance(terms[n], int | float)}
     account = AccountConfig(cash=float(track.equity[0]), fill=env.account.fill, **flat)
     bars = aligned_index(index, env.bars, track.rows)
     own = TradingEnv(bars, Period.whole(bars), account=account, device=env.device)

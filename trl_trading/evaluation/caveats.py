@@ -64,7 +64,8 @@ def market_caveats(
     """
     found = [*env.bars.warnings, *env.account.warnings()]
     if len(weights) > MIN_RETURNS:
-        found += _interest(env, track.rows, weights.to_numpy(), alpha)
+        if not env.account.futures:  # whose prices hold no interest
+            found += _interest(env, track.rows, weights.to_numpy(), alpha)
         found += _bounce(env, track, weights.to_numpy(), alpha)
     return Caveats(tuple(found))
 
@@ -119,7 +120,7 @@ def _interest(env: TradingEnv, rows: slice, weights: np.ndarray, alpha: float) -
     most = int(earned.argmax())
     return [
         f"Much of the edge is probably interest: {env.bars.assets[most]} hardly moves, and "
-        f"earns {mean[most] * per_year:.1%} a year above env.cash_rate={env.account.cash_rate:g}. "
+        f"earns {mean[most] * per_year:.1%} a year above env.cash_rate={env.account.cash_rate}. "
         "Set env.cash_rate to what cash really earns."
     ]
 
@@ -167,7 +168,7 @@ def _round_trip_costs(env: TradingEnv, track: TrackRecord) -> np.ndarray:
     """Return `[asset]` round-trip cost rates: fees plus spread, or what was paid if more."""
     account, assets = env.account, env.bars.assets
     fees = (account.fee, account.fee if account.sell_fee is None else account.sell_fee)
-    stated = np.sum([per_asset("fee", each, assets, 0.0) for each in fees], 0)
+    stated = np.sum([per_asset("fee", each, env.bars, 0.0) for each in fees], 0)
     if (spread := env.market.spread) is not None:
         stated = stated + spread[track.rows].mean(0).numpy(force=True)
     paid = track.orders.groupby("asset")[["cost", "value"]].sum().reindex(list(assets))

@@ -22,7 +22,14 @@ from trl_trading.stats.verdict import Caveats, Verdict
 AGENT, MARKET = "agent", "buy_and_hold"
 RESULT_FILES = (
     *("equity.csv", "trades.csv", "unfilled.csv", "weights.csv", "benchmarks.csv"),
-    *("metrics.json", "verdict.json", "stress.json", "report.html"),
+    *(
+        "excess_returns.csv",
+        "costs.txt",
+        "metrics.json",
+        "verdict.json",
+        "stress.json",
+        "report.html",
+    ),
 )
 
 
@@ -42,6 +49,7 @@ class Result:
         prices: each asset's closes.
         judged: false for a period that the agent was chosen on, which can have no verdict.
         stress: the content of `stress.json`; None for such a period, or for a single bar.
+        terms: sentences that state the costs and the rates of interest in force.
         folder: where it is stored, for a walk-forward's result or a loaded one.
     """
 
@@ -57,6 +65,7 @@ class Result:
     prices: pd.DataFrame
     judged: bool
     stress: dict[str, Any] | None = None
+    terms: str = ""
     folder: Path | None = None
 
     def __repr__(self) -> str:
@@ -128,6 +137,8 @@ class Result:
         weights = self.weights.rename(columns={"time": "'time"}).rename(columns=escape_formula)
         weights = pd.DataFrame(significant(weights.to_numpy(), 6), weights.index, weights.columns)
         by_time = {"equity": self.equity, "benchmarks": self.benchmarks, "weights": weights}
+        by_time["excess_returns"] = self.excess
+        (folder / "costs.txt").write_text(f"{self.terms}\n", encoding="utf-8")
         for name, table in by_time.items():
             write_csv(table.reset_index(), folder / f"{name}.csv")
         for name, table in ("trades", self.trades), ("unfilled", self.unfilled):
@@ -179,27 +190,24 @@ def verdict(result: Result) -> Verdict:
     return result.verdict
 
 
-def cash_returns(times: pd.Index, rate: float) -> np.ndarray:
-    return (1 + rate) ** clock.years_between(pd.DatetimeIndex(times)) - 1
-
-
 def excess_returns(
     equity: pd.DataFrame,
     benchmarks: pd.DataFrame,
     weights: pd.DataFrame,
-    cash_rate: float,
-    loan_rate: float,
+    cash_rate: np.ndarray,
+    loan_rate: np.ndarray,
+    short_rate: np.ndarray | float = 0.0,
 ) -> pd.DataFrame:
     """The per-bar returns above the cash rate of the agent, buy-and-hold and the benchmarks.
 
-    A loan counts as costing at least that rate, or leverage alone would look like an edge.
+    A loan counts as costing at least the cash rate, and short proceeds as earning at most that, or
+    leverage alone would look like an edge. Each rate is the interest from one close to the next.
     """
-    interest = cash_returns(equity.index, cash_rate)
-    values = equity[[AGENT, MARKET]].join(benchmarks)
-    excess = stats.simple_returns(values.to_numpy().T) - interest
-    loan = (weights.clip(lower=0).to_numpy().sum(1) - 1).clip(min=0)
-    subsidy = (interest - cash_returns(equity.index, loan_rate)).clip(min=0)
-    excess[0] -= np.maximum(loan[:-1], loan[1:]) * subsidy
+    values, held = equity[[AGENT, MARKET]].join(benchmarks), weights.to_numpy()
+    excess = stats.simple_returns(values.to_numpy().T) - cash_rate
+    loan, proceeds = (held.clip(min=0).sum(1) - 1).clip(min=0), -held.clip(max=0).sum(1)
+    for size, subsidy in (loan, cash_rate - loan_rate), (proceeds, short_rate - cash_rate):
+        excess[0] -= np.maximum(size[:-1], size[1:]) * subsidy.clip(min=0)
     return pd.DataFrame(excess.T, equity.index[1:], values.columns)
 
 

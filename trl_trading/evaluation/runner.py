@@ -10,6 +10,7 @@ from torchrl.envs import EnvBase
 from trl_trading import keys, progress
 from trl_trading.envs import TradingEnv
 from trl_trading.envs.checks import check_finite
+from trl_trading.envs.schedule import CalendarSchedule
 from trl_trading.envs.schemes import TargetScheme
 from trl_trading.envs.transformed import trading_env
 from trl_trading.ledger import Targets
@@ -28,10 +29,13 @@ def trade_episode(env: EnvBase, agent: Agent, bars: int | None = None) -> None:
     base, acting = trading_env(env), DeterministicAgent.of(agent)
     step = env.eval().reset()
     decisions = _decisions(base, bars)
-    bars = min(decisions * base.decide_every, base.bars_left)
+    rows = [int(base.state.bar[0])]
+    for _ in range(decisions):
+        rows.append(base.schedule.next_after(rows[-1]))
+    bars = min(rows[-1] - rows[0], base.bars_left)
     with acting.evaluating():
-        if (targets := _planned(env, acting.agent, decisions)) is not None:
-            base.run(targets, bars)
+        if (targets := _planned(env, acting.agent, bars)) is not None:
+            base.run(targets, bars, base.schedule.multiple)
             return
         is_long = decisions >= _LONG
         with progress.bar("Back-test", bars, "bars") if is_long else nullcontext() as advance:
@@ -54,7 +58,8 @@ def run_episode(env: EnvBase, agent: Agent, bars: int | None = None) -> list[Ten
 
 
 def _decisions(env: TradingEnv, bars: int | None) -> int:
-    return math.ceil((env.plan.length if bars is None else bars) / env.decide_every)
+    rows = env.state.bar.numpy(force=True)
+    return env.schedule.steps(rows, env.plan.length if bars is None else bars)
 
 
 def _step(env: EnvBase, agent: Agent, step: TensorDictBase) -> TensorDictBase:
@@ -67,19 +72,23 @@ def _step(env: EnvBase, agent: Agent, step: TensorDictBase) -> TensorDictBase:
     return step
 
 
-def _planned(env: EnvBase, agent: Agent, decisions: int) -> Targets | None:
-    """Return the targets of the next decisions, if they can all be known now."""
+def _planned(env: EnvBase, agent: Agent, bars: int) -> Targets | None:
+    """Return the targets for the next `bars`, if they can all be known now."""
     base = trading_env(env)
-    offsets = torch.arange(decisions, device=base.device) * base.decide_every
+    offsets = torch.arange(0, bars, base.schedule.multiple, device=base.device)
     bar = base.state.bar + offsets[:, None]
     if isinstance(agent, ActionsFile) and can_run_ahead(env):
-        return agent.targets(bar)
-    if _rounds_orders(base) or (open_loop := OpenLoop.of(agent, env)) is None:
+        targets = agent.targets(bar)
+    elif _rounds_orders(base) or (open_loop := OpenLoop.of(agent, env)) is None:
         return None
-    assert isinstance(base.scheme, TargetScheme)
-    actions = open_loop.actions(bar)
-    # After a NaN, the steps find and name its cause.
-    return base.scheme.targets(actions, base.market.live[bar]) if actions.isfinite().all() else None
+    elif (actions := open_loop.actions(bar)).isfinite().all():
+        assert isinstance(base.scheme, TargetScheme)
+        targets = base.scheme.targets(actions, base.market.tradable[bar], bar)
+    else:  # the steps find and name the cause of the NaN
+        return None
+    if isinstance(base.schedule, CalendarSchedule):
+        return targets.where(base.market.tensor(base.schedule.due)[bar, None])
+    return targets
 
 
 def _rounds_orders(env: TradingEnv) -> bool:

@@ -52,15 +52,31 @@ def entry_after(asset: Asset) -> Floats:
 
 @compiled
 def accrue(account: Account, assets: Assets, log: Recorders) -> None:
-    """Book interest, borrow fees and funding. Cash that backs a short earns nothing."""
+    """Book interest, borrow fees, funding and the cost of rolling."""
     tape(account, assets, log, Event.ACCRUAL)
-    free, fees = account.cash, 0.0
+    owed = borrow = funding = roll = 0.0
     for asset in assets:
         value = asset.position * asset.price
-        owed = max(-value, 0.0)
-        free, fees = free - owed, fees + (owed * asset.borrow_rate + value * asset.funding)
-    rate = where(free > 0, account.cash_interest, account.loan_interest)
-    account.cash += free * rate - fees * account.years
+        owed, borrow = owed + max(-value, 0.0), borrow + max(-value, 0.0) * asset.borrow_rate
+        funding, roll = funding + value * asset.funding, roll + abs(value) * asset.roll_cost
+    free = free_cash(account, assets)
+    interest = free * where(free > 0, account.cash_interest, account.loan_interest)
+    interest += owed * account.short_interest
+    account.cash += interest - (borrow + funding + roll) * account.years
+    account.interest += interest
+    account.borrow -= borrow * account.years
+    account.funding -= funding * account.years
+    account.roll -= roll * account.years
+
+
+@inlined
+def free_cash(account: Account, assets: Assets) -> Floats:
+    """Return the cash that backs no short sale. With futures, that is all of the collateral."""
+    free = account.cash
+    for asset in assets:
+        value = asset.position * asset.price
+        free += value if account.futures else min(value, 0.0)
+    return free
 
 
 @compiled

@@ -124,7 +124,7 @@ def execute(account: Account, assets: Assets) -> None:
         _apply_limits(account, asset, worth)
         asset.base = closing_part(asset)
         asset.wanted = asset.allowed - asset.base
-    if account.short and leverage <= 1:
+    if covers_from_cash(account):
         _cover_within_cash(account, assets)
     buying_power = leverage * worth
     for asset in assets:
@@ -141,6 +141,12 @@ def execute(account: Account, assets: Assets) -> None:
             _cut(account, asset, where(drops, 0.0, asset.filled), Reason.MIN_TRADE)
         asset.fill_price = asset.price
         asset.cost = trading_cost(account, asset, asset.filled, asset.price)
+
+
+@inlined
+def covers_from_cash(account: Account) -> bool:
+    """Whether buying back a short needs cash in hand, because the account can take no loan."""
+    return account.short and account.leverage <= 1 and not account.futures
 
 
 @inlined

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trl_trading.ledger import types
-from trl_trading.ledger.events import copy_assets, entry_after, is_stopped
+from trl_trading.ledger.events import copy_assets, entry_after, free_cash, is_stopped
 from trl_trading.ledger.execution import (
     DUST,
     LEAST_GROSS,
@@ -18,6 +18,7 @@ from trl_trading.ledger.execution import (
     Assets,
     adds_too_little,
     closing_part,
+    covers_from_cash,
     impact,
     is_rebalanced,
     sign,
@@ -203,13 +204,13 @@ def _margin_call_backward(account: Account, assets: Assets) -> Floats:
 
 @compiled
 def _accrual_backward(account: Account, assets: Assets, d_cash: Floats) -> Floats:
-    free = account.cash
+    rate = where(free_cash(account, assets) > 0, account.cash_interest, account.loan_interest)
     for asset in assets:
-        free -= max(-asset.position * asset.price, 0.0)
-    rate = where(free > 0, account.cash_interest, account.loan_interest)
-    for asset in assets:
-        on_short = where(asset.position < 0, rate + asset.borrow_rate * account.years, 0.0)
-        asset.d_position += d_cash * asset.price * (on_short - asset.funding * account.years)
+        is_short = asset.position < 0
+        earned = rate if account.futures else where(is_short, rate, 0.0)
+        earned += where(is_short, asset.borrow_rate * account.years - account.short_interest, 0.0)
+        paid = (asset.funding + sign(asset.position) * asset.roll_cost) * account.years
+        asset.d_position += d_cash * asset.price * (earned - paid)
     return d_cash * (1 + rate)
 
 
@@ -242,7 +243,7 @@ def _trade_backward(account: Account, assets: Assets, d_cash: Floats) -> Floats:
         asset.d_base -= shadow_price * (exposure + asset.d_price)
         asset.d_position += shadow_price * (leverage * asset.price - exposure)
     d_cash += shadow_price * leverage
-    if account.short and leverage <= 1:
+    if covers_from_cash(account):
         d_cash += _cover_backward(account, assets)
     for asset in assets:
         _limits_backward(account, asset)
@@ -318,7 +319,7 @@ def _decision_backward(
     """Undo the rules and the sizing of the orders, and write the derivatives at that close."""
     number, step, decision = account.number, account.step, account.step // every
     for asset in assets:
-        asset.d_position -= where(asset.forced & asset.tradable, asset.d_asked, 0.0)
+        asset.d_position -= where(asset.forced & asset.takes_orders, asset.d_asked, 0.0)
         asset.d_asked = where(asset.tradable & ~asset.forced, asset.d_asked, 0.0)
     decides = step == decision * every
     if decides:

@@ -35,6 +35,14 @@ def expanded(function: Callable[..., Any]) -> Any:
     return njit(function, inline="always", **_OPTIONS)
 
 
+def cached(function: Callable[..., Any]) -> Any:
+    """Compile a small function outside the kernel, which may allocate. It is cached on disk."""
+    try:
+        return njit(function, cache=True, error_model="numpy")
+    except RuntimeError:  # no folder can be written
+        return njit(function, error_model="numpy")
+
+
 def entry_point(what: str) -> Callable[[Callable[..., Any]], Any]:
     """Compile a function that Python calls. It is cached on disk, and releases the GIL."""
 

@@ -44,7 +44,8 @@ def run(
     With a tape in `log`, it writes to that instead. Returns the number of fills, which may be more
     than `log` could hold.
     """
-    opens, highs, lows, closes, live, volume, spread, funding, delisted, schedule, accrual = market
+    opens, highs, lows, closes, live, volume, spread, funding = market[:8]
+    delisted, members, schedule, accrual = market[8:]
     values, kinds, reasons, stops, takes, exits, bounds, max_gross, stakes, every, retry, reopen = (
         targets
     )
@@ -57,10 +58,12 @@ def run(
         account.bar = take(bars, number, 0) + steps[0]
         if steps[0]:
             _load_close(assets, closes, live, account.bar)
+            _limit_to_members(assets, members, account.bar)
         else:
             _load_close(assets, prices, tradable, number)
         for step in range(*steps):
             row, account.traded, account.costs = account.bar, 0.0, 0.0
+            account.interest = account.borrow = account.funding = account.roll = 0.0
 
             # The decision, which the rules may overrule.
             decision = step // every
@@ -97,7 +100,7 @@ def run(
                     events.close_out(account, assets, schedule, _AT_OPEN, log)
                 if has_orders and account.fills_at_close != is_open:
                     events.trade(account, assets, log)
-                if len(accrual) and _load_rates(account, accrual, row + 1, 3 * is_open):
+                if len(accrual) and _load_rates(account, accrual, row + 1, 4 * is_open):
                     events.accrue(account, assets, log)
             if account.has_stops or account.on_margin:
                 events.cross_range(account, assets, highs, lows, log)
@@ -106,6 +109,7 @@ def run(
             for index, asset in enumerate(assets):
                 asset.price = asset.close = take(closes, row + 1, index)
                 asset.tradable = asset.live
+            _limit_to_members(assets, members, row + 1)
             if len(schedule):
                 events.close_out(account, assets, schedule, _AT_CLOSE, log)
             if len(delisted):
@@ -165,12 +169,14 @@ def _overrule(account: Account, assets: Assets, schedule: Array, decides: bool) 
     for index, asset in enumerate(assets):
         if not decides:
             asset.asked = asset.reason = asset.new_stop = asset.new_take = 0.0
-        why = account.halted
+        why, asset.takes_orders = account.halted, asset.tradable
         if len(schedule):
-            why = where(why != 0, why, take(schedule, bar, _AFTER_DECISION * len(assets) + index))
+            due = take(schedule, bar, _AFTER_DECISION * len(assets) + index)
+            why = where(why != 0, why, due)
+            asset.takes_orders |= due == Reason.UNIVERSE  # a former member can always be closed
         asset.forced, asset.exited = why != 0, False
         asked = where(asset.forced, -asset.position, asset.asked)
-        asset.asked = where(asset.tradable, asked, asked * 0.0)  # a NaN stays
+        asset.asked = where(asset.takes_orders, asked, asked * 0.0)  # a NaN stays
         if account.explains:
             asset.reason = where(asset.forced, why, asset.reason)
         overruled |= asset.forced
@@ -199,7 +205,7 @@ def _mark(account: Account, assets: Assets) -> None:
     why = where(has_fallen, Reason.DRAWDOWN, where(has_risen, Reason.PROFIT_TARGET, 0.0))
     why = where(account.halted != 0, account.halted, why)
     account.halted = where(equity <= _RUINED * account.equity, Reason.RUIN, why)
-    account.equity, account.gross = equity, gross
+    account.equity, account.gross, account.net = equity, gross, net
     account.step += 1
 
 
@@ -211,6 +217,12 @@ def _load_close(assets: Assets, prices: Array, tradable: Array, rows: Floats) ->
         asset.tradable = take(tradable, rows, index)
 
 
+@compiled
+def _limit_to_members(assets: Assets, members: Array, rows: Floats) -> None:
+    for index in range(len(assets) if len(members) else 0):
+        assets[index].tradable &= take(members, rows, index)
+
+
 @inlined
 def _load_rates(account: Account, accrual: Array, rows: Floats, column: int) -> bool:
     """Read the rates for a stretch of time, and return whether any time passes."""
@@ -219,6 +231,7 @@ def _load_rates(account: Account, accrual: Array, rows: Floats, column: int) -> 
         take(accrual, rows, column + 1),
     )
     account.loan_interest = take(accrual, rows, column + 2)
+    account.short_interest = take(accrual, rows, column + 3)
     return any_of(account.years != 0)
 
 
@@ -293,6 +306,11 @@ def _store(account: Account, assets: Assets, totals: Array, holdings: Array) -> 
         put(totals[types.GROSS, step], number, 0, account.gross)
         put(totals[types.TRADED, step], number, 0, account.traded)
         put(totals[types.COSTS, step], number, 0, account.costs)
+        put(totals[types.NET, step], number, 0, account.net)
+        put(totals[types.INTEREST, step], number, 0, account.interest)
+        put(totals[types.BORROW, step], number, 0, account.borrow)
+        put(totals[types.FUNDING, step], number, 0, account.funding)
+        put(totals[types.ROLL, step], number, 0, account.roll)
     positions = holdings[types.POSITION, step]
     for index, asset in enumerate(assets):
         put(positions, number, index, asset.position)

@@ -130,6 +130,9 @@ class Ledger:
         Args:
             record: keep the fills.
         """
+        if is_settled := self.terms["futures"]:  # the kernel books a contract as if it were bought
+            notional = (state.position * state.price).sum(-1, keepdim=True)
+            state = state._replace(cash=state.equity - notional)
         history = _history(state, bars)
         arrays = _target_arrays(targets, state, -(-bars // every), every)
         self._check_bars(history, bars)
@@ -151,6 +154,7 @@ class Ledger:
             tensors = _tensors(floats, device)
         cash, equity, peak, position, *levels = tensors
         bar, price, tradable, halted, *stopped_at = _tensors(others, device)
+        cash = equity.clone() if is_settled else cash
         books = (cash, position, price, tradable, equity, state.initial, peak, halted)
         after = State(bar, state.end, *books, *levels, *stopped_at)
         return after, History(history, fills, device, path)

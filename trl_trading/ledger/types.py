@@ -33,6 +33,9 @@ class Reason(IntEnum):
     VOLATILITY_TARGET = 10
     TURNOVER_CAP = 11
     COOLDOWN = 12
+    MAX_NET = 13
+    MAX_BETA = 14
+    MAX_GROUP = 15
     # The trade was forced.
     STOP_LOSS = 20
     TAKE_PROFIT = 21
@@ -43,6 +46,7 @@ class Reason(IntEnum):
     DRAWDOWN = 26
     PROFIT_TARGET = 27
     RUIN = 28
+    UNIVERSE = 29
 
 
 class Kind(IntEnum):
@@ -66,10 +70,10 @@ class State(NamedTuple):
 
     bar: Tensor  # [B] int64
     end: Tensor  # [B] int64, the episode's last bar
-    cash: Tensor  # [B, 1]; negative is a loan
+    cash: Tensor  # [B, 1]; negative is a loan. With futures it is the collateral, and so the equity
     position: Tensor  # [B, A], units
     price: Tensor  # [B, A], the last known close
-    tradable: Tensor  # [B, A] bool
+    tradable: Tensor  # [B, A] bool: it has a price, and is in the universe
     equity: Tensor  # [B, 1]
     initial: Tensor  # [B, 1], equity at the episode's start
     peak: Tensor  # [B, 1], the highest equity at a close
@@ -122,6 +126,16 @@ class Targets(NamedTuple):
     reopen: bool = False
     exits: Tensor | None = None
 
+    def where(self, placed: Tensor) -> "Targets":
+        """Return these targets, with no order where `placed` is false."""
+        stop, take = (each if each is None else each * placed for each in (self.stop, self.take))
+        return self._replace(kind=placed.to(torch.int8) * self.kind, stop=stop, take=take)
+
+    def of_accounts(self, chosen: Tensor, shape: torch.Size) -> "Targets":
+        """Return one decision's targets for some of the accounts. `shape` is `[B, A]`."""
+        tensors = {k: v for k, v in self._asdict().items() if isinstance(v, Tensor)}
+        return self._replace(**{k: v.expand(shape)[chosen] for k, v in tensors.items()})  # type: ignore[arg-type]
+
 
 class MarketTables(NamedTuple):
     """C-contiguous `[time, asset]` arrays. One that has no rows is switched off."""
@@ -135,11 +149,12 @@ class MarketTables(NamedTuple):
     spread: np.ndarray  # the full spread, as a fraction of the price
     funding: np.ndarray  # the yearly rate from this close to the next
     delisted: np.ndarray  # bool
+    members: np.ndarray  # bool, whether the asset is in the universe
     # [time, 3 * asset] int8: the `Reason` for which a rule wants no position after this bar's
     # decision, at its open and at its close; or 0.
     schedule: np.ndarray
-    # [time, 2 * 3]: for the time before the bar's open, and for the bar itself, the years, and the
-    # interest on 1 of cash and on 1 of a loan.
+    # [time, 2 * 4]: for the time before the bar's open, and for the bar itself, the years, and the
+    # interest on 1 of cash, of a loan and of a short sale's proceeds.
     accrual: np.ndarray
 
 
@@ -173,9 +188,9 @@ class HistoryArrays(NamedTuple):
 
 
 # The rows of `totals`. Those from GROSS on are written only if the run is recorded or retries, and
-# not for its first close. TRADED and COSTS are sums since the close before.
-CASH, EQUITY, PEAK, INITIAL, HALTED, GROSS, TRADED, COSTS = range(8)
-TOTALS = COSTS + 1
+# not for its first close. Those from TRADED on are sums since the close before.
+CASH, EQUITY, PEAK, INITIAL, HALTED, GROSS, NET, TRADED, COSTS = range(9)
+INTEREST, BORROW, FUNDING, ROLL = range(9, TOTALS := 13)  # each as a gain; a charge is negative
 # The rows of `holdings`. Those from ENTRY on are there only if the accounts can have stops.
 POSITION, ENTRY, STOP, TAKE, STOPPED_AT = range(5)
 # The columns of the log of fills. `step` counts the moves from one close to the next.
@@ -209,8 +224,8 @@ class Recorders(NamedTuple):
 # The kernel's working memory. Only `floats` and `masks` differ from lane to lane.
 ACCOUNT = record_dtype(
     floats="""
-        number bar halted cash equity peak initial gross traded costs
-        years cash_interest loan_interest
+        number bar halted cash equity peak initial gross net traded costs
+        years cash_interest loan_interest short_interest interest borrow funding roll
         scale free_gross cover_share open_share margin_before margin_after
     """,
     float64="""
@@ -219,7 +234,7 @@ ACCOUNT = record_dtype(
     """,
     int64="count step stakes event events fills",
     bool="""
-        short on_margin largest_first fills_at_close nonlinear limits_size
+        short on_margin futures largest_first fills_at_close nonlinear limits_size
         has_stops explains previews
     """,
 )
@@ -231,6 +246,6 @@ ASSET = record_dtype(
         allowed base wanted unserved required filled fill_price fill_reason cost
         d_position d_entry d_stop d_take d_new_stop d_new_take d_asked d_base d_wanted d_price
     """,
-    masks="tradable live forced exited pending",
-    float64="buy_fee sell_fee lot borrow_rate",
+    masks="tradable live forced takes_orders exited pending",
+    float64="buy_fee sell_fee lot borrow_rate roll_cost",
 )

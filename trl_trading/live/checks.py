@@ -30,6 +30,8 @@ def check_history(env: EnvBase, row: int, trained_from: pd.Timestamp) -> None:
                 "history, or an empty column. Use data that starts earlier and has it."
             )
         needs |= {f"The feature {f.name!r}": f.lookback + (f.window or 1) - 1 for f in features}
+        parts = (each for each in (base.scheme, *pipeline(env)) if each not in features)
+        needs |= {type(each).__name__: getattr(each, "lookback", 1) for each in parts}
     who, most = max(needs.items(), key=lambda item: item[1])
     if most > row + 1:
         raise UserError(

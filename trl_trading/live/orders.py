@@ -48,7 +48,7 @@ def order_sheet(env: TradingEnv, decisions: Sequence[Decision]) -> pd.DataFrame:
             # A position that has none, such as a starting holding, gets it without a trade.
             is_bare = (getattr(state, name).numpy() == 0) & (held != 0) & (level.numpy() > 0)
             columns[name] = np.where((fill.quantity != 0) | is_bare, level, np.nan)
-    reasons = np.where(state.tradable, fill.reason, Reason.NO_PRICE)
+    reasons = np.where(env.market.tables.live[rows], fill.reason, Reason.NO_PRICE)
     return pd.DataFrame(
         {
             "decided_at": np.repeat([env.bars.label(row) for row in rows], shape[1]),

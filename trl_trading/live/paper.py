@@ -9,7 +9,7 @@ import pandas as pd
 
 from trl_trading.data import Bars, clock
 from trl_trading.envs import TradingEnv
-from trl_trading.envs.blotter import TrackRecord
+from trl_trading.envs.blotter import ACCRUALS, TrackRecord
 from trl_trading.errors import UserError
 from trl_trading.live import store
 from trl_trading.live.orders import order_sheet
@@ -83,6 +83,8 @@ class PaperUpdate:
         times = bars.times[track.rows]
         step = int((self._tables["equity"]["time"] < times[0]).sum()) if head else 0
         equity = pd.DataFrame({"time": times, "equity": track.equity, "gross": track.gross})
+        # Each row has what accrued until the next, so that trading its bar again replaces that.
+        equity[list(ACCRUALS)] = np.vstack([track.accruals, np.zeros(len(ACCRUALS))])
         row, column = np.nonzero(self._positions)
         held = {"time": times[row], "asset": np.array(bars.assets)[column]}
         positions = pd.DataFrame(held).assign(quantity=self._positions[row, column])
@@ -150,6 +152,11 @@ def recorded_track(
     # The vendor may have added or dropped bars since.
     steps = np.searchsorted(times, equity.index[fills["step"].to_numpy(int)], "right") - 1
     fills = fills.assign(step=steps.clip(0, len(times) - 2))
-    equity, held = (each.reindex(times, method="ffill") for each in (equity, held))
-    track = TrackRecord(rows, equity["equity"].to_numpy(), equity["gross"].to_numpy(), fills)
-    return track, held.to_numpy()
+    accruals = equity[list(ACCRUALS)]
+    if not len(env.market.tables.accrual):  # format 1 did not record them
+        accruals = accruals.fillna(0.0)
+    accrued = accruals.cumsum(skipna=False).shift(fill_value=0.0)
+    equity, held, accrued = (t.reindex(times, method="ffill") for t in (equity, held, accrued))
+    net = (held.to_numpy() * env.market.tables.close[rows]).sum(1)
+    books = (equity["equity"].to_numpy(), equity["gross"].to_numpy(), net)
+    return TrackRecord(rows, *books, np.diff(accrued, axis=0), fills), held.to_numpy()

@@ -95,17 +95,22 @@ class TradingSession:
                 done = self.env.execute(self.step, self._decided)
             if not _is_finite(done):
                 check_finite(done.unsqueeze(1), self.env)
-            if row + base.decide_every <= last:
+            if (due := base.schedule.next_after(row)) <= last:
                 step = self.env.step_mdp(done).exclude(*ORDER_KEYS)
                 # The data has ended, but the account has not.
                 going_on = {keys.TRUNCATED: torch.zeros_like(step[keys.DONE])}
                 self._decide(step.update(going_on | {keys.DONE: step[keys.TERMINATED]}))
-                yield row + 2 * base.decide_every > last
+                yield base.schedule.next_after(due) > last
 
     @property
     def decides(self) -> bool:
         """Whether the account is at a bar that the policy has decided on."""
         return int(self.step.get(keys.BAR)) == int(self.base.state.bar)
+
+    @property
+    def places_orders(self) -> bool:
+        """Whether that decision counts, which it does not between the ends of two months."""
+        return self.decides and self.base.schedule.is_due(int(self.base.state.bar))
 
     def snapshot(self) -> Snapshot:
         assert self.decides
@@ -123,7 +128,7 @@ class TradingSession:
     def decision(self) -> Decision:
         """Return the account at this bar, and the orders that it has placed there."""
         base, state = self.base, self.base.state
-        if self.decides:
+        if self.places_orders:
             return state, base.orders(self._decided)
         return state, Orders(torch.zeros_like(state.position))
 

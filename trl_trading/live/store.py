@@ -14,7 +14,7 @@ from trl_trading import storage
 from trl_trading.errors import UserError
 from trl_trading.live.session import Snapshot
 
-FORMAT = 1
+FORMAT = 2  # A newer one only adds tables and columns, which the first write gives an older file.
 _APPLICATION = int.from_bytes(b"trlt")
 _WAIT_SECONDS = 120
 # `TABLES` lists each table's columns. Those in `_TEXT` are text, and the rest are numbers.
@@ -24,7 +24,7 @@ TABLES = {
     "decisions": ("time", "asset", "quantity", "target_weight"),
     "fills": ("time", "asset", "quantity", "price", "cost", "reason", "ordered", "value", "step"),
     "positions": ("time", "asset", "quantity"),
-    "equity": ("time", "equity", "gross"),
+    "equity": ("time", "equity", "gross", "interest", "borrow", "funding", "roll"),
     "adjustments": ("time", "asset", "ratio"),
 }
 
@@ -66,8 +66,8 @@ def write(path: Path, head: AccountHeader, rows: list[tuple[str, str, pd.DataFra
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     with _transaction(path, "IMMEDIATE") as db:
-        if (before := _head(db, path)) is None:
-            _create(db)
+        before = _head(db, path)
+        _migrate(db)
         if head.revision != (before.revision if before else 0) + 1:
             raise ConcurrentUpdate
         for name, replaced, table in rows:
@@ -113,17 +113,25 @@ def _head(db: sqlite3.Connection, path: Path) -> AccountHeader | None:
 
 def _table(db: sqlite3.Connection, name: str) -> pd.DataFrame:
     kinds = {column: "str" if column in _TEXT else "float64" for column in TABLES[name]}
-    table = pd.read_sql_query(f"SELECT * FROM {name} ORDER BY rowid", db).astype(kinds)
+    table = pd.DataFrame()
+    if _columns(db, name):
+        table = pd.read_sql_query(f"SELECT * FROM {name} ORDER BY rowid", db)
+    table = table.reindex(columns=list(kinds)).astype(kinds)
     return table.assign(time=pd.to_datetime(table["time"], format="ISO8601").dt.as_unit("us"))
 
 
-def _create(db: sqlite3.Connection) -> None:
+def _columns(db: sqlite3.Connection, table: str) -> list[str]:
+    return [name for (name,) in db.execute("SELECT name FROM pragma_table_info(?)", (table,))]
+
+
+def _migrate(db: sqlite3.Connection) -> None:
+    """Add the tables and the columns that the file lacks, which is all of them for a new one."""
     db.execute(f"PRAGMA application_id = {_APPLICATION}")
     db.execute(f"PRAGMA user_version = {FORMAT}")
-    db.execute(
-        "CREATE TABLE account (revision INTEGER, terms TEXT, last TEXT, decided TEXT, state BLOB)"
-    )
+    head = "revision INTEGER, terms TEXT, last TEXT, decided TEXT, state BLOB"
+    db.execute(f"CREATE TABLE IF NOT EXISTS account ({head})")
     for name, columns in TABLES.items():
-        typed = ", ".join(f"{each} {'TEXT' if each in _TEXT else 'REAL'}" for each in columns)
-        db.execute(f"CREATE TABLE {name} ({typed})")
-        db.execute(f"CREATE INDEX {name}_by_time ON {name} (time)")
+        db.execute(f"CREATE TABLE IF NOT EXISTS {name} (time TEXT)")
+        db.execute(f"CREATE INDEX IF NOT EXISTS {name}_by_time ON {name} (time)")
+        for each in columns[len(_columns(db, name)) :]:
+            db.execute(f"ALTER TABLE {name} ADD {each} {'TEXT' if each in _TEXT else 'REAL'}")

@@ -35,7 +35,7 @@ class OpenLoop:
     """A feed-forward policy, and the market features that are all that it reads."""
 
     def __init__(self, policy: Policy, env: EnvBase) -> None:
-        self.policy, self._live = policy, trading_env(env).market.live
+        self.policy, self._tradable = policy, trading_env(env).market.tradable
         self.features = [
             each for each in pipeline(env) if _is_table(each) and each.name in policy.in_keys
         ]
@@ -60,7 +60,7 @@ class OpenLoop:
         parts = []
         for rows in bar.flatten().split(max(_VALUES_PER_PASS // size, 1)):
             seen = {each.name: each.gather(rows) for each in self.features}
-            seen[keys.TRADABLE] = self._live.index_select(0, rows)
+            seen[keys.TRADABLE] = self._tradable.index_select(0, rows)
             parts.append(self.policy(TensorDict(seen, rows.shape)).get(keys.ACTION))
         return (torch.cat(parts) if len(parts) > 1 else parts[0]).unflatten(0, bar.shape)
 

@@ -17,6 +17,7 @@ from trl_trading.reporting import charts
 from trl_trading.reporting.tables import (
     EXTRA_COLUMNS,
     breakdown_table,
+    cost_sentences,
     describe_period,
     format_value,
     metrics_table,
@@ -80,6 +81,7 @@ class Report:
         """Add the verdict, tables and charts of a period, with any validation drawn before it."""
         self.verdict(verdict := result.verdict)
         self.text(f"{describe_period(result)}.", *result_sentences(result))
+        self.text(*cost_sentences(result))
         if len(equity := result.equity) == 1:
             return
         if validation is not None:

@@ -27,11 +27,20 @@ EXTRA_COLUMNS = {
     "alpha": ("Alpha", "{:+z,.1%}"),
     "beta": ("Beta", "{:z.2f}"),
     "exposure": ("Exposure", "{:.0%}"),
+    "net_exposure": ("Net exposure", "{:z.0%}"),
     "round_trips": ("Round trips", "{:,.0f}"),
     "win_rate": ("Won", "{:.0%}"),
     "mean_profit": ("Mean profit", "{:+z,.0f}"),
     "profit_factor": ("Profit factor", "{:.2f}"),
     "mean_bars_held": ("Bars held", "{:,.0f}"),
+}
+LINES = {  # of the change in equity, each with its sign
+    "price_gain": ("price moves", 1),
+    "costs": ("trading costs", -1),
+    "roll_costs": ("roll costs", -1),
+    "interest": ("interest", 1),
+    "borrow": ("borrow fees", 1),
+    "funding": ("funding", 1),
 }
 BREAKDOWN_COLUMNS = {
     "bars": ("Bars", "{:,.0f}"),
@@ -80,7 +89,7 @@ def format_table(table: pd.DataFrame, columns: dict[str, tuple[str, str]]) -> pd
 def metrics_table(
     result: Result, columns: dict[str, tuple[str, str]] = MAIN_COLUMNS
 ) -> pd.DataFrame:
-    table = result.metrics.copy()
+    table = result.metrics.reindex(columns=list(columns))
     if stress := _stress_to_tell(result):
         table.loc["random (median)"] = pd.Series(stress["random"]["median"], dtype=float)
     return format_table(table, columns_for(columns, result.years))
@@ -121,6 +130,24 @@ def result_sentences(result: Result) -> list[str]:
             counts = ", ".join(f"{n:,} {why}" for why, n in reasons.value_counts().items())
             said.append(f"{what}: {counts}.")
     return said
+
+
+def cost_sentences(result: Result) -> list[str]:
+    """State the costs in force, and how the agent's change in equity adds up."""
+    own, equity = result.metrics.T[AGENT], result.equity[AGENT]
+    if equity.nunique() == 1 or pd.isna(own.get("price_gain")):
+        return [result.terms]
+    lines = [
+        f"{name} {sign * own[key]:+z,.0f}"
+        for key, (name, sign) in LINES.items()
+        if own[key] or key in ("price_gain", "costs")
+    ]
+    change, gross = equity.iloc[-1] - equity.iloc[0], format_value(own["gross_return"], "{:+z,.1%}")
+    return [
+        result.terms,
+        f"Equity changed by {change:+z,.0f}: {', '.join(lines)}. Before all costs and financing, "
+        f"the return was {gross}.",
+    ]
 
 
 def stress_sentences(result: Result) -> list[str]:

@@ -129,7 +129,9 @@ def round_trips(fills: pd.DataFrame) -> dict[str, float | None]:
     }
 
 
-def market_benchmarks(values: pd.DataFrame, listed: np.ndarray) -> pd.DataFrame:
+def market_benchmarks(
+    values: pd.DataFrame, listed: np.ndarray, leaves: np.ndarray | bool = False
+) -> pd.DataFrame:
     """Compute equal-weight benchmarks of all listed assets, by time, from a value of 1.
 
     The column `MONTHLY` rebalances each month, and when an asset lists. If any asset lists after
@@ -138,9 +140,10 @@ def market_benchmarks(values: pd.DataFrame, listed: np.ndarray) -> pd.DataFrame:
     Args:
         values: `[time, asset]`, what holding a unit has been worth.
         listed: `[time, asset]` bool, whether the asset can be held from that close on.
+        leaves: `[time]` bool, whether an asset leaves the universe, which counts as a listing does.
     """
     times = pd.DatetimeIndex(values.index)
-    lists = np.append(True, (listed[1:] & ~listed[:-1]).any(1))
+    lists = np.append(True, (listed[1:] & ~listed[:-1]).any(1)) | leaves
     new_month = np.diff(times.year * 12 + times.month, prepend=0) != 0
     due = {MONTHLY: lists | new_month} | ({AT_LISTINGS: lists} if lists[1:-1].any() else {})
     return pd.DataFrame(

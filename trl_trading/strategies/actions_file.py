@@ -74,7 +74,7 @@ class ActionsFile:
         """Return the targets at these rows of the bars, for a scheme that `gives_targets`."""
         scheme = self.env.scheme
         assert isinstance(scheme, TargetScheme)
-        targets = scheme.targets(self.actions[bar], self.env.market.live[bar])
+        targets = scheme.targets(self.actions[bar], self.env.market.tradable[bar], bar)
         return targets._replace(kind=self.given[bar].to(torch.int8) * targets.kind)
 
     def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -89,7 +89,7 @@ class ActionsFile:
         orders = env.scheme.orders(action, state)
         reason = env.scheme.explain(action * given, state)
         orders = orders._replace(quantity=orders.quantity * given, reason=reason)
-        return orders.write(tensordict.set(keys.ACTION, action))
+        return orders.write(tensordict.set(keys.ACTION, action).set(keys.NO_ORDER, ~given))
 
 
 def _checked(actions: torch.Tensor, env: TradingEnv, path: str) -> torch.Tensor:

@@ -38,9 +38,7 @@ class Baseline:
     def weights(self, env: TradingEnv, row: int) -> np.ndarray:
         """`[asset]` fractions of equity, from what is known at `row`'s close."""
         market, bars = env.market, env.bars
-        counts = market.listed[row].copy()
-        if market.delisted is not None:
-            counts &= ~market.delisted[row].numpy(force=True)
+        counts = market.investable[row].copy()
         year = slice(max(row - int(bars.bars_per_year * self.looks_back), 0), row + 1)
         returns = np.diff(np.log(market.tables.close[year]), axis=0)
         returns[~market.listed[year][:-1]] = np.nan

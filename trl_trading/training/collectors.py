@@ -14,6 +14,7 @@ from torchrl.envs import EnvBase
 from trl_trading import keys
 from trl_trading.envs import MaxDrawdown, ProfitTarget, TradingEnv
 from trl_trading.envs.gymnasium import action_recorders
+from trl_trading.envs.schedule import CalendarSchedule
 from trl_trading.envs.schemes import TargetScheme
 from trl_trading.envs.trading import simple_return
 from trl_trading.envs.transformed import pipeline, trading_env, unwrap
@@ -111,7 +112,8 @@ class OpenLoopCollector(Collector):
         """Return None if a reward or a rule needs the steps one by one."""
         kinds = (MarketFeature, Normalize, LogReturn, Profit, ExcessReturn, MeanVariance)
         may_end = any(isinstance(r, MaxDrawdown | ProfitTarget) for r in trading_env(env).rules)
-        if may_end or not all(isinstance(each, kinds) for each in pipeline(env)):
+        is_regular = not isinstance(trading_env(env).schedule, CalendarSchedule)
+        if may_end or not is_regular or not all(isinstance(each, kinds) for each in pipeline(env)):
             return None
         open_loop = OpenLoop.of(policy, env)
         return None if open_loop is None else cls(env, open_loop, steps)
@@ -135,7 +137,7 @@ class OpenLoopCollector(Collector):
         bar = start.bar + every * torch.arange(steps, device=base.device)[:, None]
         action = self._open_loop.actions(bar)
         assert isinstance(base.scheme, TargetScheme)
-        targets = base.scheme.targets(action, base.market.live[bar])
+        targets = base.scheme.targets(action, base.market.tradable[bar], bar)
         history = base.run(targets, bars := min(steps * every, base.bars_left))
         if (ruin := history.first_halt()) is not None and math.ceil(ruin / every) < steps:
             base.adopt(start)

@@ -2,6 +2,7 @@
 
 from trl_trading.transforms.account import AccountHistory, AccountState, Feedback
 from trl_trading.transforms.base import Flatten, Observation
+from trl_trading.transforms.constraints import ExposureLimits, VolatilityScaling
 from trl_trading.transforms.features import (
     AverageGradients,
     Calendar,
@@ -41,6 +42,7 @@ __all__ = [
     "DifferentialSharpe",
     "DrawdownPenalty",
     "ExcessReturn",
+    "ExposureLimits",
     "Feedback",
     "Flatten",
     "Indicators",
@@ -63,6 +65,7 @@ __all__ = [
     "Turbulence",
     "TurnoverCap",
     "TurnoverPenalty",
+    "VolatilityScaling",
     "VolatilityTarget",
     "market_feature",
 ]

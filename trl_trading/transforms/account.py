@@ -69,16 +69,19 @@ class AccountHistory(Observation):
         return torch.zeros(*tensordict.shape, *self.shape, device=self.env.device).float()
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
-        rows, env = [tensordict.get(self.name)], self.env
-        for history in env.histories:
+        seen, env = tensordict.get(self.name), self.env
+        for history, chosen in env.histories:
             equity = history.equity[-self.size - 1 :]
             before, after = equity[:-1], equity[1:]
             bars = history.bar[-len(after) :]
             values = history.position[-len(after) :] * env.market.close[bars]
             weights = values / equity_divisor(after) / env.account.leverage
             pair = torch.broadcast_tensors(weights, 100 * (after - before) / equity_divisor(before))
-            rows.append(torch.stack(pair, -1).float().clamp(-20, 20).movedim(0, -2))
-        return next_tensordict.set(self.name, torch.cat(rows, -2)[..., -self.size :, :])
+            new = torch.stack(pair, -1).float().clamp(-20, 20).movedim(0, -2)
+            own = torch.cat([seen if chosen is None else seen[chosen], new], -2)
+            own = own[..., -self.size :, :]
+            seen = own if chosen is None else seen.index_copy(0, chosen, own)
+        return next_tensordict.set(self.name, seen)
 
 
 class Feedback(Transform):

@@ -44,7 +44,7 @@ class MarketFeature(Observation):
     standardized: ClassVar[bool] = True
     pairwise: ClassVar[bool] = False
     lookback = 1
-    _shared_by_copies = ("_table", "_source")
+    _shared_by_copies = ("_table", "_source", "_members")
     _table: Tensor
     _starts: Tensor | None  # the row of the table where each asset's windows begin
 
@@ -66,6 +66,7 @@ class MarketFeature(Observation):
         others = pipeline(self.container)
         scaler = next((t for t in others if isinstance(t, Normalize) and self.standardized), None)
         statistics = None if scaler is None else scaler.statistics
+        self._members = env.market.members
         # A clone for another period of the same bars shares the table.
         shared = self._source[0] is env.bars and self._source[1] is statistics
         if shared and self._table.device == env.device:
@@ -76,7 +77,8 @@ class MarketFeature(Observation):
         if self.window is not None:
             self._require_room(self.name, (values.shape[1], self.window, values.shape[2]))
         if scaler is not None:
-            values = scaler.standardize(self.name, values, env.period.fit, self.pairwise)
+            fit, members = env.period.fit, env.bars.members
+            values = scaler.standardize(self.name, values, fit, self.pairwise, members)
         self.known = ~np.isnan(values).reshape(len(values), -1).all(1)  # by bar
         self._lay_out(values, env.device)
         self._features, self._source = values.shape[1:], (env.bars, statistics)
@@ -91,11 +93,18 @@ class MarketFeature(Observation):
         return self.gather(tensordict.get(keys.BAR))
 
     def gather(self, bar: Tensor) -> Tensor:
-        """`[*bar.shape, *shape]`: the feature at each of these rows."""
+        """`[*bar.shape, *shape]`: the feature at each of these rows; 0 outside the universe."""
         if self.window is None and bar.ndim == 1:
-            return self._table.index_select(0, bar)
-        rows = bar if self._starts is None else bar.unsqueeze(-1) + self._starts
-        return self._table.index_select(0, rows.flatten()).view(*bar.shape, *self.shape)
+            values = self._table.index_select(0, bar)
+        else:
+            rows = bar if self._starts is None else bar.unsqueeze(-1) + self._starts
+            values = self._table.index_select(0, rows.flatten()).view(*bar.shape, *self.shape)
+        if self._members is None or len(self._features) < 2:
+            return values
+        members = self._members[bar]  # or the policy would see which assets are going to join
+        if self.pairwise:
+            values = values * members.unsqueeze(-2)
+        return values.mul_(members.view(*members.shape, *[1] * (values.ndim - members.ndim)))
 
     def _lay_out(self, values: np.ndarray, device: torch.device) -> None:
         table = np.nan_to_num(values).astype(np.float32, order="C")
@@ -285,7 +294,8 @@ class Ranks(MarketFeature):
 
     def compute(self, bars: Bars) -> Values:
         close = bars["close"]
-        ranks = [(close / close.ffill().shift(h)).rank(axis="columns") for h in self.horizons]
+        gains = ((close / close.ffill().shift(h)).where(bars.members) for h in self.horizons)
+        ranks = [gain.rank(axis="columns") for gain in gains]
         return [
             (2 * rank).sub(count + 1, axis=0).div((count - 1).clip(lower=1), axis=0)
             for rank in ranks

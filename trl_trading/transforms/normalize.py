@@ -63,10 +63,15 @@ class Normalize(TradingTransform):
         self.clip = clip
         self.statistics: dict[str, Tensor] = {}  # by feature, as a `Scaler` takes them
 
-    def standardize(self, name: str, values: np.ndarray, fit: range, pooled: bool) -> np.ndarray:
-        """Rescale `values`, fitting on the rows `fit` if `name` has no statistics yet."""
+    def standardize(
+        self, name: str, values: np.ndarray, fit: range, pooled: bool, members: np.ndarray
+    ) -> np.ndarray:
+        """Rescale `values`, fitting on the `members` in the rows `fit` if `name` is new."""
         if name not in self.statistics:
-            sample = values[fit.start : fit.stop].reshape(-1, 1 if pooled else values.shape[-1])
+            sample = values[fit.start : fit.stop]
+            if values.ndim == 3 and not members.all():
+                sample = sample[members[fit.start : fit.stop]]
+            sample = sample.reshape(-1, 1 if pooled else values.shape[-1])
             if np.isnan(sample).all(0).any():
                 raise UserError(
                     f"The feature {name!r} has no values in the training period, so it cannot be "

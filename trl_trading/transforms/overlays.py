@@ -31,7 +31,8 @@ class Overlay(TradingTransform):
         return self.adjust(self.env.orders(tensordict), self.env.state).write(tensordict)
 
 
-def _replaced(orders: Orders, where: Tensor, quantity: Tensor, why: Reason) -> Orders:
+def replaced(orders: Orders, where: Tensor, quantity: Tensor, why: Reason | Tensor) -> Orders:
+    """Return the orders with this quantity and this reason, `where` that is true."""
     reason = torch.where(where, why, 0 if orders.reason is None else orders.reason)
     quantity = torch.where(where, quantity, orders.quantity)
     return orders._replace(quantity=quantity, reason=reason.expand_as(quantity))
@@ -66,7 +67,7 @@ class VolatilityTarget(Overlay):
         past = self._returns[state.bar[:, None] - self._lags] @ weights.unsqueeze(-1)
         excess = past.var(1) / self._variance
         scaled = wanted * excess.clamp_min(1).rsqrt() - state.position
-        return _replaced(orders, excess > 1, scaled, Reason.VOLATILITY_TARGET)
+        return replaced(orders, excess > 1, scaled, Reason.VOLATILITY_TARGET)
 
 
 @checked
@@ -82,7 +83,7 @@ class TurnoverCap(Overlay):
         if not self.env.account.short:
             quantity = quantity.clamp_min(-state.position)
         excess = state._replace(position=quantity).weights.abs().sum(-1, keepdim=True) / self.most
-        return _replaced(orders, excess > 1, quantity / excess.clamp_min(1), Reason.TURNOVER_CAP)
+        return replaced(orders, excess > 1, quantity / excess.clamp_min(1), Reason.TURNOVER_CAP)
 
 
 @checked
@@ -108,4 +109,4 @@ class StopLoss(Overlay):
         if orders.stop is not None:
             stop = torch.where(orders.stop > 0, orders.stop.minimum(stop), stop)
         waits = (state.stopped_at >= 0) & (state.bar[:, None] - state.stopped_at < self.cooldown)
-        return _replaced(orders._replace(stop=stop), waits, -state.position, Reason.COOLDOWN)
+        return replaced(orders._replace(stop=stop), waits, -state.position, Reason.COOLDOWN)

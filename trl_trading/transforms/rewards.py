@@ -12,7 +12,7 @@ from torch import Tensor
 from torchrl.data import Composite
 
 from trl_trading import keys
-from trl_trading.data.indicators import log_returns
+from trl_trading.data.indicators import log_returns, member_returns
 from trl_trading.envs.copying import is_builtin
 from trl_trading.envs.market import Market
 from trl_trading.envs.trading import Needs
@@ -35,7 +35,7 @@ def growth(before: TensorDictBase, after: TensorDictBase) -> Tensor:
 def excess_return(market: Market, before: TensorDictBase, after: TensorDictBase) -> Tensor:
     """`[B, 1]`: a step's simple return, less what cash earns in it."""
     gain = growth(before, after) - 1
-    if not market.cash_rate:
+    if not market.pays_interest:
         return gain
     return gain - market.cash_return(before.get(keys.BAR), after.get(keys.BAR)).unsqueeze(-1)
 
@@ -103,8 +103,10 @@ class ExcessReturn(Reward):
         if self.asset is not None and self.asset not in bars.assets:
             hint = suggest(self.asset, bars.assets)
             raise UserError(f"ExcessReturn's asset {self.asset!r} is not in the data. {hint}")
-        returns = log_returns(bars)[[self.asset] if self.asset else list(bars.assets)]
-        baseline = returns.apply(np.expm1).mean(axis="columns").fillna(0.0)
+        returns = member_returns(bars)
+        if self.asset:
+            returns = log_returns(bars)[[self.asset]].apply(np.expm1)
+        baseline = returns.mean(axis="columns").fillna(0.0)
         self._level = self.env.market.tensor(np.log1p(baseline.to_numpy()).cumsum()[:, None])
 
     def reward(self, before: TensorDictBase, after: TensorDictBase) -> Tensor:

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 FILES = ("compare.json", "test")
 _COSTS = (
     *("fee", "sell_fee", "min_fee", "spread", "impact", "fill", "max_volume_share"),
-    *("cash_rate", "loan_rate", "borrow_rate", "funding_rate"),
+    *("cash_rate", "loan_rate", "short_rate", "borrow_rate", "funding_rate", "roll_cost"),
 )
 
 
@@ -81,8 +81,7 @@ def _retested(trial: Trial, retest: Retest, out: Path) -> Trial:
     """Trade the trial's test period again under other settings, with the result in `out`."""
     config = retest.config_of(trial.folder)
     write_result(backtest_run(trial.folder, config), out, config, "Back-test")
-    rates = {f"env.{name}_rate": config.env[f"{name}_rate"] for name in ("cash", "loan")}
-    return replace(trial, test=out, settings=trial.settings | rates)
+    return replace(trial, test=out)
 
 
 def _caveats(trial: Trial) -> Caveats:

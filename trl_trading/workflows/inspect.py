@@ -71,7 +71,7 @@ def inspect_episode(config: Config, run: Path | None) -> Inspection:
             {k: v.tolist() for k, v in ({keys.ACTION: episode[keys.ACTION]} | decisions).items()},
             times.rename("decided at"),
         ),
-        _orders(base),
+        _orders(base, episode[keys.BAR]),
         result,
     )
 
@@ -86,10 +86,11 @@ def _observations(episode: TensorDictBase, specs: Specs) -> pd.DataFrame:
     return pd.DataFrame.from_dict(rows, orient="index", columns=columns)
 
 
-def _orders(env: TradingEnv) -> pd.DataFrame:
+def _orders(env: TradingEnv, decided: Tensor) -> pd.DataFrame:
     assert env.blotter is not None
     orders = env.blotter.track().orders
-    orders = orders.assign(decision=orders["step"] // env.decide_every, filled=orders["quantity"])
+    decision = (decided - decided[0]).numpy().searchsorted(orders["step"], "right") - 1
+    orders = orders.assign(decision=decision, filled=orders["quantity"])
     orders = orders.set_index(orders["time"].astype(str))
     return orders[["decision", "asset", "ordered", "filled", "price", "cost", "reason"]]
 

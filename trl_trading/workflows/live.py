@@ -21,6 +21,7 @@ from trl_trading.envs import derive
 from trl_trading.envs.copying import is_builtin
 from trl_trading.envs.episodes import OpenEndedEpisode
 from trl_trading.envs.rules import MaxDrawdown, ProfitTarget
+from trl_trading.envs.schedule import CalendarSchedule
 from trl_trading.envs.trading import TradingEnv
 from trl_trading.envs.transformed import pipeline, trading_env
 from trl_trading.errors import UserError
@@ -153,7 +154,7 @@ def _new_session(saved: SavedPolicy, config: Config, bars: Bars, row: int) -> Tr
     """Build a trading session at `row`, for an account that has yet to begin or be restored."""
     period = Period("newest", row, len(bars), range(row))
     policy, env = restore_on_period(saved, config, bars, period, OpenEndedEpisode())
-    if (due := trading_env(env).decision_from(row)) != row:
+    if (due := trading_env(env).schedule.first_from(row)) != row:
         raise UserError(
             f"With env.decide_every={config.env['decide_every']}, nothing is decided at the close "
             f"of the bar at {bars.label(row)}. Ask again when such a bar as {bars.label(due)} is "
@@ -213,7 +214,11 @@ def _ticket(session: TradingSession, config: Config, notes: list[str]) -> OrderT
         f"At the close of {base.bars.close_label(-1)} the account is worth "
         f"{state.equity.item():,.2f}, with {state.cash.item():z,.2f} in cash."
     )
-    if not session.decides:
+    if isinstance(base.schedule, CalendarSchedule) and not session.places_orders:
+        period = "month" if str(base.decision_interval).endswith("M") else "week"
+        every = f"env.decide_every={base.decision_interval}"
+        notes.append(f"With {every}, the policy next decides on the last bar of a {period}.")
+    elif not session.decides:
         wait = base.decide_every - int(state.bar - session.step[keys.BAR])
         notes.append(f"The policy next decides in {counted(wait, 'bar')}.")
     if state.halted.item():
@@ -275,7 +280,7 @@ def _assumptions(session: TradingSession) -> list[str]:
         "the account has no history": any(
             isinstance(each, AccountHistory | Feedback) for each in transforms
         ),
-        "the newest bar is one to decide on": base.decide_every > 1,
+        "the newest bar is one to decide on": base.schedule.multiple > 1,
         **{f"{type(each).__name__} starts afresh": True for each in external},
     }
     return [text for text, applies in assumptions.items() if applies]

@@ -17,6 +17,7 @@ from trl_trading import progress, storage
 from trl_trading.artifacts.policy import EARLIER_POLICIES, SavedPolicy
 from trl_trading.artifacts.run import (
     OWN_BARS,
+    OWN_INFO,
     RUN_FORMAT,
     Run,
     keep_bars,
@@ -58,7 +59,7 @@ from trl_trading.workflows.tasks import (
 
 _SECONDS_BETWEEN_CHECKPOINTS = 30
 _LOGS = ("curve.csv", "tensorboard", "wandb.json")
-_WRITTEN = ("valid", "test", "student", EARLIER_POLICIES, OWN_BARS, *_LOGS)
+_WRITTEN = ("valid", "test", "student", EARLIER_POLICIES, OWN_BARS, OWN_INFO, *_LOGS)
 
 
 class TrainingOutcome(NamedTuple):

@@ -113,7 +113,7 @@ class WalkForward:
             env = market_env(config, self.bars, test, make_transforms(config), SequentialEpisodes())
             base = trading_env(env)
             self.folds = schedule.folds(
-                self.bars, base.decision_from(test.start), base.decide_every
+                self.bars, base.schedule.first_from(test.start), base.schedule.multiple
             )
             for each in self.configs.values():
                 job = make_job(each, self.bars, self.warnings, self.folds[0], folder)

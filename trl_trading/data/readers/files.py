@@ -50,6 +50,8 @@ class ReadOptions:
     end: str | None = None
     series: str | None = None
     fields: dict[str, str] | None = field(default_factory=dict)
+    info: str | None = None
+    universe: str | None = None
     values: Literal["prices", "returns", "percent"] = "prices"
     calendar: str | dict[str, str] | None = None
     repair: bool = True

@@ -51,6 +51,7 @@ _RANKED = {
     for name in names.split()
 }
 ROLES = tuple(_NAMES)
+ASSET = tuple(" ".join(_NAMES["asset"]).split())
 # CRSP's names. Some are tickers too, so they count only beside its other columns.
 CRSP = {"prc": "close", "dlyprc": "close", "cfacpr": "split_factor", "permno": "asset"}
 CRSP |= {

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from trl_trading.data import Bars
-from trl_trading.data.bars import PRICES, UNLAGGED
+from trl_trading.data.bars import MEMBER, PRICES, UNLAGGED
 
 _TILT = {"open": 0.7, "high": 1.2, "low": 0.8, "close": 1.4}  # the next bar rises, or falls
 _CYCLE = np.timedelta64(146_097, "D")  # 400 years, after which dates fall on the same weekdays
@@ -65,7 +65,7 @@ def cropped(bars: Bars, start: int, stop: int) -> Bars:
 
 def prices_alone(bars: Bars) -> Bars:
     """Keep the prices, but shift the times and redraw every other field at random."""
-    prices = {name: bars.array(name) for name in PRICES if name in bars}
+    prices = {name: bars.array(name) for name in (*PRICES, MEMBER) if name in bars}
     return disguised(altered(bars, -1, up=True).with_fields(prices), 5)
 
 
@@ -89,7 +89,7 @@ def _copy(
     whole = {name: bars.array(name) for name in bars.fields} | unlagged | dict(fields or {})
     chosen = {name: values[rows] for name, values in whole.items()}
     times = bars.times[rows] if times is None else times
-    return _Copy(times, bars.assets, chosen, bars.stamp, bars.seed)
+    return _Copy(times, bars.assets, chosen, bars.stamp, bars.seed, info=bars.info)
 
 
 def calendar_subsets(bars: Bars) -> dict[str, np.ndarray]:

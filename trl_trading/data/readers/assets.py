@@ -1,0 +1,101 @@
+"""Tables about the assets: a row of facts for each, and their spells in a universe."""
+
+import logging
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from trl_trading.data import clock
+from trl_trading.data.bars import MEMBER, Bars
+from trl_trading.data.quality import QualityIssue
+from trl_trading.data.readers import names
+from trl_trading.data.readers.files import ReadOptions, find_files
+from trl_trading.data.readers.tables import Table, read_tables
+from trl_trading.data.readers.values import parse_numbers, read_times
+from trl_trading.errors import OptionError
+
+log = logging.getLogger(__name__)
+_STARTS = ("start", "startdate", "from", "fromdate", "added", "dateadded", "mbrstartdt")
+_ENDS = ("end", "enddate", "ending", "to", "thru", "removed", "dateremoved", "mbrenddt")
+
+
+def with_asset_tables(bars: Bars, options: ReadOptions) -> Bars:
+    """Add `options.info` as the bars' `info`, and `options.universe` as a field."""
+    own = ReadOptions(encoding=options.encoding, timezone=options.timezone)
+    if options.info:
+        bars = bars.replace(info=_read_info(options.info, own, bars))
+    if options.universe:
+        bars = bars.with_fields({MEMBER: _read_members(options.universe, own, bars)})
+    return bars
+
+
+def _read(option: str, path: str, options: ReadOptions, bars: Bars) -> tuple[Table, pd.Series]:
+    """Read a table with a column of assets. Return the rest of it, and that column."""
+    tables = read_tables(find_files(path)[0], options, names.ASSET)
+    labels = [each for table in tables[:1] for each in table.frame if names.role(each) == "asset"]
+    if not labels:
+        raise OptionError(option, f"={path} has no column of assets. Name one 'asset'.")
+    frame = tables[0].frame.dropna(how="all")
+    assets = {label: frame[label].astype("str").str.strip() for label in labels}
+    label = max(sorted(labels, key=names.ranked), key=lambda c: assets[c].isin(bars.assets).any())
+    if not (known := assets[label].isin(bars.assets)).any():
+        problem = f"={path} names none of the data's assets, such as {bars.assets[0]}. Check it."
+        raise OptionError(option, problem)
+    return replace(tables[0], frame=frame[known].drop(columns=label)), assets[label][known]
+
+
+def _read_info(path: str, options: ReadOptions, bars: Bars) -> pd.DataFrame:
+    """Return a row for each asset. A column is numeric if all its filled cells are."""
+    table, assets = _read("info", path, options, bars)
+    columns = {}
+    for label, cells in table.frame.items():
+        numbers, is_text = parse_numbers(cells, table.decimal)
+        text = cells.astype("str").str.strip()
+        columns[str(label)] = text.mask(text == "") if is_text.any() else numbers
+    rows = pd.DataFrame(columns, table.frame.index).assign(**{" asset": assets}).drop_duplicates()
+    if (again := rows[" asset"].duplicated()).any():
+        asset = rows[" asset"][again].iloc[0]
+        raise OptionError("info", f"={path} has two rows for {asset}. Delete one.")
+    return rows.set_index(" asset").rename_axis("asset")
+
+
+def _read_members(path: str, options: ReadOptions, bars: Bars) -> np.ndarray:
+    """Return `[time, asset]`: 1 from the first close of a spell's start until that of its end."""
+    table, assets = _read("universe", path, options, bars)
+    start = _spell_times(table, _STARTS, options, path).fillna(pd.Timestamp("0001-01-01"))
+    end = _spell_times(table, _ENDS, options, path).fillna(pd.Timestamp("9999-12-31"))
+    if (bad := end < start).any():
+        place = table.place(bad.idxmax())
+        raise OptionError("universe", f": in {place}, the spell ends before it starts. Correct it.")
+    if not clock.are_dates(bars.times) and clock.are_dates(pd.DatetimeIndex(end)):
+        end = end + clock.DAY  # a date includes its whole day
+    members = np.zeros(bars.priced.shape)
+    first, stop = (bars.times.searchsorted(pd.DatetimeIndex(each)) for each in (start, end))
+    for asset, low, high in zip(assets, first, stop, strict=True):
+        members[low:high, bars.assets.index(asset)] = 1
+    if not (is_ever := (members * bars.priced).any(0)).any():
+        raise OptionError("universe", f"={path} has no spell during the bars. Check its dates.")
+    if not is_ever.all():
+        never = list(np.array(bars.assets)[~is_ever])
+        log.warning(str(QualityIssue("Never in data.universe, and so never traded", never)))
+    return members
+
+
+def _spell_times(
+    table: Table, known: Collection[str], options: ReadOptions, path: str
+) -> pd.Series:
+    """Read the starts or the ends of the spells; NaT where a cell is empty."""
+    if not (labels := [label for label in table.frame if names.plain(label) in known]):
+        raise OptionError(
+            "universe", f"={path} should have the columns asset, start and end. Rename its columns."
+        )
+    cells = table.frame[labels[0]]
+    filled = cells.notna() & ~cells.astype("str").str.strip().isin(names.EMPTY)
+    times = pd.Series(pd.NaT, cells.index, "datetime64[us]")
+    if filled.any():
+        times[filled] = read_times(replace(table, frame=table.frame[filled]), labels[:1], options)[
+            0
+        ]
+    return times
