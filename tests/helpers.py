@@ -69,6 +69,16 @@ def random_bars(**options):
     return tt.load_bars(random_frame(**options))
 
 
+def with_desk_data(bars, universe=True):
+    """The bars with a series "rate", sectors, and with `universe` spells of membership."""
+    rows, assets = np.indices(bars.priced.shape)
+    fields = {"rate": 0.02 + 0.01 * (rows % 7)}
+    if universe:
+        fields["universe_member"] = ((rows + 5 * assets) % 13 < 9) * 1.0
+    info = pd.DataFrame({"sector": assets[0] % 2}, bars.assets)
+    return bars.with_fields(fields).replace(info=info)
+
+
 def account(bars, *transforms, scheme=None, rules=(), decide_every=1, num_envs=1, **terms):
     """Accounts of 1,000 that pay no fee unless told to, and run through all the bars."""
     base = TradingEnv(

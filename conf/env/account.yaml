@@ -20,7 +20,9 @@ max_volume_share: null  # the most of a bar's volume that one fill takes
 
 short: false             # allow short positions
 leverage: 1.0            # the most gross exposure over equity
-maintenance_margin: 0.0  # liquidate when equity falls to this fraction of gross exposurefutures: false           # positions need margin and are settled daily; no loan pays for them
+maintenance_margin: 0.0  # liquidate when equity falls to this fraction of gross exposure
+
+futures: false           # positions need margin and are settled daily; no loan pays for them
 roll_cost: 0.0           # of futures: yearly, on the value of positions
 
 max_net: null            # the most that long and short weights may differ by

@@ -27,12 +27,16 @@ ONE_ACCOUNT = ("env.num_envs=1", "env.cash=1000", "env.fee=0")
 
 FLAT = bars_of([10] * 5, volume=[400] * 5, quoted=[0.02] * 5)
 PAIR = bars_of({"A": [10, 10], "B": [10, 10]})
+SECTORS = PAIR.replace(info=pd.DataFrame({"sector": ["x", "y"]}, ["A", "B"]))
+SWINGS = bars_of({"A": [100 / 0.99, 100 / 0.9, *[100] * 5], "B": [100] * 7})
+DAILY = 0.1 * 365**0.5
 YEAR = bars_of([10, 10], freq="365D")
 MOVES = bars_of([10, 10, 12, 9], x=[0, 0, 2, 2])  # after the first fill, +20% and -25%
 DELISTED = bars_of({"A": [1] * 4, "B": [10, 10, np.nan, np.nan]})
 HOURS = bars_of([10] * 5, times=pd.date_range("2021-01-04 08:00", periods=5, freq="h", tz="UTC"))
 JUMP = bars_of([100, 101, 100, 101, 100, 101, 121, 122])  # returns of 1%, and 20% on bar 6
 ALL_IN, ROUND_TRIP, BUY_ONE = [1.0] * 4, [0.1, 0.0], [1.0, *[None] * 6]
+LATE_BOTH, NONE = [None, None, [0.5, 0.5]], [0] * 4
 ONE_SHARE = "env=shares env.max_shares=1"
 
 
@@ -60,6 +64,30 @@ ENV = {
     # 50 shares on a loan of 4,000: equity 50 p - 4000 meets 10% of 50 p at p = 4000 / 45.
     "maintenance_margin": (
         "0.1 env.leverage=5", wick(low=85), [5.0, None], "equity", [1000, 50 * 4000 / 45 - 4000],
+    ),
+    # 200 contracts on a collateral of 1,000, which earns 10%. Their value of 2,000 costs nothing.
+    "futures": (
+        "true env.leverage=2 env.cash_rate=0.1 env.fill=close", YEAR, [2.0], "cash", [1100],
+    ),
+    "roll_cost": ("0.01 env.futures=true env.fill=close", YEAR, [0.5], "equity", [995]),
+    "short_rate": ("0.1 env.short=true env.fill=close", YEAR, [-0.5], "equity", [1050]),
+    "max_net": ("0.2", PAIR, [[0.5, 0.4]], "position", [15, 5]),
+    "max_group": ("{sector:0.3}", SECTORS, [[0.5, 0.2]], "position", [30, 20]),
+    # With too few returns a beta is 1. With two, A's is 2 and B's is 0.
+    "max_beta": ("0.4", SWINGS, LATE_BOTH, "position", [*NONE, 2, 2]),
+    "beta_bars": ("2 env.max_beta=0.4", SWINGS, LATE_BOTH, "position", [*NONE, 2, 5]),
+    # A moves by 10% a day, and the market trades on all 365 days.
+    "target_volatility": (
+        "0.2 env.volatility_bars=2", SWINGS, [None, None, [0.01, 0]],
+        "position", [*NONE, 2 / DAILY, 0],
+    ),
+    "volatility_bars": (
+        "2 env=risk env.max_weight=0.5", SWINGS, [None, None, [1, 0]],
+        "position", [*NONE, 1 / DAILY, 0],
+    ),
+    "position_volatility": (
+        "0.4 env=risk env.volatility_bars=2", SWINGS, [None, None, [0.5, 0]],
+        "position", [*NONE, 1 / DAILY, 0],
     ),
     "lot_size": ("25", FLAT, [0.57], "position", [50]),
     "multiplier": (f"50 {ONE_SHARE}", MOVES, [1.0, None], "equity", [1000, 1100]),
@@ -143,6 +171,13 @@ OVERLAYS = {
     "VolatilityTarget": (
         "target:0.2,bars:2", bars_of([100, 110, *[99] * 5]), [200 / (0.02 * 365) ** 0.5 / 99],
     ),
+    "ExposureLimits": (
+        "max_net:0.4,max_beta:0.5,beta_bars:2,max_group:{sector:0.2}", SECTORS, [20, 20],
+    ),
+    "VolatilityScaling": (
+        "target_volatility:0.2,volatility_bars:2", bars_of(SWINGS["close"]["A"].tolist()),
+        [4.95, 4.5, 2 / DAILY * (1000 - 4.95 * 100 / 9) / 1000],
+    ),
     "TurnoverCap": ("most:0.2", FLAT, [20, 40, 50]),
     "StopLoss": ("distance:0.1,cooldown:2", wick(low=80), [5, 0, 0, 0, 950 / 2 / 100]),
 }  # fmt: skip
@@ -172,7 +207,7 @@ def test_no_key_is_left_out():
     bases = {"MarketFeature", "Observation", "Overlay", "Penalty", "Reward", "market_feature"}
     for name in set(T.__all__) - bases:
         options = set(inspect.signature(getattr(T, name)).parameters) - {"name"}
-        assert options == set(re.findall(r"(\w+):", cases.get(name, ""))), name
+        assert options == set(re.findall(r"(?<!{)\b(\w+):", cases.get(name, ""))), name
 
 
 @pytest.mark.parametrize("key", ENV)

@@ -30,6 +30,7 @@ class PlainAccount:
         self.entry, self.stop, self.take = ([0.0 for _ in self.assets] for _ in range(3))
         self.mark = [1.0 for _ in self.assets]
         self.mark = self.prices("close", 0)
+        self.settled = self.mark  # the prices up to which futures have been paid for
         self.ruined, self.triggered = False, [False for _ in self.assets]
 
     def live(self, t, a):
@@ -44,8 +45,22 @@ class PlainAccount:
     def volume(self, t, a):
         return self.field["volume"][t][a] / self.b.multiplier
 
+    def is_member(self, t, a):
+        known = (row[a] for row in self.field.get("universe_member", [])[t::-1])
+        return next(
+            (bool(v) for v in known if not math.isnan(v)), "universe_member" not in self.field
+        )
+
+    def paid(self, a, price):
+        """The cash that one unit changes hands for. A future's is its gain since settlement."""
+        return price - self.settled[a] if self.b.futures else price
+
     def equity(self, prices):
-        return self.cash + sum(q * p for q, p in zip(self.held, prices, strict=True))
+        return self.cash + sum(self.held[a] * self.paid(a, prices[a]) for a in self.assets)
+
+    def rate(self, name):
+        value = getattr(self.b, name)
+        return self.rates[value] if isinstance(value, str) else value
 
     def cost(self, t, a, quantity, price):
         if quantity == 0:
@@ -60,7 +75,7 @@ class PlainAccount:
         return max(value * rate, b.min_fee) + value * (spread / 2 + impact)
 
     def book(self, t, a, quantity, price):
-        self.cash -= quantity * price + self.cost(t, a, quantity, price)
+        self.cash -= quantity * self.paid(a, price) + self.cost(t, a, quantity, price)
         self.held[a] += quantity
 
     def lots(self, quantity):
@@ -119,7 +134,7 @@ class PlainAccount:
             gross = sum(abs(self.held[a] + trades[a]) * prices[a] for a in self.assets)
             return gross <= b.leverage * (worth - costs(trades))
 
-        if b.leverage <= 1:
+        if b.leverage <= 1 and not b.futures:
             paid = self.ration([min(c, 0) for c in closing], [max(c, 0) for c in closing], has_cash)
             opening = [o * (p == c) for o, p, c in zip(opening, paid, closing, strict=True)]
             closing = paid
@@ -139,9 +154,12 @@ class PlainAccount:
         b, years = self.b, days / 365
         values = [q * p for q, p in zip(self.held, prices, strict=True)]
         owed = sum(-value for value in values if value < 0)
+        free = self.equity(prices) if b.futures else self.cash - owed
         self.cash += (
-            max(self.cash - owed, 0) * ((1 + b.cash_rate) ** years - 1)
-            + min(self.cash - owed, 0) * ((1 + b.loan_rate) ** years - 1)
+            max(free, 0) * ((1 + self.rate("cash_rate")) ** years - 1)
+            + min(free, 0) * ((1 + b.loan_rate) ** years - 1)
+            + owed * ((1 + self.rate("short_rate")) ** years - 1)
+            - sum(map(abs, values)) * b.roll_cost * years
             - owed * b.borrow_rate * years
             - sum(values) * b.funding_rate * days * 24 / b.funding_hours
         )
@@ -195,6 +213,8 @@ class PlainAccount:
         t, before = self.t, self.equity(self.mark)
         orders = [-q for q in self.held] if self.ruined else orders
         orders = [q * self.live(t, a) for a, q in enumerate(orders)]
+        orders = [q if self.is_member(t, a) else -self.held[a] for a, q in enumerate(orders)]
+        self.rates = {name: rows[t][0] for name, rows in self.field.items()}
         if self.b.fill == "close":
             self.execute(t, orders, self.mark, stops, takes)
         self.accrue(self.mark, self.days[t + 1] - self.days[t] - 1)
@@ -213,6 +233,9 @@ class PlainAccount:
             if self.missing[a] >= self.b.delist_after:
                 value = self.held[a] * self.mark[a]
                 usual = self.cost(t, a, -self.held[a], self.mark[a])
-                self.cash += value - abs(value) * self.b.delist_haircut - usual
+                self.cash += self.held[a] * self.paid(a, self.mark[a])
+                self.cash -= abs(value) * self.b.delist_haircut + usual
                 self.held[a] = 0.0
+        if self.b.futures:
+            self.cash, self.settled = self.equity(self.mark), self.mark
         self.ruined |= self.equity(self.mark) <= 1e-12 * before

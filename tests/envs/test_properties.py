@@ -7,13 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.envs.plain_account import PlainAccount
-from tests.helpers import account, bars_of, random_bars, trade
-from trl_trading.envs import Brackets, Positions, Shares, Signals, Weights
+from tests.helpers import account, bars_of, random_bars, trade, with_desk_data
+from trl_trading.envs import Brackets, Positions, Risk, Shares, Signals, Weights
+from trl_trading.transforms import ExposureLimits, VolatilityScaling
 
-BARS = 24
+BARS, RISK = 24, Risk(volatility_bars=3, position_volatility=2)
 seeds = st.integers(0, 10_000)
 schemes = st.sampled_from(
-    [Weights(), Shares(max_shares=15), Positions(), Signals(), Signals(stake=7), Brackets()]
+    [Weights(), Shares(max_shares=15), Positions(), Signals(), Signals(stake=7), Brackets(), RISK]
 )
 markets = st.builds(
     random_bars,
@@ -23,7 +24,7 @@ markets = st.builds(
     volatility=st.sampled_from([0.01, 0.1, 0.4]),
     holes=st.booleans(),
     freq=st.just("B"),
-)
+).flatmap(lambda bars: st.sampled_from([with_desk_data(bars, u) for u in (False, True)]))
 COSTS = {
     "fee": [0.001, 0.02],
     "sell_fee": [0.005],
@@ -40,7 +41,8 @@ COSTS = {
     "delist_after": [3],
     "delist_haircut": [0.2],
 }
-RATES = {"cash_rate": [0.05], "funding_rate": [0.0002, -0.0002], "leverage": [3, 10]}
+RATES = {"cash_rate": [0.05, "rate"], "funding_rate": [0.0002, -0.0002], "leverage": [3, 10]}
+RATES["futures"] = [True]
 
 
 @st.composite
@@ -50,7 +52,9 @@ def terms(draw, options):
     if "leverage" in chosen:
         chosen |= {"loan_rate": 0.08, "maintenance_margin": draw(st.sampled_from([0, 0.05]))}
     if "short" in chosen and "cash_rate" in chosen:
-        chosen["borrow_rate"] = 0.1
+        chosen |= {"borrow_rate": 0.1, "short_rate": draw(st.sampled_from([0, 0.04, "rate"]))}
+    if "futures" in chosen:
+        chosen |= {"loan_rate": 0, "borrow_rate": 0, "short_rate": 0, "roll_cost": 0.3}
     return chosen
 
 
@@ -84,17 +88,22 @@ def test_the_ledger_agrees_with_a_plain_account(bars, scheme, terms, seed):
         state = env.trade(orders)
         assert state.position[0].tolist() == pytest.approx(plain.held, rel=1e-6, abs=1e-6)
         assert state.equity.item() == pytest.approx(plain.equity(plain.mark), rel=1e-6, abs=1e-5)
+        assert state.cash.item() == pytest.approx(plain.cash, rel=1e-6, abs=1e-5)
 
 
-@given(markets, schemes, terms(COSTS | {"leverage": [3]}), seeds)
-def test_equity_changes_only_by_price_moves_and_costs(bars, scheme, terms, seed):
-    options = {"scheme": scheme, **terms, "loan_rate": 0}
-    result = trade(bars, random_actions(account(bars, **options), seed)[:, 0].tolist(), **options)
-    last, trades = bars["close"].ffill().iloc[-1], result.trades
-    moves = trades["quantity"] * (trades["asset"].map(last) - trades["price"])
-    gain = moves.sum() * terms.get("multiplier", 1) - trades["cost"].sum()
-    assert result.equity["agent"].iloc[-1] == pytest.approx(1000 + gain, abs=1e-6)
-    assert (trades["cost"] >= 0).all()
+@given(markets, schemes, terms(COSTS | RATES), seeds, st.sampled_from([1, "1w"]), st.booleans())
+def test_the_lines_of_a_result_add_up(bars, scheme, terms, seed, every, limited):
+    options = {"scheme": scheme, "decide_every": every, **terms}
+    overlays = [ExposureLimits(0.2, 0.3, {"sector": 0.1}), VolatilityScaling(0.5, 3)] * limited
+    actions = random_actions(account(bars, **options), seed)[:, 0].tolist()
+    result = trade(bars, actions, *overlays, **options)
+    last, trades, own = bars["close"].ffill().iloc[-1], result.trades, result.metrics.T["agent"]
+    moves = (trades["quantity"] * (trades["asset"].map(last) - trades["price"])).sum()
+    assert own["price_gain"] == pytest.approx(moves * terms.get("multiplier", 1), abs=1e-6)
+    lines = own["price_gain"] - own[["costs", "roll_costs"]].sum()
+    lines += own[["interest", "borrow", "funding"]].sum()
+    assert result.equity["agent"].iloc[-1] == pytest.approx(1000 + lines, abs=1e-6)
+    assert (trades["cost"] >= 0).all() and own["costs"] == pytest.approx(trades["cost"].sum())
 
 
 @given(markets, schemes, terms(COSTS), seeds)

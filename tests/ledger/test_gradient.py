@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.autograd import gradcheck
 
-from tests.helpers import account, random_bars
+from tests.helpers import account, random_bars, with_desk_data
 from trl_trading.envs import FlattenAt, MaxDrawdown
 from trl_trading.envs.blotter import reason_names
 from trl_trading.envs.trading import Needs
@@ -14,6 +14,7 @@ BARS, ACCOUNTS, ASSETS = 9, 2, 3
 SHORT = {"short": True, "borrow_rate": 0.3, "cash_rate": 0.2}
 LEVERED = {"leverage": 4, "loan_rate": 0.3, "maintenance_margin": 0.2}
 COSTS = {"fee": 0.004, "sell_fee": 0.007, "spread": "extra"}
+FUTURES = {"futures": True, "short": True, "cash_rate": 0.4, "roll_cost": 0.9}
 IMPACT = {"impact": 0.3, "min_fee": 1.5}
 # The terms, and the reasons that show that the case has reached the branches that it is for.
 CASES = {
@@ -26,6 +27,9 @@ CASES = {
     "covering": (COSTS | SHORT | {"holdings": {"A": -15, "B": 20}, "cash": 100}, "leverage"),
     "margin calls": (COSTS | SHORT | LEVERED, "leverage liquidation"),
     "gaps": (COSTS | {"holes": True, "delist_after": 3, "delist_haircut": 0.2}, "delisted"),
+    "futures": (COSTS | FUTURES | {"leverage": 4, "maintenance_margin": 0.2}, "liquidation"),
+    "short rate": (COSTS | SHORT | {"short_rate": 0.4}, "leverage"),
+    "universe": (COSTS | {"universe": True}, "universe"),
     "drawdown": (COSTS | {"rules": [MaxDrawdown(0.05)]}, "drawdown"),
     "day end": (COSTS | {"freq": "6h", "rules": [FlattenAt("12:00")]}, "day_end"),
     "every third bar": (COSTS | SHORT | {"decide_every": 3}, "order"),
@@ -42,6 +46,7 @@ def case(terms, seed):
     market = {name: terms.pop(name) for name in ("holes", "freq") if name in terms}
     stops = terms.pop("stops", None)
     bars = random_bars(seed=seed, bars=BARS + 1, volatility=0.08, **market)
+    bars = with_desk_data(bars, terms.pop("universe", False))
     env = account(bars, num_envs=ACCOUNTS, **terms).base_env.replace(record=True)
     env.provide(Needs(stops=stops is not None))
     env.reset()

@@ -28,15 +28,24 @@ KINDS = {
     "eiie": "policy=eiie loss=pathwise",
     "shares": f"env=shares env.decide_every=3 {FRAMES}",
     "brackets": "env=brackets policy=gru env.max_drawdown=0.5",
+    "futures": "env=risk env.volatility_bars=5 env.futures=true env.short=true env.leverage=5 "
+    "env.roll_cost=0.02 env.target_volatility=0.3 data.info=HOME/info.csv env.fee=fee_bp",
+    "neutral": "env.short=true env.decide_every=1w env.max_group.sector=0.05 env.max_beta=0.1 "
+    "env.beta_bars=30 env.short_rate=rate data.series=HOME/rate.csv data.info=HOME/info.csv "
+    "data.universe=HOME/spells.csv policy=gru",
 }
 
 
 @cache
 def trained(kind, home):
     TABLE.to_csv(home / "prices.csv", index=False)
+    (home / "info.csv").write_text("asset,sector,fee_bp\nA,x,5\nB,x,10\nC,y,20\n")
+    spells = f"A,,{TIMES[93].date()}\nA,{TIMES[97].date()},\nB,,\nC,,\n"
+    (home / "spells.csv").write_text(f"asset,start,end\n{spells}")
+    pd.DataFrame({"time": TIMES, "rate": [0.01, 0.02] * 50}).to_csv(home / "rate.csv", index=False)
     small = SMALL.replace("collector.frames_per_batch=64", "") if kind == "eiie" else SMALL
     periods = f"data.path={home}/prices.csv data.test_start={TIMES[FIRST].date()}"
-    chosen = f"{small} {COSTS} {periods} {KINDS[kind]} out={home / kind}"
+    chosen = f"{small} {COSTS} {periods} {KINDS[kind].replace('HOME', str(home))} out={home / kind}"
     return scramble(tt.train(tt.compose(*chosen.split()), quiet=True).path)
 
 
@@ -67,3 +76,5 @@ def assert_same(folder, expected):
     pd.testing.assert_frame_equal(equity, expected.equity, rtol=1e-9)
     pd.testing.assert_frame_equal(trades, expected.trades, rtol=1e-7)
     assert len(trades) > 3
+    found = tt.load_result(folder).metrics
+    pd.testing.assert_frame_equal(found, expected.metrics, rtol=1e-6, atol=1e-7)

@@ -32,7 +32,8 @@ ACCOUNT = "account=paper.db"
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param(k, marks=[pytest.mark.slow] * (k not in ("mlp", "lstm"))) for k in KINDS]
+    "kind",
+    [pytest.param(k, marks=[pytest.mark.slow] * (k not in ("lstm", "neutral"))) for k in KINDS],
 )
 def test_one_bar_at_a_time_is_the_back_test(cli, runs, kind):
     for row in range(FIRST, 100):

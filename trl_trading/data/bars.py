@@ -223,5 +223,6 @@ class Bars:
             # NaN has many bit patterns.
             digest.update(np.nan_to_num(self._fields[name], nan=-np.inf).tobytes())
         if self.info.shape[1]:
-            digest.update(self.info.to_csv().encode())
+            numbers = dict.fromkeys(self.info.select_dtypes("number"), float)
+            digest.update(self.info.astype(numbers).to_csv(index=False).encode())
         return digest.hexdigest()

@@ -127,7 +127,7 @@ def build_result(
         caveats=record_caveats(record, env.bars, own.rows.start) | doubts,
         prices=env.bars["close"].iloc[own.rows],
         judged=judged,
-        terms=describe_costs(env.stated_account),
+        terms=describe_costs(env.account),
     )
     return replace(result, stress=stress_of(env, own, result, metrics)) if placebos else result
 

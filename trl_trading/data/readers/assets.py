@@ -80,7 +80,7 @@ def _read_members(path: str, options: ReadOptions, bars: Bars) -> np.ndarray:
     if not is_ever.all():
         never = list(np.array(bars.assets)[~is_ever])
         log.warning(str(QualityIssue("Never in data.universe, and so never traded", never)))
-    return members
+    return np.where(bars.priced, members, np.nan)  # like every field of stored bars
 
 
 def _spell_times(
