@@ -7,6 +7,7 @@ defaults:
   - policy: mlp
   - loss: ppo
   - optional tuned@loss: ${env}/${loss}  # the loss's settings for another kind of env
+  - strategy: none  # a rule or a supervised model to trade in place of a policy
   - collector: single
   - logger: csv
   - preset: null  # docs/presets.md
@@ -24,5 +25,7 @@ frames: null          # env steps over all accounts; null takes the loss's usual
 validate_every: null  # frames between validations; null is a twentieth of the budget
 checkpoint_every: null  # frames between checkpoints; null is every 30 seconds
 init: null            # a run whose policy and statistics training starts from
+baselines: null       # the strategies or runs beside the agent; null takes those that suit the account
+benchmark: [buy_and_hold]  # what the verdict's alpha is measured against: baselines, or files of factor returns
 audit: true           # check your own parts and columns for look-ahead before training
 out: null             # the folder to write; null makes a new one under runs/

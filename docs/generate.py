@@ -111,7 +111,7 @@ def _with_those_beside(cls):
 
 
 def files():
-    groups = ("data", "env", "transforms", "policy", "loss", "collector", "logger")
+    groups = ("data", "env", "transforms", "policy", "loss", "strategy", "collector", "logger")
     # `data=noise` is the planted market with other values, which are its whole point.
     options = [f for group in groups for f in CONF.glob(f"{group}/*.yaml") if f.stem != "noise"]
     pages = {PAGE: page(), REFERENCE: reference.page(_with_those_beside)}

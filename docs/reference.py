@@ -4,6 +4,7 @@ import inspect
 import json
 import re
 
+from omegaconf import OmegaConf
 from torchrl.objectives import LossModule
 
 import trl_trading as tt
@@ -59,7 +60,7 @@ def _top(schemas):
             _takes(schemas(Config)[key]),
             _meaning(Config, key, ["trl_trading"]),
         ]
-        for key, value in tt.compose().items()
+        for key, value in OmegaConf.to_container(tt.compose()).items()
         if key not in surface.GROUPS
     ]
     return _table(["key", "default", "takes", "meaning"], rows)
@@ -72,7 +73,7 @@ def _group(group, schemas):
         files = [f"{group}/{name}" for name in (option, "account", "common", *options)]
         node = surface.defaults(group, option)
         parts = node.items() if group == "transforms" else [(None, node)]
-        for name, part in parts:
+        for name, part in (pair for pair in parts if pair[1]):
             cls = surface.target(part)
             if issubclass(cls, LossModule):
                 cls = algorithm_class(cls, "demonstrations" in part)
@@ -86,7 +87,7 @@ def _group(group, schemas):
                 rows.setdefault(row, {}).setdefault(_shown(part[key]), []).append(option)
     usual = re.search(rf"- {group}: (\w+)", (CONF / "trl_trading.yaml").read_text())[1]
     named = ", ".join(f"`{each}`{' (default)' if each == usual else ''}" for each in options)
-    everyone = [option for option in options if option != "gym"]
+    everyone = [option for option in options if option not in ("gym", "none")]
     cells = [[key, _by_option(values, everyone), *rest] for (key, *rest), values in rows.items()]
     first = list(dict.fromkeys(row[0] for row in cells))
     cells.sort(key=lambda row: first.index(row[0]))

@@ -13,14 +13,16 @@ from trl_trading.app.compose import compose_from
 from trl_trading.app.usage import COMMANDS
 from trl_trading.config.schema import CONF
 
-PACKAGES = ("data", "envs", "transforms", "policies", "losses", "training", "evaluation", "gym")
+PACKAGES = ("data", "envs", "transforms", "policies", "losses", "strategies", "training")
+PACKAGES = (*PACKAGES, "evaluation", "gym")
 MODULES = ("trl_trading", *(f"trl_trading.{name}" for name in PACKAGES))
-GROUPS = ("data", "env", "transforms", "policy", "loss", "collector", "logger")
+GROUPS = ("data", "env", "transforms", "policy", "loss", "strategy", "collector", "logger")
 # Of a public class, these are public, besides its constructor and what it has from torch, TorchRL
 # or gymnasium. Its subclasses have them too.
 MEMBERS = {
     "Bars": "times assets fields stamp priced bar_size bars_per_year closed_at array head to_frame"
-    " info members",
+    " info members investable",
+    "Strategy": "fit weights",
     "Run": "path info policy curve",
     "Callback": "on_start on_round on_validation on_end",
     "Period": "name start stop fit",

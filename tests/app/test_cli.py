@@ -54,7 +54,7 @@ def test_help_needs_no_torch():
         ("train seed=1,2", "Add -m"),
         ("train policy.hidden=8,8", "write a list: 'policy.hidden=[8,8]'"),
         ("train policy.hidden=0", "greater than or equal to 1"),
-        ("train env.decide_every=1M", "a number of bars, or a duration that divides a day"),
+        ("train env.decide_every=1y", "a number of bars, a duration that divides a day"),
         ("train ~loss.entropi", "Unknown key 'loss.entropi'"),
         ("train device=tpu", "Use cpu"),
         ("train out=zero.csv", "Name a folder"),

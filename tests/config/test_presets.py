@@ -219,7 +219,7 @@ def test_standardize_is_saved_and_exported_with_the_policy(cli):
 
 def test_a_duration_that_the_bars_cannot_keep_is_refused(cli):
     assert "whole number of bars of 1d" in cli("train", "env.decide_every=1h", status=2)
-    assert "does not divide a day" in cli("train", "env.decide_every=1w", status=2)
+    assert "does not divide a day" in cli("train", "env.decide_every=5d", status=2)
     random_walk("fx").query("time.dt.hour < 16").to_csv("shut.csv", index=False)
     assert "lacks many" in cli("train", "data.path=shut.csv", "env.decide_every=1d", status=2)
 

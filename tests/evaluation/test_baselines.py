@@ -6,7 +6,7 @@ from tests.helpers import TINY, account, bars_of, frame, random_frame, scripted,
 from trl_trading import load_bars
 from trl_trading.envs.transformed import trading_env
 from trl_trading.evaluation import evaluate
-from trl_trading.strategies.baselines import BASELINES
+from trl_trading.evaluation.references import default_baselines
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,9 @@ def test_weights_on_paper(name, expected):
     waves = {"A": [1, -1, 1, -1], "B": [2.1, 2.1, -1.9, -1.9], "C": [4, -4, -4, 4]}
     close = {asset: np.exp(np.cumsum([0, *wave * 10]) / 100) for asset, wave in waves.items()}
     env = trading_env(account(bars_of(close)))
-    assert BASELINES[name].weights(env, 40).tolist() == pytest.approx(expected)
+    assert default_baselines(env.account)[name].allocation(env.bars, 40).latest[
+        40
+    ].tolist() == pytest.approx(expected)
 
 
 def test_no_baseline_sees_ahead():

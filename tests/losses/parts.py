@@ -9,7 +9,8 @@ from torchrl.envs import Compose, TransformedEnv
 from tests.helpers import random_bars
 from trl_trading import envs, losses, policies, transforms
 from trl_trading.config.schema import CONF
-from trl_trading.strategies.baselines import BASELINES, as_agent
+from trl_trading.strategies import BuyAndHold
+from trl_trading.strategies.agents import as_teacher
 from trl_trading.training import Trainer
 
 
@@ -47,9 +48,7 @@ def small(loss):
 def trainer(env, loss="ppo", policy="mlp", frames=64, collector=None, **options):
     torch.manual_seed(0)
     if "demonstration_frames" in small(loss):
-        options.setdefault(
-            "demonstrations", losses.Teacher(as_agent(BASELINES["buy_and_hold"], env.base_env))
-        )
+        options.setdefault("demonstrations", losses.Teacher(as_teacher(BuyAndHold(), env.base_env)))
     algorithm = LOSSES[loss](**small(loss) | options)
     learner = algorithm.learner(env, partial(POLICIES[policy], hidden=(8,)))
     return Trainer(learner, env, frames=frames, collector=collector)

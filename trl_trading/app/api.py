@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -25,19 +25,29 @@ from trl_trading.artifacts.result import load_result
 from trl_trading.artifacts.run import Run, output_folder, saved_config
 from trl_trading.config.data import make_bars
 from trl_trading.config.schema import Config, literal, resolved
+from trl_trading.config.strategies import GIVEN, passing
 from trl_trading.data.bars import Bars
 from trl_trading.envs.transformed import untrained_clones
 from trl_trading.errors import UserError
 from trl_trading.evaluation.comparison import Comparison
+from trl_trading.evaluation.explanation import Explanation
 from trl_trading.evaluation.leakage.audit import Finding
 from trl_trading.evaluation.result import Result
 from trl_trading.policies.export import EXPORT_FILES
 from trl_trading.progress import Display
+from trl_trading.strategies import Strategy
+from trl_trading.strategies.base import as_strategy
 from trl_trading.training import Callback
 from trl_trading.workflows import compare as comparing
+from trl_trading.workflows import explain as explaining
 from trl_trading.workflows import live
 from trl_trading.workflows.audit import audit_findings
-from trl_trading.workflows.backtest import backtest_run, optional_output, write_result
+from trl_trading.workflows.backtest import (
+    backtest_run,
+    backtest_strategy,
+    optional_output,
+    write_result,
+)
 from trl_trading.workflows.export import export_run
 from trl_trading.workflows.inspect import Inspection, inspect_episode
 from trl_trading.workflows.save import save_module
@@ -94,20 +104,23 @@ def resume(
 
 
 def backtest(
-    run: str | os.PathLike[str],
+    run: str | os.PathLike[str] | Strategy | Callable[..., Any] | Mapping[Any, Any],
     *overrides: str,
     bars: Bars | pd.DataFrame | None = None,
     transforms: Sequence[Transform] | None = None,
 ) -> Result:
     """Back-test a saved policy from the start of its test period, beside the baselines.
 
-    In a walk-forward's folder, each fold's policy trades its own window again.
+    In a walk-forward's folder, each fold's policy trades its own window again. `run` can also be a
+    strategy, a function from bars to weights, or a config with a `strategy`.
 
     Args:
         overrides: as on the command line, such as "env.fee=0.002". "out=..." saves the result.
         bars: data to use instead of the run's.
         transforms: the transforms passed to `train`. A `Run` from `train` has them already.
     """
+    if not isinstance(run, str | os.PathLike):
+        return _backtest_strategy(run, overrides, bars, transforms or ())
     check_keys("backtest run=", map(key_of, overrides))
     config = compose_saved(run, overrides)
     with optional_output(config) as folder:
@@ -115,6 +128,37 @@ def backtest(
         if folder is not None:
             write_result(result, folder, config, "Back-test")
     return result
+
+
+def _backtest_strategy(
+    given: Any, overrides: Sequence[str], bars: Any, transforms: Sequence[Transform]
+) -> Result:
+    check_keys("backtest strategy=", map(key_of, overrides))
+    if is_config := isinstance(given, Mapping):
+        config = Config.within(given)
+        if overrides or not config.strategy:
+            raise UserError("Compose the config with strategy=NAME and all its other settings.")
+    else:
+        config = replace(Config.of(compose(*overrides)), strategy=GIVEN)
+    with (
+        nullcontext() if is_config else passing(as_strategy(given)),
+        optional_output(config) as out,
+    ):
+        result = backtest_strategy(config, bars, transforms)
+        if out is not None:
+            write_result(result, out, config, "Back-test")
+    return result
+
+
+def explain(run: PathLike, *overrides: str) -> Explanation:
+    """Say what a run's policy depends on, on validation or "period=test". "out=..." keeps that."""
+    config, arguments = _with_run("explain", run, overrides)
+    saved, passed = SavedPolicy.open(Path(run)), _transforms_of(run, None)
+    with optional_output(config, *explaining.FILES) as folder:
+        found = explaining.explain_run(saved, config, arguments["period"], passed)
+        if folder is not None:
+            explaining.write_explanation(found, folder, config, Path(run))
+    return found
 
 
 def save_run(

@@ -15,6 +15,7 @@ from trl_trading.artifacts.run import named_folder, output_folder
 from trl_trading.config.builders import make_algorithm, named_transforms
 from trl_trading.config.data import make_bars
 from trl_trading.config.schema import Config
+from trl_trading.config.strategies import strategy_label
 from trl_trading.errors import UserError
 from trl_trading.evaluation.result import RESULT_FILES, Result
 from trl_trading.policies.export import EXPORT_FILES
@@ -23,6 +24,7 @@ from trl_trading.reporting.tables import (
     PERIOD_HEADINGS,
     cost_sentences,
     describe_period,
+    explanation_parts,
     folds_table,
     metrics_table,
     orders_table,
@@ -33,8 +35,14 @@ from trl_trading.reporting.tables import (
     stress_sentences,
 )
 from trl_trading.workflows import compare as comparing
+from trl_trading.workflows import explain as explaining
 from trl_trading.workflows.audit import audit_findings
-from trl_trading.workflows.backtest import backtest_actions, backtest_run, write_result
+from trl_trading.workflows.backtest import (
+    backtest_actions,
+    backtest_run,
+    backtest_strategy,
+    write_result,
+)
 from trl_trading.workflows.export import export_run
 from trl_trading.workflows.folds import WalkForwardConfig
 from trl_trading.workflows.inspect import inspect_episode
@@ -46,7 +54,12 @@ from trl_trading.workflows.live import (
     write_orders,
 )
 from trl_trading.workflows.train import TrainingOutcome, train_run
-from trl_trading.workflows.walkforward import WalkForwardOutcome, resume_folder, run_walkforward
+from trl_trading.workflows.walkforward import (
+    WalkForwardOutcome,
+    candidate_node,
+    resume_folder,
+    run_walkforward,
+)
 
 _SHOWN_CONFIGS = 20
 _SHOWN_ENTRIES = 6
@@ -79,15 +92,29 @@ def sweep_job(name: str, config: Config, **settings: Any) -> None:
 
 
 def backtest(config: Config, run: str | None, actions: str | None) -> None:
-    if (run is None) == (actions is None):
-        raise UserError("Give either run=DIR, for a saved policy, or actions=FILE, to replay.")
+    if (run is None) == (actions is None) and (run or not config.strategy):
+        raise UserError(
+            "Give either run=DIR, for a saved policy, or actions=FILE, to replay, or strategy=NAME."
+        )
     with output_folder(config, "backtest", RESULT_FILES) as folder:
-        if run is None:
+        if run is None and actions is None:
+            result = backtest_strategy(config)
+        elif run is None:
             result = backtest_actions(Path(str(actions)), config)
         else:
             result = backtest_run(Path(run), config)
         write_result(result, folder, config, "Back-test")
     _print_result("Back-test", result)
+    _print_wrote(folder)
+
+
+def explain(config: Config, run: str | None, period: str) -> None:
+    saved = _open_policy(run)
+    with output_folder(config, "explain", explaining.FILES) as folder:
+        found = explaining.explain_run(saved, config, period)
+        explaining.write_explanation(found, folder, config, Path(str(run)))
+    for part in explanation_parts(found):
+        console.say(f"\n{part}") if isinstance(part, str) else console.table(part)
     _print_wrote(folder)
 
 
@@ -123,7 +150,8 @@ def audit(config: Config, run: str | None) -> int:
         console.say(f"{finding.kind.capitalize()}: {finding.message}")
     if any(finding.kind == "leak" for finding in findings):
         return 1
-    console.say(f"No look-ahead found in env, {', '.join(named_transforms(config))}.")
+    parts = [*named_transforms(config), *(["strategy"] if config.strategy else ())]
+    console.say(f"No look-ahead found in env, {', '.join(parts)}.")
     return 0
 
 
@@ -186,7 +214,8 @@ def print_training(outcome: TrainingOutcome | WalkForwardOutcome | None) -> None
         console.table(folds_table(outcome.folds))
         _print_result("Walk-forward", outcome.result)
     else:
-        console.say(f"Kept the policy from {outcome.kept_at:,} frames.")
+        if outcome.kept_at is not None:
+            console.say(f"Kept the policy from {outcome.kept_at:,} frames.")
         for name, result in outcome.results.items():
             _print_result(PERIOD_HEADINGS[name], result)
     _print_wrote(outcome.folder)
@@ -221,7 +250,9 @@ def retest_with(terms: list[str]) -> comparing.Retest | None:
 
 
 def fold_settings(config: Config, settings: dict[str, Any]) -> WalkForwardConfig:
-    settings["candidates"] = settings["candidates"] or {make_algorithm(config).name: config.loss}
+    if not settings["candidates"]:
+        name = strategy_label(config.strategy) if config.strategy else make_algorithm(config).name
+        settings["candidates"] = {name: candidate_node(config)}
     return WalkForwardConfig(**settings)
 
 

@@ -128,7 +128,8 @@ def _split(
     config = Config.of(literal(node))
     if (names := arguments.get("candidates")) is not None:
         arguments["candidates"] = candidate_losses(names, overrides, config_dir)
-        config = replace(config, loss=next(iter(arguments["candidates"].values())))
+        losses = (each for each in arguments["candidates"].values() if "strategy" not in each)
+        config = replace(config, loss=next(losses, config.loss))
     if name == "compare":
         arguments["terms"] = _terms(overrides)
     return config, arguments
@@ -136,7 +137,8 @@ def _split(
 
 def _terms(overrides: list[str]) -> list[str]:
     """Select the overrides of `compare` that apply to the runs' own configs."""
-    return [each for each in overrides if key_of(each).startswith(("env.", "data.", "transforms."))]
+    prefixes = ("env.", "data.", "transforms.", "baselines", "benchmark")
+    return [each for each in overrides if key_of(each).startswith(prefixes)]
 
 
 def _primary(name: str, overrides: list[str]) -> str:
@@ -145,6 +147,10 @@ def _primary(name: str, overrides: list[str]) -> str:
     inputs = ("run", "actions", "holdings")
     given = [key for key in inputs if key in arguments and value_of(overrides, key)]
     both = "actions" in given and "run" in given  # the command itself refuses this
+    named = (value_of(overrides, key) or "none" for key in ("strategy", "strategy._target_"))
+    is_strategy = any(not {"none", "null"} & {*each.split(",")} for each in named)
+    if is_strategy and not given and name in ("train", "backtest", "walkforward"):
+        given = ["strategy"]
     check_keys(" ".join([name, *(f"{k}=" for k in given if not both)]), map(key_of, overrides))
     if "run" in given:
         if not Path(run := str(value_of(overrides, "run"))).expanduser().exists():
@@ -185,16 +191,30 @@ def candidate_losses(
 ) -> dict[str, Node]:
     """Compose the `loss` node of each candidate, with the `loss.*` overrides that it accepts."""
     if not (isinstance(names, list) and names and len({*map(str, names)}) == len(names)):
-        raise UserError("candidates should list different losses, as in 'candidates=[ppo,a2c]'.")
-    if value_of(overrides, "loss"):
-        raise UserError("candidates takes the place of loss=. Drop loss=, or set candidates=null.")
+        raise UserError(
+            "candidates should list different losses or strategies, as in 'candidates=[ppo,trend]'."
+        )
+    for key in "loss", "strategy":
+        if value_of(overrides, key):
+            raise UserError(
+                f"candidates takes the place of {key}=. Drop it, or set candidates=null."
+            )
 
     preset = [each for each in overrides if key_of(each) == "preset"]
 
     def node(name: str, *typed: str) -> Node:
+        if "." in name or (CONF / "strategy" / f"{name}.yaml").is_file():
+            option = protect(f"strategy={name}")
+            return {
+                "strategy": resolved(compose_from("config", [*preset, option], config_dir))[
+                    "strategy"
+                ]
+            }
         chosen = [*preset, f"loss={name}", *map(protect, typed)]
         return resolved(compose_from("config", chosen, config_dir))["loss"]
 
+    if own := [key for key in map(key_of, overrides) if key.startswith("strategy.")]:
+        raise UserError(f"{own[0]} has no effect on candidates. Leave it out.")
     known = {name: node(name) for name in map(str, names)}
     typed = {each: key_of(each).split(".")[1] for each in overrides if key_of(each)[:5] == "loss."}
     if unknown := set(typed.values()).difference(*known.values()):

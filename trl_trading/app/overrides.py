@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from hydra.core.config_store import ConfigStore
+
 from trl_trading.config.schema import DEFAULT_TRANSFORMS, escape
 from trl_trading.errors import UserError
 
@@ -34,8 +36,18 @@ _TEXT = {
     "data.test_start",
     "loss.demonstrations",
 }
-_LISTS = {"data.features", "data.assets"}
-_GROUPS = {"preset", "data", "env", "transforms", "policy", "loss", "collector", "logger"}
+_LISTS = {"data.features", "data.assets", "baselines", "benchmark"}
+_GROUPS = {
+    "preset",
+    "data",
+    "env",
+    "transforms",
+    "policy",
+    "loss",
+    "collector",
+    "logger",
+    "strategy",
+}
 _NO_NAME = re.compile(r"(?i)null|true|false|[-+.\d]+|\[\w*\]|\{.*\}")
 _DELETED = re.compile(r"~(?!hydra\.)(\w+\.[\w.-]+)")
 _PER_ASSET = re.compile(r"env\.\w+")
@@ -51,7 +63,12 @@ _BUDGET = (
 )
 _LEARNING = (*_BUDGET, "init", "audit", "loss*", "policy*")
 _EPISODES = ("env.episode_bars", "env.start_days", "env.start_at", "env.max_gap")
-_SAVED = (*_LEARNING, *_EPISODES, "seed", "data.valid_start", "data.features")
+_SAVED = (*_LEARNING, *_EPISODES, "seed", "data.valid_start", "data.features", "strategy*")
+_NETWORK = (
+    *(*_BUDGET, *_EPISODES, "init", "loss*", "policy*", "env.position_volatility"),
+    *("transforms.reward*", "transforms.account*", "transforms.normalize*"),
+)
+_JUDGING = ("baselines", "benchmark")
 _GIVEN = (
     *_SAVED,
     "data.test_start",
@@ -60,16 +77,20 @@ _GIVEN = (
 )
 _LIVE = (*_SAVED, "transforms.reward*", "data.test_start")
 _UNUSED = {
-    "orders run=": (*_LIVE, "data.index"),
-    "orders run= holdings=": (*_LIVE, "data.index", "env.cash", "env.holdings"),
+    "orders run=": (*_LIVE, *_JUDGING, "data.index"),
+    "orders run= holdings=": (*_LIVE, *_JUDGING, "data.index", "env.cash", "env.holdings"),
+    "explain run=": (*_LIVE, "data.index", "baselines"),
+    "train strategy=": _NETWORK,
+    "backtest strategy=": _NETWORK,
+    "walkforward strategy=": (*_NETWORK, "data.valid_start"),
     "paper run=": _LIVE,
-    "Trading-v0": (*_BUDGET, "init", "loss*", "policy*", "seed", "out"),
+    "Trading-v0": (*_BUDGET, "init", "loss*", "policy*", "seed", "out", "strategy*"),
     "backtest run=": (*_SAVED, "transforms.reward*"),
     "backtest actions=": _GIVEN,
-    "resume run=": ("out",),
+    "resume run=": ("out", "strategy*"),
     "walkforward": ("data.valid_start",),
-    "inspect": _LEARNING,
-    "inspect run=": (*_SAVED, "data.index"),
+    "inspect": (*_LEARNING, *_JUDGING, "strategy*"),
+    "inspect run=": (*_SAVED, *_JUDGING, "data.index"),
     "audit": (*_LEARNING, "out"),
     "audit run=": (*_LEARNING, *_EPISODES, "out", "data.index"),
 }
@@ -108,6 +129,8 @@ def protect(override: str, sweeping: bool = False) -> str:
     if not equals and not override.startswith("~"):
         hint = shlex.quote(f"data.path={override}") if Path(override).exists() else "seed=1"
         raise UserError(f"{override!r} is not a setting. Write key=value, such as {hint}.")
+    if key == "strategy":
+        return f"{prefix}={','.join(map(_strategy_option, _items(value)))}"
     if key in _GROUPS and _NO_NAME.fullmatch(value):  # quoted, it is looked up as an option name
         return f"{prefix}={_quoted(value)}"
     if not equals or value == "null":
@@ -139,6 +162,13 @@ def protect(override: str, sweeping: bool = False) -> str:
         prefix = f"++{key}" if key == "env.max_group" else prefix
         return f"{prefix}='${{trl.pairs:{items}}}'"
     return override
+
+
+def _strategy_option(name: str) -> str:
+    """Return an option of the group `strategy`. An import path becomes one."""
+    if "." in name:
+        ConfigStore.instance().store(name, {"_target_": name}, "strategy")
+    return "none" if name == "null" else _quoted(name) if _NO_NAME.fullmatch(name) else name
 
 
 def deletable(overrides: Iterable[str]) -> list[str]:

@@ -33,9 +33,18 @@ COMMANDS = {
         {"run": None, "jobs": None},
     ),
     "backtest": Command(
-        "back-test a run or a walk-forward on its test period, or replay given actions",
-        ("backtest run=runs/first env.fee=0.002", "backtest actions=mine.csv data.path=prices.csv"),
+        "back-test a run, a walk-forward or a strategy, or replay given actions",
+        (
+            "backtest run=runs/first env.fee=0.002 'benchmark=[buy_and_hold,trend]'",
+            "backtest strategy=trend data.path=prices.csv env.short=true",
+            "backtest actions=mine.csv data.path=prices.csv",
+        ),
         {"run": None, "actions": None},
+    ),
+    "explain": Command(
+        "say which inputs a policy depends on, and where its profit came from",
+        ("explain run=runs/first",),
+        {"run": None, "period": "valid"},
     ),
     "inspect": Command(
         "run an episode without learning; show observations, actions, fills and rewards",

@@ -27,9 +27,9 @@ from trl_trading.policies.module import ModuleDescription, ModulePolicy
 from trl_trading.policies.policy import Ensemble, TrainingRecord
 from trl_trading.process import isolated
 
-FORMAT = 2  # which has a `module`. A policy of our own networks is still written as format 1.
+FORMAT = 2  # which has a `module` or a strategy. Our own networks are written as format 1.
 EARLIER_POLICIES = "earlier_policies"  # in a run folder: policies replaced by further training
-_WEIGHTS = "weights.safetensors"
+WEIGHTS = "weights.safetensors"
 log = logging.getLogger(__name__)
 
 
@@ -40,7 +40,7 @@ class SavedPolicy:
     Attributes:
         config: the config of the run that trained the policy.
         market: its data's `assets`, `bar_seconds`, `start`, `valid_start`, `test_start`, and the
-            `seed` of a synthetic market.
+            `seed` of a synthetic market. A strategy's also says whether it `is_fitted`.
         passed: the classes of the transforms that were passed in Python, after the config's.
         members: for an ensemble, the `loss` node of each.
         code: hashes of the user's own transforms and scheme, as they were in training.
@@ -84,13 +84,14 @@ class SavedPolicy:
     @property
     def record(self) -> TrainingRecord:
         seed = self.market.get("seed", self.config.data.get("seed"))
-        return TrainingRecord(self.market.get("test_start"), seed, tuple(self.warnings or ()))
+        end = self.market.get("test_start") if self.market.get("is_fitted", True) else None
+        return TrainingRecord(end, seed, tuple(self.warnings or ()))
 
     @property
     def digest(self) -> str:
         """A hash of the weights, by which a paper account identifies its policy."""
-        with storage.reading(self.folder / _WEIGHTS):
-            return hashlib.sha256((self.folder / _WEIGHTS).read_bytes()).hexdigest()
+        with storage.reading(self.folder / WEIGHTS):
+            return hashlib.sha256((self.folder / WEIGHTS).read_bytes()).hexdigest()
 
     def earlier(self, digest: str) -> "SavedPolicy | None":
         """Find the policy with this digest among those that further training has replaced."""
@@ -100,7 +101,7 @@ class SavedPolicy:
     def write(self, policy: Policy, env: EnvBase) -> None:
         """Write the folder atomically. A replaced policy is kept for its paper accounts."""
         home, name = self.folder.parent, self.folder.name
-        if name == "policy" and (self.folder / _WEIGHTS).is_file():
+        if name == "policy" and (self.folder / WEIGHTS).is_file():
             kept = self.digest[:16]
             with storage.staging(home / EARLIER_POLICIES, [kept]) as stage:
                 shutil.copytree(self.folder, stage / kept)
@@ -109,18 +110,24 @@ class SavedPolicy:
             self._write(stage / name, policy, env)
 
     def _write(self, folder: Path, policy: Policy, env: EnvBase) -> None:
-        _save(policy.state_dict(), folder / _WEIGHTS)
+        _save(policy.state_dict(), folder / WEIGHTS)
         names = _names(transforms := pipeline(env))
         states = {
             name: _state(frozen_clone(each)) for name, each in zip(names, transforms, strict=True)
         }
         _save(TensorDict(states).flatten_keys("/").to_dict(), folder / "transforms.safetensors")
         scheme = [base.scheme] if isinstance(base := unwrap(env), TradingEnv) else []
-        content = {"format": 1, "config": vars(self.config), "specs": self.specs.to_json()}
+        code = code_digests(map(type, [*transforms, *scheme])) | self.code
+        replace(self, code=code).write_description(folder)
+
+    def write_description(self, folder: Path) -> None:
+        """Write `policy.json` into `folder`."""
+        version = FORMAT if self.module or self.config.strategy else 1
+        content = {"format": version, "config": vars(self.config), "specs": self.specs.to_json()}
         content |= {"market": self.market, "passed": self.passed, "members": self.members}
-        content["code"] = code_digests(map(type, [*transforms, *scheme])) | self.code
+        content["code"] = self.code
         if self.module is not None:
-            content |= {"format": FORMAT, "module": vars(self.module)}
+            content["module"] = vars(self.module)
         storage.write_json(folder / "policy.json", content | {"warnings": self.warnings})
 
     def as_student(self, hidden: Sequence[int]) -> "SavedPolicy":
@@ -135,7 +142,7 @@ class SavedPolicy:
     def policy(self, specs: Specs | None = None) -> Policy:
         """Load the network on the CPU, for its training specs or for compatible `specs`."""
         if self.module is not None:
-            weights = _load(self.folder / _WEIGHTS)
+            weights = _load(self.folder / WEIGHTS)
             with isolated(), storage.reading(self.folder / "policy.json"):
                 loaded = ModulePolicy.load(self.module, self.specs, weights)
             loaded.record = self.record
@@ -149,7 +156,7 @@ class SavedPolicy:
             ]
             policy = Ensemble(built) if self.members else built[0]
             try:
-                policy.load_state_dict(_load(self.folder / _WEIGHTS))
+                policy.load_state_dict(_load(self.folder / WEIGHTS))
             except RuntimeError as error:
                 raise UserError(
                     f"The weights in {self.folder} do not fit the network that its config builds: "

@@ -8,10 +8,11 @@ from types import SimpleNamespace
 from typing import Any
 
 import pandas as pd
-from torchrl.envs import Transform, TransformedEnv
+from torchrl.envs import EnvBase, Transform, TransformedEnv
 
 from trl_trading.artifacts.policy import SavedPolicy
 from trl_trading.artifacts.run import Run, saved_config
+from trl_trading.artifacts.strategy import load_strategy
 from trl_trading.config.builders import (
     check_split,
     config_env,
@@ -19,6 +20,7 @@ from trl_trading.config.builders import (
     make_transforms,
     market_env,
     named_transforms,
+    overlays_of,
 )
 from trl_trading.config.data import data_options, is_gym, make_bars
 from trl_trading.config.instantiate import config_prefix
@@ -27,10 +29,11 @@ from trl_trading.data import Bars, Period, periods
 from trl_trading.data.periods import row_at
 from trl_trading.envs import SequentialEpisodes
 from trl_trading.envs.episodes import Episodes
-from trl_trading.envs.transformed import untrained_clones
+from trl_trading.envs.transformed import trading_env, untrained_clones
 from trl_trading.errors import UserError
 from trl_trading.policies import Policy, Specs
 from trl_trading.policies.specs import Key, Shape
+from trl_trading.strategies.agents import StrategyAgent
 from trl_trading.transforms import Overlay
 
 Kinds = tuple[type[Transform], ...]
@@ -115,7 +118,14 @@ def restore_on_period(
 ) -> tuple[Policy, TransformedEnv]:
     pipeline = restored_transforms(saved, config, transforms, changeable)
     env = market_env(config, bars, period, pipeline, episodes)
-    return policy_for(saved, saved.policy(), Specs.of(env)).to(env.device), env
+    return agent_on(saved, env, transforms), env
+
+
+def agent_on(saved: SavedPolicy, env: EnvBase, passed: Sequence[Transform] = ()) -> Any:
+    """Load the policy or the strategy, ready to act in `env`."""
+    if saved.config.strategy:
+        return StrategyAgent(load_strategy(saved, passed), trading_env(env), saved.record)
+    return policy_for(saved, saved.policy(), Specs.of(env)).to(env.device)
 
 
 def restored_transforms(
@@ -137,6 +147,8 @@ def restored_transforms(
                 f"{name} cannot change for a trained policy: it would misread what it sees, or "
                 "nothing would differ. Change an overlay instead, or train a new policy."
             )
+    if saved.config.strategy:
+        return overlays_of(config, untrained_clones(passed))
     pipeline = make_transforms(config, untrained_clones(passed))
     saved.restore(pipeline)
     return pipeline
@@ -189,7 +201,9 @@ def match_assets(bars: Bars, saved: SavedPolicy) -> Bars:
     known = saved.market["assets"]
     if len(known) == len(bars.assets) == 1:
         return bars
-    if set(bars.assets) - set(known) and saved.policy().is_asset_agnostic:
+    if set(bars.assets) - set(known) and (
+        saved.config.strategy or saved.policy().is_asset_agnostic
+    ):
         return bars
     if not set(known) & set(bars.assets):
         raise UserError(

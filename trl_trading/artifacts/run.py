@@ -20,12 +20,12 @@ from torchrl.envs import Transform
 
 from trl_trading import storage
 from trl_trading.artifacts.policy import SavedPolicy
+from trl_trading.artifacts.strategy import load_strategy
 from trl_trading.config.data import data_options
 from trl_trading.config.schema import DATA_FILES, Config, Node
+from trl_trading.config.strategies import is_strategy_name
 from trl_trading.data import Bars
 from trl_trading.errors import DamagedFile, UserError
-from trl_trading.policies import Policy
-from trl_trading.strategies.baselines import BASELINES
 
 RUN_FORMAT = 1
 OWN_BARS = "bars.parquet"
@@ -75,18 +75,20 @@ class Run:
         return storage.read_json(Path(self.path) / "run.json", RUN_FORMAT, required)
 
     @property
-    def policy(self) -> Policy:
+    def policy(self) -> Any:
         return load_policy(self)
 
 
-def load_policy(path: str | os.PathLike[str]) -> Policy:
+def load_policy(path: str | os.PathLike[str]) -> Any:
     """Load the policy of a run folder or a policy folder, as a `TensorDictModule` on the CPU.
 
+    A strategy's run gives the fitted `Strategy` instead.
     No pickle is read. The modules of any classes of your own that its config names are imported.
     """
     if (Path(path).expanduser() / "run.json").exists():
         _ = Run(Path(path).expanduser()).info
-    return SavedPolicy.open(Path(path)).policy()
+    saved = SavedPolicy.open(Path(path))
+    return load_strategy(saved) if saved.config.strategy else saved.policy()
 
 
 def saved_config(path: str | os.PathLike[str]) -> Config:
@@ -115,9 +117,12 @@ def with_absolute_paths(config: Config) -> Config:
 
     def absolute(node: Node, key: str) -> Node:
         name = node.get(key)
-        if not isinstance(name, str) or (key not in DATA_FILES and name in BASELINES):
+        if not isinstance(name, str) or (key not in DATA_FILES and is_strategy_name(name)):
             return node
         return node | {key: str(Path(name).expanduser().absolute())}
+
+    def located(names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(absolute({"name": name}, "name")["name"] for name in names)
 
     loss = absolute(config.loss, "demonstrations")
     if terms := loss.get("terms"):
@@ -131,6 +136,8 @@ def with_absolute_paths(config: Config) -> Config:
         config,
         data=data,
         loss=loss,
+        baselines=config.baselines and located(config.baselines),
+        benchmark=located(config.benchmark),
         init=config.init and str(Path(config.init).expanduser().absolute()),
     )
 

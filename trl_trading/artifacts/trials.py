@@ -220,7 +220,7 @@ def _trial(folder: Path) -> Trial | None:
         return None
     if info["data_hash"] is None:
         raise UserError(f"{folder} is a run on a gymnasium env, which has no edge. Move it away.")
-    if not test.exists() and (folder / "networks").is_dir():
+    if not test.exists() and folder.parents[1].name == "folds":
         raise UserError(f"{folder} is one fold, with no test. Give the walk-forward's own folder.")
     del settings["seed"]
     trial = Trial(folder, settings, config.seed, info["data_hash"], valid, test)

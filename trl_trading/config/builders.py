@@ -35,7 +35,14 @@ from trl_trading.options import suggest
 from trl_trading.policies import Encoder, Specs
 from trl_trading.policies.policy import EncoderFactory
 from trl_trading.process import isolated
-from trl_trading.transforms import Columns, ExposureLimits, Feedback, Standardize, VolatilityScaling
+from trl_trading.transforms import (
+    Columns,
+    ExposureLimits,
+    Feedback,
+    Overlay,
+    Standardize,
+    VolatilityScaling,
+)
 
 log = logging.getLogger(__name__)
 _CLOCK_RULES = (envs.FlattenAt, envs.Session)
@@ -93,6 +100,11 @@ def make_gym(config: Config) -> envs.Gym:
 
 def make_transforms(config: Config, extra: Sequence[Transform] = ()) -> list[Transform]:
     return list(named_transforms(config, extra).values())
+
+
+def overlays_of(config: Config, extra: Sequence[Transform] = ()) -> list[Transform]:
+    """Build the only transforms that act on a strategy's orders."""
+    return [each for each in make_transforms(config, extra) if isinstance(each, Overlay)]
 
 
 def named_transforms(config: Config, extra: Sequence[Transform] = ()) -> dict[str, Transform]:
@@ -227,6 +239,8 @@ def make_algorithm(config: Config, teacher: Callable[[str], Teacher] | None = No
         name = node.get(key)
         return node | {key: teacher(name)} if teacher and isinstance(name, str) else node
 
+    if config.strategy:
+        raise UserError("A strategy has no network to train or to export. Use a trained policy.")
     if not config.loss:
         raise UserError("This policy came from save_run. Train it further in its own script.")
     node = taught(config.loss, "demonstrations")

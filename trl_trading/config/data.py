@@ -56,10 +56,11 @@ def make_bars(config: Config, given: Bars | pd.DataFrame | None = None) -> Bars:
             bars = source.applied_to(given)
         else:
             bars = given if isinstance(given, Bars) else load_bars(given)
-    if not isinstance(every := config.env.get("decide_every"), str) or is_calendar_interval(every):
+    if not isinstance(every := config.env.get("decide_every"), str):
         return bars
     with config_prefix("env"):
-        return fill_grid(bars, _DecisionClock(every).decide_every)
+        every = _DecisionClock(every).decide_every
+        return bars if is_calendar_interval(every) else fill_grid(bars, every)
 
 
 def data_options(config: Config) -> DataOptions:

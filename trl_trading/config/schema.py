@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -29,6 +29,10 @@ _NEWER_DATA_KEYS: Node = {
     "info": None,
     "universe": None,
 }
+COST_KEYS = (  # of `env`
+    *("fee", "sell_fee", "min_fee", "spread", "impact", "fill", "max_volume_share"),
+    *("cash_rate", "loan_rate", "short_rate", "borrow_rate", "funding_rate", "roll_cost"),
+)
 DATA_FILES = ("path", "series", "index", "info", "universe")
 WALKFORWARD_KEYS = (
     *("candidates", "ensemble", "warm_start", "jobs"),
@@ -46,7 +50,7 @@ _OPTIONAL = {
     "loss.optimizer._partial_": True,
     "loss.critic_coeff": None,
 }
-_GROUPS = ("seed", "data", "env", "transforms", "policy", "loss", "collector")
+_GROUPS = ("seed", "data", "env", "transforms", "policy", "loss", "collector", "strategy")
 _DATA = "the data's hash"
 
 
@@ -72,6 +76,9 @@ class Config:
     loss: Node
     collector: Node
     logger: Node
+    strategy: Node = field(default_factory=dict)
+    baselines: tuple[str, ...] | None = None
+    benchmark: Annotated[tuple[str, ...], Field(min_length=1)] = ("buy_and_hold",)
 
     @classmethod
     def of(cls, cfg: "Config | Mapping[Any, Any]") -> "Config":
@@ -90,7 +97,7 @@ class Config:
         if isinstance(cfg, Config):
             return cfg
         ours = {*(each.name for each in fields(cls)), *WALKFORWARD_KEYS}
-        return cls.of(literal({k: v for k, v in resolved(cfg).items() if k in ours}))
+        return cls.of(literal(resolved(cfg, ours)))
 
     def upgraded(self) -> "Config":
         """Fill in the keys that a stored config lacks, with values that keep its behaviour."""
@@ -105,17 +112,22 @@ class Config:
         return OmegaConf.to_yaml(literal(vars(self)))
 
 
-def resolved(cfg: Mapping[Any, Any]) -> Node:
-    """Return the config as plain containers, with every interpolation resolved."""
+def resolved(cfg: Mapping[Any, Any], only: Collection[str] | None = None) -> Node:
+    """Return the config, or `only` some keys, as plain containers with interpolations resolved."""
     try:
         node = cfg if isinstance(cfg, DictConfig) else OmegaConf.create(dict(cfg))
-        plain = OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
+        plain = {key: _plain(node[key]) for key in node if only is None or key in only}
     except MissingMandatoryValue as error:
         raise UserError(f"{error.full_key} is required. Give it a value.") from error
     except OmegaConfBaseException as error:
         raise UserError(str(error).strip().splitlines()[0]) from error
-    assert isinstance(plain, dict)
     return {str(key): value for key, value in plain.items()}
+
+
+def _plain(value: Any) -> Any:
+    if not OmegaConf.is_config(value):
+        return value
+    return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
 
 
 def literal(value: Any) -> Any:

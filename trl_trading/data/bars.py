@@ -123,6 +123,11 @@ class Bars:
         return self[MEMBER].ffill().to_numpy() > 0
 
     @cached_property
+    def investable(self) -> np.ndarray:
+        """`[time, asset]`, True where the asset has had a price, and is in the universe."""
+        return np.maximum.accumulate(self.priced) & self.members
+
+    @cached_property
     def bar_size(self) -> pd.Timedelta:
         return clock.bar_size(self.times)
 

@@ -43,6 +43,21 @@ def volatility(bars: Bars, span: int = 60) -> np.ndarray:
     return np.sqrt(mean.to_numpy() * bars.bars_per_year).clip(min=_LEAST_VOLATILITY)
 
 
+def risk_units(bars: Bars, span: int = 60) -> np.ndarray:
+    """Return the `[time, asset]` weights that give each equal share of equity a volatility of 1.
+
+    The shares are among the investable assets that have a volatility. The others get 0.
+    """
+    inverse = np.nan_to_num(1 / volatility(bars, span)) * bars.investable
+    return inverse / (inverse > 0).sum(1, keepdims=True).clip(min=1)
+
+
+def month_starts(bars: Bars) -> np.ndarray:
+    """Return `[time]` bool: the bars that are in another month than the bar before."""
+    months = bars.times.year * 12 + bars.times.month
+    return np.diff(months, prepend=months[0]) != 0
+
+
 def beta(bars: Bars, length: int = 252) -> np.ndarray:
     """Return `[time, asset]` betas to the equal-weight universe, over the last `length` bars.
 

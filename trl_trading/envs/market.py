@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from trl_trading.data import Bars, clock
-from trl_trading.data.bars import YEARLY
+from trl_trading.data.bars import MEMBER, YEARLY
 from trl_trading.data.quality import QualityIssue
 from trl_trading.envs.account import AccountConfig, per_asset
 from trl_trading.errors import OptionError
@@ -35,6 +35,7 @@ class Market:
         tradable: where an asset is `live`, and in the universe.
         listed: `[time, asset]` bool array, true from an asset's first price on.
         investable: the same, less the assets that are delisted or outside the universe.
+        known_bars: the bars, in whose universe a delisted asset is no longer a member.
         rates: the yearly `cash_rate`, `loan_rate` and `short_rate` up to each close, by time.
         tables: the same tables as arrays, for the ledger.
         constants: by name, the `[asset]` values of those that do not change over time.
@@ -65,7 +66,10 @@ class Market:
         delisted = _delisted(bars, account.delist_after)
         self.revived = (delisted[:-1] & bars.priced[1:]).any(0)  # by asset; for a note alone
         members = None if bars.members.all() else bars.members
-        self.investable = self.listed & ~delisted & bars.members
+        self.known_bars = bars
+        if delisted.any():
+            self.known_bars = bars.with_fields({MEMBER: bars.members & ~delisted})
+        self.investable = self.known_bars.investable
         self._cache: dict[Any, Any] = {}
         found = {
             **self._prices(close),
@@ -108,7 +112,7 @@ class Market:
     def cached(self, compute: Callable[..., np.ndarray], *options: Any) -> Tensor:
         """Return `compute(bars, *options)` as a tensor, which all envs on this market share."""
         if (key := (compute, *options)) not in self._cache:
-            self._cache[key] = self.tensor(compute(self.bars, *options))
+            self._cache[key] = self.tensor(compute(self.known_bars, *options))
         return self._cache[key]
 
     def _rate(self, option: str, value: float | str) -> np.ndarray:

@@ -10,7 +10,7 @@ from pydantic import Field
 from torch import Tensor
 from torchrl.data import Bounded, Categorical, TensorSpec
 
-from trl_trading.data.indicators import volatility
+from trl_trading.data.indicators import risk_units
 from trl_trading.envs.account import AccountConfig, Orders, per_asset
 from trl_trading.envs.market import Market
 from trl_trading.errors import OptionError, UserError
@@ -161,9 +161,7 @@ class Risk(Weights):
 
     def prepare(self, market: Market, account: AccountConfig) -> TensorSpec:
         super().prepare(market, account)
-        inverse = market.cached(volatility, self.volatility_bars).reciprocal().nan_to_num()
-        inverse = inverse * market.tensor(market.investable)
-        self._unit = self.position_volatility * inverse * _equal_share(inverse > 0)
+        self._unit = self.position_volatility * market.cached(risk_units, self.volatility_bars)
         self._least = -1.0 if account.short else 0.0
         return Bounded(self._least, 1.0, (len(market.bars.assets),), dtype=torch.float32)
 

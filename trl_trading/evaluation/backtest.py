@@ -1,5 +1,6 @@
 """A back-test: one account's deterministic rollout, beside the baselines."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,60 +11,96 @@ from torchrl.envs import EnvBase
 
 from trl_trading import stats
 from trl_trading.data import Bars, Period, clock
+from trl_trading.data.readers.factors import factor_returns
 from trl_trading.envs import SequentialEpisodes, TradingEnv, derive
 from trl_trading.envs.account import per_asset
 from trl_trading.envs.blotter import TrackRecord
 from trl_trading.envs.market import RATES
 from trl_trading.envs.transformed import trading_env
 from trl_trading.errors import UserError
+from trl_trading.evaluation.attribution import profit_by_asset
 from trl_trading.evaluation.baselines import INDEX, Totals, run_baselines, run_index, run_placebos
 from trl_trading.evaluation.caveats import (
     agent_caveats,
     data_caveats,
     market_caveats,
     record_caveats,
+    strategy_caveats,
 )
 from trl_trading.evaluation.costs import describe_costs, itemize
-from trl_trading.evaluation.result import AGENT, MARKET, Result, excess_returns
+from trl_trading.evaluation.references import References
+from trl_trading.evaluation.result import AGENT, BENCHMARK, MARKET, Result, excess_returns
 from trl_trading.evaluation.runner import trade_episode
 from trl_trading.evaluation.stress import stress_of
 from trl_trading.policies.policy import Agent, DeterministicAgent, TrainingRecord
 from trl_trading.stats.metrics import EPSILON, market_benchmarks
 from trl_trading.stats.verdict import Caveats
+from trl_trading.strategies import Strategy
 from trl_trading.strategies.actions_file import ActionsFile
+from trl_trading.strategies.agents import StrategyAgent
+from trl_trading.strategies.base import as_strategy
+
+_UNAUDITED = "The strategy was not checked for look-ahead. tt.backtest(strategy, ...) does that."
 
 
 def evaluate(
-    agent: Agent,
+    agent: Agent | Strategy,
     env: EnvBase,
     period: Period | None = None,
     *,
     index: Bars | None = None,
     judged: bool = True,
+    baselines: Mapping[str, Any] | None = None,
+    benchmark: Mapping[str, Any] | None = None,
 ) -> Result:
     """Back-test `agent` on `period`, by default `env`'s own, with its account and transforms.
 
-    `agent` is a policy, or any function that writes the action into a TensorDict and returns it.
-    On bars that it was trained or chosen on, the verdict is "no_evidence" and says why.
+    `agent` is a policy, a `Strategy`, or any function that writes the action into a TensorDict and
+    returns it. On bars that it was trained or chosen on, the verdict is "no_evidence" and says why.
 
     Args:
         index: the prices of one more baseline.
         judged: false for a period that the agent was chosen on, which can have no verdict.
+        baselines: strategies by name, in place of the usual ones.
+        benchmark: strategies by name, for the verdict's alpha in place of buy-and-hold.
     """
-    period = period or trading_env(env).period
+    base = trading_env(env)
+    period = period or base.period
+    if isinstance(agent, Strategy) or (isinstance(agent, type) and issubclass(agent, Strategy)):
+        strategy, stop = as_strategy(agent), period.fit.stop
+        record = TrainingRecord.until(base.bars, stop) if strategy.learns else TrainingRecord()
+        if strategy.is_user_defined:
+            record |= TrainingRecord(warnings=(_UNAUDITED,))
+        fitted = strategy.fitted(base.market.known_bars.head(stop))
+        agent = StrategyAgent(fitted, base.replace(period=period), record)
+    beside, against = (
+        {k: as_strategy(v) for k, v in (m or {}).items()} for m in (baselines, benchmark)
+    )
+    references = References(None if baselines is None else beside, against, index=index)
+    return backtest_agent(agent, env, period, references, judged)
+
+
+def backtest_agent(
+    agent: Agent, env: EnvBase, period: Period, references: References, judged: bool = True
+) -> Result:
+    """Back-test a policy, a `StrategyAgent` or a function of TensorDicts."""
     single = derive(env, period=period, episodes=SequentialEpisodes(), num_envs=1, record=True)
     acting, base = DeterministicAgent(agent), trading_env(single)
     trade_episode(single, acting)
-    result = result_of(base, acting.record or TrainingRecord(), index, judged)
+    result = result_of(base, acting.record or TrainingRecord(), references, judged)
+    if isinstance(agent, StrategyAgent):
+        return replace(result, caveats=strategy_caveats(agent, base) | result.caveats)
     return replace(result, caveats=agent_caveats(acting, env, base) | result.caveats)
 
 
 def result_of(
-    env: TradingEnv, record: TrainingRecord, index: Bars | None = None, judged: bool = True
+    env: TradingEnv, record: TrainingRecord, references: References, judged: bool = True
 ) -> Result:
     """The result of the episode that `env` has just recorded, for a policy with this `record`."""
     assert env.blotter is not None
-    return build_result(env, env.blotter.track(), env.blotter.positions(), record, index, judged)
+    return build_result(
+        env, env.blotter.track(), env.blotter.positions(), record, references, judged
+    )
 
 
 def build_result(
@@ -71,14 +108,12 @@ def build_result(
     own: TrackRecord,
     positions: np.ndarray,
     record: TrainingRecord,
-    index: Bars | None,
+    references: References,
     judged: bool = True,
 ) -> Result:
     """The result of an account in `env` that held these `[bar, asset]` units."""
     placebos = run_placebos(env, own, positions) if judged and len(positions) > 1 else {}
-    tracks = {AGENT: own} | run_baselines(env, own.rows)
-    if index is not None:
-        tracks[INDEX] = run_index(env, own, index)
+    tracks, doubts = _all_tracks(env, own, references)
     times, assets = env.bars.times[own.rows], list(env.bars.assets)
     close = env.market.close[own.rows].numpy(force=True)
     interest = {name: env.market.interest(name, own.rows) for name in RATES}
@@ -96,7 +131,7 @@ def build_result(
     for name, track in tracks.items():
         figures[name] |= itemize(track)
     for name in set(shown) - {INDEX}:
-        held = pd.Series(positions[0], assets)
+        held = pd.Series(positions[0] * (tracks[name].gross[0] > 0), assets)
         figures[name] |= stats.round_trips(_closed(tracks[name], held, close))
     metrics = pd.DataFrame.from_dict(figures, orient="index", dtype=float)
     equity = pd.DataFrame({name: tracks[name].equity for name in shown}, times)
@@ -107,14 +142,17 @@ def build_result(
     unfilled = own.orders.loc[~filled, ["time", "asset", "ordered", "reason"]]
     benchmarks = _benchmarks(env, own.rows)
     excess = excess_returns(equity, benchmarks, weights * (not env.account.futures), **interest)
+    if not references.is_plain:
+        excess = excess.join(
+            _benchmark_returns(references, equity, interest["cash_rate"], env, own.rows)
+        )
     alpha = 0.0
     if pd.notna(plain := metrics["alpha"][AGENT]):  # the placebos have the same cheap loans
         alpha = stats.regress(excess[AGENT].to_numpy(), excess[MARKET].to_numpy())[0]
         edge = alpha * bars_per_year
         metrics.loc[metrics.index.isin([AGENT, *placebos]), "alpha"] += edge - plain
-    doubts = Caveats()
     if judged:
-        doubts = market_caveats(env, own, weights, alpha) | data_caveats(env, own, positions)
+        doubts |= market_caveats(env, own, weights, alpha) | data_caveats(env, own, positions)
     result = Result(
         equity=equity,
         trades=trades.reset_index(drop=True),
@@ -128,8 +166,39 @@ def build_result(
         prices=env.bars["close"].iloc[own.rows],
         judged=judged,
         terms=describe_costs(env.account),
+        profits=profit_by_asset(env, own, positions),
     )
     return replace(result, stress=stress_of(env, own, result, metrics)) if placebos else result
+
+
+def _all_tracks(
+    env: TradingEnv, own: TrackRecord, references: References
+) -> tuple[dict[str, TrackRecord], Caveats]:
+    """Return the agent's track record and each baseline's, with any doubts about the baselines."""
+    accounts, doubts = references.accounts(env), Caveats()
+    rules = {name: each for name, each in accounts.items() if isinstance(each, Strategy)}
+    tracks, ran = {AGENT: own}, run_baselines(env, own.rows, rules)
+    for name, each in accounts.items():
+        tracks[name], found = (
+            (ran[name], Caveats()) if isinstance(each, Strategy) else each(env, own.rows)
+        )
+        doubts |= found
+    if references.index is not None:
+        tracks[INDEX] = run_index(env, own, references.index)
+    return tracks, doubts
+
+
+def _benchmark_returns(
+    references: References, equity: pd.DataFrame, cash: np.ndarray, env: TradingEnv, rows: slice
+) -> pd.DataFrame:
+    """Return the excess returns of the benchmarks, in columns that start with `BENCHMARK`."""
+    returns = {
+        name: stats.simple_returns(equity[name].to_numpy()) - cash for name in references.benchmarks
+    }
+    for path, table in references.factors.items():
+        for name, values in factor_returns(table, env.bars, rows, path).items():
+            returns[f"{name} of {path}" if name in returns else str(name)] = values.to_numpy()
+    return pd.DataFrame(returns, equity.index[1:]).add_prefix(BENCHMARK)
 
 
 def _benchmarks(env: TradingEnv, rows: slice) -> pd.DataFrame:
@@ -166,7 +235,7 @@ def _closed(track: TrackRecord, held: pd.Series, close: np.ndarray) -> pd.DataFr
     return pd.concat([fills(held, 0, first), orders, fills(-left, len(close) - 1, last)])
 
 
-def replay_actions(actions: str | Path, env: EnvBase, index: Bars | None = None) -> Result:
+def replay_actions(actions: str | Path, env: EnvBase, references: References) -> Result:
     """Run an actions file through `env`, from its first row's bar to the data's last."""
     base = trading_env(env)
     agent = ActionsFile(actions, base)
@@ -182,4 +251,4 @@ def replay_actions(actions: str | Path, env: EnvBase, index: Bars | None = None)
             "starts before that. Start it later."
         )
     trade_episode(single, agent)
-    return result_of(base, TrainingRecord(), index)
+    return result_of(base, TrainingRecord(), references)

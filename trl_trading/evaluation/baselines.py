@@ -1,8 +1,8 @@
 """Running the baselines and the placebo portfolios, at the agent's costs."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,10 @@ from trl_trading.envs.simulator import open_accounts
 from trl_trading.errors import UserError
 from trl_trading.ledger import History, Kind, Ledger, Reason, Targets, types
 from trl_trading.ledger.lanes import WIDTH
-from trl_trading.strategies.baselines import BASELINES, Baseline
+from trl_trading.process import isolated
+from trl_trading.strategies import EqualWeight, Strategy
+from trl_trading.strategies.agents import within_limits
+from trl_trading.strategies.base import Allocation
 
 LATE, INDEX = "late", "index"
 RANDOM = [f"random_{number}" for number in range(19)]
@@ -67,18 +70,22 @@ class _Accounts:
 
 
 def run_baselines(
-    env: TradingEnv, rows: slice, baselines: dict[str, Baseline] = BASELINES
+    env: TradingEnv, rows: slice, baselines: Mapping[str, Strategy]
 ) -> dict[str, TrackRecord]:
-    """Run each baseline over `rows`."""
+    """Run each strategy over `rows`. One that learns is fitted on all the bars before those."""
     accounts, tracks = _Accounts(env, rows, obeys_schedule=False), {}
-    for name, baseline in baselines.items():
-        due = baseline.schedule(env.bars)[rows][:-1].copy()
-        due[:1] = True
-        weights = np.zeros((len(due), len(env.bars.assets)))
-        for step in np.flatnonzero(due).tolist():
-            weights[step] = baseline.weights(env, rows.start + step)
+    bars = env.market.known_bars
+    seen = bars.head(rows.stop) if 2 <= rows.stop < len(bars) else bars
+    for name, strategy in baselines.items():
+        with isolated(0) if strategy.learns else nullcontext():
+            fitted = strategy.fitted(bars.head(rows.start))
+        whole = fitted.allocation(seen, rows.start)
+        latest, is_new = within_limits(
+            Allocation(*(each[rows][:-1] for each in whole)), env.account
+        )
+        due = (is_new | (np.arange(len(latest)) == 0)[:, None]) & ~np.isnan(latest)
         blotter = Blotter(env.market, accounts.start)
-        blotter.add(accounts.run(weights[:, None], due[:, None, None], record=True))
+        blotter.add(accounts.run(np.nan_to_num(latest)[:, None], due[:, None], record=True))
         tracks[name] = blotter.track()
     return tracks
 
@@ -180,5 +187,5 @@ def run_index(env: TradingEnv, track: TrackRecord, index: Bars) -> TrackRecord:
     account = AccountConfig(cash=float(track.equity[0]), fill=env.account.fill, **flat)
     bars = aligned_index(index, env.bars, track.rows)
     own = TradingEnv(bars, Period.whole(bars), account=account, device=env.device)
-    held = replace(BASELINES["buy_and_hold"], monthly=True)  # in case its first bar is missing
+    held = EqualWeight()  # which buys a month later, if the first bar is missing
     return run_baselines(own, track.rows, {INDEX: held})[INDEX]

@@ -14,6 +14,7 @@ from trl_trading.envs.transformed import pipeline, trading_env
 from trl_trading.policies.policy import DeterministicAgent, TrainingRecord
 from trl_trading.stats.metrics import EPSILON, MIN_RETURNS
 from trl_trading.stats.verdict import Caveats
+from trl_trading.strategies.agents import StrategyAgent
 from trl_trading.transforms import Normalize
 
 _CASH_LIKE = 0.03  # an asset with a yearly volatility below this is cash-like
@@ -52,6 +53,13 @@ def agent_caveats(agent: DeterministicAgent, given: EnvBase, judged: TradingEnv)
     if first < period.fit.stop - 1 and any(isinstance(t, Normalize) for t in pipeline(given)):
         doubt = "so the agent's inputs hint at later prices. Use a period from `split`."
         return Caveats((f"Normalize was fitted on the bars that are judged, {doubt}",))
+    return Caveats()
+
+
+def strategy_caveats(agent: StrategyAgent, env: TradingEnv) -> Caveats:
+    if agent.sells_short and not env.account.short:
+        name = agent.strategy.name
+        return Caveats((f"{name} wants short positions, which are left out. Set env.short=true.",))
     return Caveats()
 
 

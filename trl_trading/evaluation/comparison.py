@@ -11,7 +11,8 @@ import numpy as np
 import pandas as pd
 
 from trl_trading import stats
-from trl_trading.evaluation.result import AGENT, MARKET, verdict_on
+from trl_trading.evaluation.result import AGENT, benchmark_returns, verdict_on
+from trl_trading.stats.metrics import exposures
 from trl_trading.stats.multiple_testing import (
     expected_max_sharpe,
     pbo,
@@ -120,5 +121,5 @@ def compare_returns(
 
 
 def _edges(excess: pd.DataFrame) -> np.ndarray:
-    own, market = excess[AGENT].to_numpy(), excess[MARKET].to_numpy()
-    return own - stats.regress(own, market)[1] * market
+    own, benchmarks = excess[AGENT].to_numpy(), benchmark_returns(excess).to_numpy()
+    return own - benchmarks @ exposures(own, benchmarks)

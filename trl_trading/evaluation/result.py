@@ -4,7 +4,7 @@ import html
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from trl_trading.stats.metrics import AT_LISTINGS, MIN_YEARS, drawdown
 from trl_trading.stats.verdict import Caveats, Verdict
 
 AGENT, MARKET = "agent", "buy_and_hold"
+BENCHMARK = "benchmark: "  # starts the columns of `excess` that replace buy-and-hold in the verdict
 RESULT_FILES = (
     *("equity.csv", "trades.csv", "unfilled.csv", "weights.csv", "benchmarks.csv"),
     *(
@@ -50,6 +51,7 @@ class Result:
         judged: false for a period that the agent was chosen on, which can have no verdict.
         stress: the content of `stress.json`; None for such a period, or for a single bar.
         terms: sentences that state the costs and the rates of interest in force.
+        profits: by asset, the agent's price gain while `long` and while `short`, and its `costs`.
         folder: where it is stored, for a walk-forward's result or a loaded one.
     """
 
@@ -66,6 +68,7 @@ class Result:
     judged: bool
     stress: dict[str, Any] | None = None
     terms: str = ""
+    profits: pd.DataFrame = field(default_factory=pd.DataFrame)
     folder: Path | None = None
 
     def __repr__(self) -> str:
@@ -140,6 +143,7 @@ class Result:
         by_time["excess_returns"] = self.excess
         (folder / "costs.txt").write_text(f"{self.terms}\n", encoding="utf-8")
         for name, table in by_time.items():
+            table = table if table is weights else table.rename(columns=escape_formula)
             write_csv(table.reset_index(), folder / f"{name}.csv")
         for name, table in ("trades", self.trades), ("unfilled", self.unfilled):
             safe = table["asset"].astype("category").map(escape_formula).astype("str")
@@ -166,14 +170,17 @@ def verdict_on(excess: pd.DataFrame, bars_per_year: float, caveats: Caveats) -> 
     """The verdict on a table from `excess_returns`."""
     from trl_trading.stats.significance import alpha_test  # slow to import
 
-    def test(returns: np.ndarray) -> Verdict:
-        own, market, *benchmarks = returns.T
-        return alpha_test(own, market, bars_per_year, benchmarks, AT_LISTINGS in excess)
+    def test(returns: pd.DataFrame) -> Verdict:
+        is_chosen = returns.columns.str.startswith(BENCHMARK)
+        own, market, *benchmarks = returns.loc[:, ~is_chosen].to_numpy().T
+        chosen = benchmark_returns(returns).items() if is_chosen.any() else ()
+        factors = {str(name): each.to_numpy() for name, each in chosen}
+        return alpha_test(own, market, bars_per_year, benchmarks, AT_LISTINGS in excess, factors)
 
-    found = test(excess.to_numpy())
+    found = test(excess)
     if found.verdict == "edge" and caveats.suspect_bars:
         rows = excess.index.searchsorted(pd.to_datetime(caveats.suspect_bars, format="ISO8601"))
-        clean = test(np.delete(excess.to_numpy(), rows[rows < len(excess)], 0))
+        clean = test(excess.drop(excess.index[rows[rows < len(excess)]]))
         if clean.verdict != "edge":
             said = (
                 "No evidence of an edge: what looks like one rests on suspect bars. Without them,"
@@ -181,6 +188,13 @@ def verdict_on(excess: pd.DataFrame, bars_per_year: float, caveats: Caveats) -> 
             rest = clean.sentence.partition(":")[2]
             found = replace(clean, verdict="no_evidence", sentence=f"{said}{rest}")
     return caveats.on(found)
+
+
+def benchmark_returns(excess: pd.DataFrame) -> pd.DataFrame:
+    """Select the columns that the verdict's alpha is measured against."""
+    chosen = excess.loc[:, excess.columns.str.startswith(BENCHMARK)]
+    chosen = chosen.rename(columns=lambda name: name.removeprefix(BENCHMARK))
+    return chosen if chosen.shape[1] else excess[[MARKET]]
 
 
 def verdict(result: Result) -> Verdict:

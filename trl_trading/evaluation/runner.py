@@ -17,6 +17,7 @@ from trl_trading.ledger import Targets
 from trl_trading.policies.open_loop import OpenLoop, can_run_ahead
 from trl_trading.policies.policy import Agent, DeterministicAgent
 from trl_trading.strategies.actions_file import ActionsFile
+from trl_trading.strategies.agents import StrategyAgent
 
 _LONG = 10_000  # decisions, from which a back-test shows a progress bar
 
@@ -27,7 +28,7 @@ def trade_episode(env: EnvBase, agent: Agent, bars: int | None = None) -> None:
     Decisions that do not depend on the account go through the ledger in one call.
     """
     base, acting = trading_env(env), DeterministicAgent.of(agent)
-    step = env.eval().reset()
+    step = _reset(env, acting)
     decisions = _decisions(base, bars)
     rows = [int(base.state.bar[0])]
     for _ in range(decisions):
@@ -49,12 +50,19 @@ def trade_episode(env: EnvBase, agent: Agent, bars: int | None = None) -> None:
 
 def run_episode(env: EnvBase, agent: Agent, bars: int | None = None) -> list[TensorDictBase]:
     """Return each step of an episode, or of its first `bars`. An ended account stays, in cash."""
-    acting, step, steps = DeterministicAgent.of(agent), env.eval().reset(), []
+    acting = DeterministicAgent.of(agent)
+    step, steps = _reset(env, acting), []
     with acting.evaluating():
         for _ in range(_decisions(trading_env(env), bars)):
             steps.append(_step(env, acting.act, step))
             step = env.step_mdp(steps[-1])
     return steps
+
+
+def _reset(env: EnvBase, acting: DeterministicAgent) -> TensorDictBase:
+    if isinstance(acting.agent, StrategyAgent):
+        acting.agent.on(trading_env(env))
+    return env.eval().reset()
 
 
 def _decisions(env: TradingEnv, bars: int | None) -> int:
@@ -77,8 +85,9 @@ def _planned(env: EnvBase, agent: Agent, bars: int) -> Targets | None:
     base = trading_env(env)
     offsets = torch.arange(0, bars, base.schedule.multiple, device=base.device)
     bar = base.state.bar + offsets[:, None]
-    if isinstance(agent, ActionsFile) and can_run_ahead(env):
-        targets = agent.targets(bar)
+    if isinstance(agent, ActionsFile | StrategyAgent) and can_run_ahead(env):
+        if (targets := agent.targets(bar)) is None:
+            return None
     elif _rounds_orders(base) or (open_loop := OpenLoop.of(agent, env)) is None:
         return None
     elif (actions := open_loop.actions(bar)).isfinite().all():

@@ -83,8 +83,10 @@ class PaperUpdate:
         times = bars.times[track.rows]
         step = int((self._tables["equity"]["time"] < times[0]).sum()) if head else 0
         equity = pd.DataFrame({"time": times, "equity": track.equity, "gross": track.gross})
-        # Each row has what accrued until the next, so that trading its bar again replaces that.
-        equity[list(ACCRUALS)] = np.vstack([track.accruals, np.zeros(len(ACCRUALS))])
+        earlier = np.zeros(len(ACCRUALS))
+        if head:  # the first row is written again, and keeps what accrued up to it
+            earlier = self._tables["equity"][list(ACCRUALS)].to_numpy()[step]
+        equity[list(ACCRUALS)] = np.vstack([earlier, track.accruals])
         row, column = np.nonzero(self._positions)
         held = {"time": times[row], "asset": np.array(bars.assets)[column]}
         positions = pd.DataFrame(held).assign(quantity=self._positions[row, column])
@@ -155,7 +157,7 @@ def recorded_track(
     accruals = equity[list(ACCRUALS)]
     if not len(env.market.tables.accrual):  # format 1 did not record them
         accruals = accruals.fillna(0.0)
-    accrued = accruals.cumsum(skipna=False).shift(fill_value=0.0)
+    accrued = accruals.cumsum(skipna=False)
     equity, held, accrued = (t.reindex(times, method="ffill") for t in (equity, held, accrued))
     net = (held.to_numpy() * env.market.tables.close[rows]).sum(1)
     books = (equity["equity"].to_numpy(), equity["gross"].to_numpy(), net)

@@ -21,6 +21,7 @@ from trl_trading.errors import UserError
 from trl_trading.ledger import State
 from trl_trading.live.orders import Decision, order_sheet
 from trl_trading.policies.policy import Agent, DeterministicAgent
+from trl_trading.strategies.agents import StrategyAgent
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class TradingSession:
 
     def __init__(self, env: TransformedTradingEnv, agent: Agent) -> None:
         self.env, self.base, self.agent = env, trading_env(env), agent
+        if isinstance(agent, StrategyAgent):
+            agent.on(self.base)
         self._act, self._attributes = DeterministicAgent(agent), AttributeState(env)
         self.step: TensorDictBase = env.eval().reset()
 
@@ -84,6 +87,8 @@ class TradingSession:
             decided = TensorDict(tensors["decided"].to_dict(), [1], self.base.device)
             self._decided = decided.update(books | {keys.ORDER: decided[keys.ORDER] / ratio})
         else:  # it was stored without its orders, or they were sized on false prices
+            if isinstance(self.agent, StrategyAgent):  # its step holds those orders
+                self.step = self._act(self.step)
             with torch.no_grad():
                 self._decided = self.env.decide(self.step)
 

@@ -137,6 +137,21 @@ def weights(held: pd.DataFrame) -> go.Figure:
     return figure.update_yaxes(tickformat=".1~%")
 
 
+def responses(curves: Mapping[str, pd.DataFrame]) -> go.Figure:
+    """Plot the mean weight against each input, side by side."""
+    figure, width = _figure("Mean weight"), 1 / len(curves)
+    for index, (name, curve) in enumerate(curves.items()):
+        axis, line = "" if index == 0 else index + 1, {"color": _STRATEGY_COLOURS[0]}
+        figure.add_scatter(
+            x=curve["value"], y=curve["weight"], xaxis=f"x{axis}", name=escape(name), line=line
+        )
+        domain = [index * width, (index + 0.88) * width]
+        figure.update_layout({f"xaxis{axis}": {"domain": domain, "title": escape(name)}})
+    return figure.update_layout(showlegend=False, hovermode="closest").update_yaxes(
+        tickformat=".2~%"
+    )
+
+
 def learning(curves: Sequence[pd.DataFrame], kept_at: int | None = None) -> go.Figure:
     """Plot one run's learning curve, or overlay those of several runs."""
     figure = _figure("Mean reward of a step")
@@ -159,7 +174,9 @@ def _lines(parts: Sequence[pd.DataFrame], title: str) -> go.Figure:
         pieces = [_extremes(part[name]) for part in parts if name in part]
         curve = pd.concat([each for piece in pieces for each in (piece, piece.tail(1) * np.nan)])
         line = {"color": _STRATEGY_COLOURS[rank % 8], "width": (2.2, 1.6, 0.9)[min(rank, 2)]}
-        figure.add_scatter(x=curve.index, y=curve, name=name, line=line, mode="lines", zorder=-rank)
+        figure.add_scatter(
+            x=curve.index, y=curve, name=escape(str(name)), line=line, mode="lines", zorder=-rank
+        )
     return figure
 
 

@@ -6,6 +6,7 @@ import pandas as pd
 
 from trl_trading.evaluation.baselines import INDEX
 from trl_trading.evaluation.comparison import Comparison
+from trl_trading.evaluation.explanation import Explanation
 from trl_trading.evaluation.result import AGENT, MARKET, Result
 from trl_trading.options import counted
 from trl_trading.reporting import charts
@@ -22,7 +23,12 @@ from trl_trading.reporting.tables import (
 
 
 def training_report(
-    title: str, valid: Result | str, test: Result | str, curve: pd.DataFrame, kept_at: int
+    title: str,
+    valid: Result | str,
+    test: Result | str,
+    curve: pd.DataFrame,
+    kept_at: int,
+    explanation: Explanation | None = None,
 ) -> Report:
     """Build a run's report. On a gymnasium env, `valid` and `test` are sentences."""
     report = Report(title)
@@ -33,10 +39,20 @@ def training_report(
         report.table(metrics_table(valid))
     else:
         report.text(f"Test: {test}", f"Validation: {valid}")
-    report.heading("Learning curve")
-    report.chart(charts.learning([curve], kept_at))
+    if explanation is not None:
+        report.heading("Why it trades")
+        report.explanation(explanation)
+    if len(curve) > 1 or "valid_reward" in curve:
+        report.heading("Learning curve")
+        report.chart(charts.learning([curve], kept_at))
     if isinstance(test, Result):
         report.stress(test)
+    return report
+
+
+def explanation_report(title: str, found: Explanation) -> Report:
+    report = Report(title)
+    report.explanation(found, most=60)
     return report
 
 

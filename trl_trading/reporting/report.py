@@ -12,13 +12,16 @@ from plotly.graph_objects import Figure
 from plotly.offline import get_plotlyjs
 
 from trl_trading import stats, storage
+from trl_trading.evaluation.explanation import Explanation
 from trl_trading.evaluation.result import AGENT, MARKET, Result
 from trl_trading.reporting import charts
 from trl_trading.reporting.tables import (
     EXTRA_COLUMNS,
     breakdown_table,
+    copies_of_market,
     cost_sentences,
     describe_period,
+    explanation_parts,
     format_value,
     metrics_table,
     result_sentences,
@@ -84,6 +87,7 @@ class Report:
         self.text(*cost_sentences(result))
         if len(equity := result.equity) == 1:
             return
+        equity = equity.drop(columns=copies_of_market(result))
         if validation is not None:
             periods = {"validation": validation.equity.index[0], "test": equity.index[0]}
             self.chart(charts.equity([validation.equity, equity], periods))
@@ -106,6 +110,13 @@ class Report:
             self.text("Prices are adjusted for later splits and dividends, where the data is.")
             self.chart(charts.trades(result.prices, result.trades))
             self.chart(charts.costs(result.trades))
+
+    def explanation(self, found: Explanation, most: int = 8) -> None:
+        for part in explanation_parts(found, most):
+            self.text(part) if isinstance(part, str) else self.table(part)
+        if found.curves:
+            self.text("Partial dependence: the mean weight at each value of the main inputs.")
+            self.chart(charts.responses(found.curves))
 
     def drawdown_and_months(self, equity: pd.DataFrame) -> None:
         """Add the drawdown of these accounts, and the monthly returns of the first."""

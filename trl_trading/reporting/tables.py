@@ -8,6 +8,7 @@ import pandas as pd
 from trl_trading.data.quality import QualityIssue, coverage_issues, describe_bars
 from trl_trading.envs.market import Market
 from trl_trading.evaluation.comparison import Comparison
+from trl_trading.evaluation.explanation import Explanation
 from trl_trading.evaluation.result import AGENT, MARKET, Result
 from trl_trading.options import counted
 from trl_trading.stats.metrics import MIN_RETURNS, MIN_YEARS
@@ -89,10 +90,50 @@ def format_table(table: pd.DataFrame, columns: dict[str, tuple[str, str]]) -> pd
 def metrics_table(
     result: Result, columns: dict[str, tuple[str, str]] = MAIN_COLUMNS
 ) -> pd.DataFrame:
-    table = result.metrics.reindex(columns=list(columns))
+    table = result.metrics.reindex(columns=list(columns)).drop(copies_of_market(result))
     if stress := _stress_to_tell(result):
         table.loc["random (median)"] = pd.Series(stress["random"]["median"], dtype=float)
     return format_table(table, columns_for(columns, result.years))
+
+
+def copies_of_market(result: Result) -> list[str]:
+    """Name the baselines that only repeat buy-and-hold, because there is one asset."""
+    names = result.equity.columns.intersection(
+        ["equal_weight", "min_variance", "inverse_volatility"]
+    )
+    return list(names) if result.weights.shape[1] == 1 else []
+
+
+def explanation_parts(found: Explanation, most: int = 12) -> list[str | pd.DataFrame]:
+    """Return an explanation as sentences, each followed by its table of at most `most` rows."""
+    period = {"train": "training", "valid": "validation"}.get(found.period, found.period)
+    parts: list[str | pd.DataFrame] = [f"On the {period} period, {found.start} to {found.end}."]
+    if len(found.importance):
+        table = pd.DataFrame({"position": found.importance, "profit": found.profit_importance})
+        columns = {
+            "position": ("Change in weights", "{:.2%}"),
+            "profit": ("Yearly return lost", "{:+z,.1%}"),
+        }
+        horizons: Any = found.correlations.columns
+        columns |= {h: (f"Rank corr., {counted(h, 'bar')}", "{:+z.3f}") for h in horizons}
+        parts.append(
+            "Permutation importance: what changes when an input is shuffled. Beside it is the "
+            "input's own rank correlation with the return over the next bars."
+        )
+        parts.append(format_table(table.join(found.correlations)[:most], columns))
+    names = {"long": "Long", "short": "Short", "costs": "Costs", "net": "Net"}
+    for name, table in {"asset": found.profits, **found.groups}.items():
+        table = table.assign(net=table["long"] + table["short"] - table["costs"])
+        shown = table.loc[table["net"].abs().nlargest(most).index].sort_values(
+            "net", ascending=False
+        )
+        if len(rest := table.drop(shown.index)):
+            shown.loc[f"{len(rest)} others"] = rest.sum()
+        shown = pd.concat([shown, table.sum().to_frame("all").T])
+        parts.append(f"Profit by {name} and side, before financing:")
+        parts.append(format_table(shown, {k: (v, "{:z,.0f}") for k, v in names.items()}))
+    betas = ", ".join(f"{name} {beta:z.2f}" for name, beta in found.exposures.items())
+    return [*parts, f"Betas to the benchmarks: {betas}."]
 
 
 def breakdown_table(result: Result, parts: dict[str, dict[str, float | None]]) -> pd.DataFrame:
@@ -168,6 +209,8 @@ def stress_sentences(result: Result) -> list[str]:
             "Many of its trades open and close within a bar, which the random and the late "
             "accounts cannot copy, so their figures are no fair match."
         ]
+    if result.verdict.exposures:
+        said.insert(0, "These stress figures are against buy-and-hold alone.")
     if stress["extra_fee"] is None:
         return [*said, "There is no edge for higher fees or impact to take away."]
     if (fee := stress["break_even_fee"]) is None:

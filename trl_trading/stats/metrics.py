@@ -38,6 +38,12 @@ def regress(excess: np.ndarray, market: np.ndarray) -> tuple[float, float]:
     return float(excess.mean() - beta * market.mean()), float(beta)
 
 
+def exposures(excess: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    """Estimate the betas to `[time, factor]` returns, by least squares. A flat factor gets 0."""
+    centred = (factors - factors.mean(0)) * (factors.std(0) > EPSILON)
+    return np.linalg.lstsq(centred, excess - excess.mean(), rcond=1e-6)[0]
+
+
 def summarize(
     equity: np.ndarray,
     bars_per_year: float,

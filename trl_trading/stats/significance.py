@@ -1,7 +1,8 @@
 """Skill or luck: a block-bootstrap test of alpha, and the sentence that reports it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -10,9 +11,10 @@ from scipy.optimize import nnls
 from scipy.stats import kurtosis, norm, skew
 from scipy.stats import t as student
 
-from trl_trading.stats.metrics import EPSILON, MIN_RETURNS, MIN_YEARS, regress
+from trl_trading.stats.metrics import EPSILON, MIN_RETURNS, MIN_YEARS, exposures
 from trl_trading.stats.verdict import Verdict, is_passive
 
+BUY_AND_HOLD = "buy_and_hold"
 _POWER = 0.8
 _WHOLE_MARKET = "all listed assets"
 SIGNIFICANCE = 0.05  # the level of one-sided tests, so intervals are 90%
@@ -45,6 +47,7 @@ def alpha_test(
     bars_per_year: float,
     benchmarks: Sequence[np.ndarray] = (),
     omits_assets: bool = False,
+    factors: Mapping[str, np.ndarray] | None = None,
 ) -> Verdict:
     """Test the alpha of per-bar excess returns against buy-and-hold's excess returns.
 
@@ -52,6 +55,8 @@ def alpha_test(
         benchmarks: the excess returns of other ways to hold the whole market. An edge must also
             show against the mix of them all that explains the most.
         omits_assets: whether buy-and-hold omits assets that list later. The mix then decides alone.
+        factors: by name, the excess returns that alpha is measured against all at once, in place of
+            `market`. The mix is tested only if they include `BUY_AND_HOLD`.
     """
     if len(excess) < MIN_RETURNS:
         few = f"{len(excess)} return{'' if len(excess) == 1 else 's'}"
@@ -63,13 +68,50 @@ def alpha_test(
     if excess.std() < EPSILON and abs(excess.mean()) < EPSILON:
         said = "No evidence of an edge: the account earned just what cash does."
         return Verdict("no_evidence", f"{said} More data would not change that.", 0.5, 0, (0, 0))
-    found = _against(excess, market, bars_per_year, "buy-and-hold")
+    if factors:
+        return _against_several(excess, market, bars_per_year, benchmarks, omits_assets, factors)
+    return _against_market(excess, market, bars_per_year, benchmarks, omits_assets, {})
+
+
+def _against_several(
+    excess: np.ndarray,
+    market: np.ndarray,
+    bars_per_year: float,
+    benchmarks: Sequence[np.ndarray],
+    omits_assets: bool,
+    factors: Mapping[str, np.ndarray],
+) -> Verdict:
+    """Test against `factors`, and say if they explain an edge over buy-and-hold alone."""
+    others = {name: each for name, each in factors.items() if name != BUY_AND_HOLD}
+    whole_market = (excess, market, bars_per_year, benchmarks, omits_assets)
+    if BUY_AND_HOLD in factors:
+        found = _against_market(*whole_market, others)
+    else:
+        found = _against(excess, others, bars_per_year)
+    betas = exposures(excess, np.stack([*factors.values()], 1))
+    found = replace(found, exposures=dict(zip(factors, betas.tolist(), strict=True)))
+    if found.verdict == "edge" or _against_market(*whole_market, {}).verdict != "edge":
+        return found
+    most = max(others, key=lambda name: found.exposures[name] * others[name].mean())
+    said = f"Its edge over buy-and-hold alone is mostly explained by its exposure to {most}."
+    return replace(found, sentence=f"{found.sentence} {said}")
+
+
+def _against_market(
+    excess: np.ndarray,
+    market: np.ndarray,
+    bars_per_year: float,
+    benchmarks: Sequence[np.ndarray],
+    omits_assets: bool,
+    others: Mapping[str, np.ndarray],
+) -> Verdict:
+    found = _against(excess, {"buy-and-hold": market, **others}, bars_per_year)
     is_edge = found.verdict == "edge"
     if not benchmarks or not (is_edge or omits_assets):
         return found
     held = (each for each in (market, *benchmarks) if is_passive(excess, each, bars_per_year))
     mix = next(held, _best_mix(excess, np.stack([market, *benchmarks], 1)))
-    whole = _against(excess, mix, bars_per_year, _WHOLE_MARKET)
+    whole = _against(excess, {_WHOLE_MARKET: mix, **others}, bars_per_year)
     return found if (whole.verdict == "edge") == is_edge else whole
 
 
@@ -80,8 +122,12 @@ def _best_mix(excess: np.ndarray, markets: np.ndarray) -> np.ndarray:
     return markets @ weights / weights.sum() if weights.any() else markets[:, 0]
 
 
-def _against(excess: np.ndarray, market: np.ndarray, bars_per_year: float, name: str) -> Verdict:
-    sharpe, alpha = bootstrap_estimates(excess, market)
+def _against(
+    excess: np.ndarray, factors: Mapping[str, np.ndarray], bars_per_year: float
+) -> Verdict:
+    returns, (*first, last) = np.stack([*factors.values()], 1), factors
+    name = f"{', '.join(first)} and {last}" if first else last
+    sharpe, alpha = bootstrap_estimates(excess, returns)
     edge, years = alpha.times(bars_per_year), len(excess) / bars_per_year
     ratio = sharpe.times(bars_per_year**0.5).interval if excess.std() > EPSILON else None
     figures: dict[str, Any] = {
@@ -89,8 +135,9 @@ def _against(excess: np.ndarray, market: np.ndarray, bars_per_year: float, name:
         "sharpe_interval": ratio,
         "probabilistic_sharpe": probabilistic_sharpe(excess),
     }
-    if is_passive(excess, market, bars_per_year):
-        said = f"No evidence of an edge: the account moved just as a holding of {name} does."
+    mixes = {**factors, name: returns @ exposures(excess, returns)} if first else factors
+    if held := [each for each, mix in mixes.items() if is_passive(excess, mix, bars_per_year)]:
+        said = f"No evidence of an edge: the account moved just as a holding of {held[0]} does."
         return Verdict("no_evidence", f"{said} More data would not change that.", 0.5, **figures)
     errors_needed = float(norm.isf(SIGNIFICANCE) + norm.ppf(_POWER))
     needed = None
@@ -99,7 +146,7 @@ def _against(excess: np.ndarray, market: np.ndarray, bars_per_year: float, name:
     verdict: Literal["edge", "no_evidence", "worse"] = "no_evidence"
     if edge.p_value < SIGNIFICANCE:
         verdict = "edge"
-    elif edge.p_value > 1 - SIGNIFICANCE and name != _WHOLE_MARKET:
+    elif edge.p_value > 1 - SIGNIFICANCE and _WHOLE_MARKET not in factors:
         verdict = "worse"
     said = _sentence(verdict, edge, years, needed, name)
     return Verdict(
@@ -125,7 +172,7 @@ def _sentence(verdict: str, edge: Estimate, years: float, needed: float | None, 
     if verdict == "edge":
         return f"An edge: {found}. Luck alone does that well {often} of the time."
     if verdict == "worse":
-        return f"Worse than buy-and-hold: {found}. Luck alone does that badly {often} of the time."
+        return f"Worse than {name}: {found}. Luck alone does that badly {often} of the time."
     said = f"No evidence of an edge: {found}. Luck alone does that well {edge.p_value:.0%} of the"
     if is_short:
         return f"{said} time, and so short a test says little either way."
@@ -144,40 +191,54 @@ def _time(years: float) -> str:
     return f"{12 * years:.0f} months" if years > 0.15 else f"{365 * years:.2g} days"
 
 
-def bootstrap_estimates(excess: np.ndarray, market: np.ndarray) -> tuple[Estimate, Estimate]:
-    """Estimate the per-bar Sharpe ratio and alpha on `market`, by a circular block bootstrap."""
-    products = (np.ones_like(excess), excess, market, excess**2, market**2, excess * market)
-    sums = aggregate_rows(np.stack(products, 1))
-    block = block_size(len(sums))
-    draws = CircularBlockBootstrap(block, sums, seed=0).apply(lambda rows: rows.sum(0), _DRAWS)
-    values, errors = _figures(sums.sum(0)), _figures(draws.T).std(1, ddof=1)
+def bootstrap_estimates(excess: np.ndarray, factors: np.ndarray) -> tuple[Estimate, Estimate]:
+    """Bootstrap the per-bar Sharpe ratio, and alpha on `[time, factor]` returns."""
+    factors = factors.reshape(len(excess), -1)
+    columns = np.column_stack([np.ones_like(excess), excess, factors])
+    sums = np.stack([aggregate_rows(columns * each[:, None]) for each in columns.T], 1)
+    block, flat = block_size(len(sums)), sums.reshape(len(sums), -1)
+    draws = CircularBlockBootstrap(block, flat, seed=0).apply(lambda rows: rows.sum(0), _DRAWS)
+    values = _figures(sums.sum(0)[None])[:, 0]
+    errors = _figures(draws.reshape(-1, *sums.shape[1:])).std(1, ddof=1)
     # Blocks understate the error of a strategy that buys dips, and so does hindsight.
-    plain = (excess - regress(excess, market)[1] * market).std() / len(excess) ** 0.5
+    plain = (excess - factors @ exposures(excess, factors)).std() / len(excess) ** 0.5
     errors[1] = max(errors[1], plain) + abs(_beta_hindsight_bias(sums))
+    freedom = max(len(sums) / block - 1 - factors.shape[1], 1)
     # The floor stops rounding noise, as against an identical account, from being significant.
     sharpe, alpha = (
-        Estimate(float(value), max(float(error), EPSILON), len(sums) / block - 2)
+        Estimate(float(value), max(float(error), EPSILON), freedom)
         for value, error in zip(values, errors, strict=True)
     )
     return sharpe, alpha
 
 
 def _beta_hindsight_bias(sums: np.ndarray) -> float:
-    """Return how much alpha changes if each bar is hedged with the beta known before it.
+    """Return how much alpha changes if each bar is hedged with the betas known before it.
 
     Beta is measured after the fact. That flatters an exposure which drifts against the price for
     years, and resampling in blocks cannot see it.
     """
-    _, _, _, _, xx, xy = sums.cumsum(0).T
-    betas = np.divide(xy, xx, out=np.zeros_like(xy), where=xx > EPSILON**2)
+    so_far = sums.cumsum(0)
+    betas = _solved(so_far[:, 2:, 2:], so_far[:, 2:, 1])
     known = betas[np.maximum(np.arange(len(sums)) - 1, MIN_RETURNS - 1)]
-    return float((known - betas[-1]) @ sums[:, 2] / sums[:, 0].sum())
+    return float(((known - betas[-1]) * sums[:, 0, 2:]).sum() / sums[:, 0, 0].sum())
 
 
 def _figures(sums: np.ndarray) -> np.ndarray:
-    y, x, yy, xx, xy = sums[1:] / sums[0]
-    own, theirs = (np.where(v > EPSILON**2, v, np.inf) for v in (yy - y**2, xx - x**2))
-    return np.stack([y / np.sqrt(own), y - (xy - x * y) / theirs * x])
+    """Return the Sharpe ratio and alpha, from sums of products of 1, the return and the factors."""
+    moments = sums / sums[:, :1, :1]
+    means = moments[:, 0, 1:]
+    covariance = moments[:, 1:, 1:] - means[:, None] * means[..., None]
+    own = np.where(covariance[:, 0, 0] > EPSILON**2, covariance[:, 0, 0], np.inf)
+    betas = _solved(covariance[:, 1:, 1:], covariance[:, 1:, 0])
+    return np.stack([means[:, 0] / np.sqrt(own), means[:, 0] - (betas * means[:, 1:]).sum(1)])
+
+
+def _solved(squares: np.ndarray, products: np.ndarray) -> np.ndarray:
+    """Solve a stack of normal equations. A flat factor gets 0, and copies share a beta."""
+    varies = squares.diagonal(0, 1, 2) > EPSILON**2
+    inverse = np.linalg.pinv(squares * varies[:, None] * varies[..., None], 1e-12, hermitian=True)
+    return np.einsum("nij,nj->ni", inverse, products)
 
 
 def aggregate_rows(values: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 """The outcome of a test for skill, and what qualifies it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -22,6 +22,7 @@ class Verdict:
         seen_until: the first time that was used neither to fit the policy nor to choose it.
         withheld: why no test was made, if the result cannot be trusted to be out of sample.
         suspect_bars: the times of the period's suspect bars. An edge must also show without them.
+        exposures: the beta to each benchmark, if there are others than buy-and-hold.
     """
 
     verdict: Literal["edge", "no_evidence", "worse"]
@@ -36,6 +37,7 @@ class Verdict:
     seen_until: str | None = None
     withheld: str | None = None
     suspect_bars: tuple[str, ...] = ()
+    exposures: dict[str, float] = field(default_factory=dict, hash=False)
 
     def __repr__(self) -> str:
         figures = {

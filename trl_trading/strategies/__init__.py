@@ -1,1 +1,40 @@
-"""Agents that follow a rule or a file instead of a trained network."""
+"""Rules and supervised models that give target weights, and go wherever a policy goes."""
+
+from trl_trading.strategies.base import Strategy, strategy
+from trl_trading.strategies.baselines import (
+    BuyAndHold,
+    Cash,
+    EqualWeight,
+    InverseVolatility,
+    MinVariance,
+    Momentum,
+    RiskParity,
+)
+from trl_trading.strategies.forecasts import Forecast
+from trl_trading.strategies.rules import (
+    carry,
+    equal_volatility,
+    long_short_momentum,
+    olmar,
+    pamr,
+    trend,
+)
+
+__all__ = [
+    "BuyAndHold",
+    "Cash",
+    "EqualWeight",
+    "Forecast",
+    "InverseVolatility",
+    "MinVariance",
+    "Momentum",
+    "RiskParity",
+    "Strategy",
+    "carry",
+    "equal_volatility",
+    "long_short_momentum",
+    "olmar",
+    "pamr",
+    "strategy",
+    "trend",
+]

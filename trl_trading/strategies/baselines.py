@@ -1,72 +1,134 @@
-"""The baselines: plain rules that an agent is measured against."""
+"""Long-only allocations that rebalance monthly, from the last year's returns."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
+import pandas as pd
 from scipy.linalg import cholesky, solve_triangular
 from scipy.optimize import nnls
-from tensordict import TensorDictBase
 
-from trl_trading import keys
-from trl_trading.data import Bars
-from trl_trading.envs import TradingEnv
-from trl_trading.policies.policy import Agent
+from trl_trading.data import Bars, indicators
+from trl_trading.strategies.base import Allocation, Strategy
 
 _MIN_RETURNS = 20
 _SHRINKAGE = 0.1
 
 
-@dataclass(frozen=True)
-class Baseline:
+class MonthlyAllocation(Strategy):
     """Trades to its weights on its first bar and, if `monthly`, on each month's first.
 
     Attributes:
-        sizes: from the `[time, asset]` log returns of the last year to relative sizes.
-        looks_back: whether it reads them. If so, an asset counts once it has enough.
+        looks_back: whether `sizes` reads the returns. If so, an asset counts once it has enough.
     """
 
-    sizes: Callable[[np.ndarray], np.ndarray]
-    monthly: bool = True
-    looks_back: bool = True
+    monthly: ClassVar[bool] = True
+    looks_back: ClassVar[bool] = True
 
-    def schedule(self, bars: Bars) -> np.ndarray:
-        """`[time]` bool, each known at that bar's close."""
-        months = bars.times.year * 12 + bars.times.month
-        return (np.diff(months, prepend=months[0]) != 0) & self.monthly
+    def sizes(self, returns: np.ndarray) -> np.ndarray:
+        """Return relative sizes, from the `[time, asset]` log returns of the last year."""
+        return np.ones(returns.shape[1])
 
-    def weights(self, env: TradingEnv, row: int) -> np.ndarray:
-        """`[asset]` fractions of equity, from what is known at `row`'s close."""
-        market, bars = env.market, env.bars
-        counts = market.investable[row].copy()
-        year = slice(max(row - int(bars.bars_per_year * self.looks_back), 0), row + 1)
-        returns = np.diff(np.log(market.tables.close[year]), axis=0)
-        returns[~market.listed[year][:-1]] = np.nan
-        if self.looks_back:
-            counts &= (np.abs(returns) > 0).sum(0) >= min(_MIN_RETURNS, bars.bars_per_year / 2)
+    def weights(self, bars: Bars) -> pd.DataFrame:
+        latest, is_new = self._allocation(bars, 0)
+        return pd.DataFrame(latest, bars.times, list(bars.assets)).where(is_new)
+
+    def allocation(self, bars: Bars, first: int = 0) -> Allocation:
+        if type(self).weights is not MonthlyAllocation.weights:
+            return super().allocation(bars, first)
+        return self._allocation(bars, first)
+
+    def _allocation(self, bars: Bars, first: int) -> Allocation:
+        """Compute weights only from `first` on, since each month's may take a matrix inversion."""
+        due = indicators.month_starts(bars) & self.monthly
+        due[0] = True
+        rows = np.array([first, *(first + 1 + np.flatnonzero(due[first + 1 :]))])
+        return Allocation(
+            self.from_rows(bars, rows), np.broadcast_to(due[:, None], bars.priced.shape)
+        )
+
+    def from_rows(self, bars: Bars, rows: np.ndarray) -> np.ndarray:
+        """Return `[time, asset]` weights that are computed on these rows, and then stay."""
+        logs = np.log(bars["close"].ffill().to_numpy()) if self.looks_back else None
+        table = np.array([self._on(bars, logs, row) for row in rows.tolist()])
+        latest = np.full(bars.priced.shape, np.nan)
+        latest[rows[0] :] = table.repeat(np.diff(rows, append=len(bars)), 0)
+        return latest
+
+    def _on(self, bars: Bars, logs: np.ndarray | None, row: int) -> np.ndarray:
+        counts, returns = bars.investable[row], np.empty((0, len(bars.assets)))
+        if logs is not None:
+            returns = np.diff(logs[max(row - int(bars.bars_per_year), 0) : row + 1], axis=0)
+            enough = min(_MIN_RETURNS, bars.bars_per_year / 2)
+            counts = counts & ((np.abs(returns) > 0).sum(0) >= enough)
         weights = np.zeros(len(counts))
         if counts.any():
             weights[counts] = self.sizes(returns[:, counts])
-        return weights / (weights.sum() or 1) * min(env.account.leverage, 1.0)
+        return weights / (weights.sum() or 1)
 
 
-def _equal(returns: np.ndarray) -> np.ndarray:
-    return np.ones(returns.shape[1])
+class EqualWeight(MonthlyAllocation):
+    """Equal parts of what is listed, rebalanced monthly."""
+
+    looks_back = False
 
 
-def _least_variance(returns: np.ndarray) -> np.ndarray:
-    """Long-only, with correlations shrunk a little towards zero."""
+class BuyAndHold(EqualWeight):
+    """Equal parts of what is listed on the first bar, and no trade after that."""
+
+    monthly = False
+
+
+class Cash(BuyAndHold):
+    """No position."""
+
+    def sizes(self, returns: np.ndarray) -> np.ndarray:
+        return np.zeros(returns.shape[1])
+
+
+class InverseVolatility(MonthlyAllocation):
+    """Weights in inverse proportion to volatility."""
+
+    def sizes(self, returns: np.ndarray) -> np.ndarray:
+        return 1 / _deviation(returns)
+
+
+class MinVariance(MonthlyAllocation):
+    """The long-only mix of least variance."""
+
+    def sizes(self, returns: np.ndarray) -> np.ndarray:
+        root = cholesky(_covariance(returns))
+        return nnls(root, solve_triangular(root, np.ones(len(root)), trans="T"))[0]
+
+
+class RiskParity(MonthlyAllocation):
+    """The long-only mix in which each asset adds as much to the variance as any other."""
+
+    def sizes(self, returns: np.ndarray) -> np.ndarray:
+        covariance = _covariance(returns)
+        sizes = (len(covariance) * covariance.diagonal()) ** -0.5
+        for _ in range(200):  # damped Newton steps towards `sizes * (covariance @ sizes) == 1`
+            slope = covariance @ sizes - 1 / sizes
+            step = np.linalg.solve(covariance + np.diag(sizes**-2), slope)
+            if (decrement := abs(slope @ step) ** 0.5) < 1e-9:
+                break
+            sizes = sizes - step / (1 + decrement)
+        return sizes
+
+
+class Momentum(MonthlyAllocation):
+    """The third of the assets that rose most, as far as they rose at all."""
+
+    def sizes(self, returns: np.ndarray) -> np.ndarray:
+        gains = np.nansum(returns, 0)
+        return (gains >= np.sort(gains)[-max(len(gains) // 3, 1)]) & (gains > 0)
+
+
+def _covariance(returns: np.ndarray) -> np.ndarray:
+    """Return the covariances, scaled to about 1, with correlations shrunk a little towards zero."""
     centred = np.nan_to_num(returns - np.nanmean(returns, 0)) / np.sqrt(np.isfinite(returns).sum(0))
     covariance = (1 - _SHRINKAGE) * centred.T @ centred
     np.fill_diagonal(covariance, _deviation(returns) ** 2)
-    root = cholesky(covariance / covariance.diagonal().mean())
-    return nnls(root, solve_triangular(root, _equal(returns), trans="T"))[0]
-
-
-def _winners(returns: np.ndarray) -> np.ndarray:
-    """The third that rose most, as far as they rose at all."""
-    gains = np.nansum(returns, 0)
-    return (gains >= np.sort(gains)[-max(len(gains) // 3, 1)]) & (gains > 0)
+    return covariance / covariance.diagonal().mean()
 
 
 def _deviation(returns: np.ndarray) -> np.ndarray:
@@ -74,32 +136,3 @@ def _deviation(returns: np.ndarray) -> np.ndarray:
     if (has_gaps := np.isnan(deviation)).any():  # `nanstd` takes four times as long
         deviation[has_gaps] = np.nanstd(returns[:, has_gaps], 0)
     return deviation.clip(min=1e-9)
-
-
-BASELINES = {
-    "buy_and_hold": Baseline(_equal, monthly=False, looks_back=False),
-    "equal_weight": Baseline(_equal, looks_back=False),
-    "cash": Baseline(lambda returns: 0 * _equal(returns), monthly=False, looks_back=False),
-    "min_variance": Baseline(_least_variance),
-    "inverse_volatility": Baseline(lambda returns: 1 / _deviation(returns)),
-    "momentum": Baseline(_winners),
-}
-
-
-def as_agent(baseline: Baseline, env: TradingEnv) -> Agent:
-    """The baseline as a teacher, in `env`'s own actions. It also trades when under-invested."""
-    schedule, listed = baseline.schedule(env.bars), env.market.listed
-    anew = schedule | np.append(True, (listed[1:] != listed[:-1]).any(1))
-    table = env.market.tensor([baseline.weights(env, row) for row in np.flatnonzero(anew).tolist()])
-    latest, due = env.market.tensor(np.cumsum(anew) - 1), env.market.tensor(schedule[:, None])
-    spec = env.action_spec
-
-    def act(step: TensorDictBase) -> TensorDictBase:
-        state = env.state_in(step)
-        weights = table[latest[state.bar]] * state.tradable
-        # Told from the account alone, so that a student who sees the account can tell it too.
-        astray = (weights - state.weights).sum(-1, keepdim=True).abs() > 0.1
-        quantity = state.orders_for(weights) * (due[state.bar] | astray)
-        return step.set(keys.ACTION, env.scheme.imitate(quantity, state, spec))
-
-    return act

@@ -61,6 +61,17 @@ class MarketFeature(Observation):
         """
         raise NotImplementedError
 
+    def table(self, bars: Bars) -> np.ndarray:
+        """Return `[time, asset, feature]` values, or `[time, feature]` for the whole market."""
+        return self._as_array(self.compute(bars), bars)
+
+    def labels(self, count: int) -> list[str]:
+        """Name each of its `count` features."""
+        if len(own := getattr(self, "names", ())) == count:
+            return list(own)
+        suffixes = getattr(self, "horizons", None) or range(count)
+        return [self.name] if count == 1 else [f"{self.name}_{each}" for each in suffixes]
+
     def prepare(self) -> None:
         env = self.env
         others = pipeline(self.container)
@@ -73,7 +84,7 @@ class MarketFeature(Observation):
             return
         if self.window is not None:
             self._require_room(self.name, (len(env.bars.assets), self.window, 1))
-        values = self._as_array(self.compute(env.bars), env.bars)
+        values = self.table(env.bars)
         if self.window is not None:
             self._require_room(self.name, (values.shape[1], self.window, values.shape[2]))
         if scaler is not None:

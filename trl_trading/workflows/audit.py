@@ -2,7 +2,8 @@
 
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from trl_trading.config.builders import (
 from trl_trading.config.data import make_bars, make_periods, make_source
 from trl_trading.config.instantiate import find_class
 from trl_trading.config.schema import Config
+from trl_trading.config.strategies import named_strategies
 from trl_trading.data import Bars
 from trl_trading.data.synthetic import Delayed, Planted
 from trl_trading.envs import ActionScheme
@@ -30,10 +32,25 @@ from trl_trading.evaluation.leakage.correlation import check_leakage
 from trl_trading.evaluation.leakage.probe import SCHEME, is_external, leaves
 from trl_trading.process import isolated
 from trl_trading.stats.verdict import Caveats
-from trl_trading.transforms import Columns
+from trl_trading.strategies import Strategy
+from trl_trading.transforms import Columns, MarketFeature
 
 log = logging.getLogger(__name__)
 _SIGNAL = "signal"  # the signal column of a synthetic market
+
+
+def _as_feature(strategy: Strategy, fit: Callable[[], Strategy], name: str) -> MarketFeature:
+    """Present a strategy's weights as a feature, so that the audit treats them alike."""
+
+    class Weights(MarketFeature):
+        standardized = False
+
+        def compute(self, bars: Bars) -> np.ndarray:
+            latest, is_new = fit().allocation(bars)
+            return np.where(is_new[..., None], np.stack([latest, latest * 0 + 1], -1), np.nan)
+
+    Weights.__module__, Weights.__name__ = strategy.source.__module__, strategy.name
+    return Weights(name)
 
 
 def _refuse_leaks(config: Config, bars: Bars, passed: Sequence[Transform]) -> list[str]:
@@ -71,13 +88,25 @@ def _findings(
     with isolated(config.seed, config.threads, make_device(config.device)):
         if cuts:
             train = make_periods(config, bars).train
-            env = market_env(config, bars, train, list(_pipeline(config, passed).values()))
+            rules = named_strategies(config, passed)
+            rules = {k: each for k, each in rules.items() if shipped or each.is_user_defined}
+            fits = {k: cache(partial(v.fitted, bars.head(train.stop))) for k, v in rules.items()}
+
+            def pipeline() -> dict[str, Transform]:
+                own = {k: _as_feature(v, fits[k], f"weights of {k}") for k, v in rules.items()}
+                return own | _pipeline(config, passed)
+
+            env = market_env(config, bars, train, list(pipeline().values()))
             # The parts have warned once on the real bars, and would again on each altered panel.
             with warnings.catch_warnings(action="ignore"):
-                audit = Audit(trading_env(env), lambda: _pipeline(config, passed))
+                audit = Audit(trading_env(env), pipeline)
                 findings = audit.run(cuts, shipped)
                 if _own_code(config, passed) and not _is_made_predictable(config, bars):
-                    findings += check_leakage(bars, audit.tables())
+                    fitted = [part_label(k, v.source) for k, v in rules.items() if v.learns]
+                    tables = list(audit.tables())
+                    for each in (each for each in tables if each.name in fitted):
+                        each.values[: train.stop] = np.nan  # it may well know what it was fitted on
+                    findings += check_leakage(bars, tables)
         if columns := _columns(config, bars, passed):
             findings += check_leakage(bars, _tables(bars, columns))
     return findings
@@ -91,6 +120,7 @@ def _pipeline(config: Config, passed: Sequence[Transform]) -> dict[str, Transfor
 def _own_code(config: Config, passed: Sequence[Transform]) -> list[str]:
     scheme = find_class(config.env, "env", ActionScheme)
     kinds = {name: type(each) for name, each in named_transforms(config, passed).items()}
+    kinds |= {name: each.source for name, each in named_strategies(config, passed).items()}
     return [
         part_label(name, kind)
         for name, kind in ({SCHEME: scheme} | kinds).items()
@@ -102,6 +132,8 @@ def _columns(config: Config, bars: Bars, passed: Sequence[Transform]) -> list[st
     """List the columns that the policy sees, except a synthetic market's own signal."""
     transforms = [leaf for each in make_transforms(config, passed) for leaf in leaves(each)]
     names = dict.fromkeys(n for each in transforms if isinstance(each, Columns) for n in each.names)
+    if (column := config.strategy.get("column")) in bars.fields:  # that of `carry`
+        names[column] = None
     return [name for name in names if not (name == _SIGNAL and _is_generated(config, bars))]
 
 
@@ -133,7 +165,7 @@ def audit_before_training(config: Config, bars: Bars, passed: Sequence[Transform
 
 
 def audit_before_verdict(
-    saved: SavedPolicy,
+    saved: SavedPolicy | None,
     config: Config,
     bars: Bars,
     passed: Sequence[Transform] = (),
@@ -147,6 +179,9 @@ def audit_before_verdict(
         data_hash: the hash of the bars that were audited, if that is known.
     """
     classes = own_classes(config, passed)
+    classes += [v.source for v in named_strategies(config, passed).values() if v.is_user_defined]
+    if saved is None:
+        return _audit_caveats(config, bars, passed)
     runs_own_code = any(not each.__module__.startswith("torchrl.") for each in classes)
     if not runs_own_code and saved.warnings is not None and bars.fingerprint() == data_hash:
         return Caveats()

@@ -18,23 +18,28 @@ from trl_trading.artifacts.run import (
     provenance,
     walkforward_info,
 )
-from trl_trading.config.builders import make_transforms, market_env
-from trl_trading.config.data import make_bars, make_index
+from trl_trading.artifacts.strategy import fit_strategy
+from trl_trading.config.builders import make_transforms, market_env, overlays_of
+from trl_trading.config.data import data_options, make_bars, make_periods
 from trl_trading.config.schema import DEFAULT_TRANSFORMS, Config
+from trl_trading.config.strategies import make_strategy, named_strategies
 from trl_trading.data import Bars
 from trl_trading.data.periods import Period
 from trl_trading.envs.episodes import SequentialEpisodes
 from trl_trading.envs.transformed import trading_env
 from trl_trading.errors import UserError
-from trl_trading.evaluation import Result, evaluate
-from trl_trading.evaluation.backtest import replay_actions, result_of
+from trl_trading.evaluation import Result
+from trl_trading.evaluation.backtest import backtest_agent, replay_actions, result_of
 from trl_trading.evaluation.result import RESULT_FILES
+from trl_trading.policies.policy import TrainingRecord
 from trl_trading.process import isolated
 from trl_trading.reporting.pages import backtest_report
 from trl_trading.stats.verdict import Caveats
+from trl_trading.strategies.agents import StrategyAgent
 from trl_trading.transforms.overlays import Overlay
 from trl_trading.workflows.audit import audit_before_verdict
 from trl_trading.workflows.folds import combined_record, load_fold_policies, stitch_folds
+from trl_trading.workflows.references import make_references
 
 _CHANGED = Caveats(("The data has changed since this run was trained.",))
 
@@ -69,7 +74,8 @@ def backtest_run(
         hashes = (each.fingerprint() for each in (panel, panel.head(env.period.start)))
         if bars is None and config.data == saved.config.data and data_hash not in (None, *hashes):
             caveats |= _CHANGED
-        outcome = evaluate(policy, env, index=make_index(config))
+        period = trading_env(env).period
+        outcome = backtest_agent(policy, env, period, make_references(config, transforms))
     return replace(outcome, caveats=outcome.caveats | caveats)
 
 
@@ -83,7 +89,7 @@ def _backtest_walkforward(
     with isolated(config.seed, config.threads):
         first = first_test_row(config, panel, fold_policies[0].start)
         env = stitch_folds(fold_policies, config, panel, first, transforms)
-        outcome = result_of(env, combined_record(fold_policies), make_index(config))
+        outcome = result_of(env, combined_record(fold_policies), make_references(config))
         caveats = audit_before_verdict(saved, config, panel, transforms, data_hash)
     if bars is None and config.data == saved.config.data and panel.fingerprint() != data_hash:
         caveats |= _CHANGED
@@ -109,4 +115,39 @@ def backtest_actions(path: Path, config: Config) -> Result:
         if idle := [each for each in overlays if not isinstance(each, Overlay)]:
             raise UserError(f"{type(idle[0]).__name__} has no effect on given actions. Drop it.")
         env = market_env(config, bars, Period.whole(bars), overlays, SequentialEpisodes())
-        return replay_actions(path, env, make_index(config))
+        return replay_actions(path, env, make_references(config))
+
+
+def backtest_strategy(
+    config: Config, bars: Bars | pd.DataFrame | None = None, passed: Sequence[Transform] = ()
+) -> Result:
+    """Back-test the config's strategy from its first weights.
+
+    One that learns is fitted on the training period, and trades the test period.
+    """
+    with isolated(config.seed, config.threads):
+        panel, strategy = (
+            make_bars(config, bars),
+            make_strategy(config.strategy, config, passed=passed),
+        )
+        named_strategies(config, passed)  # which refuses a mistake before the work
+        period, record = Period("test", 0, len(panel), range(0)), TrainingRecord()
+        if strategy.learns or data_options(config).test_start:
+            period = make_periods(config, panel).test
+        env = market_env(config, panel, period, overlays_of(config, passed), SequentialEpisodes())
+        base = trading_env(env)
+        if strategy.learns:
+            record = TrainingRecord.until(panel, period.fit.stop)
+            strategy = fit_strategy(
+                strategy, base.market.known_bars.head(period.fit.stop), config.seed
+            )
+        agent = StrategyAgent(strategy, base, record)
+        if agent.first is None or agent.first > len(panel) - 2:
+            raise UserError(
+                f"{strategy.name} gives no weight before the last of the {len(panel):,} bars. Use "
+                "more history, or let it look back less far."
+            )
+        period = replace(period, start=max(period.start, agent.first))
+        outcome = backtest_agent(agent, env, period, make_references(config, passed))
+        caveats = audit_before_verdict(None, config, panel, passed)
+    return replace(outcome, caveats=outcome.caveats | caveats)

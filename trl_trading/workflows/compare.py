@@ -12,7 +12,7 @@ import pandas as pd
 from trl_trading import storage
 from trl_trading.artifacts.run import provenance, saved_config
 from trl_trading.artifacts.trials import Trial, at_common_times, find_trials
-from trl_trading.config.schema import Config
+from trl_trading.config.schema import COST_KEYS, Config
 from trl_trading.errors import UserError
 from trl_trading.evaluation.comparison import Comparison, compare_returns
 from trl_trading.evaluation.result import AGENT
@@ -23,10 +23,6 @@ from trl_trading.workflows.backtest import backtest_run, write_result
 log = logging.getLogger(__name__)
 
 FILES = ("compare.json", "test")
-_COSTS = (
-    *("fee", "sell_fee", "min_fee", "spread", "impact", "fill", "max_volume_share"),
-    *("cash_rate", "loan_rate", "short_rate", "borrow_rate", "funding_rate", "roll_cost"),
-)
 
 
 class Retest(NamedTuple):
@@ -132,14 +128,16 @@ def _configs(trials: dict[str, Trial]) -> dict[str, list[str]]:
         {name: {k: _text(v) for k, v in t.settings.items()} for name, t in trials.items()}
     ).T
     varied = table.loc[:, table.nunique(dropna=False) > 1]
-    for key in varied.columns.intersection([f"env.{name}" for name in _COSTS]):
+    for key in varied.columns.intersection([f"env.{name}" for name in COST_KEYS]):
         log.warning(f"The runs differ in {key}, which favours those with the kindest market.")
     groups: dict[tuple[Any, ...], list[str]] = {}
     for name, row in varied.fillna("").iterrows():
         groups.setdefault(tuple(row), []).append(str(name))
     # Use the fewest varying keys that tell the configs apart, trying `_target_` keys first.
     keys: list[str] = []
-    for key in sorted(varied.columns, key=lambda key: not key.endswith("_target_")):
+    for key in sorted(
+        varied.columns, key=lambda key: (not key.endswith("_target_"), key[:4] != "loss")
+    ):
         before = len(varied[keys].drop_duplicates()) if keys else 1
         if len(varied[[*keys, key]].drop_duplicates()) > before:
             keys.append(key)
@@ -153,5 +151,9 @@ def _configs(trials: dict[str, Trial]) -> dict[str, list[str]]:
 
 def _text(value: Any) -> str:
     if isinstance(value, str):
-        return value.rpartition(".")[2].lower() if value.startswith("trl_trading.") else value
+        return (
+            value.rpartition(".")[2].lower()
+            if value.startswith(("trl_trading.", "sklearn."))
+            else value
+        )
     return json.dumps(value, separators=(",", ":"))

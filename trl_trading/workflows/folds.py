@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import pandas as pd
 from pydantic import Field
@@ -12,7 +12,7 @@ from torchrl.envs import Compose, Transform
 
 from trl_trading import storage
 from trl_trading.artifacts.policy import SavedPolicy
-from trl_trading.artifacts.restore import policy_for, restored_transforms
+from trl_trading.artifacts.restore import agent_on, restored_transforms
 from trl_trading.artifacts.run import FOLDS_FILE, fold_folder
 from trl_trading.config.builders import market_env
 from trl_trading.config.schema import Config, Node
@@ -23,7 +23,6 @@ from trl_trading.envs.transformed import TransformedTradingEnv, trading_env
 from trl_trading.errors import OptionError, UserError
 from trl_trading.evaluation.runner import trade_episode
 from trl_trading.options import Count, Natural, checked
-from trl_trading.policies import Policy, Specs
 from trl_trading.policies.policy import Ensemble, TrainingRecord
 
 _DEFAULT_FOLDS = 4
@@ -98,12 +97,12 @@ class FoldPolicy(NamedTuple):
 
     def on(
         self, base: TradingEnv, config: Config, passed: Sequence[Transform] = ()
-    ) -> tuple[Policy, TransformedTradingEnv]:
+    ) -> tuple[Any, TransformedTradingEnv]:
         """Restore the fold's policy, and wrap `base` in the transforms fitted for that fold."""
         transforms = restored_transforms(self.members[0], config, passed)
         validate_transforms(base, transforms)
         env = TransformedTradingEnv(base, Compose(*transforms).to(base.device))
-        each = [policy_for(saved, saved.policy(), Specs.of(env)) for saved in self.members]
+        each = [agent_on(saved, env, passed) for saved in self.members]
         return (Ensemble(each) if len(each) > 1 else each[0]).to(base.device), env
 
 
@@ -138,7 +137,9 @@ def combined_record(fold_policies: Sequence[FoldPolicy]) -> TrainingRecord:
         for saved in fold_policy.members
         for each in saved.record.warnings
     )
-    return fold_policies[0].members[0].record | TrainingRecord(warnings=tuple(warnings))
+    first = fold_policies[0].members[0]
+    chosen = TrainingRecord(first.market["test_start"], first.record.data_seed)  # on validation
+    return first.record | chosen | TrainingRecord(warnings=tuple(warnings))
 
 
 def stitch_folds(

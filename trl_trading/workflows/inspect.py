@@ -15,12 +15,14 @@ from trl_trading.config.schema import Config
 from trl_trading.envs.trading import TradingEnv
 from trl_trading.envs.transformed import derive, trading_env
 from trl_trading.evaluation.backtest import result_of
+from trl_trading.evaluation.references import References
 from trl_trading.evaluation.result import Result, escape_formula
 from trl_trading.evaluation.runner import run_episode
 from trl_trading.policies.policy import TrainingRecord
 from trl_trading.policies.specs import Specs
 from trl_trading.process import isolated
 from trl_trading.reporting.tables import describe_market
+from trl_trading.strategies.agents import StrategyAgent
 from trl_trading.transforms.overlays import Overlay
 from trl_trading.transforms.rewards import Penalty, PotentialShaping, Reward
 from trl_trading.workflows.backtest import optional_output
@@ -56,8 +58,9 @@ def inspect_episode(config: Config, run: Path | None) -> Inspection:
             policy, env = restore_for_test(SavedPolicy.open(run), config, changeable=_CHANGEABLE)
         env = derive(env, num_envs=1, record=True, seed=config.seed)
         episode = TensorDict.cat(list(run_episode(env, policy or env.rand_action))).cpu()
-        base, specs = trading_env(env), Specs.of(env)
-        result = result_of(base, TrainingRecord(), judged=False)
+        base = trading_env(env)
+        specs = Specs({}, ()) if isinstance(policy, StrategyAgent) else Specs.of(env)
+        result = result_of(base, TrainingRecord(), References(), judged=False)
         times = pd.Index([base.bars.label(bar) for bar in episode[keys.BAR].tolist()])
         if folder is not None:
             with storage.staging(folder) as stage:

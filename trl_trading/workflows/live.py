@@ -13,7 +13,7 @@ from trl_trading import keys, storage
 from trl_trading.artifacts.policy import SavedPolicy
 from trl_trading.artifacts.restore import limit_assets, match_assets, restore_on_period
 from trl_trading.artifacts.run import choose_folder, named_folder
-from trl_trading.config.data import make_bars, make_index
+from trl_trading.config.data import make_bars
 from trl_trading.config.schema import Config, run_identity
 from trl_trading.data import Bars, Period, clock
 from trl_trading.data.periods import row_at
@@ -26,6 +26,7 @@ from trl_trading.envs.trading import TradingEnv
 from trl_trading.envs.transformed import pipeline, trading_env
 from trl_trading.errors import UserError
 from trl_trading.evaluation.backtest import build_result
+from trl_trading.evaluation.references import References
 from trl_trading.evaluation.result import RESULT_FILES, Result, escape_formula, replaceable_files
 from trl_trading.live import store
 from trl_trading.live.checks import (
@@ -41,10 +42,12 @@ from trl_trading.live.store import AccountHeader
 from trl_trading.options import counted
 from trl_trading.policies.policy import Policy
 from trl_trading.process import isolated
+from trl_trading.strategies.agents import StrategyAgent
 from trl_trading.transforms.account import AccountHistory, Feedback
 from trl_trading.transforms.features import MarketFeature
 from trl_trading.workflows.audit import audit_before_verdict
 from trl_trading.workflows.backtest import write_result
+from trl_trading.workflows.references import make_references
 
 log = logging.getLogger(__name__)
 _ORDERS_FILE = "orders.csv"
@@ -117,7 +120,7 @@ def advance_paper_account(
         _result_folder(config, path)
     if (head := store.read(path)[0]) is not None:
         saved = _account_policy(saved, head, path)
-    index = make_index(config) if judged or config.out is not None else None
+    references = make_references(config) if judged or config.out is not None else References()
     with isolated(config.seed, config.threads):
         update = None
         while update is None:
@@ -129,8 +132,10 @@ def advance_paper_account(
         ticket = _ticket(update.session, config, [note])
         if config.out is None:
             base = update.session.base
-            return ticket, _account_result(saved, base, config, path, index) if judged else None
-        return ticket, _write_account_result(saved, update.session.base, config, path, index)
+            return ticket, _account_result(
+                saved, base, config, path, references
+            ) if judged else None
+        return ticket, _write_account_result(saved, update.session.base, config, path, references)
 
 
 def _account_policy(saved: SavedPolicy, head: AccountHeader, path: Path) -> SavedPolicy:
@@ -159,6 +164,11 @@ def _new_session(saved: SavedPolicy, config: Config, bars: Bars, row: int) -> Tr
             f"With env.decide_every={config.env['decide_every']}, nothing is decided at the close "
             f"of the bar at {bars.label(row)}. Ask again when such a bar as {bars.label(due)} is "
             "the newest, or start a paper account there with start=."
+        )
+    if isinstance(policy, StrategyAgent) and (policy.first is None or policy.first > row):
+        raise UserError(
+            f"Too short a history: {policy.strategy.name} gives no weight up to {bars.label(row)}. "
+            "Use data that starts earlier."
         )
     check_history(env, row, pd.Timestamp(saved.market.get("start", bars.times[0])))
     return TradingSession(derive(env, num_envs=1, record=True), policy)
@@ -319,25 +329,25 @@ def _result_folder(config: Config, account: Path) -> Path:
 
 
 def _account_result(
-    saved: SavedPolicy, env: TradingEnv, config: Config, path: Path, index: Bars | None
+    saved: SavedPolicy, env: TradingEnv, config: Config, path: Path, references: References
 ) -> Result | None:
     """Return the account's result so far; None if its life does not lie within the env's bars."""
     _, tables = store.read(path, "equity", "positions", "fills")
     times = tables["equity"]["time"]
     if times.iloc[-1] > env.bars.times[-1] or times.iloc[0] < env.bars.times[0]:
         return None
-    result = build_result(env, *recorded_track(tables, env), saved.record, index)
+    result = build_result(env, *recorded_track(tables, env), saved.record, references)
     return replace(result, caveats=result.caveats | audit_before_verdict(saved, config, env.bars))
 
 
 def _write_account_result(
-    saved: SavedPolicy, env: TradingEnv, config: Config, path: Path, index: Bars | None
+    saved: SavedPolicy, env: TradingEnv, config: Config, path: Path, references: References
 ) -> Result | None:
     """Write the account's result so far, unless a call with newer data has overtaken this one."""
     with storage.locked(folder := named_folder(config), wait=True):
         storage.finish_move(folder)
         _result_folder(config, path)  # another account may have written first
-        if (result := _account_result(saved, env, config, path, index)) is None:
+        if (result := _account_result(saved, env, config, path, references)) is None:
             return None
         storage.write_text(folder / _OWNER, os.path.relpath(path.resolve(), folder.resolve()))
         own = RESULT_FILES if replaceable_files(folder) else ()

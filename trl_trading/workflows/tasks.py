@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from torchrl.envs import EnvBase, Transform
 from trl_trading import storage
 from trl_trading.artifacts.policy import SavedPolicy
 from trl_trading.artifacts.restore import policy_for, restored_transforms
+from trl_trading.artifacts.strategy import load_strategy
 from trl_trading.config.builders import (
     gym_env,
     make_device,
@@ -21,14 +23,18 @@ from trl_trading.config.builders import (
     market_env,
     own_classes,
 )
-from trl_trading.config.data import is_gym, make_bars, make_index, make_periods
+from trl_trading.config.data import is_gym, make_bars, make_periods
 from trl_trading.config.instantiate import config_prefix
 from trl_trading.config.schema import Config
+from trl_trading.config.strategies import SHIPPED, is_strategy_name, make_strategy, strategy_node
 from trl_trading.data import Bars, Periods
+from trl_trading.envs.market import RATES
 from trl_trading.envs.transformed import pipeline, trading_env, untrained_clones
 from trl_trading.errors import UserError
-from trl_trading.evaluation import Result, Validation, evaluate
-from trl_trading.evaluation.baselines import aligned_index
+from trl_trading.evaluation import Result, Validation
+from trl_trading.evaluation.backtest import backtest_agent
+from trl_trading.evaluation.explanation import Explanation, explain
+from trl_trading.evaluation.references import References
 from trl_trading.evaluation.validation import EpisodeReturn
 from trl_trading.losses import Algorithm, Teacher
 from trl_trading.policies import Policy, Specs
@@ -36,9 +42,10 @@ from trl_trading.policies.policy import TrainingRecord
 from trl_trading.reporting.render import VideoRecorder
 from trl_trading.reporting.tables import describe_market
 from trl_trading.strategies.actions_file import ActionsFile
-from trl_trading.strategies.baselines import BASELINES, as_agent
+from trl_trading.strategies.agents import as_teacher
 from trl_trading.transforms import Normalize
 from trl_trading.workflows.audit import audit_before_resuming, audit_before_training
+from trl_trading.workflows.references import check_references, make_references
 
 log = logging.getLogger(__name__)
 Validate = Callable[[Policy], dict[str, float]]
@@ -55,17 +62,34 @@ def make_task(
     """Build the task of a config, auditing a market first. `resumed` is a resumed run's folder."""
     if is_gym(config):
         return GymTask(config, bars, transforms)
+    panel, periods, warnings, references = checked_market(config, bars, transforms, resumed)
+    return MarketTask(config, panel, periods, warnings, transforms, references)
+
+
+def checked_market(
+    config: Config,
+    bars: Bars | pd.DataFrame | None,
+    transforms: Sequence[Transform],
+    resumed: Path | None = None,
+) -> tuple[Bars, Periods, list[str], References]:
+    """Load a config's market and what it is judged against, with the warnings of its audit."""
     panel = make_bars(config, bars)
-    if config.data.get("series") and not config.data.get("features"):
+    if config.data.get("series") and not (config.data.get("features") or _reads_a_series(config)):
         log.warning("The policy sees a series from data.series once data.features names it.")
-    periods, index = make_periods(config, panel), make_index(config)
-    if index is not None:
-        aligned_index(index, panel, slice(periods.test.start, periods.test.stop))
+    periods, references = make_periods(config, panel), make_references(config, transforms)
+    check_references(references, panel, slice(periods.test.start, periods.test.stop))
+    check_references(
+        replace(references, index=None), panel, slice(periods.valid.start, periods.valid.stop)
+    )
     if resumed is None:
         warnings = audit_before_training(config, panel, transforms)
     else:
         warnings = audit_before_resuming(config, panel, transforms, resumed)
-    return MarketTask(config, panel, periods, warnings, transforms, index)
+    return panel, periods, warnings, references
+
+
+def _reads_a_series(config: Config) -> bool:
+    return bool(config.strategy) or any(isinstance(config.env[key], str) for key in RATES)
 
 
 def describe_periods(bars: Bars, periods: Periods) -> dict[str, Any]:
@@ -85,9 +109,9 @@ def starting_policy(config: Config) -> SavedPolicy | None:
     if config.init is None:
         return None
     saved = SavedPolicy.open(config.init)
-    if saved.module is not None or saved.members:
+    if saved.module is not None or saved.members or saved.config.strategy:
         raise UserError(
-            f"init={config.init} is an ensemble or came from save_run, so it is not one of our "
+            f"init={config.init} is an ensemble, a strategy or from save_run, and not one of our "
             "networks. Learn from it with loss=bc and loss.demonstrations= instead."
         )
     return saved
@@ -134,9 +158,10 @@ class MarketTask:
         periods: Periods,
         warnings: Sequence[str],
         transforms: Sequence[Transform] = (),
-        index: Bars | None = None,
+        references: References | None = None,
     ) -> None:
-        self.bars, self.periods, self._index = bars, periods, index
+        self.bars, self.periods, self.references = bars, periods, references or References()
+        self.explanation: Explanation | None = None  # of the validation period, once it is judged
         self.warnings, self._untrained = tuple(warnings), untrained_clones(transforms)
         pipeline = make_transforms(config, transforms)
         if (start := starting_policy(config)) is not None:
@@ -165,9 +190,16 @@ class MarketTask:
 
     def judge(self, saved: SavedPolicy, folder: Path) -> Outcomes:
         policy, env = saved.policy().to(self.env.device), self.reloaded(saved)
-        results = {"valid": evaluate(policy, env, self.periods.valid, judged=False)}
+        valid, references = self.periods.valid, replace(self.references, index=None)
+        results = {"valid": backtest_agent(policy, env, valid, references, judged=False)}
         if self._tested:
-            results["test"] = evaluate(policy, env, self.periods.test, index=self._index)
+            results["test"] = backtest_agent(policy, env, self.periods.test, self.references)
+            try:
+                self.explanation = explain(policy, env, valid, results["valid"], repeats=1)
+            except Exception as error:  # a user's part need not work on shuffled inputs
+                if not own_classes(saved.config, self._untrained):
+                    raise
+                log.warning(f"The report has no explanation, since that fails with {error!r}.")
         for name, result in results.items():
             result.save(folder / name)
         return {**results}
@@ -186,6 +218,7 @@ class GymTask:
             with config_prefix("env"):
                 self._recorder = VideoRecorder(self._gym, config.seed, make_device(config.device))
         self.warnings: tuple[str, ...] = ()
+        self.explanation = None
         self._untrained = untrained_clones(transforms)
         pipeline = make_transforms(config, transforms)
         if (start := starting_policy(config)) is not None:
@@ -222,23 +255,26 @@ class GymTask:
         return outcomes
 
 
-def find_teacher(name: str, env: EnvBase, test_start: str | None) -> Teacher:
-    """Load a teacher from a baseline's name, a run or policy folder, or an actions file."""
-    if name in BASELINES:
-        return Teacher(as_agent(BASELINES[name], trading_env(env)))
+def find_teacher(name: str, config: Config, env: EnvBase, test_start: str | None) -> Teacher:
+    """Load a teacher from a strategy's name, a run or policy folder, or an actions file."""
+    if is_strategy_name(name):
+        strategy = make_strategy(strategy_node(name), config, "The teacher")
+        return Teacher(as_teacher(strategy, trading_env(env)))
     if (path := Path(name).expanduser()).is_dir():
         saved = SavedPolicy.open(path)
-        theirs = saved.market.get("test_start")
+        theirs = saved.record.end
         if theirs and test_start and pd.Timestamp(theirs) > pd.Timestamp(test_start):
             raise UserError(
                 f"The teacher in {path} learnt from bars up to {theirs}, so it would pass on what "
                 f"it knows of the test period, from {test_start}. Train it on earlier bars."
             )
+        if saved.config.strategy:
+            return Teacher(as_teacher(load_strategy(saved), trading_env(env), is_fitted=True))
         return _from_policy(saved, env)
     if not path.is_file():
         raise UserError(
-            f"There is no teacher {name!r}. Give an actions file, a run folder, or one of "
-            f"{', '.join(BASELINES)}."
+            f"There is no teacher {name!r}. Give an actions file, a run folder, a function such as "
+            f"mine.rule, or one of {', '.join(SHIPPED)}."
         )
     base = trading_env(env)
     file = ActionsFile(path, base)

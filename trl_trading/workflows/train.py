@@ -36,6 +36,7 @@ from trl_trading.config.builders import (
 )
 from trl_trading.config.instantiate import instantiate
 from trl_trading.config.schema import Config, check_same, run_identity
+from trl_trading.config.strategies import strategy_label
 from trl_trading.data.bars import Bars
 from trl_trading.envs.copying import is_builtin
 from trl_trading.errors import UserError
@@ -48,10 +49,12 @@ from trl_trading.training.checkpoints import Checkpoints
 from trl_trading.training.collectors import CollectorConfig
 from trl_trading.training.loggers import Logger
 from trl_trading.training.workers import WorkerError
+from trl_trading.workflows.strategy import without_network, write_strategy_run
 from trl_trading.workflows.tasks import (
     GymTask,
     MarketTask,
     Outcomes,
+    checked_market,
     find_teacher,
     load_starting_weights,
     make_task,
@@ -64,7 +67,7 @@ _WRITTEN = ("valid", "test", "student", EARLIER_POLICIES, OWN_BARS, OWN_INFO, *_
 
 class TrainingOutcome(NamedTuple):
     folder: Path
-    kept_at: int  # the frames at which the best policy was validated
+    kept_at: int | None  # the frames at which the best policy was validated; None for a strategy
     results: Outcomes
 
 
@@ -87,7 +90,9 @@ class TrainingJob:
         self.logger.check()
         self.env = self.task.env
         unseen = task.market.get("test_start")
-        algorithm = make_algorithm(config, lambda name: find_teacher(name, self.env, unseen))
+        algorithm = make_algorithm(
+            config, lambda name: find_teacher(name, config, self.env, unseen)
+        )
         learner = algorithm.learner(self.env, make_encoder(config))
         load_starting_weights(config, learner.policy)
         self.trainer = Trainer(
@@ -224,7 +229,9 @@ class TrainingJob:
         kept_at = trainer.best["frames"]
         if "test" in results:
             title, curve = f"{self.label} in {self.folder.name}", pd.DataFrame(trainer.curve)
-            report = training_report(title, results["valid"], results["test"], curve, kept_at)
+            report = training_report(
+                title, results["valid"], results["test"], curve, kept_at, self.task.explanation
+            )
             report.write(self.folder / "report.html", provenance(self.config, self.task.data_hash))
         self._write_info(finished=True)
         return TrainingOutcome(self.folder, kept_at, results)
@@ -259,6 +266,11 @@ def train_run(
 ) -> TrainingOutcome:
     """Train, back-test on the validation and test periods, and write a new run folder."""
     device = make_device(config.device)
+    if config.strategy:
+        if callbacks:
+            raise UserError("A strategy has no training loop for callbacks to watch. Drop them.")
+        with output_folder(config, strategy_label(config.strategy), _WRITTEN) as folder:
+            return _strategy_run(config, folder, bars, transforms)
     with (
         output_folder(config, run_label(config), _WRITTEN) as folder,
         isolated(config.seed, config.threads, device),
@@ -269,6 +281,16 @@ def train_run(
         return job.run()
 
 
+def _strategy_run(
+    config: Config, folder: Path, bars: Bars | pd.DataFrame | None, passed: Sequence[Transform]
+) -> TrainingOutcome:
+    with isolated(config.seed, config.threads):
+        market = checked_market(config, bars, passed)
+        if bars is not None:
+            config = keep_bars(config, market[0], folder, folder)
+        return TrainingOutcome(folder, None, write_strategy_run(config, folder, *market, passed))
+
+
 def resume_run(
     folder: Path, config: Config, transforms: Sequence[Transform] = ()
 ) -> TrainingOutcome | None:
@@ -277,6 +299,13 @@ def resume_run(
     with storage.locked(folder), isolated(config.seed, config.threads, device):
         storage.finish_move(folder)
         saved = saved_config(folder)
+        if saved.strategy:
+            now = run_identity(with_absolute_paths(without_network(config)), None, [])
+            check_same(run_identity(saved, None, []), now, folder)
+            if not (folder / "run.json").exists():
+                return _strategy_run(config, folder, None, transforms)
+            progress.say(f"{folder} is finished. A strategy has no training to go on with.")
+            return None
         make_algorithm(saved)  # which refuses a run from `save_run`
         info = Run(folder).info if (folder / "run.json").exists() else {}
         # Check before building anything, or a changed network would fail with an obscure error.

@@ -11,6 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,15 +33,15 @@ from trl_trading.artifacts.run import (
     with_absolute_paths,
 )
 from trl_trading.config.builders import make_device, make_transforms, market_env
-from trl_trading.config.data import make_bars, make_index, make_periods
-from trl_trading.config.schema import Config, check_same, run_identity
+from trl_trading.config.data import make_bars, make_periods
+from trl_trading.config.schema import Config, Node, check_same, run_identity
 from trl_trading.data import Bars, Period, Periods
 from trl_trading.envs import SequentialEpisodes
 from trl_trading.envs.transformed import pipeline, trading_env
 from trl_trading.errors import Stopped, UserError
 from trl_trading.evaluation import Result
 from trl_trading.evaluation.backtest import result_of
-from trl_trading.evaluation.baselines import aligned_index
+from trl_trading.evaluation.references import References
 from trl_trading.evaluation.result import RESULT_FILES, replaceable_files
 from trl_trading.limits import require_memory
 from trl_trading.policies.policy import TrainingRecord
@@ -56,6 +57,8 @@ from trl_trading.workflows.folds import (
     combined_record,
     stitch_folds,
 )
+from trl_trading.workflows.references import check_references, make_references
+from trl_trading.workflows.strategy import write_strategy_run
 from trl_trading.workflows.tasks import MarketTask
 from trl_trading.workflows.train import TrainingJob, TrainingOutcome, resume_run
 
@@ -96,28 +99,38 @@ class WalkForward:
     """One walk-forward. The constructor checks every candidate, and writes nothing."""
 
     def __init__(self, config: Config, schedule: WalkForwardConfig, folder: Path) -> None:
+        self.references = make_references(config)
         self.config = config = with_absolute_paths(replace(config, out=str(folder)))
         self.configs = {
-            n: with_absolute_paths(replace(config, loss=c)) for n, c in schedule.candidates.items()
+            name: with_absolute_paths(candidate_config(config, node))
+            for name, node in schedule.candidates.items()
         }
         self.schedule = replace(
-            schedule, candidates={name: c.loss for name, c in self.configs.items()}
+            schedule, candidates={name: candidate_node(c) for name, c in self.configs.items()}
         )
         self.folder = folder
-        self.bars, self.index = make_bars(config), make_index(config)
+        self.bars = make_bars(config)
         test = make_periods(config, self.bars).test
-        if self.index is not None:
-            aligned_index(self.index, self.bars, slice(test.start, test.stop))
-        self.warnings = audit_before_training(config, self.bars, ())
+        check_references(self.references, self.bars, slice(test.start, test.stop))
+        audited = {
+            str(c.strategy): replace(config, strategy=c.strategy) for c in self.configs.values()
+        }
+        found = (audit_before_training(each, self.bars, ()) for each in audited.values())
+        self.warnings = [*dict.fromkeys(chain.from_iterable(found))]
         with isolated(config.seed, config.threads, make_device(config.device)):
             env = market_env(config, self.bars, test, make_transforms(config), SequentialEpisodes())
             base = trading_env(env)
             self.folds = schedule.folds(
                 self.bars, base.schedule.first_from(test.start), base.schedule.multiple
             )
-            for each in self.configs.values():
+            learnt = [each for each in self.configs.values() if not each.strategy]
+            for each in learnt:
                 job = make_job(each, self.bars, self.warnings, self.folds[0], folder)
+        if schedule.warm_start and not learnt:
+            raise UserError("warm_start has no effect on a strategy. Leave it out.")
         if schedule.ensemble == "average":
+            if len(learnt) < len(self.configs):
+                raise UserError("Strategies have no actions to average. Use ensemble=best.")
             if job.trainer.learner.policy.specs.discrete:
                 raise UserError("Discrete actions have no average. Use ensemble=best.")
             if learning := [each for each in pipeline(env) if hasattr(each, "frozen_copy")]:
@@ -223,10 +236,14 @@ class WalkForward:
             fold_policies.append(FoldPolicy(self.bars.label(start), members))
         base = stitch_folds(fold_policies, config, self.bars, self.folds[0].trades.start)
         losses = [each.config.loss for each in members] if len(members) > 1 else []
-        newest = replace(members[0], folder=self.folder / "policy", members=losses)
-        newest.write(*fold_policies[-1].on(base, config))
+        if members[0].config.strategy:
+            with storage.staging(self.folder, ["policy"]) as stage:
+                shutil.copytree(members[0].folder, stage / "policy")
+        else:
+            newest = replace(members[0], folder=self.folder / "policy", members=losses)
+            newest.write(*fold_policies[-1].on(base, config))
         record = combined_record(fold_policies) | TrainingRecord(warnings=tuple(self.warnings))
-        return result_of(base, record, self.index)
+        return result_of(base, record, self.references)
 
     def _table(self, result: Result) -> pd.DataFrame:
         label, first, rows = self.bars.label, self.folds[0].trades.start, []
@@ -262,13 +279,27 @@ class WalkForward:
         storage.write_json(self.folder / WALKFORWARD_FILE, info)
 
 
+def candidate_config(config: Config, node: Node) -> Config:
+    """Return the config of a candidate, whose node is a `loss` or has one key, "strategy"."""
+    if "strategy" in node:
+        return replace(config, strategy=node["strategy"])
+    return replace(config, loss=node, strategy={})
+
+
+def candidate_node(config: Config) -> Node:
+    return {"strategy": config.strategy} if config.strategy else config.loss
+
+
+def _market_of(fold: Fold, bars: Bars) -> tuple[Bars, Periods]:
+    """Return the bars and the periods of a fold, which sees no bar after its validation period."""
+    end = fold.valid.stop
+    return bars.head(end), Periods(fold.train, fold.valid, Period("test", end, end, fold.train.fit))
+
+
 def make_job(
     config: Config, bars: Bars, warnings: list[str], fold: Fold, folder: Path
 ) -> TrainingJob:
-    """Build a fold's training job, which sees no bar after the fold's validation period."""
-    end = fold.valid.stop
-    periods = Periods(fold.train, fold.valid, Period("test", end, end, fold.train.fit))
-    return TrainingJob(config, folder, MarketTask(config, bars.head(end), periods, warnings))
+    return TrainingJob(config, folder, MarketTask(config, *_market_of(fold, bars), warnings))
 
 
 def is_finished(folder: Path) -> bool:
@@ -285,6 +316,9 @@ def train_fold(
         isolated(config.seed, config.threads, device),
         progress.showing(Display()),
     ):
+        if config.strategy:
+            write_strategy_run(config, folder, *_market_of(fold, bars), warnings, References())
+            return
         job = make_job(config, bars, warnings, fold, folder)
         learner = job.trainer.learner
         if after is not None:

@@ -13,6 +13,7 @@ from trl_trading.evaluation.leakage.audit import audit
 
 HOURLY = random_bars(bars=300, holes=True, freq="h")
 ARGUMENTS = {
+    "ExposureLimits": (0.5, 0.3),
     "Columns": (["extra"],),
     "TimeFrame": ("4h",),
     "Turbulence": (20,),

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -31,7 +32,7 @@ def with_series(bars: Bars, options: ReadOptions, utc: bool, known_at: pd.Dateti
     assert options.series is not None
     own = ReadOptions(timezone=options.timezone, encoding=options.encoding)
     for table in (each for file in find_files(options.series) for each in read_tables(file, own)):
-        values, is_utc = _read_series(table, own, bars)
+        values, is_utc = read_series(table, own, bars)
         starts, known = _periods(values, is_utc, table.origin, options, bars, utc)
         for name, column in values.items():
             if str(name) in bars:
@@ -79,7 +80,8 @@ def with_fields(bars: Bars, options: ReadOptions, utc: bool, known_at: pd.Dateti
             continue
         table, is_utc = _read_field(name, path, options, list(bars.assets), bars.times)
         starts, known = _periods(table, is_utc, path, options, bars, utc)
-        seen = np.stack([_as_of(table[asset], known, known_at) for asset in table], 1)
+        oldest = max(10 * clock.bar_size(pd.DatetimeIndex(table.index)), 14 * clock.DAY)
+        seen = np.stack([_as_of(table[asset], known, known_at, oldest) for asset in table], 1)
         is_paid = "funding" in name.lower() and not clock.are_dates(pd.DatetimeIndex(table.index))
         own = [table[asset].set_axis(starts).dropna() for asset in table]
         bars = _with_field(
@@ -114,10 +116,13 @@ def _with_field(bars: Bars, name: str, seen: np.ndarray, during: np.ndarray, ori
     return bars.with_fields({name: np.where(bars.priced, seen, np.nan), name + UNLAGGED: during})
 
 
-def _as_of(column: pd.Series, known: pd.Index, known_at: pd.DatetimeIndex) -> np.ndarray:
-    """Return the newest value that is known at each time in `known_at`."""
+def _as_of(
+    column: pd.Series, known: pd.Index, known_at: pd.DatetimeIndex, oldest: Any = None
+) -> np.ndarray:
+    """Return the newest value that is known at each time in `known_at`, up to an `oldest` age."""
     present = column.set_axis(known).dropna()
-    return present[~present.index.duplicated("last")].reindex(known_at, method="ffill").to_numpy()
+    present = present[~present.index.duplicated("last")]
+    return present.reindex(known_at, method="ffill", tolerance=oldest).to_numpy()
 
 
 def _mean_during(series: pd.Series, bars: Bars) -> np.ndarray:
@@ -178,7 +183,9 @@ def _read_field(
     return wide_table.reindex(columns=assets).astype(float), is_utc
 
 
-def _read_series(table: Table, options: ReadOptions, bars: Bars) -> tuple[pd.DataFrame, bool]:
+def read_series(
+    table: Table, options: ReadOptions, bars: Bars | None = None
+) -> tuple[pd.DataFrame, bool]:
     """Read a `[time, series]` table, and whether its times are UTC."""
     time = find_time(table, {})
     rest = [label for label in table.frame if label not in time and label != "column_1"]
@@ -194,7 +201,7 @@ def _read_series(table: Table, options: ReadOptions, bars: Bars) -> tuple[pd.Dat
             for n, c in (named or dict(zip(numeric, numeric, strict=True))).items()
         }
     )
-    times, is_utc = read_times(table, time, options, bars.times)
+    times, is_utc = read_times(table, time, options, None if bars is None else bars.times)
     rows = values.assign(**{" time": times}).drop_duplicates().sort_values(" time", kind="stable")
     if (again := rows[" time"].duplicated()).any():
         raise UserError(f"In {table.place(again.idxmax())}, a time has a second row. Delete one.")
