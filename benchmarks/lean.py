@@ -23,12 +23,12 @@ WITH_TORCHRLS = {
 
 
 def seconds(loss, patched):
-    """A tenth of the default run on the sample, with a tenth of its validations."""
+    """Processor time of a tenth of the default run on the sample, with a tenth of its validations."""
     frames = {"ppo": 100_000, "sac": 50_000}[loss]
     with patched(), job(f"loss={loss}", f"frames={frames}", f"validate_every={frames // 2}") as run:
-        started = time.perf_counter()
+        started = time.process_time()
         run.trainer.run()
-        return time.perf_counter() - started
+        return time.process_time() - started
 
 
 if __name__ == "__main__":

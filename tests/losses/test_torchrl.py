@@ -6,9 +6,12 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from tensordict.nn import TensorDictSequential
 from torch.testing import assert_close
 from torchrl import objectives
+from torchrl.data import Categorical
 from torchrl.envs import ExplorationType, set_exploration_type
+from torchrl.modules import EGreedyModule
 
 import trl_trading as tt
 from tests import stock
@@ -162,3 +165,17 @@ def test_a_stock_actor_on_our_collector_resumes_exactly():
     second.restore(saved)
     second.run()
     assert second.weights_hash() == whole.weights_hash()
+
+
+@theirs
+@pytest.mark.parametrize(("steps", "expected"), [(256, 0.8), (16, 0.2)])
+def test_exploration_modules_are_annealed_by_the_frame(steps, expected):
+    env = stock.flat_env("env=positions", "data.num_assets=1")
+    greedy = stock.greedy(env)
+    explore = EGreedyModule(Categorical(3), eps_init=1.0, eps_end=0.2, annealing_num_steps=steps)
+    loss = objectives.DQNLoss(greedy, action_space="categorical")
+    actor, settings = TensorDictSequential(greedy, explore), losses.SAC(batch_size=32)
+    trainer = Trainer(loss, env, actor=actor, algorithm=settings, frames=64)
+    assert_it_trains(trainer, greedy)
+    assert repr(trainer) == "Trainer(DQNLoss, 64 of 64 frames)"
+    assert explore.eps.item() == pytest.approx(expected, abs=1e-4)

@@ -139,11 +139,11 @@ def test_a_policy_that_has_learnt_on_all_bars_gets_orders_and_no_verdict(tmp_pat
         tt.backtest(run)
 
 
-def test_a_module_that_cannot_be_traced_is_rebuilt_by_a_function(tmp_path):
+def test_a_module_that_cannot_be_traced_is_rebuilt_by_a_function(tmp_path, capsys):
     env, actor = stock.flat_env(), stock.branching()
     with pytest.raises(tt.UserError, match=r"cannot be traced: .* Pass rebuild="):
         tt.save_run(actor, env, tmp_path / "run")
-    assert not (tmp_path / "run" / "policy").exists()
+    assert not (tmp_path / "run" / "policy").exists() and not capsys.readouterr().err
     run = tt.save_run(actor, env, tmp_path / "run", rebuild=stock.branching)
     expected = evaluate(actor, env, split(env.bars).test)
     np.testing.assert_allclose(tt.backtest(run.path).equity, expected.equity)
@@ -202,3 +202,52 @@ def test_it_is_neither_resumed_nor_written_over(tmp_path):
         tt.resume(run)
     with pytest.raises(tt.UserError, match="already holds"):
         saved(tmp_path / "run", "gaussian")
+
+
+ROWS = [{"frames": 10, "loss": 0.5}, {"frames": 20, "loss": 0.25}]
+
+
+@pytest.mark.parametrize(
+    "curve",
+    [
+        pd.DataFrame(ROWS).set_index("frames"),
+        [row | {"loss": torch.tensor(row["loss"], requires_grad=True)} for row in ROWS],
+    ],
+    ids=["table", "tensors"],
+)
+def test_a_curve_is_stored_as_numbers_and_ends_with_the_validation(tmp_path, curve):
+    env = stock.flat_env()
+    stored = tt.save_run(stock.deterministic(env), env, tmp_path / "run", curve=curve).curve
+    assert stored["loss"].to_dict() == {10: 0.5, 20: 0.25}
+    assert stored["valid_reward"].notna().tolist() == [False, True]
+
+
+@pytest.mark.parametrize("curve", [[{"loss": 1}], [{"frames": 1, "loss": torch.ones(2)}], [1, 2]])
+def test_a_curve_without_frames_or_numbers_is_refused(tmp_path, curve):
+    env = stock.flat_env()
+    with pytest.raises(tt.UserError, match="rows of single numbers"):
+        tt.save_run(stock.deterministic(env), env, tmp_path / "run", curve=curve)
+
+
+@pytest.mark.parametrize(
+    ("actor", "message"),
+    [
+        (TensorDictModule(torch.nn.LazyLinear(2), ["observation"], ["action"]), "never run"),
+        (TensorDictModule(torch.nn.Linear(1, 2), ["observation"], ["action"]), "cannot act"),
+        (TensorDictModule(torch.nn.Linear(1, 2), ["seen"], ["action"]), "it has no 'seen'"),
+    ],
+)
+def test_a_module_that_does_not_fit_the_env_is_refused(tmp_path, actor, message):
+    with pytest.raises(tt.UserError, match=message):
+        tt.save_run(actor, stock.flat_env(), tmp_path / "run")
+
+
+@pytest.mark.slow
+def test_stacked_observations_are_an_input_of_the_export(tmp_path):
+    env = stock.flat_env(transforms=[E.CatFrames(3, dim=-1, in_keys=["observation"])])
+    run = tt.save_run(actor := stock.gaussian(env), env, tmp_path / "run")
+    folder = tt.export(run, tmp_path / "out")
+    model = onnxruntime.InferenceSession(folder / "policy.onnx")
+    step = list(run_episode(env, actor, 4))[-1]
+    (action,) = model.run(None, {"observation": step["observation"].numpy()})
+    assert_close(torch.from_numpy(action), step["action"])

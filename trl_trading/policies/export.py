@@ -53,8 +53,10 @@ class ExportedPolicy(nn.Module):
         else:
             entries = {key: (shape, torch.float32) for key, shape in specs.observations.items()}
         transforms = [each for each in transforms if not isinstance(each, InitTracker)]
-        # A `Flatten` runs inside, so that its parts can be given raw.
-        self._joins = [t for t in transforms if isinstance(t, Flatten) and t.name in entries]
+        # A `Flatten` runs inside, so that its parts can be given raw, unless it feeds a transform
+        # that cannot.
+        joins = (t for t in transforms if isinstance(t, Flatten) and t.name in entries)
+        self._joins = [t for t in joins if all(map(_is_scaler, _rewriting(t.name, transforms)))]
         for join in self._joins:
             del entries[join.name]
             entries |= {key: (shape, torch.float32) for key, shape in join.parts.items()}
@@ -63,7 +65,7 @@ class ExportedPolicy(nn.Module):
         self.policy, self._keys = policy, list(entries)
         self.inputs = {_name(k): torch.zeros(2, *s, dtype=kind) for k, (s, kind) in entries.items()}
         self.scalers = nn.ModuleList(_scalers(key, transforms) for key in self._keys)
-        self.join_scalers = nn.ModuleList(_scalers(t.name, transforms, True) for t in self._joins)
+        self.join_scalers = nn.ModuleList(_scalers(t.name, transforms) for t in self._joins)
         self.scaled = {n for n, s in zip(self.inputs, self.scalers, strict=True) if len(s)}  # type: ignore[arg-type]
         self.sources = {_name(key): each for each in transforms for key in each.out_keys or ()}
         self.outputs = [keys.ACTION]
@@ -140,14 +142,22 @@ def _name(key: Key) -> str:
     return key if isinstance(key, str) else ".".join(key)
 
 
-def _scalers(key: Key, transforms: Sequence[Transform], all_inside: bool = False) -> nn.Sequential:
+def _rewriting(key: Key, transforms: Sequence[Transform]) -> list[Transform]:
+    return [t for t in transforms if key in (t.in_keys or ()) and key in (t.out_keys or ())]
+
+
+def _is_scaler(each: Transform) -> bool:
+    return isinstance(each, ObservationNorm | Standardize) or hasattr(each, "to_observation_norm")
+
+
+def _scalers(key: Key, transforms: Sequence[Transform]) -> nn.Sequential:
     """The scalers that an observation ends with. Any other transform of it must come outside."""
     found: list[nn.Module] = [
         Scaler(each.statistics[key].float(), each.clip)
         for each in transforms
         if isinstance(each, Normalize) and isinstance(key, str) and key in each.statistics
     ]
-    for each in (t for t in transforms if key in (t.in_keys or ()) and key in (t.out_keys or ())):
+    for each in _rewriting(key, transforms):
         if hasattr(each, "to_observation_norm"):  # one for each of its keys
             norms = each.to_observation_norm()
             each = norms if isinstance(norms, ObservationNorm) else norms[each.in_keys.index(key)]
@@ -157,11 +167,6 @@ def _scalers(key: Key, transforms: Sequence[Transform], all_inside: bool = False
             found.append(Scaler(torch.stack(torch.broadcast_tensors(*pair)).float()))
         elif isinstance(each, Standardize):
             found.append(Scaler(each.statistics[str(key)].float(), each.clip))
-        elif all_inside:
-            raise UserError(
-                f"{type(each).__name__} changes {key!r}, which no export can. "
-                "Put it before Flatten."
-            )
         elif type(each).__name__ != "DoubleToFloat":
             found.clear()
     return nn.Sequential(*found)

@@ -3,9 +3,11 @@
 `torch.export.save` would hold pickles, and expressions that its loader evaluates.
 """
 
+import io
 import operator
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import redirect_stderr
 from typing import Any
 
 import torch
@@ -33,7 +35,8 @@ _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 def trace(module: nn.Module, examples: Sequence[Tensor]) -> "Graph":
     """Trace a function of tensors that gives a tuple of them. Their first axis stays free."""
     free = (tuple({0: torch.export.Dim.DYNAMIC} for _ in examples),)
-    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+    # When it fails, torch prints all that it has traced so far.
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
         program = torch.export.export(module, tuple(examples), dynamic_shapes=free)
         if any(isinstance(n.target, HigherOrderOperator) for n in program.graph.nodes):
             program = program.run_decompositions({})  # which inlines a block under `no_grad`

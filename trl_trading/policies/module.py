@@ -13,6 +13,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase, unravel_key
 from tensordict.nn import TensorDictModule, TensorDictModuleBase
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torchrl.envs import EnvBase, TensorDictPrimer
 
 from trl_trading import keys
@@ -146,8 +147,18 @@ def as_policy(
 ) -> ModulePolicy:
     """Trace `module` on `env`'s entries, or keep its weights for the function that rebuilds it."""
     step, specs = env.reset(), Specs.of(env)
+    if any(map(is_lazy, module.state_dict().values())):
+        raise UserError("The module has lazy layers that have never run. Save it after training.")
     known = {k: v.clone() for k, v in module.state_dict().items() if isinstance(v, Tensor)}
-    acted = DeterministicAgent(module)(step.clone())
+    try:
+        acted = DeterministicAgent(module)(step.clone())
+    except (KeyError, RuntimeError, TypeError) as error:
+        lacking = [key for key in module.in_keys if step.get(key, None) is None]
+        reason = f"it has no {lacking[0]!r}" if lacking else str(error).strip().splitlines()[0]
+        raise UserError(
+            f"The module cannot act on this env: {reason.rstrip('.')}. Give the env that it was "
+            "trained on, with all its transforms."
+        ) from error
     if acted.get(keys.ACTION, None) is None:
         raise UserError("The module writes no 'action'. Give the actor, or add that out_key.")
     if changed := [k for k, v in known.items() if not torch.equal(v, module.state_dict()[k])]:

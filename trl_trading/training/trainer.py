@@ -14,6 +14,7 @@ from pydantic import InstanceOf
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase, TransformedEnv
+from torchrl.modules import AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessModule
 from torchrl.objectives import LossModule
 
 from trl_trading.envs.attributes import AttributeState
@@ -34,6 +35,7 @@ from trl_trading.training.collectors import Collector, CollectorConfig, Exhauste
 log = logging.getLogger(__name__)
 _VALIDATIONS = 20
 _PROGRESS = ("frames", "seconds", "curve", "best")
+_EXPLORATION = (AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessModule)
 
 
 @checked
@@ -43,6 +45,7 @@ class Trainer:
     Args:
         learner: from `Algorithm.learner`, or any TorchRL `LossModule`.
         actor: with a `LossModule`, the `TensorDictModule` that it trains, which writes the action.
+            TorchRL's exploration modules in it are annealed by a step for each frame.
         algorithm: with a `LossModule`, the settings of the loop, such as `PPO(lr=3e-4, epochs=4)`
             for fresh rollouts or `SAC(batch_size=256)` for a replay buffer.
         frames: the budget, in steps of all accounts. It is rounded up to whole batches.
@@ -102,6 +105,9 @@ class Trainer:
         self.curve: list[Row] = []
         self.best: dict[str, Any] = {}
 
+    def __repr__(self) -> str:
+        return f"Trainer({type(self.learner.loss).__name__}, {self.frames:,} of {self.budget:,} frames)"
+
     def run(self) -> Policy:
         """Spend the budget, and return the policy that is kept."""
         try:
@@ -124,6 +130,7 @@ class Trainer:
                 self.stop()
             else:
                 self.frames += self.source.frames
+                self._anneal(before)
                 self.seconds += time.perf_counter() - started
                 if self._callbacks:
                     self._notify("on_round", self._figures(metrics))
@@ -143,6 +150,11 @@ class Trainer:
                 for name, value in self.learner.update(batch).items():
                     metrics[name].append(value.detach().clone())
         return {name: [value] for name, value in self.learner.figures.items()} | metrics
+
+    def _anneal(self, before: int) -> None:
+        for each in self.learner.policy.modules():
+            if isinstance(each, _EXPLORATION):  # a step is slow, also once it has no effect
+                each.step(min(self.frames, int(each.annealing_num_steps)) - before)
 
     def _figures(self, metrics: dict[str, list[Tensor]]) -> Row:
         """Return the round's means, and its learning rate."""

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import torch
 from tensordict.nn import TensorDictModuleBase
@@ -51,7 +52,7 @@ def save_module(
     folder: Path,
     defaults: Config,
     rebuild: Callable[[], nn.Module] | str | None,
-    curve: Sequence[dict[str, float]],
+    curve: Sequence[dict[str, float]] | pd.DataFrame,
 ) -> None:
     """Write the run folder, whole or not at all.
 
@@ -60,7 +61,7 @@ def save_module(
     """
     if not isinstance(module, TensorDictModuleBase):
         raise UserError("save_run takes a TensorDictModule. Wrap the network in one.")
-    base = trading_env(env)
+    base, curve = trading_env(env), _curve_table(curve)
     origin = base.origin.config if base.origin else defaults
     config = replace(describe_env(env, origin), loss={}, init=None, device="cpu", out=str(folder))
     record = DeterministicAgent(module).record or TrainingRecord()
@@ -99,7 +100,20 @@ def save_module(
             saved = SavedPolicy.open(saved.folder)
             again = market_env(config, base.bars, periods.train, restored_transforms(saved, config))
             _check_same_actions(module, sample(), saved, again)
-            _write_results(saved, again, periods, pd.DataFrame(list(curve)), folder.name)
+            _write_results(saved, again, periods, curve, folder.name)
+
+
+def _curve_table(curve: Sequence[dict[str, float]] | pd.DataFrame) -> pd.DataFrame:
+    try:
+        table = pd.DataFrame(curve)
+        table = table.reset_index(drop=table.index.name != "frames")
+        table = table.map(lambda value: float(value.detach() if torch.is_tensor(value) else value))
+        return table.astype({"frames": int}) if len(table) else pd.DataFrame({"frames": []})
+    except (KeyError, RuntimeError, TypeError, ValueError):
+        raise UserError(
+            'curve should be rows of single numbers, each with its "frames", such as '
+            '[{"frames": 1000, "train_reward": 0.1}].'
+        ) from None
 
 
 def _periods(config: Config, env: TradingEnv, record: TrainingRecord) -> tuple[Config, Periods]:
@@ -150,21 +164,23 @@ def _write_results(
     data_hash, score = trading_env(env).bars.fingerprint(), None
     frames = int(curve["frames"].iloc[-1]) if len(curve) else 0
     if periods.test.start < periods.test.stop:
-        score = Validation(env, periods.valid)(policy)["score"]
+        figures = Validation(env, periods.valid)(policy)
+        score, kept_at = figures["score"], frames
         if "valid_score" not in curve:
-            last = pd.DataFrame({"frames": [frames], "valid_score": score})
+            last = pd.DataFrame([figures]).add_prefix("valid_").assign(frames=frames)
+            last = last.drop(columns=curve.columns.drop("frames"), errors="ignore")
             curve = curve.merge(last, how="outer") if len(curve) else last
+        elif (is_kept := np.isclose(curve["valid_score"], score, rtol=1e-3)).any():
+            kept_at = int(curve["frames"][is_kept].iloc[0])
         valid = evaluate(policy, env, periods.valid, judged=False)
         test = evaluate(policy, env, periods.test, index=make_index(config))
         for period, result in ("valid", valid), ("test", test):
             (folder / period).mkdir()
             result.write(folder / period)
         title = f"{config.policy['module']} in {name}"
-        report = training_report(title, valid, test, curve, frames)
+        report = training_report(title, valid, test, curve, kept_at)
         report.write(folder / "report.html", provenance(config, data_hash))
-    curve.reindex(columns=curve.columns.union(["frames"], sort=False)).to_csv(
-        folder / "curve.csv", index=False
-    )
+    curve.set_index("frames").to_csv(folder / "curve.csv")
     storage.write_text(folder / "config.yaml", config.to_yaml())
     info: dict[str, object] = {
         "format": RUN_FORMAT,
