@@ -33,7 +33,8 @@ def test_a_loaded_result_is_the_one_that_was_saved(tmp_path):
 
 def test_runs_and_results_show_briefly_in_a_notebook(tiny_run):
     result = tt.load_result(tiny_run)
-    assert max(len(repr(each)) for each in (result, result.verdict)) < 120
+    shown = result, result.verdict, tt.inspect(tiny_run), tt.paper(tiny_run, "paper.db")
+    assert max(len(repr(each)) for each in shown) < 120
     assert f"{result.metrics['total_return']['agent']:+.1%}" in repr(result)
     assert "buy_and_hold" in result._repr_html_() and "1,024" in tiny_run._repr_html_()
     assert tiny_run.curve.index.tolist() == [512, 1024]

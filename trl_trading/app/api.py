@@ -123,13 +123,14 @@ def save_run(
     folder: str | os.PathLike[str],
     *,
     rebuild: Callable[[], nn.Module] | str | None = None,
-    curve: Sequence[dict[str, float]] = (),
+    curve: Sequence[dict[str, float]] | pd.DataFrame = (),
 ) -> Run:
     """Make a run folder from any `TensorDictModule` that was trained on `env`, and test it.
 
     Args:
         rebuild: for a module that cannot be traced, an importable function that builds it again.
-        curve: the learning curve for the report, such as `Trainer.curve`.
+        curve: the learning curve, such as `Trainer.curve`: rows of numbers, each with its "frames".
+            The report plots "train_reward" and "valid_reward".
     """
     path = Path(folder).expanduser()
     save_module(policy, env, path, Config.of(compose()), rebuild, curve)

@@ -43,6 +43,9 @@ class Inspection:
     orders: pd.DataFrame
     result: Result
 
+    def __repr__(self) -> str:
+        return f"Inspection({len(self.decisions):,} decisions, {self.result!r})"
+
 
 def inspect_episode(config: Config, run: Path | None) -> Inspection:
     """Take random actions on a training episode, or run a saved policy on its test period."""

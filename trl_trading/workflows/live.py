@@ -76,6 +76,9 @@ class PaperAccount(NamedTuple):
     orders: pd.DataFrame
     result: Result | None
 
+    def __repr__(self) -> str:
+        return f"PaperAccount({len(self.orders)} orders, {self.result!r})"
+
 
 def next_orders(
     saved: SavedPolicy, config: Config, holdings: Path | None = None, account: Path | None = None
