@@ -23,7 +23,7 @@ WITH_TORCHRLS = {
 
 
 def seconds(loss, patched):
-    """Processor time of a tenth of the default run on the sample, with a tenth of its validations."""
+    """Processor time of a tenth of the default run, with a tenth of its validations."""
     frames = {"ppo": 100_000, "sac": 50_000}[loss]
     with patched(), job(f"loss={loss}", f"frames={frames}", f"validate_every={frames // 2}") as run:
         started = time.process_time()

@@ -60,4 +60,4 @@ for rollout in collector:
 
 run = tt.save_run(actor, env, "runs/torchrl_ppo")
 print(tt.load_result(run).verdict)
-print(tt.orders(run))
+print(tt.orders(run).to_string(index=False))

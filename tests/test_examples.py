@@ -89,11 +89,11 @@ def test_a_plain_torchrl_script_learns_the_planted_market(tmp_path):
 
 @pytest.mark.slow
 def test_a_hydra_application_sweeps_our_groups_and_its_own_key(tmp_path):
-    swept = ("-m", "loss=ppo,a2c", "patience=1,50", "frames=40000", "hydra.sweep.dir=sweep")
-    python(EXAMPLES / "hydra_app" / "app.py", *swept, "loss.lr=0.03", cwd=tmp_path)
+    swept = ("-m", "loss=ppo,a2c", "patience=0,50", "frames=8192", "hydra.sweep.dir=sweep")
+    python(EXAMPLES / "hydra_app" / "app.py", *swept, "data.bars=1000", cwd=tmp_path)
     runs = [tt.Run(tmp_path / "sweep" / str(job) / "run").info for job in range(4)]
     assert [each["loss"] for each in runs] == ["ppo", "ppo", "a2c", "a2c"]
-    assert runs[0]["frames"] < 40_000 <= runs[1]["frames"]
+    assert runs[0]["frames"] < 8192 <= runs[1]["frames"]
     assert tt.compare(tmp_path / "sweep").trials >= 2
 
 

@@ -9,6 +9,8 @@ hydra:
 patience: 3  # a key of this application's own
 
 frames: 50000
+data:
+  bars: 10000
 env:
   short: true
 out: ${hydra:runtime.output_dir}/run

@@ -179,3 +179,14 @@ def test_exploration_modules_are_annealed_by_the_frame(steps, expected):
     assert_it_trains(trainer, greedy)
     assert repr(trainer) == "Trainer(DQNLoss, 64 of 64 frames)"
     assert explore.eps.item() == pytest.approx(expected, abs=1e-4)
+
+
+@theirs
+def test_padded_rollouts_are_refused():
+    env = stock.flat_env()
+    loss = objectives.ClipPPOLoss(actor := stock.gaussian(env), stock.value(env))
+    collector = torchrl_collectors.Collector(
+        env, actor, frames_per_batch=16, split_trajs=True, auto_register_policy_transforms=False
+    )
+    with pytest.raises(tt.UserError, match="split_trajs"):
+        Trainer(loss, env, actor=actor, collector=collector).run()

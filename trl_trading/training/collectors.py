@@ -170,6 +170,8 @@ class ExternalCollector:
             self._rollouts.update_policy_weights_()
         if (rollout := next(self._iterator, None)) is None:
             raise Exhausted
+        if rollout.get(("collector", "mask"), None) is not None:
+            raise UserError("The collector pads its rollouts with zeros. Leave out split_trajs.")
         rollout = rollout.reshape(-1, rollout.shape[-1]).exclude("collector").clone()
         rollout.names = None
         return rollout

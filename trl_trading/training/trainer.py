@@ -106,7 +106,8 @@ class Trainer:
         self.best: dict[str, Any] = {}
 
     def __repr__(self) -> str:
-        return f"Trainer({type(self.learner.loss).__name__}, {self.frames:,} of {self.budget:,} frames)"
+        loss = type(self.learner.loss).__name__
+        return f"Trainer({loss}, {self.frames:,} of {self.budget:,} frames)"
 
     def run(self) -> Policy:
         """Spend the budget, and return the policy that is kept."""
