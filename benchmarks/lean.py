@@ -8,15 +8,13 @@ from contextlib import nullcontext
 from statistics import median
 from unittest.mock import patch
 
-from torchrl.objectives import ClipPPOLoss, SACLoss
+from torchrl.objectives import SACLoss
 
 from benchmarks.common import job
 from trl_trading.envs.transformed import TransformedTradingEnv
-from trl_trading.losses.on_policy import _FastPPOLoss
 from trl_trading.losses.sac import FastSACLoss
 
 WITH_TORCHRLS = {
-    "the PPO loss": ("ppo", lambda: patch.object(_FastPPOLoss, "forward", ClipPPOLoss.forward)),
     "the SAC loss": ("sac", lambda: patch.object(FastSACLoss, "forward", SACLoss.forward)),
     "the env's step": ("ppo", lambda: patch.object(TransformedTradingEnv, "_fast_path", None)),
 }

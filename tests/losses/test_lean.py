@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 from torchrl.envs import ExplorationType, set_exploration_type
-from torchrl.objectives import ClipPPOLoss, SACLoss, SoftUpdate
+from torchrl.objectives import SACLoss, SoftUpdate
 
 from tests.losses.parts import market, trainer
 from trl_trading.training.workers import torchrl_collectors
@@ -20,23 +20,18 @@ def outputs_and_gradients(forward, loss, batch):
 
 
 @pytest.mark.parametrize(
-    ("theirs", "scheme", "options"),
-    [
-        (ClipPPOLoss, "weights", {"loss": "ppo", "clip": 0.01, "lr": 0.01}),
-        (ClipPPOLoss, "positions", {"loss": "ppo", "entropy": 0.1, "policy": "eiie"}),
-        (SACLoss, "weights", {"loss": "sac"}),
-        (SACLoss, "shares", {"loss": "sac", "n_steps": 3, "priority": 0.6, "policy": "attention"}),
-    ],
+    ("scheme", "options"),
+    [("weights", {}), ("shares", {"n_steps": 3, "priority": 0.6, "policy": "attention"})],
 )
-def test_a_lean_loss_equals_torchrls(theirs, scheme, options):
-    training = trainer(market(scheme, leverage=30), **options)
+def test_the_lean_sac_loss_equals_torchrls(scheme, options):
+    training = trainer(market(scheme, leverage=30), "sac", **options)
     for _ in range(2):
         for batch in training.source.round():
             training.learner.update(batch)
     loss = training.learner.loss
     lean, *ours = outputs_and_gradients(type(loss).forward, loss, batch)
-    full, *expected = outputs_and_gradients(theirs.forward, loss, batch)
-    assert type(loss) is not theirs
+    full, *expected = outputs_and_gradients(SACLoss.forward, loss, batch)
+    assert type(loss) is not SACLoss
     assert_close(ours, expected, rtol=1e-4, atol=1e-5)
     assert_close(lean.to_dict(), full.select(*lean.keys()).to_dict(), rtol=1e-4, atol=1e-5)
 

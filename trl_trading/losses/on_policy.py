@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 import torch
-from tensordict import TensorDict, TensorDictBase
-from torch.nn.functional import mse_loss
+from tensordict import TensorDictBase
 from torchrl.objectives import A2CLoss, ClipPPOLoss, LossModule, ReinforceLoss
 from torchrl.objectives.value import GAE
 from torchrl.objectives.value.functional import vtrace_advantage_estimate
@@ -12,7 +11,7 @@ from torchrl.objectives.value.functional import vtrace_advantage_estimate
 from trl_trading import keys
 from trl_trading.losses.base import Algorithm, Learner, explained_variance
 from trl_trading.options import Count, NonNegative, Positive, Unit, checked
-from trl_trading.policies import Networks, Policy, StochasticActor, Value
+from trl_trading.policies import MLP, Networks, Policy, StochasticActor, Value
 
 
 @checked
@@ -89,6 +88,9 @@ class OnPolicyLearner(Learner):
         read = [*((self.transition_keys or ()) if len(self.terms) else self.policy.in_keys)]
         if type(self.algorithm) not in (PPO, A2C, Reinforce):  # another may read the old policy
             read += [*actor.dist_params_keys, keys.VALUE]
+        elif type(actor.encoder) is MLP and not (self.is_recurrent or len(self.terms)):
+            # Joined once, and not by both networks in every update.
+            rollout, read = actor.encoder.with_flat_input(rollout), [keys.FLAT, keys.TRADABLE]
         return rollout.select(*read, keys.PREVIOUS_RNN_STATE, *learned, strict=False)
 
     def _value(self, rollout: TensorDictBase) -> None:
@@ -135,7 +137,7 @@ class PPO(OnPolicy):
     entropy: NonNegative = 0.0
 
     def objective(self, actor: StochasticActor, critic: Value) -> LossModule:
-        return _FastPPOLoss(
+        return ClipPPOLoss(
             actor,
             critic,
             clip_epsilon=self.clip,
@@ -146,29 +148,6 @@ class PPO(OnPolicy):
             log_explained_variance=False,
             functional=False,
         )
-
-
-class _FastPPOLoss(ClipPPOLoss):
-    """`ClipPPOLoss` as `PPO` sets it up, without the cases and figures that it has no use for."""
-
-    def forward(self, batch: TensorDictBase) -> TensorDictBase:
-        batch = self.actor_network.encoder.with_flat_input(batch.copy())
-        dist, advantage = self.actor_network.get_dist(batch), batch.get(keys.ADVANTAGE)[..., 0]
-        log_ratio = dist.log_prob(batch.get(keys.DRAW)) - batch.get(keys.LOG_PROB)
-        low, high = self._clip_bounds
-        # The lesser of the clipped gain and the plain one.
-        kept = torch.where(advantage > 0, log_ratio.clamp_max(high), log_ratio.clamp_min(low))
-        value = self.critic_network(batch).get(keys.VALUE)
-        outputs = {
-            "loss_objective": -(kept.exp() * advantage).mean(),
-            "loss_critic": self.critic_coeff * mse_loss(value, batch.get(keys.VALUE_TARGET)),
-            "kl_approx": -log_ratio.detach().mean(),
-            "clip_fraction": ((log_ratio < low) | (log_ratio > high)).float().mean(),
-        }
-        if self.entropy_bonus:
-            entropy = dist.entropy().mean()
-            outputs |= {"entropy": entropy.detach(), "loss_entropy": -self.entropy_coeff * entropy}
-        return TensorDict(outputs)
 
 
 @checked
