@@ -2,9 +2,14 @@
 
 import numpy as np
 import pytest
+import torch
+from torch.testing import assert_close
+from torchrl.envs import ExcludeTransform
 
 import trl_trading as tt
 from tests.helpers import TINY
+from trl_trading.config.describe import describe_env, node_of
+from trl_trading.config.schema import Config
 
 SMALL = (*TINY, "data.bars=200", "frames=256", "audit=false", "loss.lr=0.03")
 FLAT = "+transforms.flat._target_=trl_trading.transforms.Flatten"
@@ -50,6 +55,25 @@ def test_a_reloaded_run_has_the_equity_of_its_training(tmp_path, name):
     trained = tt.load_result(tt.train(config, quiet=True))
     assert len(trained.trades)
     np.testing.assert_allclose(tt.backtest(tmp_path).equity, trained.equity, rtol=1e-12)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Support of VecNormV2")
+@pytest.mark.parametrize("name", WORKING)
+def test_one_that_was_built_in_python_is_described_by_a_config_that_steps_alike(name):
+    config = tt.compose(*SMALL, FLAT, node(name, WORKING[name]))
+    for each in (plain := tt.make_env(config)).transform:
+        vars(each).pop("_config", None)
+    rollouts = []
+    for each in config, describe_env(plain, Config.of(config)):
+        torch.manual_seed(0)
+        rollouts.append(tt.make_env(each).rollout(9, break_when_any_done=False).to_dict())
+    assert_close(*rollouts)
+
+
+def test_unnamed_arguments_are_refused():
+    with pytest.raises(tt.UserError, match="unnamed arguments of ExcludeTransform"):
+        node_of(ExcludeTransform("returns"))
 
 
 @pytest.mark.parametrize("name", REFUSED)

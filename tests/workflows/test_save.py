@@ -144,6 +144,9 @@ def test_a_module_that_cannot_be_traced_is_rebuilt_by_a_function(tmp_path, capsy
     with pytest.raises(tt.UserError, match=r"cannot be traced: .* Pass rebuild="):
         tt.save_run(actor, env, tmp_path / "run")
     assert not (tmp_path / "run" / "policy").exists() and not capsys.readouterr().err
+    for unnamed in lambda: actor, partial(stock.branching):
+        with pytest.raises(tt.UserError, match="top of a module"):
+            tt.save_run(actor, env, tmp_path / "run", rebuild=unnamed)
     run = tt.save_run(actor, env, tmp_path / "run", rebuild=stock.branching)
     expected = evaluate(actor, env, split(env.bars).test)
     np.testing.assert_allclose(tt.backtest(run.path).equity, expected.equity)

@@ -2,13 +2,14 @@
 
 import inspect
 import logging
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
 import torchrl.envs
 from torch import Tensor
 from torch.nn.parameter import is_lazy
-from torchrl.envs import EnvBase, TensorDictPrimer
+from torchrl.envs import CatTensors, EnvBase, TensorDictPrimer, TimeMaxPool
 
 from trl_trading.config.schema import Config, Node
 from trl_trading.envs import RandomEpisodes, TradingEnv
@@ -19,6 +20,10 @@ from trl_trading.transforms import Columns
 
 log = logging.getLogger(__name__)
 _MISSING = object()
+_KEPT_OTHERWISE: dict[tuple[type, str], Callable[[Any], Any]] = {
+    (CatTensors, "out_key"): lambda part: part.out_keys[0],
+    (TimeMaxPool, "T"): lambda part: part.buffer_size,
+}
 
 
 def describe_env(env: EnvBase, start: Config) -> Config:
@@ -102,6 +107,13 @@ def _inferred_arguments(part: Any) -> dict[str, Any]:
     found = {}
     for name, parameter in list(inspect.signature(type(part).__init__).parameters.items())[1:]:
         value = getattr(part, name, getattr(part, f"_{name}", _MISSING))
+        if read := _KEPT_OTHERWISE.get((type(part), name)):
+            value = read(part)
+        if parameter.kind is parameter.VAR_POSITIONAL and value is not _MISSING:
+            raise UserError(
+                f"A config cannot hold the unnamed arguments of {type(part).__name__}. Leave it "
+                "out, or subclass it with named ones."
+            )
         if isinstance(value, Tensor):
             value = _MISSING if is_lazy(value) else value.tolist()
         is_optional = parameter.default is not parameter.empty

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import logging
 import math
 import pkgutil
 import sys
@@ -23,6 +24,7 @@ from trl_trading.policies.graph import Graph, trace
 from trl_trading.policies.policy import DeterministicAgent, Policy
 from trl_trading.policies.specs import Key, Shape, Specs, tupled
 
+log = logging.getLogger(__name__)
 _EXAMPLES = 7  # accounts to trace on
 
 
@@ -168,9 +170,7 @@ def as_policy(
         )
     description = _describe(module, env, step, acted)
     if rebuild is not None:
-        path = (
-            rebuild if isinstance(rebuild, str) else f"{rebuild.__module__}.{rebuild.__qualname__}"
-        )
+        path = _import_path(rebuild)
         try:
             return ModulePolicy.load(replace(description, rebuild=path), specs, known)
         except RuntimeError as error:
@@ -212,6 +212,19 @@ def _describe(
     if not inputs:
         raise UserError("The module reads nothing that the env gives. Check its in_keys.")
     return ModuleDescription(tuple(inputs), tuple(states))
+
+
+def _import_path(rebuild: Callable[[], nn.Module] | str) -> str:
+    if not isinstance(rebuild, str):
+        if not inspect.isfunction(rebuild) or "<" in rebuild.__qualname__:
+            raise UserError("rebuild should be a function that is defined at the top of a module.")
+        rebuild = f"{rebuild.__module__}.{rebuild.__qualname__}"
+    if rebuild.startswith("__main__"):
+        log.warning(
+            f"{rebuild} is defined in this script, so no other process can load the run. Move it "
+            "to a module, and import it from there."
+        )
+    return rebuild
 
 
 def _rebuilt(path: str) -> nn.Module:

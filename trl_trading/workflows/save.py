@@ -152,8 +152,9 @@ def _check_same_actions(
     if own.shape != again.shape or not torch.allclose(own, again, rtol=1e-3, atol=1e-4):
         raise UserError(
             "The policy would act differently once it is loaded, so nothing was saved. Check that "
-            "its recurrent state starts from zeros and that the env has a primer for it, name "
-            "TorchRL's transforms in the config, or pass rebuild=."
+            "its recurrent state starts from zeros and has a primer in the env, and that each "
+            "transform keeps its arguments in attributes of the same names, or is named in the "
+            "config. Or pass rebuild=."
         )
 
 
