@@ -190,3 +190,11 @@ def test_padded_rollouts_are_refused():
     )
     with pytest.raises(tt.UserError, match="split_trajs"):
         Trainer(loss, env, actor=actor, collector=collector).run()
+
+
+def test_crossqs_critic_normalises_by_its_running_statistics_however_long_it_has_trained():
+    encoder = policies.Networks(policies.Specs.of(market())).encoder(with_action=True)
+    norm = policies.QValue(encoder, batch_norm=True).norm
+    norm.num_batches_tracked += 1_000_000
+    features = 0.5 + 1.5 * torch.randn(256, encoder.width)
+    assert_close(norm(features), features, rtol=1e-3, atol=1e-3)  # mean 0 and variance 1, so far

@@ -295,7 +295,8 @@ class QValue(Head):
                 "QValue's encoder must see the action. Use Networks.encoder(with_action=True)."
             )
         self.readout, self.bounds = nn.Linear(encoder.width, quantiles), Bounds(self.specs)
-        self.norm = BatchRenorm1d(encoder.width, warmup_steps=100) if batch_norm else None
+        # After a warm-up, TorchRL scales the correction by the number of warm-ups that have passed.
+        self.norm = BatchRenorm1d(encoder.width, warmup_steps=0) if batch_norm else None
 
     def inputs(self, tensordict: TensorDictBase, action: Tensor) -> TensorDictBase:
         """What the encoder sees."""
