@@ -88,8 +88,9 @@ class OnPolicyLearner(Learner):
         read = [*((self.transition_keys or ()) if len(self.terms) else self.policy.in_keys)]
         if type(self.algorithm) not in (PPO, A2C, Reinforce):  # another may read the old policy
             read += [*actor.dist_params_keys, keys.VALUE]
-        elif type(actor.encoder) is MLP and not (self.is_recurrent or len(self.terms)):
-            # Joined once, and not by both networks in every update.
+        is_plain = type(actor.encoder) is MLP and not (self.is_recurrent or len(self.terms))
+        if is_plain and type(self.algorithm) is PPO:
+            # Joined once, and not in every update. Other losses pass on the `in_keys` alone.
             rollout, read = actor.encoder.with_flat_input(rollout), [keys.FLAT, keys.TRADABLE]
         return rollout.select(*read, keys.PREVIOUS_RNN_STATE, *learned, strict=False)
 
