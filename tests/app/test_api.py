@@ -31,9 +31,9 @@ def test_a_loaded_result_is_the_one_that_was_saved(tmp_path):
     assert (loaded.verdict, loaded.stress) == (result.verdict, result.stress)
 
 
-def test_runs_and_results_show_briefly_in_a_notebook(tiny_run):
+def test_runs_and_results_show_briefly_in_a_notebook(tiny_run, tmp_path):
     result = tt.load_result(tiny_run)
-    shown = result, result.verdict, tt.inspect(tiny_run), tt.paper(tiny_run, "paper.db")
+    shown = result, result.verdict, tt.inspect(tiny_run), tt.paper(tiny_run, tmp_path / "a.db")
     assert max(len(repr(each)) for each in shown) < 120
     assert f"{result.metrics['total_return']['agent']:+.1%}" in repr(result)
     assert "buy_and_hold" in result._repr_html_() and "1,024" in tiny_run._repr_html_()
