@@ -6,9 +6,12 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from tensordict.nn import TensorDictSequential
 from torch.testing import assert_close
 from torchrl import objectives
+from torchrl.data import Categorical
 from torchrl.envs import ExplorationType, set_exploration_type
+from torchrl.modules import EGreedyModule
 
 import trl_trading as tt
 from tests import stock
@@ -162,3 +165,36 @@ def test_a_stock_actor_on_our_collector_resumes_exactly():
     second.restore(saved)
     second.run()
     assert second.weights_hash() == whole.weights_hash()
+
+
+@theirs
+@pytest.mark.parametrize(("steps", "expected"), [(256, 0.8), (16, 0.2)])
+def test_exploration_modules_are_annealed_by_the_frame(steps, expected):
+    env = stock.flat_env("env=positions", "data.num_assets=1")
+    greedy = stock.greedy(env)
+    explore = EGreedyModule(Categorical(3), eps_init=1.0, eps_end=0.2, annealing_num_steps=steps)
+    loss = objectives.DQNLoss(greedy, action_space="categorical")
+    actor, settings = TensorDictSequential(greedy, explore), losses.SAC(batch_size=32)
+    trainer = Trainer(loss, env, actor=actor, algorithm=settings, frames=64)
+    assert_it_trains(trainer, greedy)
+    assert repr(trainer) == "Trainer(DQNLoss, 64 of 64 frames)"
+    assert explore.eps.item() == pytest.approx(expected, abs=1e-4)
+
+
+@theirs
+def test_padded_rollouts_are_refused():
+    env = stock.flat_env()
+    loss = objectives.ClipPPOLoss(actor := stock.gaussian(env), stock.value(env))
+    collector = torchrl_collectors.Collector(
+        env, actor, frames_per_batch=16, split_trajs=True, auto_register_policy_transforms=False
+    )
+    with pytest.raises(tt.UserError, match="split_trajs"):
+        Trainer(loss, env, actor=actor, collector=collector).run()
+
+
+def test_crossqs_critic_normalises_by_its_running_statistics_however_long_it_has_trained():
+    encoder = policies.Networks(policies.Specs.of(market())).encoder(with_action=True)
+    norm = policies.QValue(encoder, batch_norm=True).norm
+    norm.num_batches_tracked += 1_000_000
+    features = 0.5 + 1.5 * torch.randn(256, encoder.width)
+    assert_close(norm(features), features, rtol=1e-3, atol=1e-3)  # mean 0 and variance 1, so far

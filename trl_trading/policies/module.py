@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import logging
 import math
 import pkgutil
 import sys
@@ -13,6 +14,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase, unravel_key
 from tensordict.nn import TensorDictModule, TensorDictModuleBase
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torchrl.envs import EnvBase, TensorDictPrimer
 
 from trl_trading import keys
@@ -22,6 +24,7 @@ from trl_trading.policies.graph import Graph, trace
 from trl_trading.policies.policy import DeterministicAgent, Policy
 from trl_trading.policies.specs import Key, Shape, Specs, tupled
 
+log = logging.getLogger(__name__)
 _EXAMPLES = 7  # accounts to trace on
 
 
@@ -146,8 +149,18 @@ def as_policy(
 ) -> ModulePolicy:
     """Trace `module` on `env`'s entries, or keep its weights for the function that rebuilds it."""
     step, specs = env.reset(), Specs.of(env)
+    if any(map(is_lazy, module.state_dict().values())):
+        raise UserError("The module has lazy layers that have never run. Save it after training.")
     known = {k: v.clone() for k, v in module.state_dict().items() if isinstance(v, Tensor)}
-    acted = DeterministicAgent(module)(step.clone())
+    try:
+        acted = DeterministicAgent(module)(step.clone())
+    except (KeyError, RuntimeError, TypeError) as error:
+        lacking = [key for key in module.in_keys if step.get(key, None) is None]
+        reason = f"it has no {lacking[0]!r}" if lacking else str(error).strip().splitlines()[0]
+        raise UserError(
+            f"The module cannot act on this env: {reason.rstrip('.')}. Give the env that it was "
+            "trained on, with all its transforms."
+        ) from error
     if acted.get(keys.ACTION, None) is None:
         raise UserError("The module writes no 'action'. Give the actor, or add that out_key.")
     if changed := [k for k, v in known.items() if not torch.equal(v, module.state_dict()[k])]:
@@ -157,9 +170,7 @@ def as_policy(
         )
     description = _describe(module, env, step, acted)
     if rebuild is not None:
-        path = (
-            rebuild if isinstance(rebuild, str) else f"{rebuild.__module__}.{rebuild.__qualname__}"
-        )
+        path = _import_path(rebuild)
         try:
             return ModulePolicy.load(replace(description, rebuild=path), specs, known)
         except RuntimeError as error:
@@ -201,6 +212,19 @@ def _describe(
     if not inputs:
         raise UserError("The module reads nothing that the env gives. Check its in_keys.")
     return ModuleDescription(tuple(inputs), tuple(states))
+
+
+def _import_path(rebuild: Callable[[], nn.Module] | str) -> str:
+    if not isinstance(rebuild, str):
+        if not inspect.isfunction(rebuild) or "<" in rebuild.__qualname__:
+            raise UserError("rebuild should be a function that is defined at the top of a module.")
+        rebuild = f"{rebuild.__module__}.{rebuild.__qualname__}"
+    if rebuild.startswith("__main__"):
+        log.warning(
+            f"{rebuild} is defined in this script, so no other process can load the run. Move it "
+            "to a module, and import it from there."
+        )
+    return rebuild
 
 
 def _rebuilt(path: str) -> nn.Module:
