@@ -124,7 +124,7 @@ def _takes(schema):
             return ", or ".join(map(_takes, schema["choices"]))
         case "literal":
             return " or ".join(f"`{each}`" for each in schema["expected"])
-        case "callable" | "is-instance" | "is-subclass":
+        case "any" | "callable" | "is-instance" | "is-subclass":
             return "a `_target_`"
         case "dict":
             return "a mapping"
