@@ -50,8 +50,10 @@ def test_an_actions_file_takes_one_call_and_equals_its_steps(
         recorded(agent, env, each) for each in (runner.trade_episode, runner.run_episode)
     )
     assert calls == 1
-    np.testing.assert_array_equal(fast.equity, slow.equity)
-    pd.testing.assert_frame_equal(fast.orders, slow.orders, check_exact=True)
+    # With futures, each call turns collateral into cash and back, which can round the last digit.
+    rtol = 1e-11 if terms.get("futures") else 0
+    np.testing.assert_allclose(fast.equity, slow.equity, rtol=rtol)
+    pd.testing.assert_frame_equal(fast.orders, slow.orders, check_exact=False, rtol=rtol, atol=rtol)
 
 
 def open_loop(*more, encoder=MLP, **options):

@@ -235,7 +235,9 @@ def _closed(track: TrackRecord, held: pd.Series, close: np.ndarray) -> pd.DataFr
     return pd.concat([fills(held, 0, first), orders, fills(-left, len(close) - 1, last)])
 
 
-def replay_actions(actions: str | Path, env: EnvBase, references: References) -> Result:
+def replay_actions(
+    actions: str | Path, env: EnvBase, references: References | None = None
+) -> Result:
     """Run an actions file through `env`, from its first row's bar to the data's last."""
     base = trading_env(env)
     agent = ActionsFile(actions, base)
@@ -251,4 +253,4 @@ def replay_actions(actions: str | Path, env: EnvBase, references: References) ->
             "starts before that. Start it later."
         )
     trade_episode(single, agent)
-    return result_of(base, TrainingRecord(), references)
+    return result_of(base, TrainingRecord(), references or References())
