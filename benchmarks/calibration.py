@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from trl_trading.evaluation.comparison import compare_returns
+from trl_trading.evaluation.result import BENCHMARK
 from trl_trading.stats import simple_returns
 from trl_trading.stats.metrics import market_benchmarks
 from trl_trading.stats.verdict import Caveats
@@ -59,7 +60,17 @@ def listing(rng, first_bars):
     return np.concatenate(ridden), pd.concat(benchmarks, ignore_index=True)
 
 
-MARKETS = (one_asset, late_listings, narrow_benchmark)
+def several_benchmarks(rng):
+    """The runs ride the market, a trend rule on it, and three correlated factors with premiums."""
+    own = shocks(rng, 4)
+    market, factors = 0.0004 + VOLATILITY * own[:, 0], own[:, 1:] + 0.5 * own.sum(1)[:, None]
+    trend = market * np.sign(pd.Series(market).rolling(60).sum().shift().fillna(0))
+    table = pd.DataFrame(0.0005 + 0.3 * VOLATILITY * factors).assign(buy_and_hold=market, t=trend)
+    chosen = table.add_prefix(BENCHMARK)
+    return table.to_numpy() @ rng.uniform(0, 1, 5), table[["buy_and_hold"]].join(chosen)
+
+
+MARKETS = (one_asset, late_listings, narrow_benchmark, several_benchmarks)
 
 
 def sweep(seed, errors, make_market):

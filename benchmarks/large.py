@@ -67,11 +67,16 @@ def measure(tree, folder, bars):
     return bars / replayed, bars / stepped, seconds - learning, peak
 
 
+def checkout(commit, folder):
+    folder.mkdir()
+    archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
+    subprocess.run(["tar", "x"], input=archive, cwd=folder, check=True)
+    return folder
+
+
 def main(commit="cfb4723"):
     with TemporaryDirectory() as scratch:
-        (earlier := Path(scratch, "tree")).mkdir()
-        archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
-        subprocess.run(["tar", "x"], input=archive, cwd=earlier, check=True)
+        earlier = checkout(commit, Path(scratch, "tree"))
         ours = measure(ROOT, Path(scratch, "ours"), MINUTES)
         theirs = measure(earlier, Path(scratch, "theirs"), FEWER)
     names = (

@@ -37,14 +37,19 @@ def test_a_custom_transform_from_a_config_folder(tmp_path):
     assert elsewhere.returncode == 2 and "Cannot import transforms.peak" in elsewhere.stderr
 
 
-@pytest.mark.slow
-def test_a_sweep(tmp_path):
+def shell(script, cwd):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = os.environ | {"PATH": path, "PYTHONWARNINGS": "error"}
     done = subprocess.run(
-        ["sh", EXAMPLES / "sweep.sh"], cwd=tmp_path, env=environment, capture_output=True, text=True
+        ["sh", EXAMPLES / script], cwd=cwd, env=environment, capture_output=True, text=True
     )
     assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
+@pytest.mark.slow
+def test_a_sweep(tmp_path):
+    shell("sweep.sh", tmp_path)
     runs = sorted(path.parent.name for path in tmp_path.glob("runs/windows/*/report.html"))
     assert runs == [f"transforms.window.size-{w}_seed-{s}" for w in (16, 4) for s in (0, 1)]
 
@@ -101,3 +106,12 @@ def test_a_hydra_application_sweeps_our_groups_and_its_own_key(tmp_path):
 def test_stateful_parts_trade_on_paper_as_in_the_back_test(tmp_path):
     said = python(EXAMPLES / "stateful_parts.py", cwd=tmp_path).stdout
     assert repr(tt.load_result(tmp_path / "runs" / "stateful")) in said
+
+
+@pytest.mark.slow
+def test_a_rule_a_model_and_a_policy_are_compared_in_one_table(tmp_path):
+    said = shell("rule_model_policy.sh", tmp_path)
+    configs = {"strategy=own_rule.breakout", "strategy=HistGradientBoostingRegressor", "loss=ppo"}
+    assert all(each in said for each in configs)
+    found = tt.compare(tmp_path / "runs" / "contest")
+    assert found.trials == 3 and found.best_config in configs

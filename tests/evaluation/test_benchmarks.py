@@ -28,6 +28,18 @@ def test_alpha_and_its_error_are_those_of_least_squares():
     assert found.verdict == "edge" and "exposure to a, b and c" in found.sentence
 
 
+@pytest.mark.parametrize(("share", "explains"), [(0.4, False), (0.9, True)])
+def test_a_benchmark_explains_an_edge_only_if_it_takes_most_of_it(share, explains):
+    # The edge is 2.3 standard errors, of which `share` is the factor's premium.
+    draws = np.random.default_rng(0).normal(size=(2500, 3))
+    market, factor, own = 0.5 * np.linalg.qr(draws - draws.mean(0))[0].T  # deviations of 0.01
+    edge = 2.3 * 0.01 / 50
+    factors = {"buy_and_hold": market, "value": factor + share * edge / 0.2}
+    found = alpha_test(own + 0.2 * factor + edge, market, 252, factors=factors)
+    assert found.verdict != "edge" and "buy-and-hold alone" in found.sentence
+    assert ("mostly explained by its exposure to value" in found.sentence) == explains
+
+
 @pytest.fixture(scope="module")
 def trending():
     rng = np.random.default_rng(0)

@@ -96,3 +96,8 @@ def test_the_test_period_is_explained_on_request(tiny_run):
     assert found.exposures["buy_and_hold"] == pytest.approx(result.metrics["beta"]["agent"])
     with pytest.raises(tt.UserError, match="Did you mean 'valid'"):
         tt.explain(tiny_run, "period=validation")
+
+
+def test_dates_are_no_groups():
+    info = pd.DataFrame({"sector": [*"aabb"], "end": ["2021-01-04"] * 2 + ["2022-01-04"] * 2})
+    assert list(profit_by_group(pd.DataFrame({"long": [1, 2, 3, 4]}), info)) == ["sector"]

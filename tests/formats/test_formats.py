@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pandas as pd
@@ -56,16 +58,52 @@ def test_a_kept_walk_forward_compares_and_trades_as_it_did(cli, kept):
     assert now == pytest.approx(saved, rel=1e-6) and len(set(saved)) > 10
 
 
-@pytest.mark.parametrize("kept", sorted(Path(__file__).parent.glob("v*/paper.db")))
-def test_a_kept_paper_account_goes_on_as_the_back_test_does(cli, kept):
+@pytest.mark.parametrize("name", ["v1/ppo_lstm", "v2/ridge"])
+def test_a_kept_paper_account_goes_on_as_the_back_test_does(cli, name):
     # It traded the first half of this run's test period.
-    shutil.copy(kept, "paper.db")
-    run = kept.parent / "ppo_lstm"
+    run = Path(__file__).parent / name
+    shutil.copy(run.parent / "paper.db", "paper.db")
     assert "took 12 new bars" in cli("paper", f"run={run}", "account=paper.db", "out=paper")
     now, saved = (
         pd.read_csv(each / "equity.csv")["agent"] for each in (Path("paper"), run / "test")
     )
     assert now.tolist() == pytest.approx(saved.tolist(), rel=1e-6)
+    now, saved = (
+        json.loads((each / "metrics.json").read_text())["agent"]
+        for each in (Path("paper"), run / "test")
+    )
+    for line in "costs", "interest", "borrow":
+        assert now[line] == pytest.approx(saved.get(line, 0), rel=1e-5)
+
+
+def contents(account):
+    with closing(sqlite3.connect(account)) as db:
+        names = [
+            name for (name,) in db.execute("SELECT name FROM sqlite_master WHERE type='table'")
+        ]
+        tables = {name: pd.read_sql_query(f"SELECT * FROM {name}", db) for name in names}
+        return db.execute("PRAGMA user_version").fetchone()[0], tables
+
+
+def test_a_paper_account_of_format_1_is_migrated_whole(cli):
+    kept = Path(__file__).parent / "v1"
+    version, before = contents(shutil.copy(kept / "paper.db", "paper.db"))
+    cli("paper", f"run={kept / 'ppo_lstm'}", "account=paper.db")
+    migrated, after = contents("paper.db")
+    assert (version, migrated) == (1, 2)
+    old, new = (json.loads(each.pop("account")["terms"][0]) for each in (before, after))
+    assert old["policy"] == new["policy"] and old["identity"].items() <= new["identity"].items()
+    for name, rows in before.items():
+        if name != "adjustments":  # it has none
+            assert 10 < len(rows) < len(after[name])
+            pd.testing.assert_frame_equal(after[name][rows.columns][: len(rows)], rows)
+    assert after["equity"]["interest"].isna().tolist() == [True] * 12 + [False] * 12
+
+
+def test_a_kept_strategy_is_fitted_again_and_trades_as_it_did(tmp_path, caplog):
+    run = shutil.copytree(Path(__file__).parent / "v2" / "ridge", tmp_path / "run")
+    test_a_kept_policy_trades_as_it_did(run)
+    assert "Fitted again" not in caplog.text
 
 
 def test_a_kept_module_of_the_users_trades_as_it_did(tmp_path):

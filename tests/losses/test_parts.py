@@ -136,3 +136,16 @@ def test_an_infinite_loss_changes_no_weight(loss):
     with pytest.raises(tt.UserError, match=r"'loss\w*' is (nan|-?inf)"):
         training.learner.update(batch.set(key, batch[key] + math.inf))
     assert training.weights_hash() == before
+
+
+@pytest.mark.parametrize("loss", ["ppo", "a2c", "reinforce"])
+def test_an_update_in_parts_is_the_update_of_the_whole_batch(monkeypatch, loss):
+    def trained(cells):
+        monkeypatch.setattr(losses.on_policy, "_CELLS", cells)
+        made = trainer(market(), loss, "eiie", optimizer=torch.optim.SGD, lr=0.1)
+        made.run()
+        return made.learner.state_dict(), pd.DataFrame(made.curve)["grad_norm"].dropna().tolist()
+
+    (whole, norms), (in_parts, own) = trained(10**9), trained(40)
+    assert_close(in_parts, whole, rtol=1e-4, atol=1e-6)
+    assert own == pytest.approx(norms, rel=1e-4) and norms

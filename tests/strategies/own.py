@@ -47,3 +47,11 @@ class Memorises:
 
 def on_month_ends(bars):
     return bars["close"].resample("ME").last() * 0
+
+
+def in_words(bars):
+    return bars["close"].map(lambda close: "buy")
+
+
+def blind():
+    return 0.1

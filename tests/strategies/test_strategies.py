@@ -202,6 +202,50 @@ def test_strategies_are_candidates_of_a_walk_forward_and_teachers(cli):
     assert len(tt.orders("walk")) == 3
 
 
+def test_a_strategy_takes_over_from_another_fold_with_its_latest_weights(cli):
+    # The price rises for 70 days and then falls, so the folds go from holding it to cash.
+    close = 100 * np.cumprod(np.where(np.arange(110) < 70, 1.01, 0.99) + np.resize([0, 0.002], 110))
+    bars_of(close).to_frame().to_csv("peak.csv", index=False)
+    typed = ("data.path=peak.csv", "data.test_start=2021-03-05", "test_bars=20", "gap=0")
+    cli("walkforward", *typed, "candidates=[buy_and_hold,cash]", "out=walk")
+    assert list(pd.read_csv("walk/folds.csv")["chosen"][:3]) == ["buy_and_hold", "cash", "cash"]
+    held = tt.load_result("walk").weights["A"]
+    assert (held.iloc[1:21] > 0.9).all() and (held.iloc[21:] == 0).all()
+    cli("walkforward", *typed, "strategy=buy_and_hold", "out=held")
+    assert len(tt.load_result("held").trades) == 1
+
+
+def test_orders_for_holdings_have_the_weights_of_the_back_test(cli):
+    cli("train", *DATA, "strategy=inverse_volatility", "env.decide_every=1M", "out=run")
+    day = pd.Timestamp("2021-07-30")  # the month's last bar, with weights from its first
+    TABLE[TABLE["time"] <= day].to_csv("so_far.csv", index=False)
+    Path("held.csv").write_text("asset,quantity\ncash,100000\nA,1\n")
+    found = tt.orders("run", "data.path=so_far.csv", "holdings=held.csv")
+    monthly = S.InverseVolatility().weights(tt.load_bars("prices.csv")).loc["2021-07-01"]
+    assert found["target_weight"].tolist() == pytest.approx(monthly.tolist(), abs=2e-3)
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "transforms.window.size=4",
+        "data.features=[carry]",
+        "data.valid_start=2021-04-01",
+        "env.volatility_bars=10 env=risk",
+    ],
+)
+def test_a_key_that_a_rule_cannot_read_is_named(cli, typed):
+    said = cli("backtest", *DATA, "strategy=cash", "baselines=[]", *typed.split())
+    assert f"{typed.partition('=')[0].removesuffix('.size')} has no effect on Cash" in said
+
+
+def test_a_forecast_reads_those_keys_and_can_teach(cli):
+    typed = ("transforms.window.size=4", "data.features=[carry]", "data.valid_start=2021-05-03")
+    assert "has no effect" not in cli("backtest", *DATA, "strategy=ridge", *typed)
+    taught = ("loss=bc", "loss.demonstrations=ridge", "loss.demonstration_frames=64")
+    assert "Kept the policy" in cli("train", *DATA, *SMALL, *taught)
+
+
 @pytest.mark.slow
 def test_a_sweep_mixes_policies_and_strategies(cli):
     sweep = ("train", "-m", *DATA, *SMALL, f"strategy=none,ridge,{MINE}.plain", "out=sweep")
@@ -211,7 +255,7 @@ def test_a_sweep_mixes_policies_and_strategies(cli):
     rows = json.loads(Path("found/compare.json").read_text())["validation"]
     assert {row["config"] for row in rows} == {
         "loss=ppo",
-        "strategy=forecast",
+        "strategy=ridge",
         f"strategy={MINE}.plain",
     }
 
@@ -229,6 +273,8 @@ def test_a_sweep_mixes_policies_and_strategies(cli):
         ("backtest strategy=pandas.read_pickle", "no strategy"),
         (f"backtest strategy={MINE}.plain +strategy.lenth=3", "Did you mean 'length'?"),
         (f"backtest strategy={MINE}.on_month_ends", "which has no bar"),
+        (f"backtest strategy={MINE}.in_words", "one number per asset"),
+        (f"backtest strategy={MINE}.blind", "takes no argument"),
         ("backtest strategy=cash baselines=[momentm]", "Did you mean 'momentum'?"),
         ("backtest strategy=cash benchmark=prices.csv", "second row"),
     ],

@@ -77,7 +77,7 @@ def _packed(bars: Bars) -> bytes:
     about = {name: getattr(bars, name) for name in ("assets", "stamp", "seed", "zone", "calendars")}
     about["info"] = bars.info.to_dict("list")
     tensors = {f"field/{name}": torch.tensor(bars.array(name)).contiguous() for name in bars.fields}
-    tensors["about"] = torch.tensor([*json.dumps(about).encode()], dtype=torch.uint8)
+    tensors["about"] = torch.tensor([*json.dumps(about, default=str).encode()], dtype=torch.uint8)
     return storage.pack_tensors(tensors | {"times": torch.tensor(bars.times.to_numpy().view("i8"))})
 
 

@@ -103,13 +103,11 @@ def _nested_class(node: Mapping[str, Any], key: str, owner: type) -> type:
     if key == "loss.optimizer" and not _is_torchs(cls, "Optimizer"):
         raise UserError(f"{key}._target_={node['_target_']} is no torch Optimizer. Name one.")
     is_own = inspect.isclass(cls) and cls.__module__.partition(".")[0] == package not in _LIBRARIES
-    is_regressor = key.partition(".")[0] in ("strategy", "baselines", "benchmark") and any(
-        each.__module__ == "sklearn.base" for each in getattr(cls, "__mro__", ())
-    )
-    if not (is_own or is_regressor or _is_torchs(cls, "Module", "Optimizer", "TensorSpec")):
+    is_estimator = any(each.__module__ == "sklearn.base" for each in getattr(cls, "__mro__", ()))
+    if not (is_own or is_estimator or _is_torchs(cls, "Module", "Optimizer", "TensorSpec")):
         raise UserError(
             f"{key}._target_={node['_target_']} is not called. Within a part, a config can name a "
-            "torch module or optimiser, a TorchRL spec, a strategy's scikit-learn estimator, or a "
+            "torch module or optimiser, a TorchRL spec, a scikit-learn estimator, or a "
             "class of that part's own package."
         )
     return cls

@@ -1,26 +1,29 @@
 """Building the strategies that a config names."""
 
 import inspect
+import logging
 import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from omegaconf import OmegaConf
 from torchrl.envs import Transform
 
-from trl_trading.config.builders import make_transforms
+from trl_trading.config.builders import make_transforms, named_transforms
 from trl_trading.config.instantiate import built_options, config_prefix, find_class, find_target
 from trl_trading.config.schema import CONF, Config, Node
-from trl_trading.envs import ActionScheme, Weights
+from trl_trading.envs import ActionScheme, Risk, Weights
 from trl_trading.errors import UserError
 from trl_trading.strategies import Forecast, Strategy
 from trl_trading.strategies.base import as_strategy
 from trl_trading.transforms import MarketFeature
+from trl_trading.transforms.overlays import Overlay
 
+log = logging.getLogger(__name__)
 SHIPPED = sorted(file.stem for file in (CONF / "strategy").glob("*.yaml") if file.stem != "none")
 
 GIVEN = {"_target_": "the strategy that was passed in Python"}
@@ -64,10 +67,10 @@ def make_strategy(
     found = find_target(node, key)
     is_class = inspect.isclass(found)
     is_marked = is_class and issubclass(found, Strategy)
-    is_plain = (inspect.isfunction(found) or (is_class and hasattr(found, "weights"))) and _is_own(
-        found
-    )
-    if not (is_marked or is_plain):  # a stored config must not call just anything
+    is_plain = inspect.isfunction(found) or (is_class and hasattr(found, "weights"))
+    if not (
+        is_marked or (is_plain and _is_own(found))
+    ):  # a stored config must not call just anything
         raise UserError(
             f"{key} names {node['_target_']}, which is no strategy. Name a function or a class of "
             "your own, or in an installed package one with @strategy or that extends Strategy."
@@ -94,9 +97,17 @@ def _is_own(part: Any) -> bool:
 
 
 def strategy_label(node: Node) -> str:
-    """Return the name of the option that `node` comes from, or else of its function or class."""
-    own = (name for name in SHIPPED if _kinds(strategy_node(name)) == _kinds(node))
-    return next(own, node["_target_"].rpartition(".")[2].lower())
+    """Return the last part of `strategy_name`, in lower case, as the name of a folder."""
+    return strategy_name(node).rpartition(".")[2].lower()
+
+
+def strategy_name(node: Node) -> str:
+    """Name `node` by the option that it comes from, a forecast's model, or its import path."""
+    target, *parts = kinds = _kinds(node)
+    if own := [name for name in SHIPPED if _kinds(strategy_node(name)) == kinds]:
+        return own[0]
+    is_forecast = target == strategy_node("ridge")["_target_"] and any(parts)
+    return parts[0].rpartition(".")[2] if is_forecast else target
 
 
 def _kinds(node: Node) -> list[Any]:
@@ -116,3 +127,28 @@ def named_strategies(config: Config, passed: Sequence[Transform] = ()) -> dict[s
             )
         found["strategy"] = make_strategy(config.strategy, config, "strategy", passed)
     return found
+
+
+def warn_of_idle_keys(config: Config, passed: Sequence[Transform] = ()) -> None:
+    """Name the settings that no strategy reads. They pass, so that one file serves policies too."""
+    rules, usual = (
+        named_strategies(config, passed),
+        OmegaConf.load(CONF / "transforms/default.yaml"),
+    )
+    defaults = {f"transforms.{k}": v for k, v in cast(Node, OmegaConf.to_container(usual)).items()}
+    nodes = {f"transforms.{k}": v for k, v in (config.transforms or {}).items()}
+    forecasts = any(isinstance(each, Forecast) for each in rules.values())
+    idle = [
+        "data.features" if key == "transforms.columns" else key
+        for key, each in named_transforms(config, passed).items()
+        if not (isinstance(each, Overlay) or (forecasts and isinstance(each, MarketFeature)))
+        and (key not in nodes or nodes[key] != defaults.get(key))
+        and (key != "transforms.columns" or "path" in config.data)  # a made market shows its signal
+    ]
+    if config.data.get("valid_start") and not rules["strategy"].learns:
+        idle.append("data.valid_start")
+    is_usual = config.env.get("volatility_bars") in (None, Risk().volatility_bars)
+    if not (is_usual or config.env.get("target_volatility")):
+        idle.append("env.volatility_bars")
+    for key in idle:
+        log.warning(f"{key} has no effect on {rules['strategy'].name}, and is ignored.")

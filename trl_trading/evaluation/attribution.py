@@ -30,14 +30,16 @@ def profit_by_asset(env: TradingEnv, track: TrackRecord, positions: np.ndarray) 
 
 def profit_by_group(profits: pd.DataFrame, info: pd.DataFrame) -> dict[str, pd.DataFrame]:
     """Sum `profit_by_asset` over each column of `info` that sorts the assets into a few groups."""
-    labels = (name for name in info if info[name].dtype.kind not in "fM" or _are_codes(info[name]))
     return {
         str(name): profits.groupby(info[name].astype("str").fillna("none")).sum()
-        for name in labels
-        if 1 < info[name].nunique() <= min(len(info) / 2 + 1, 30)
+        for name in info
+        if 1 < info[name].nunique() <= min(len(info) / 2 + 1, 30) and _are_labels(info[name])
     }
 
 
-def _are_codes(column: pd.Series) -> bool:
+def _are_labels(column: pd.Series) -> bool:
+    """Whether a column holds text other than dates, or whole numbers under a group's name."""
+    if column.dtype.kind not in "fiu":
+        return not column.dropna().astype("str").str.match(r"\d{4}-\d\d-\d\d").all()
     is_group = str(column.name).lower().endswith(("sector", "industry", "group", "class"))
     return is_group and bool((column.dropna() % 1 == 0).all())

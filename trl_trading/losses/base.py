@@ -288,7 +288,7 @@ class Learner(nn.Module):
             metrics[name] = metrics[name] * self._critic_scale
         return metrics
 
-    def optimizer_step(self, metrics: Metrics) -> None:
+    def optimizer_step(self, metrics: Metrics, accumulate: bool = False) -> None:
         """Step down the losses in `metrics`, and add the gradient's norm to it."""
         losses = {name: value for name, value in metrics.items() if name.startswith("loss")}
         if not any(each.requires_grad for each in losses.values()):
@@ -296,7 +296,7 @@ class Learner(nn.Module):
                 f"Nothing can be learnt from {type(self.loss).__name__}: no output whose name "
                 f"starts with 'loss' has a gradient. It gave {', '.join(metrics) or 'nothing'}."
             )
-        for weight in self._weights:
+        for weight in () if accumulate else self._weights:
             weight.grad = None
         self.backward(losses)
         norm = nn.utils.clip_grad_norm_(self._weights, self.algorithm.max_grad_norm, foreach=True)

@@ -9,9 +9,11 @@ from torchrl.objectives.value import GAE
 from torchrl.objectives.value.functional import vtrace_advantage_estimate
 
 from trl_trading import keys
-from trl_trading.losses.base import Algorithm, Learner, explained_variance
+from trl_trading.losses.base import Algorithm, Learner, Metrics, explained_variance
 from trl_trading.options import Count, NonNegative, Positive, Unit, checked
 from trl_trading.policies import MLP, Networks, Policy, StochasticActor, Value
+
+_CELLS = 2**17  # frames times assets in one pass of a per-asset network, which bounds its memory
 
 
 @checked
@@ -94,10 +96,31 @@ class OnPolicyLearner(Learner):
             rollout, read = actor.encoder.with_flat_input(rollout), [keys.FLAT, keys.TRADABLE]
         return rollout.select(*read, keys.PREVIOUS_RNN_STATE, *learned, strict=False)
 
+    def update(self, batch: TensorDictBase) -> Metrics:
+        """Accumulate the gradient of a large batch in parts, if the loss is a mean over frames."""
+        is_mean = type(self.algorithm) in (PPO, A2C, Reinforce) and not len(self.terms)
+        if not is_mean or len(parts := self._parts(batch)) == 1:
+            return super().update(batch)
+        self.optimizer.zero_grad()
+        total: Metrics = {}
+        for part in parts:
+            own = {k: v * len(part) / len(batch) for k, v in self.losses(self.encode(part)).items()}
+            total = {k: v + total[k].detach() for k, v in own.items()} if total else own
+            if part is not parts[-1]:
+                self.backward({k: v for k, v in own.items() if k.startswith("loss")})
+        self.optimizer_step(total, accumulate=True)
+        return total
+
+    def _parts(self, batch: TensorDictBase) -> tuple[TensorDictBase, ...]:
+        assets = self.policy.specs.assets if self.policy.actor.encoder.per_asset else 0
+        count = 1 + batch.numel() * (assets or 0) // _CELLS
+        return batch.chunk(count) if count > 1 else (batch,)
+
     def _value(self, rollout: TensorDictBase) -> None:
         """Within an episode, the value after one step is the value before the next."""
         after = rollout.get("next")
-        later = self.critic(rollout).get(keys.VALUE).roll(-1, 1)
+        values = torch.cat([self.critic(part).get(keys.VALUE) for part in self._parts(rollout)])
+        later = rollout.set(keys.VALUE, values).get(keys.VALUE).roll(-1, 1)
         ends = after.get(keys.DONE)[..., 0].clone()
         ends[:, -1] = True
         last = ends.nonzero(as_tuple=True)

@@ -123,6 +123,7 @@ def explanation_parts(found: Explanation, most: int = 12) -> list[str | pd.DataF
         parts.append(format_table(table.join(found.correlations)[:most], columns))
     names = {"long": "Long", "short": "Short", "costs": "Costs", "net": "Net"}
     for name, table in {"asset": found.profits, **found.groups}.items():
+        table = table[table.any(axis="columns")]
         table = table.assign(net=table["long"] + table["short"] - table["costs"])
         shown = table.loc[table["net"].abs().nlargest(most).index].sort_values(
             "net", ascending=False

@@ -90,10 +90,12 @@ def _against_several(
         found = _against(excess, others, bars_per_year)
     betas = exposures(excess, np.stack([*factors.values()], 1))
     found = replace(found, exposures=dict(zip(factors, betas.tolist(), strict=True)))
-    if found.verdict == "edge" or _against_market(*whole_market, {}).verdict != "edge":
+    if found.verdict == "edge" or (alone := _against_market(*whole_market, {})).verdict != "edge":
         return found
-    most = max(others, key=lambda name: found.exposures[name] * others[name].mean())
-    said = f"Its edge over buy-and-hold alone is mostly explained by its exposure to {most}."
+    said = "Against buy-and-hold alone, it has an edge."
+    if (found.edge or 0) < (alone.edge or 0) / 2:
+        most = max(others, key=lambda name: found.exposures[name] * others[name].mean())
+        said = f"Its edge over buy-and-hold alone is mostly explained by its exposure to {most}."
     return replace(found, sentence=f"{found.sentence} {said}")
 
 

@@ -39,7 +39,9 @@ class StrategyAgent(nn.Module):
         super().__init__()
         self.record, self.strategy, market = record, strategy, env.market
         self.__dict__["_env"] = env  # not a submodule
-        latest, is_new = strategy.allocation(market.known_bars, env.period.start)
+        # An account with holdings began earlier, so it gets the weights of one that did.
+        start = 0 if env.account.holdings else env.period.start
+        latest, is_new = strategy.allocation(market.known_bars, start)
         known = ~np.isnan(latest)
         self.first = int(known.any(1).argmax()) if known.any() else None
         self.sells_short = bool((latest < 0).any())
@@ -55,6 +57,15 @@ class StrategyAgent(nn.Module):
         """Use the scheme of `env`, which has the same market. A user's scheme may keep state."""
         self.__dict__["_env"] = env
         return self
+
+    def take_over(self, row: int) -> None:
+        """Replace another agent's positions: order the latest weights at the decision from `row`.
+
+        An asset that has had no weight yet is closed.
+        """
+        if not (schedule := self._env.schedule).is_due(row):
+            row = schedule.next_after(row)
+        self._given[row : row + 1] = True
 
     def targets(self, bar: Tensor) -> Targets | None:
         """Return the targets at these rows, or None if they depend on the account."""

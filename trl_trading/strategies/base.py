@@ -60,7 +60,7 @@ class Strategy:
         if not self.learns:
             return self
         if len(bars) < 2:
-            raise UserError(f"{self.name} needs earlier bars to be fitted on. Start later.")
+            raise UserError(f"{self.name} needs earlier bars to be fitted on. Set data.test_start.")
         (learner := copy.deepcopy(self)).fit(bars)
         return learner
 
@@ -89,7 +89,10 @@ def _aligned(weights: Any, bars: Bars, name: str) -> np.ndarray:
             f"{name} gives weights at {stray[0]}, which has no bar. Date each row by a bar, or "
             "set env.decide_every=1M for a monthly rule."
         )
-    values = weights.reindex(bars.times, columns=list(bars.assets)).to_numpy(float)
+    try:
+        values = weights.reindex(bars.times, columns=list(bars.assets)).to_numpy(float)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{name} should give one number per asset: {error}. {form}") from error
     if np.isinf(values).any():
         time, asset = np.argwhere(np.isinf(values))[0]
         where = f"{bars.assets[asset]} at {bars.label(time)}"
@@ -99,8 +102,9 @@ def _aligned(weights: Any, bars: Bars, name: str) -> np.ndarray:
 
 def strategy(function: Callable[..., Any]) -> type[Strategy]:
     """Turn `function(bars, **options)` into a `Strategy` class that takes those options."""
-    signature = inspect.signature(function)
-    bars, *options = signature.parameters.values()
+    if not (parameters := inspect.signature(function).parameters):
+        raise UserError(f"{function.__name__} takes no argument. Give it `bars` as its first.")
+    bars, *options = parameters.values()
 
     class Rule(Strategy):
         def __init__(self, *args: Any, **given: Any) -> None:

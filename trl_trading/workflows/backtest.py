@@ -22,7 +22,7 @@ from trl_trading.artifacts.strategy import fit_strategy
 from trl_trading.config.builders import make_transforms, market_env, overlays_of
 from trl_trading.config.data import data_options, make_bars, make_periods
 from trl_trading.config.schema import DEFAULT_TRANSFORMS, Config
-from trl_trading.config.strategies import make_strategy, named_strategies
+from trl_trading.config.strategies import named_strategies, warn_of_idle_keys
 from trl_trading.data import Bars
 from trl_trading.data.periods import Period
 from trl_trading.envs.episodes import SequentialEpisodes
@@ -126,11 +126,8 @@ def backtest_strategy(
     One that learns is fitted on the training period, and trades the test period.
     """
     with isolated(config.seed, config.threads):
-        panel, strategy = (
-            make_bars(config, bars),
-            make_strategy(config.strategy, config, passed=passed),
-        )
-        named_strategies(config, passed)  # which refuses a mistake before the work
+        panel, strategy = make_bars(config, bars), named_strategies(config, passed)["strategy"]
+        warn_of_idle_keys(config, passed)
         period, record = Period("test", 0, len(panel), range(0)), TrainingRecord()
         if strategy.learns or data_options(config).test_start:
             period = make_periods(config, panel).test

@@ -13,6 +13,7 @@ from trl_trading import storage
 from trl_trading.artifacts.run import provenance, saved_config
 from trl_trading.artifacts.trials import Trial, at_common_times, find_trials
 from trl_trading.config.schema import COST_KEYS, Config
+from trl_trading.config.strategies import strategy_name
 from trl_trading.errors import UserError
 from trl_trading.evaluation.comparison import Comparison, compare_returns
 from trl_trading.evaluation.result import AGENT
@@ -124,9 +125,7 @@ def _check_alike(trials: dict[str, Trial], valid: dict[str, pd.DataFrame]) -> No
 
 def _configs(trials: dict[str, Trial]) -> dict[str, list[str]]:
     """Group the runs by config, and name each config by the settings that set it apart."""
-    table = pd.DataFrame(
-        {name: {k: _text(v) for k, v in t.settings.items()} for name, t in trials.items()}
-    ).T
+    table = pd.DataFrame({name: _described(trial) for name, trial in trials.items()}).T
     varied = table.loc[:, table.nunique(dropna=False) > 1]
     for key in varied.columns.intersection([f"env.{name}" for name in COST_KEYS]):
         log.warning(f"The runs differ in {key}, which favours those with the kindest market.")
@@ -149,11 +148,14 @@ def _configs(trials: dict[str, Trial]) -> dict[str, list[str]]:
     return {label(names[0]) or "the one config": names for names in groups.values()}
 
 
+def _described(trial: Trial) -> dict[str, str]:
+    settings = {key: _text(value) for key, value in trial.settings.items()}
+    if node := saved_config(trial.folder).strategy:
+        settings["strategy._target_"] = strategy_name(node)
+    return settings
+
+
 def _text(value: Any) -> str:
     if isinstance(value, str):
-        return (
-            value.rpartition(".")[2].lower()
-            if value.startswith(("trl_trading.", "sklearn."))
-            else value
-        )
+        return value.rpartition(".")[2].lower() if value.startswith("trl_trading.") else value
     return json.dumps(value, separators=(",", ":"))

@@ -160,12 +160,16 @@ def stitch_folds(
     handovers = bars.times.searchsorted(
         pd.DatetimeIndex([fold_policy.start for fold_policy in fold_policies[1:]])
     )
-    last = len(bars) - 1
+    last, before = len(bars) - 1, None
     for fold_policy, stop in zip(
         fold_policies, [*handovers.clip(max=last).tolist(), last], strict=True
     ):
         if stop > (first if base.blotter is None else int(base.state.bar)):
             policy, env = fold_policy.on(base, config, passed)
             env.reset()  # the first row is known once the transforms have asked for their history
+            rule = fold_policy.members[0].config.strategy
+            if rule and before is not None and (rule != before or policy.strategy.learns):
+                policy.take_over(int(base.state.bar))
+            before = rule
             trade_episode(env, policy, stop - int(base.state.bar))
     return base

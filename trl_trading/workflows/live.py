@@ -134,10 +134,9 @@ def advance_paper_account(
         note = f"{path} {did}." if update.head else f"{path} is a new account, and {did}."
         ticket = _ticket(update.session, config, [note])
         if config.out is None:
-            base = update.session.base
-            return ticket, _account_result(
-                saved, base, config, path, references
-            ) if judged else None
+            if not judged:
+                return ticket, None
+            return ticket, _account_result(saved, update.session.base, config, path, references)
         return ticket, _write_account_result(saved, update.session.base, config, path, references)
 
 
