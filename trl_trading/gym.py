@@ -215,7 +215,7 @@ def backtest(
         )
         outcome = replace(outcome, caveats=outcome.caveats | Caveats(tuple(warnings)))
         if folder is not None:
-            write_result(outcome, folder, config, "Back-test")
+            write_result(outcome, folder, config)
     return outcome
 
 

@@ -17,10 +17,11 @@ from trl_trading import progress
 from trl_trading.app.commands import fold_settings, print_training, retest_with
 from trl_trading.app.compose import compose, compose_saved
 from trl_trading.app.console import Terminal
-from trl_trading.app.launch import candidate_losses, compose_command
+from trl_trading.app.launch import candidate_losses, compose_command, repeatable
 from trl_trading.app.overrides import check_keys, key_of
 from trl_trading.app.usage import COMMANDS
 from trl_trading.artifacts.policy import SavedPolicy
+from trl_trading.artifacts.provenance import invoked_as
 from trl_trading.artifacts.result import load_result
 from trl_trading.artifacts.run import Run, output_folder, saved_config
 from trl_trading.config.data import make_bars
@@ -123,10 +124,12 @@ def backtest(
         return _backtest_strategy(run, overrides, bars, transforms or ())
     check_keys("backtest run=", map(key_of, overrides))
     config = compose_saved(run, overrides)
-    with optional_output(config) as folder:
-        result = backtest_run(Path(run), config, bars, _transforms_of(run, transforms))
+    passed = _transforms_of(run, transforms)
+    words = repeatable("backtest", [f"run={os.fspath(run)}", *overrides])
+    with optional_output(config) as folder, invoked_as(() if passed or bars is not None else words):
+        result = backtest_run(Path(run), config, bars, passed)
         if folder is not None:
-            write_result(result, folder, config, "Back-test")
+            write_result(result, folder, config)
     return result
 
 
@@ -146,7 +149,7 @@ def _backtest_strategy(
     ):
         result = backtest_strategy(config, bars, transforms)
         if out is not None:
-            write_result(result, out, config, "Back-test")
+            write_result(result, out, config)
     return result
 
 
@@ -217,7 +220,7 @@ def compare(runs: PathLike | Sequence[PathLike], *overrides: str) -> Comparison:
     with optional_output(config, *comparing.FILES) as folder, TemporaryDirectory() as scratch:
         return comparing.compare_runs(
             roots, folder or Path(scratch), retest_with(arguments["terms"])
-        )
+        )[0]
 
 
 def orders(run: PathLike, *overrides: str) -> pd.DataFrame:

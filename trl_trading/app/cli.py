@@ -39,6 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="store_true")
     parser.add_argument("-m", "--multirun", action="store_true")
     parser.add_argument("--config-dir", "-cd")
+    parser.add_argument("--config")
     parser.add_argument("--cfg", choices=("job", "hydra", "all"))
     try:
         args = parser.parse_intermixed_args(argv)
@@ -56,7 +57,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         notes = logging.StreamHandler()
         notes.addFilter(_Once())
         logging.basicConfig(format="Note: %(message)s", handlers=[notes])
-        return launch(args.command, args.overrides, args.multirun, args.config_dir, args.cfg)
+        return launch(
+            args.command, args.overrides, args.multirun, args.config_dir, args.cfg, args.config
+        )
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

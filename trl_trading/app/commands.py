@@ -1,7 +1,6 @@
 """The commands. Each checks its arguments, calls one workflow, and prints what that returns."""
 
 import csv
-import shlex
 from pathlib import Path
 from typing import Any
 
@@ -17,27 +16,15 @@ from trl_trading.config.data import make_bars
 from trl_trading.config.schema import Config
 from trl_trading.config.strategies import strategy_label
 from trl_trading.errors import UserError
-from trl_trading.evaluation.result import RESULT_FILES, Result
+from trl_trading.evaluation.result import RESULT_FILES
 from trl_trading.policies.export import EXPORT_FILES
 from trl_trading.progress import Display
-from trl_trading.reporting.tables import (
-    PERIOD_HEADINGS,
-    cost_sentences,
-    describe_period,
-    explanation_parts,
-    folds_table,
-    metrics_table,
-    orders_table,
-    ranking_table,
-    result_sentences,
-    search_sentences,
-    seeds_table,
-    stress_sentences,
-)
+from trl_trading.reporting.pages import backtest_report, episode_report
 from trl_trading.workflows import compare as comparing
 from trl_trading.workflows import explain as explaining
 from trl_trading.workflows.audit import audit_findings
 from trl_trading.workflows.backtest import (
+    agent_kind,
     backtest_actions,
     backtest_run,
     backtest_strategy,
@@ -47,7 +34,6 @@ from trl_trading.workflows.export import export_run
 from trl_trading.workflows.folds import WalkForwardConfig
 from trl_trading.workflows.inspect import inspect_episode
 from trl_trading.workflows.live import (
-    OrderTicket,
     advance_paper_account,
     next_orders,
     orders_folder,
@@ -61,7 +47,6 @@ from trl_trading.workflows.walkforward import (
     run_walkforward,
 )
 
-_SHOWN_CONFIGS = 20
 _SHOWN_ENTRIES = 6
 
 
@@ -103,8 +88,10 @@ def backtest(config: Config, run: str | None, actions: str | None) -> None:
             result = backtest_actions(Path(str(actions)), config)
         else:
             result = backtest_run(Path(run), config)
-        write_result(result, folder, config, "Back-test")
-    _print_result("Back-test", result)
+        kind = agent_kind(config) if actions is None else "actions"
+        report = backtest_report(f"Back-test in {folder.name}", result, kind)
+        write_result(result, folder, config, report)
+    console.show(report)
     _print_wrote(folder)
 
 
@@ -112,9 +99,8 @@ def explain(config: Config, run: str | None, period: str) -> None:
     saved = _open_policy(run)
     with output_folder(config, "explain", explaining.FILES) as folder:
         found = explaining.explain_run(saved, config, period)
-        explaining.write_explanation(found, folder, config, Path(str(run)))
-    for part in explanation_parts(found):
-        console.say(f"\n{part}") if isinstance(part, str) else console.table(part)
+        report = explaining.write_explanation(found, folder, config, Path(str(run)))
+    console.show(report)
     _print_wrote(folder)
 
 
@@ -139,7 +125,7 @@ def inspect(config: Config, run: str | None, steps: int) -> None:
     console.say("\nTheir orders:" if len(orders) else "\nThey placed no orders.")
     if len(orders):
         console.table(orders.map(lambda v: v if isinstance(v, str) else f"{v + 0:,.6g}"))
-    _print_result("The whole episode", found.result)
+    console.show(episode_report(found.result))
     if config.out is not None:
         console.say(f"\nWrote {named_folder(config)}.")
 
@@ -163,26 +149,18 @@ def compare(config: Config, runs: str | None, terms: list[str]) -> None:
     names = next(csv.reader([runs[1:-1]], skipinitialspace=True)) if is_list else []
     retest = retest_with(terms)
     with output_folder(config, "compare", comparing.FILES) as folder:
-        found = comparing.compare_runs(
+        _, report = comparing.compare_runs(
             [Path(n).expanduser() for n in names or [runs]], folder, retest
         )
-    console.say("Validation Sharpe ratios, over each config's seeds:")
-    console.table(ranking_table(found).head(_SHOWN_CONFIGS))
-    if found.unfinished:
-        console.say(f"Unfinished or damaged, but counted as trials: {', '.join(found.unfinished)}.")
-    console.say("\n".join(search_sentences(found)))
-    console.say(f"\nThe test period of {found.runs['config'][0]}{retest or ''}:")
-    console.table(seeds_table(found))
-    best = shlex.quote(f"run={found.best_run}")
-    console.say(f"\n{found.verdict}\n\nThe pick's best run on validation, for `orders`: {best}")
-    console.say(f"Wrote {folder}. Open {folder / 'report.html'}.")
+    console.show(report)
+    _print_wrote(folder)
 
 
 def orders(config: Config, run: str | None, holdings: str | None, account: str | None) -> None:
     saved = _open_policy(run)
     folder = orders_folder(config)
     ticket = next_orders(saved, config, _path(holdings), _path(account))
-    _print_orders(ticket)
+    console.show(ticket.report(config))
     console.say(f"Wrote {write_orders(ticket, folder)}.")
 
 
@@ -191,10 +169,8 @@ def paper(config: Config, run: str | None, account: str | None, start: str | Non
     if (path := _path(account)) is None:
         raise UserError("Name the account's file, as in account=paper.db.")
     ticket, result = advance_paper_account(saved, config, path, start)
-    _print_orders(ticket)
+    console.show(ticket.report(config, result))
     if result is not None:
-        if len(result.equity) > 1:
-            _print_result("Since its start", result)
         _print_wrote(named_folder(config))
 
 
@@ -210,35 +186,9 @@ def print_training(outcome: TrainingOutcome | WalkForwardOutcome | None) -> None
     """Print the outcome of a training or a walk-forward. None means it was already finished."""
     if outcome is None:
         return
-    if isinstance(outcome, WalkForwardOutcome):
-        console.table(folds_table(outcome.folds))
-        _print_result("Walk-forward", outcome.result)
-    else:
-        if outcome.kept_at is not None:
-            console.say(f"Kept the policy from {outcome.kept_at:,} frames.")
-        for name, result in outcome.results.items():
-            _print_result(PERIOD_HEADINGS[name], result)
+    if outcome.report is not None:
+        console.show(outcome.report)
     _print_wrote(outcome.folder)
-
-
-def _print_result(heading: str, result: Result | str) -> None:
-    if isinstance(result, str):
-        return console.say(f"{heading}: {result}")
-    console.say(f"\n{heading}: {describe_period(result)}")
-    console.table(metrics_table(result))
-    console.say(
-        "\n".join([*cost_sentences(result), *result_sentences(result), *stress_sentences(result)])
-    )
-    if result.stress is not None:
-        console.say(f"\n{result.verdict}")
-
-
-def _print_orders(ticket: OrderTicket) -> None:
-    console.say("\n".join(ticket.notes))
-    has_orders = ticket.orders["quantity"].any()
-    console.say(f"Orders, to fill {ticket.fills}:" if has_orders else "There are no orders.")
-    if len(table := orders_table(ticket.orders)):
-        console.table(table)
 
 
 def _print_wrote(folder: Path) -> None:

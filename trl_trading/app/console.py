@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import pandas as pd
 from rich import box
@@ -10,6 +11,11 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
 from trl_trading.progress import Advance, Display
+from trl_trading.reporting.blocks import Block, Code, KeyFigures, Notice, Text
+from trl_trading.reporting.blocks import Table as Cells
+
+if TYPE_CHECKING:  # `data` starts faster without the page's libraries
+    from trl_trading.reporting.report import Report
 
 
 def say(text: str) -> None:
@@ -28,6 +34,30 @@ def table(frame: pd.DataFrame) -> None:
     for label, row in frame.iterrows():
         shown.add_row(str(label), *map(str, row))
     console.print(shown)
+
+
+def show(report: "Report") -> None:
+    """Print a report: everything but the details that only its page has."""
+    for section in report.terminal_sections():
+        say(f"\n{section.heading}:" if section.heading else "")
+        for block in section.blocks:
+            _show_block(block)
+
+
+def _show_block(block: Block) -> None:
+    match block:
+        case Text(sentences) if sentences:
+            say("\n".join(sentences))
+        case Notice(is_logged=False):
+            say("\n- ".join([block.text, *block.items]))
+        case KeyFigures(figures):
+            say(" ".join(f"{name}: {text}." for name, text in figures.items()))
+        case Code(caption, text):
+            say(f"{caption}\n  {text}")
+        case Cells(cells, terminal_rows=most):
+            table(cells[:most])
+            if most is not None and len(cells) > most:
+                say(f"The report has {len(cells) - most:,} more rows.")
 
 
 class Terminal(Display):

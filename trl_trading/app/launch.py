@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from importlib import import_module, machinery
 from pathlib import Path
@@ -42,15 +43,32 @@ _LOADERS = (
 
 @explained_memory("The command", _SMALLER)
 def launch(
-    name: str, overrides: list[str], sweeping: bool, config_dir: str | None, show: str | None
+    name: str,
+    overrides: list[str],
+    sweeping: bool,
+    config_dir: str | None,
+    show: str | None,
+    config_file: str | None = None,
 ) -> int:
-    """Run the command `name` once, or once for each combination of a sweep."""
+    """Run the command `name` once, or once for each combination of a sweep.
+
+    Args:
+        show: print this part of the config instead.
+        config_file: a whole config to start from, in place of the defaults.
+    """
     if name == "compare" and sweeping and (terms := _terms(overrides)):
         raise UserError(f"compare cannot sweep {key_of(terms[0])}. Run it once for each value.")
     put_working_folder_on_path()
     if "run" in COMMANDS[name].arguments and (run := value_of(overrides, "run")):
         overrides = _without_own_preset(run, overrides, config_dir)
     primary, typed = _for_hydra(name, overrides, sweeping)
+    if config_file is not None:
+        primary = _stored_primary(name, config_file)
+    options = [
+        word
+        for flag, value in (("--config", config_file), ("--config-dir", config_dir))
+        for word in ((flag, value) if value else ())
+    ]
     flags = ["--cfg", show] if show else []
     if config_dir is not None:
         flags += ["--config-dir", str(check_config_dir(config_dir))]
@@ -64,7 +82,7 @@ def launch(
             if key.startswith("hydra") and key != "hydra.searchpath":
                 raise UserError(f"{key} has an effect only on a sweep. Add -m.")
         node = resolved(compose_from(primary, typed, config_dir))
-        return _run(name, node, overrides, config_dir) or 0
+        return _run(name, node, overrides, config_dir, options) or 0
 
     if name == "resume":
         raise UserError("To resume a sweep, run its `train -m` command again.")
@@ -72,7 +90,7 @@ def launch(
 
     def job(cfg: DictConfig) -> float | None:
         own = list(HydraConfig.get().overrides.task)
-        return sweep.job(lambda folder: _run(name, resolved(cfg), own, config_dir, folder))
+        return sweep.job(lambda folder: _run(name, resolved(cfg), own, config_dir, options, folder))
 
     with sweep.recording():
         _hydra(primary, job, [*flags, "--multirun", *typed, *sweep.settings])
@@ -126,7 +144,13 @@ def _split(
 ) -> tuple[Config, dict[str, Any]]:
     arguments = {key: node.pop(key) for key in COMMANDS[name].arguments}
     config = Config.of(literal(node))
-    if (names := arguments.get("candidates")) is not None:
+    names = arguments.get("candidates")
+    if isinstance(names, dict):  # from --config, which holds each candidate's whole node
+        if changed := [
+            key for key in map(key_of, overrides) if key.startswith(("loss", "strategy"))
+        ]:
+            raise UserError(f"{changed[0]} has no effect on a stored walk-forward. Leave it out.")
+    elif names is not None:
         arguments["candidates"] = candidate_losses(names, overrides, config_dir)
         losses = (each for each in arguments["candidates"].values() if "strategy" not in each)
         config = replace(config, loss=next(losses, config.loss))
@@ -169,9 +193,32 @@ def _primary(name: str, overrides: list[str]) -> str:
     return register(f"{name}_command", arguments, ["_self_", "config"]) if arguments else "config"
 
 
+def _stored_primary(name: str, path: str) -> str:
+    """Return the name of a primary config that holds the config at `path`."""
+    if name not in ("train", "walkforward"):
+        raise UserError("--config is for `train` and `walkforward`. Name a saved run with run=DIR.")
+    from trl_trading.artifacts.run import read_config
+
+    node = read_config(Path(path).expanduser())
+    if name == "train" and node.get("candidates"):
+        raise UserError(f"{path} is the config of a walk-forward. Give it to `walkforward`.")
+    return register("stored_config", COMMANDS[name].arguments | node, ["launch", "_self_"])
+
+
+def repeatable(name: str, overrides: Iterable[str]) -> list[str]:
+    """Return the words of a command that can be run again, which must not reuse its `out`."""
+    reuses_out = "account" in COMMANDS[name].arguments
+    return [name, *(each for each in overrides if reuses_out or key_of(each) != "out")]
+
+
 @explained_memory("The command", _SMALLER)
 def _run(
-    name: str, node: Node, overrides: list[str], config_dir: str | None, out: Path | None = None
+    name: str,
+    node: Node,
+    overrides: list[str],
+    config_dir: str | None,
+    options: list[str],
+    out: Path | None = None,
 ) -> int | None:
     put_working_folder_on_path()  # a sweep's job may be in a process of its own
     config, arguments = _split(name, node, overrides, config_dir)
@@ -182,7 +229,13 @@ def _run(
     )
     if out is not None and name in ("train", "walkforward"):
         return module.sweep_job(name, config, **arguments)
-    with progress.showing(Terminal()):
+    if name in ("data", "download", "resume"):  # a resumed run is repeated from its config
+        command: AbstractContextManager[None] = nullcontext()
+    else:
+        from trl_trading.artifacts.provenance import invoked_as
+
+        command = invoked_as([*repeatable(name, overrides), *options])
+    with progress.showing(Terminal()), command:
         return getattr(module, name)(config, **arguments)
 
 

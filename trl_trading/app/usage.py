@@ -120,6 +120,7 @@ def usage(name: str | None = None) -> str:
         "",
         "options:",
         "  -m                sweep over comma-separated values",
+        "  --config PATH     start `train` or `walkforward` from a config.yaml or a run folder",
         "  --config-dir DIR  look for options of your own in DIR too",
         "  --cfg job         print the config with all its keys, and do nothing else",
     ]

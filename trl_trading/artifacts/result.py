@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from trl_trading import storage
-from trl_trading.artifacts.run import saved_config
+from trl_trading.artifacts.run import read_folds, saved_config
 from trl_trading.data import clock
 from trl_trading.errors import UserError
 from trl_trading.evaluation.result import AGENT, MARKET, Result, excess_returns
@@ -48,6 +48,7 @@ def load_result(path: str | os.PathLike[str]) -> Result:
         judged=verdict is not None,
         stress=storage.read_json(stress, None) if stress.is_file() else None,
         folder=folder,
+        folds=read_folds(folder),
     )
     if verdict is not None:
         vars(result)["verdict"] = verdict

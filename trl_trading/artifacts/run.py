@@ -22,7 +22,7 @@ from trl_trading import storage
 from trl_trading.artifacts.policy import SavedPolicy
 from trl_trading.artifacts.strategy import load_strategy
 from trl_trading.config.data import data_options
-from trl_trading.config.schema import DATA_FILES, Config, Node
+from trl_trading.config.schema import DATA_FILES, WALKFORWARD_KEYS, Config, Node, literal, resolved
 from trl_trading.config.strategies import is_strategy_name
 from trl_trading.data import Bars
 from trl_trading.errors import DamagedFile, UserError
@@ -161,11 +161,32 @@ def library_versions() -> dict[str, str]:
     return {"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}}
 
 
-def provenance(config: Config, data_hash: str | None, **more: str) -> dict[str, str]:
-    """Collect the versions, data hash and config that a report lists for reproducibility."""
-    facts = library_versions() | ({"data (SHA-256)": data_hash} if data_hash else {})
-    lines = "\n".join(f"{name}: {value}" for name, value in facts.items())
-    return {**more, "Versions and data": lines, "Config": config.to_yaml()}
+def read_config(path: Path) -> Node:
+    """Read a YAML file with a whole config, or the config and settings of a run folder."""
+    if not path.exists():
+        raise UserError(f"There is no config at {path}. Give a config.yaml, or a run folder.")
+    if path.is_dir():
+        is_walkforward = (path / WALKFORWARD_FILE).is_file()
+        return vars(saved_config(path)) | (
+            walkforward_info(path)["settings"] if is_walkforward else {}
+        )
+    try:
+        node = resolved(OmegaConf.load(path))  # type: ignore[arg-type]
+        settings = {key: node.pop(key) for key in WALKFORWARD_KEYS if key in node}
+        return vars(replace(Config.of(literal(node)).upgraded(), out=None)) | settings
+    except Exception as error:
+        reason = " ".join(str(error).split()).rstrip(".")
+        raise UserError(
+            f"{path} is not a whole config ({reason}). Give the config.yaml of a run or a report."
+        ) from error
+
+
+def read_folds(folder: Path) -> pd.DataFrame:
+    """Read the `folds.csv` of a walk-forward. Any other folder gives an empty table."""
+    if not (folder / WALKFORWARD_FILE).is_file():
+        return pd.DataFrame()
+    with storage.reading(folder / FOLDS_FILE):
+        return pd.read_csv(folder / FOLDS_FILE, index_col="fold", dtype={"test_start": "str"})
 
 
 def walkforward_info(folder: Path) -> dict[str, Any]:

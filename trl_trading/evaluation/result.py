@@ -53,6 +53,7 @@ class Result:
         terms: sentences that state the costs and the rates of interest in force.
         profits: by asset, the agent's price gain while `long` and while `short`, and its `costs`.
         folder: where it is stored, for a walk-forward's result or a loaded one.
+        folds: a walk-forward's `folds.csv`; otherwise empty.
     """
 
     equity: pd.DataFrame
@@ -70,6 +71,7 @@ class Result:
     terms: str = ""
     profits: pd.DataFrame = field(default_factory=pd.DataFrame)
     folder: Path | None = None
+    folds: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def __repr__(self) -> str:
         first, last = map(clock.label, self.equity.index[[0, -1]])

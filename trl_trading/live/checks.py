@@ -40,7 +40,14 @@ def check_history(env: EnvBase, row: int, trained_from: pd.Timestamp) -> None:
         )
 
 
-def warn_if_stale(bars: Bars, now: pd.Timestamp, timezone: str | None) -> None:
+def logged(warnings: list[str]) -> list[str]:
+    """Log the warnings, and return them for a report."""
+    for each in warnings:
+        log.warning(each)
+    return warnings
+
+
+def warn_if_stale(bars: Bars, now: pd.Timestamp, timezone: str | None) -> list[str]:
     """Warn if the newest bar is unfinished or stale at `now`, which is in UTC.
 
     A bar is stale if its age is over 1.5 times the longest recent gap, or if two newer bars are
@@ -49,17 +56,19 @@ def warn_if_stale(bars: Bars, now: pd.Timestamp, timezone: str | None) -> None:
     times, closed = bars.times[-_RECENT_BARS:], _closed_in_utc(bars, timezone)
     gap = pd.Timedelta(np.diff(times[-1000:]).max()) if len(times) > 1 else bars.bar_size
     age, newest = now - closed, bars.label(-1)
+    found = []
     if age < pd.Timedelta(0):
-        log.warning(
+        found.append(
             f"The newest bar, {newest}, is unfinished: it closes in {_span(-age)}, so these orders "
             "rest on a price that is not its close. Ask again after that, with the finished bar. "
             "If the data's times are not in UTC, set data.timezone."
         )
     elif age > 1.5 * gap or _missed_bars(times, bars.bar_size, age) >= 2:
-        log.warning(
+        found.append(
             f"The data is stale: its newest bar, {newest}, is {_span(age)} old. Download newer "
             "bars."
         )
+    return logged(found)
 
 
 def _closed_in_utc(bars: Bars, timezone: str | None) -> pd.Timestamp:
@@ -106,17 +115,19 @@ def _span(time: pd.Timedelta) -> str:
     return f"{time.total_seconds():.0f} seconds"
 
 
-def warn_of_empty_columns(env: EnvBase) -> None:
+def warn_of_empty_columns(env: EnvBase) -> list[str]:
     """Warn of columns that have been empty for longer than ever before."""
     bars = trading_env(env).bars
     columns = [name for each in pipeline(env) if isinstance(each, Columns) for name in each.names]
+    found = []
     for name in columns:
         filled = np.flatnonzero(~np.isnan(bars.array(name)).all(1))
         if len(filled) > 1 and len(bars) - filled[-1] > np.diff(filled).max():
-            log.warning(f"{name} is empty after {bars.label(filled[-1])}, so that value is used.")
+            found.append(f"{name} is empty after {bars.label(filled[-1])}, so that value is used.")
+    return logged(found)
 
 
-def warn_if_out_of_range(env: EnvBase, step: TensorDictBase) -> None:
+def warn_if_out_of_range(env: EnvBase, step: TensorDictBase) -> list[str]:
     """Warn of features whose newest value `Normalize` had to clip."""
     assets, transforms, found = np.array(trading_env(env).bars.assets), pipeline(env), []
     clip = next((each.clip for each in transforms if isinstance(each, Normalize)), np.inf)
@@ -125,8 +136,8 @@ def warn_if_out_of_range(env: EnvBase, step: TensorDictBase) -> None:
         far = (np.abs(values[:, -1] if each.window else values) >= np.float32(clip)).any(-1)
         if far.any():
             found.append(f"{each.name} of {', '.join(assets[far][:5])}" if far.ndim else each.name)
-    if found:
-        log.warning(
-            f"The data is far outside what the policy was trained on: {'; '.join(found)} "
-            f"(over {clip:g} deviations from the mean). Check the newest bar."
-        )
+    warning = (
+        f"The data is far outside what the policy was trained on: {'; '.join(found)} "
+        f"(over {clip:g} deviations from the mean). Check the newest bar."
+    )
+    return logged([warning] if found else [])

@@ -1,6 +1,5 @@
 """A paper account: taking it over the bars that are new, and what that adds to its records."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +11,11 @@ from trl_trading.envs import TradingEnv
 from trl_trading.envs.blotter import ACCRUALS, TrackRecord
 from trl_trading.errors import UserError
 from trl_trading.live import store
+from trl_trading.live.checks import logged
 from trl_trading.live.orders import order_sheet
 from trl_trading.live.reconcile import Adjustment, find_revisions, restate
 from trl_trading.live.session import Snapshot, TradingSession
 
-log = logging.getLogger(__name__)
 RESTATED = ("bars", "fills", "positions", "equity")
 _BARS_BEFORE = 20  # recorded from before the start, to tell a split from a correction
 
@@ -62,18 +61,20 @@ class PaperUpdate:
         last = self.bars.times[self.track.rows.start] if self.head is None else self.head.last
         return int((self.bars.times > last).sum())
 
-    def warn(self) -> None:
+    def warn(self) -> list[str]:
+        found = []
         for asset, ratio, _ in self.adjustments:
-            log.warning(
+            found.append(
                 f"The history of {asset} was re-adjusted by a factor of {ratio:.6g}, as after a "
                 "split or a dividend. Its position is rescaled to keep its value."
             )
         if len(self.changed):
             time, asset = self.changed.iloc[0]
-            log.warning(
+            found.append(
                 f"Past bars have changed since the account saw them: {len(self.changed):,}, from "
                 f"{asset} at {clock.label(time)}. Its past fills stand."
             )
+        return logged(found)
 
     def save(self, path: Path, terms: dict[str, Any]) -> None:
         """Raises `store.Overtaken` if the account is no longer the one that was read."""

@@ -1,6 +1,8 @@
-"""What the report of each command shows."""
+"""What the report of each command holds."""
 
+import shlex
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -9,17 +11,13 @@ from trl_trading.evaluation.comparison import Comparison
 from trl_trading.evaluation.explanation import Explanation
 from trl_trading.evaluation.result import AGENT, MARKET, Result
 from trl_trading.options import counted
-from trl_trading.reporting import charts
+from trl_trading.reporting import charts, sections, tables
+from trl_trading.reporting.blocks import Block, Code, Section, Text, Timeline
 from trl_trading.reporting.report import Report
-from trl_trading.reporting.tables import (
-    PERIOD_HEADINGS,
-    describe_period,
-    folds_table,
-    metrics_table,
-    ranking_table,
-    search_sentences,
-    seeds_table,
-)
+from trl_trading.reporting.sentences import AgentKind, describe_times, search_sentences
+
+_VALIDATION = "Validation, on which the policy was chosen"
+_SEEDS_MEAN = "mean of the seeds"
 
 
 def training_report(
@@ -27,82 +25,130 @@ def training_report(
     valid: Result | str,
     test: Result | str,
     curve: pd.DataFrame,
-    kept_at: int,
+    kept_at: int | None,
     explanation: Explanation | None = None,
 ) -> Report:
-    """Build a run's report. On a gymnasium env, `valid` and `test` are sentences."""
-    report = Report(title)
-    if isinstance(test, Result) and isinstance(valid, Result):
-        report.result(test, validation=valid)
-        report.heading(PERIOD_HEADINGS["valid"])
-        report.text(f"{describe_period(valid)}.")
-        report.table(metrics_table(valid))
-    else:
-        report.text(f"Test: {test}", f"Validation: {valid}")
+    """Describe a run. On a gymnasium env, `valid` and `test` are sentences.
+
+    Args:
+        kept_at: the frames at which the best policy was validated; None for a strategy.
+    """
+    kept = [Text([f"Kept the policy from {kept_at:,} frames."])] if kept_at else []
+    training = Section("Training", kept, charts.learning([curve], kept_at), is_preface=True)
+    if isinstance(test, str) or isinstance(valid, str):
+        return Report(title, [Text([f"Validation: {valid}", f"Test: {test}"])], [training])
+    parts = [*sections.result_sections("Test", test)]
     if explanation is not None:
-        report.heading("Why it trades")
-        report.explanation(explanation)
-    if len(curve) > 1 or "valid_reward" in curve:
-        report.heading("Learning curve")
-        report.chart(charts.learning([curve], kept_at))
-    if isinstance(test, Result):
-        report.stress(test)
-    return report
+        why = [*sections.explanation_blocks(explanation, 8)]
+        parts.append(
+            Section("Why it trades", details=why + sections.explanation_charts(explanation))
+        )
+    heading = "Validation" if kept_at is None else _VALIDATION
+    parts += [training, sections.summary(heading, valid, is_preface=True)]
+    kind: AgentKind = "strategy" if kept_at is None else "policy"
+    return Report(title, sections.result_headline(test, kind), parts)
 
 
 def explanation_report(title: str, found: Explanation) -> Report:
-    report = Report(title)
-    report.explanation(found, most=60)
-    return report
+    blocks = sections.explanation_blocks(found, 30)
+    return Report(title, [], [Section("Explanation", blocks, sections.explanation_charts(found))])
 
 
-def backtest_report(title: str, result: Result) -> Report:
-    report = Report(title)
-    report.result(result)
-    report.stress(result)
-    return report
+def backtest_report(title: str, result: Result, kind: AgentKind = "policy") -> Report:
+    parts = sections.result_sections("Back-test", result)
+    return Report(title, sections.result_headline(result, kind), parts)
 
 
-def walkforward_report(
-    title: str, result: Result, folds: pd.DataFrame, curves: Sequence[pd.DataFrame]
+def walkforward_report(title: str, result: Result, curves: Sequence[pd.DataFrame]) -> Report:
+    """Describe a walk-forward, with the learning curves of the policies that were chosen."""
+    learning = Section("Learning curves of the chosen policies", details=charts.learning(curves))
+    parts = [*sections.result_sections("Walk-forward", result), learning]
+    learns = any("train_reward" in each for each in curves)
+    return Report(
+        title, sections.result_headline(result, "policy" if learns else "strategy"), parts
+    )
+
+
+def episode_report(result: Result) -> Report:
+    """Describe the episode of `inspect`, which has a verdict only on a test period."""
+    top = [] if result.stress is None else sections.result_headline(result)
+    return Report("Inspection", top, [sections.summary("The whole episode", result)])
+
+
+def account_report(
+    title: str,
+    now: Sequence[Section],
+    warnings: Sequence[str],
+    result: Result | None,
+    kind: AgentKind = "policy",
 ) -> Report:
-    """Build a walk-forward's report, from `folds.csv` and the chosen policies' learning curves."""
-    report = Report(title)
-    starts = pd.to_datetime(folds["test_start"].dropna())
-    report.result(result, {f"fold {number}": time for number, time in starts.items()})
-    report.heading("Folds")
-    report.text("The last fold has traded nothing yet. Its policy is the one that is saved.")
-    report.table(folds_table(folds))
-    report.heading("Learning curves of the policies that were chosen")
-    report.chart(charts.learning(curves))
-    report.stress(result)
-    return report
+    """Describe an account: how it stands `now`, and any `result` since its start.
+
+    Args:
+        now: such as `sections.orders_section`.
+        warnings: those about the newest data, which have been logged.
+    """
+    if result is None:
+        return Report(title, [], now)
+    top = sections.warning_notices(warnings, is_logged=True)
+    if len(result.equity) > 1:
+        top += sections.result_headline(result, kind)
+    else:
+        top.append(Text(["The account is new, so it has no returns yet."]))
+        top += sections.warning_notices(result.caveats.warnings)
+    return Report(title, top, [*now, *sections.result_sections("Since its start", result)])
+
+
+class BestConfig(NamedTuple):
+    """The test period of a comparison's best config.
+
+    Attributes:
+        equities: by run, the content of `equity.csv`.
+        terms: the costs in force.
+        overrides: the settings that the test period was traded again with, as they were typed.
+        links: by run, the relative URL of the test period's report.
+        folds: the best run's `folds.csv`, if it is a walk-forward.
+    """
+
+    equities: Mapping[str, pd.DataFrame]
+    curves: Sequence[pd.DataFrame]
+    terms: str
+    overrides: Sequence[str]
+    links: Mapping[str, str]
+    folds: pd.DataFrame
 
 
 def comparison_report(
-    title: str,
-    found: Comparison,
-    equities: Mapping[str, pd.DataFrame],
-    curves: Sequence[pd.DataFrame],
+    title: str, found: Comparison, best: BestConfig, links: Mapping[str, str]
 ) -> Report:
-    """Build a comparison's report, from the best config's test equities and learning curves."""
-    report = Report(title)
-    report.verdict(found.verdict)
-    report.text(
-        f"That is one test of {found.runs['config'][0]}, which was picked on validation alone, "
-        f"averaged over {counted(len(equities), 'seed')}. Each run's own report has its "
-        "weights, trades, costs and stress."
+    """Describe a comparison. `links` has the relative URL of each run's report."""
+    agents = pd.DataFrame({name: equity[AGENT] for name, equity in best.equities.items()})
+    markets = next(iter(best.equities.values())).filter([MARKET, INDEX])
+    has_seeds, metrics = agents.shape[1] > 1, found.test_metrics
+    mean = agents.mean(axis="columns").rename(_SEEDS_MEAN if has_seeds else AGENT)
+    terms = f" with {' '.join(best.overrides)}" if best.overrides else ""
+    said = [
+        f"The test period of {found.runs['config'][0]}{terms}: {describe_times(agents.index)}.",
+        "That config was picked on validation alone. The verdict is one test of its mean return "
+        f"over {counted(agents.shape[1], 'seed')}.",
+        best.terms,
+    ]
+    timeline = Timeline(
+        pd.concat([mean, markets], axis=1),
+        tables.fold_spans(best.folds, agents.index),
+        agents if has_seeds else pd.DataFrame(),
     )
-    agents = pd.DataFrame({name: equity[AGENT] for name, equity in equities.items()})
-    markets = next(iter(equities.values())).filter([MARKET, INDEX])
-    report.chart(charts.seeds(agents, markets))
-    report.table(seeds_table(found))
-    mean = agents.mean(axis="columns")
-    report.drawdown_and_months(pd.DataFrame({"mean": mean, MARKET: markets[MARKET]}))
-    report.heading("The search, on validation")
-    report.text(*search_sentences(found))
-    report.chart(charts.trials(found.runs))
-    report.table(ranking_table(found))
-    report.heading("Learning curves of the pick")
-    report.chart(charts.learning(curves))
-    return report
+    search: list[Block] = [tables.ranking_table(found), Text(search_sentences(found))]
+    parts = [
+        Section("Test", [Text(said), tables.seeds_table(found, mean.iloc[0], best.links)]),
+        Section("Equity", details=[timeline]),
+        Section("Monthly returns", details=[tables.months_table(mean)]),
+        Section("The search, on validation", search, charts.trials(found.runs), is_preface=True),
+        Section("All runs", details=[tables.runs_table(found, links)]),
+        Section("Learning curves of the best config", details=charts.learning(best.curves)),
+    ]
+    own = metrics.T[_SEEDS_MEAN if has_seeds else agents.columns[0]]
+    top = sections.headline(found.verdict, own, metrics.T[MARKET], metrics["years"].iloc[0])
+    command = shlex.join(["trl-trading", "orders", f"run={found.best_run}"])
+    trade = Code("The run to trade is the best config's best run on validation:", command)
+    return Report(title, [*top, trade], parts)

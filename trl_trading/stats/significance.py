@@ -165,7 +165,7 @@ def _sentence(verdict: str, edge: Estimate, years: float, needed: float | None, 
     shown = edge.times(years) if is_short else edge
     low, high = map(percent, shown.interval)
     found = (
-        f"beyond its exposure to {name}, the agent made {percent(shown.value)} "
+        f"the agent's alpha, its return beyond its exposure to {name}, was {percent(shown.value)} "
         f"{'in all' if is_short else 'a year'} after costs (90% interval {low} to {high}) over "
         f"{_time(years)}"
     )

@@ -10,12 +10,13 @@ from torchrl.envs import Transform
 
 from trl_trading import storage
 from trl_trading.artifacts.policy import SavedPolicy
+from trl_trading.artifacts.provenance import provenance
 from trl_trading.artifacts.restore import first_test_row, match_assets, restore_for_test
 from trl_trading.artifacts.run import (
     WALKFORWARD_FILE,
     Run,
     output_folder,
-    provenance,
+    read_folds,
     walkforward_info,
 )
 from trl_trading.artifacts.strategy import fit_strategy
@@ -34,6 +35,8 @@ from trl_trading.evaluation.result import RESULT_FILES
 from trl_trading.policies.policy import TrainingRecord
 from trl_trading.process import isolated
 from trl_trading.reporting.pages import backtest_report
+from trl_trading.reporting.report import Report
+from trl_trading.reporting.sentences import AgentKind
 from trl_trading.stats.verdict import Caveats
 from trl_trading.strategies.agents import StrategyAgent
 from trl_trading.transforms.overlays import Overlay
@@ -93,14 +96,26 @@ def _backtest_walkforward(
         caveats = audit_before_verdict(saved, config, panel, transforms, data_hash)
     if bars is None and config.data == saved.config.data and panel.fingerprint() != data_hash:
         caveats |= _CHANGED
-    return replace(outcome, caveats=outcome.caveats | caveats)
+    folds = read_folds(run).assign(test_start=[each.start for each in fold_policies])
+    return replace(outcome, caveats=outcome.caveats | caveats, folds=folds)
+
+
+def agent_kind(config: Config) -> AgentKind:
+    return "strategy" if config.strategy else "policy"
 
 
 def write_result(
-    outcome: Result, folder: Path, config: Config, what: str, own: Sequence[str] = ()
+    outcome: Result,
+    folder: Path,
+    config: Config,
+    report: Report | None = None,
+    own: Sequence[str] = (),
 ) -> None:
-    """Write the result and its report, atomically, replacing only the `own` files."""
-    report = backtest_report(f"{what} in {folder.name}", outcome)
+    """Write the result and its report, atomically, replacing only the `own` files.
+
+    The default report is that of a back-test.
+    """
+    report = report or backtest_report(f"Back-test in {folder.name}", outcome, agent_kind(config))
     with storage.staging(folder, own) as stage:
         outcome.write(stage)
         report.write(stage / "report.html", provenance(config, None))

@@ -2,22 +2,26 @@
 
 import json
 import logging
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import pandas as pd
 
 from trl_trading import storage
-from trl_trading.artifacts.run import provenance, saved_config
+from trl_trading.artifacts.provenance import provenance
+from trl_trading.artifacts.run import read_folds, saved_config
 from trl_trading.artifacts.trials import Trial, at_common_times, find_trials
 from trl_trading.config.schema import COST_KEYS, Config
 from trl_trading.config.strategies import strategy_name
 from trl_trading.errors import UserError
 from trl_trading.evaluation.comparison import Comparison, compare_returns
 from trl_trading.evaluation.result import AGENT
-from trl_trading.reporting.pages import comparison_report
+from trl_trading.reporting.pages import BestConfig, comparison_report
+from trl_trading.reporting.report import Report
 from trl_trading.stats.verdict import Caveats
 from trl_trading.workflows.backtest import backtest_run, write_result
 
@@ -41,7 +45,9 @@ class Retest(NamedTuple):
         return f" with {' '.join(self.overrides)}"
 
 
-def compare_runs(roots: Sequence[Path], folder: Path, retest: Retest | None = None) -> Comparison:
+def compare_runs(
+    roots: Sequence[Path], folder: Path, retest: Retest | None = None
+) -> tuple[Comparison, Report]:
     """Compare the runs under `roots`, and write the result into `folder` atomically."""
     with storage.staging(folder) as stage:
         trials, unfinished = find_trials(roots)
@@ -62,22 +68,35 @@ def compare_runs(roots: Sequence[Path], folder: Path, retest: Retest | None = No
         found = replace(
             found, unfinished=unfinished, best_run=best.folder, test_metrics=_test_metrics(picked)
         )
-        report = comparison_report(
-            f"The runs in {', '.join(root.name for root in roots)}{retest or ''}",
-            found,
+        overrides = [] if retest is None else list(retest.overrides)
+        links = {name: _link(trial.folder, folder) for name, trial in trials.items()}
+        retested = {name: _link(picked[name].test, stage) for name in picked if retest}
+        costs = best.test / "costs.txt"  # which format 1 lacks
+        chosen = BestConfig(
             {name: trial.equity(trial.test) for name, trial in picked.items()},
             [pd.read_csv(each.parent / "curve.csv") for t in picked.values() for each in t.valid],
+            costs.read_text(encoding="utf-8").strip() if costs.is_file() else "",
+            overrides,
+            links | retested,
+            read_folds(best.folder),
         )
-        report.write(stage / "report.html", provenance(saved_config(best.folder), best.data_hash))
-        overrides = [] if retest is None else list(retest.overrides)
+        title = f"The runs in {', '.join(root.name for root in roots)}{retest or ''}"
+        report = comparison_report(title, found, chosen, links)
+        config = (retest.config_of if retest else saved_config)(best.folder)
+        report.write(stage / "report.html", provenance(config, best.data_hash))
         storage.write_json(stage / "compare.json", found.to_json() | {"overrides": overrides})
-    return found
+    return found, report
+
+
+def _link(result: Path, start: Path) -> str:
+    """Return the URL of the report in the folder `result`, from a page in the folder `start`."""
+    return quote(Path(os.path.relpath(result.resolve(), start.resolve()), "report.html").as_posix())
 
 
 def _retested(trial: Trial, retest: Retest, out: Path) -> Trial:
     """Trade the trial's test period again under other settings, with the result in `out`."""
     config = retest.config_of(trial.folder)
-    write_result(backtest_run(trial.folder, config), out, config, "Back-test")
+    write_result(backtest_run(trial.folder, config), out, config)
     return replace(trial, test=out)
 
 
@@ -142,10 +161,16 @@ def _configs(trials: dict[str, Trial]) -> dict[str, list[str]]:
             keys.append(key)
 
     def label(run: str) -> str:
+        if len(groups) == 1:
+            return "the one config"
         values = varied[keys].T[run].dropna().to_dict()
-        return " ".join(f"{str(k).removesuffix('._target_')}={v}" for k, v in values.items())
+        if not values:  # it lacks the keys of the others, as a policy does beside strategies
+            own = table.T[run].dropna()
+            values = own.filter(["strategy._target_", "loss._target_", "policy.module"]).to_dict()
+        said = " ".join(f"{str(k).removesuffix('._target_')}={v}" for k, v in values.items())
+        return said or run
 
-    return {label(names[0]) or "the one config": names for names in groups.values()}
+    return {label(names[0]): names for names in groups.values()}
 
 
 def _described(trial: Trial) -> dict[str, str]:

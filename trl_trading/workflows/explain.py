@@ -7,8 +7,8 @@ from torchrl.envs import Transform
 
 from trl_trading import storage
 from trl_trading.artifacts.policy import SavedPolicy
+from trl_trading.artifacts.provenance import provenance
 from trl_trading.artifacts.restore import match_assets, restore_on_period
-from trl_trading.artifacts.run import provenance
 from trl_trading.config.data import make_bars, make_periods
 from trl_trading.config.schema import Config
 from trl_trading.data import Period
@@ -20,6 +20,7 @@ from trl_trading.evaluation.explanation import Explanation, explain
 from trl_trading.options import suggest
 from trl_trading.process import isolated
 from trl_trading.reporting.pages import explanation_report
+from trl_trading.reporting.report import Report
 from trl_trading.workflows.references import make_references
 
 FILES = ("explain.json", "report.html")
@@ -52,8 +53,9 @@ def explain_run(
         return explain(agent, env, chosen, result, _REPEATS)
 
 
-def write_explanation(found: Explanation, folder: Path, config: Config, run: Path) -> None:
+def write_explanation(found: Explanation, folder: Path, config: Config, run: Path) -> Report:
     with storage.staging(folder) as stage:
         storage.write_json(stage / "explain.json", found.to_json())
         report = explanation_report(f"Why {run.name} trades", found)
         report.write(stage / "report.html", provenance(config, None))
+    return report

@@ -21,7 +21,7 @@ from trl_trading.evaluation.runner import run_episode
 from trl_trading.policies.policy import TrainingRecord
 from trl_trading.policies.specs import Specs
 from trl_trading.process import isolated
-from trl_trading.reporting.tables import describe_market
+from trl_trading.reporting.sentences import describe_market
 from trl_trading.strategies.agents import StrategyAgent
 from trl_trading.transforms.overlays import Overlay
 from trl_trading.transforms.rewards import Penalty, PotentialShaping, Reward

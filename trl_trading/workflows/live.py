@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -42,11 +43,14 @@ from trl_trading.live.store import AccountHeader
 from trl_trading.options import counted
 from trl_trading.policies.policy import Policy
 from trl_trading.process import isolated
+from trl_trading.reporting.pages import account_report
+from trl_trading.reporting.report import Report
+from trl_trading.reporting.sections import orders_section
 from trl_trading.strategies.agents import StrategyAgent
 from trl_trading.transforms.account import AccountHistory, Feedback
 from trl_trading.transforms.features import MarketFeature
 from trl_trading.workflows.audit import audit_before_verdict
-from trl_trading.workflows.backtest import write_result
+from trl_trading.workflows.backtest import agent_kind, write_result
 from trl_trading.workflows.references import make_references
 
 log = logging.getLogger(__name__)
@@ -62,11 +66,19 @@ class OrderTicket(NamedTuple):
         orders: the content of `orders.csv`.
         fills: when they are meant to fill, such as "at the next open".
         notes: sentences about the account that the orders are for.
+        warnings: doubts about the data, which were logged too.
     """
 
     orders: pd.DataFrame
     fills: str
     notes: list[str]
+    warnings: Sequence[str] = ()
+
+    def report(self, config: Config, result: Result | None = None) -> Report:
+        """Describe these orders, and the account's `result` so far."""
+        orders = orders_section(self.orders, self.fills, self.notes)
+        title = f"Paper account in {Path(str(config.out)).name}"
+        return account_report(title, [orders], self.warnings, result, agent_kind(config))
 
 
 class PaperAccount(NamedTuple):
@@ -129,15 +141,17 @@ def advance_paper_account(
         while update is None:
             with suppress(store.ConcurrentUpdate):
                 update = _advance(saved, config, path, start)
-        update.warn()
+        restated = update.warn()
         did = f"took {counted(update.new_bars, 'new bar')}" if update.new_bars else "has no new bar"
         note = f"{path} {did}." if update.head else f"{path} is a new account, and {did}."
         ticket = _ticket(update.session, config, [note])
+        ticket = ticket._replace(warnings=[*restated, *ticket.warnings])
         if config.out is None:
             if not judged:
                 return ticket, None
             return ticket, _account_result(saved, update.session.base, config, path, references)
-        return ticket, _write_account_result(saved, update.session.base, config, path, references)
+        base = update.session.base
+        return ticket, _write_account_result(saved, base, config, path, references, ticket)
 
 
 def _account_policy(saved: SavedPolicy, head: AccountHeader, path: Path) -> SavedPolicy:
@@ -216,11 +230,13 @@ def _ticket(session: TradingSession, config: Config, notes: list[str]) -> OrderT
     """Collect the session's orders for after the newest bar, and log any warning about the data."""
     base, orders = session.base, session.orders()
     now = pd.Timestamp.now("UTC").tz_localize(None)
-    warn_if_stale(base.bars, now, config.data.get("timezone") or config.env.get("timezone"))
-    for warning in base.account.warnings():
+    warnings = [
+        *warn_if_stale(base.bars, now, config.data.get("timezone") or config.env.get("timezone")),
+        *warn_of_empty_columns(session.env),
+        *warn_if_out_of_range(session.env, session.step),
+    ]
+    for warning in base.account.warnings():  # a result's verdict has these too
         log.warning(warning)
-    warn_of_empty_columns(session.env)
-    warn_if_out_of_range(session.env, session.step)
     state = base.state
     notes.append(
         f"At the close of {base.bars.close_label(-1)} the account is worth "
@@ -238,7 +254,7 @@ def _ticket(session: TradingSession, config: Config, notes: list[str]) -> OrderT
     if len(idle := orders["asset"][(orders["reason"] == "no_price") & orders["price"].notna()]):
         notes.append(f"No price on that bar, so untradable: {', '.join(idle)}.")
     fills = "at that close" if base.account.fill == "close" else "at the next open"
-    return OrderTicket(orders, fills, notes)
+    return OrderTicket(orders, fills, notes, warnings)
 
 
 def _earlier_orders(folder: Path) -> list[str]:
@@ -343,7 +359,12 @@ def _account_result(
 
 
 def _write_account_result(
-    saved: SavedPolicy, env: TradingEnv, config: Config, path: Path, references: References
+    saved: SavedPolicy,
+    env: TradingEnv,
+    config: Config,
+    path: Path,
+    references: References,
+    ticket: OrderTicket,
 ) -> Result | None:
     """Write the account's result so far, unless a call with newer data has overtaken this one."""
     with storage.locked(folder := named_folder(config), wait=True):
@@ -353,5 +374,5 @@ def _write_account_result(
             return None
         storage.write_text(folder / _OWNER, os.path.relpath(path.resolve(), folder.resolve()))
         own = RESULT_FILES if replaceable_files(folder) else ()
-        write_result(result, folder, config, "Paper account", own)
+        write_result(result, folder, config, ticket.report(config, result), own)
     return result

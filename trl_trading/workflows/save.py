@@ -16,6 +16,7 @@ from torchrl.envs import EnvBase
 
 from trl_trading import keys, storage
 from trl_trading.artifacts.policy import SavedPolicy
+from trl_trading.artifacts.provenance import provenance
 from trl_trading.artifacts.restore import restored_transforms
 from trl_trading.artifacts.run import (
     OWN_BARS,
@@ -23,7 +24,6 @@ from trl_trading.artifacts.run import (
     keep_bars,
     library_versions,
     output_folder,
-    provenance,
     with_absolute_paths,
 )
 from trl_trading.config.builders import market_env

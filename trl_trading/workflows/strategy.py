@@ -10,7 +10,8 @@ from torchrl.envs import Transform
 
 from trl_trading import progress, stats, storage
 from trl_trading.artifacts.policy import SavedPolicy
-from trl_trading.artifacts.run import RUN_FORMAT, library_versions, provenance, with_absolute_paths
+from trl_trading.artifacts.provenance import provenance
+from trl_trading.artifacts.run import RUN_FORMAT, library_versions, with_absolute_paths
 from trl_trading.artifacts.strategy import fit_strategy, write_strategy
 from trl_trading.config.builders import market_env, overlays_of
 from trl_trading.config.schema import Config
@@ -24,9 +25,10 @@ from trl_trading.evaluation.references import References
 from trl_trading.evaluation.result import AGENT
 from trl_trading.policies import Specs
 from trl_trading.reporting.pages import training_report
-from trl_trading.reporting.tables import describe_market
+from trl_trading.reporting.report import Report
+from trl_trading.reporting.sentences import describe_market
 from trl_trading.strategies.agents import StrategyAgent
-from trl_trading.workflows.tasks import Outcomes, describe_periods
+from trl_trading.workflows.tasks import describe_periods
 
 
 def without_network(config: Config) -> Config:
@@ -42,7 +44,7 @@ def write_strategy_run(
     warnings: Sequence[str],
     references: References,
     passed: Sequence[Transform] = (),
-) -> Outcomes:
+) -> Report | None:
     """Fit the config's strategy, back-test it, and write the run. The caller locks the folder."""
     config = with_absolute_paths(replace(without_network(config), out=str(folder)))
     strategy = make_strategy(config.strategy, config, passed=passed)
@@ -74,12 +76,14 @@ def write_strategy_run(
     storage.write_text(folder / "curve.csv", curve.to_csv(index=False))
     for name, result in results.items():
         result.save(folder / name)
+    report = None
     if "test" in results:
         title = f"{strategy_label(config.strategy)} in {folder.name}"
         explained = explain(StrategyAgent(fitted, base, saved.record), env, periods.valid, valid, 1)
-        report = training_report(title, valid, results["test"], curve, 0, explained)
-        report.write(folder / "report.html", provenance(config, bars.fingerprint()))
+        report = training_report(title, valid, results["test"], curve, None, explained)
+        facts = provenance(config, bars.fingerprint(), None if passed else "train")
+        report.write(folder / "report.html", facts)
     info = {"format": RUN_FORMAT, "finished": True, "loss": None, "frames": 0, "valid_score": score}
     info |= {"warnings": saved.warnings, "data_hash": bars.fingerprint()}  # type: ignore[dict-item]
     storage.write_json(folder / "run.json", info | {"versions": library_versions()})
-    return results
+    return report

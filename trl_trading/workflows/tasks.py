@@ -40,7 +40,7 @@ from trl_trading.losses import Algorithm, Teacher
 from trl_trading.policies import Policy, Specs
 from trl_trading.policies.policy import TrainingRecord
 from trl_trading.reporting.render import VideoRecorder
-from trl_trading.reporting.tables import describe_market
+from trl_trading.reporting.sentences import describe_market
 from trl_trading.strategies.actions_file import ActionsFile
 from trl_trading.strategies.agents import as_teacher
 from trl_trading.transforms import Normalize

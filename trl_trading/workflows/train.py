@@ -15,6 +15,7 @@ from torchrl.envs import Transform
 
 from trl_trading import progress, storage
 from trl_trading.artifacts.policy import EARLIER_POLICIES, SavedPolicy
+from trl_trading.artifacts.provenance import provenance
 from trl_trading.artifacts.run import (
     OWN_BARS,
     OWN_INFO,
@@ -23,7 +24,6 @@ from trl_trading.artifacts.run import (
     keep_bars,
     library_versions,
     output_folder,
-    provenance,
     saved_config,
     with_absolute_paths,
 )
@@ -44,6 +44,7 @@ from trl_trading.losses.auxiliary import StudentLoss
 from trl_trading.policies.policy import TrainingRecord
 from trl_trading.process import SignalHandler, isolated
 from trl_trading.reporting.pages import training_report
+from trl_trading.reporting.report import Report
 from trl_trading.training import Trainer
 from trl_trading.training.checkpoints import Checkpoints
 from trl_trading.training.collectors import CollectorConfig
@@ -53,7 +54,6 @@ from trl_trading.workflows.strategy import without_network, write_strategy_run
 from trl_trading.workflows.tasks import (
     GymTask,
     MarketTask,
-    Outcomes,
     checked_market,
     find_teacher,
     load_starting_weights,
@@ -67,8 +67,7 @@ _WRITTEN = ("valid", "test", "student", EARLIER_POLICIES, OWN_BARS, OWN_INFO, *_
 
 class TrainingOutcome(NamedTuple):
     folder: Path
-    kept_at: int | None  # the frames at which the best policy was validated; None for a strategy
-    results: Outcomes
+    report: Report | None  # None for a fold, which has no test period
 
 
 class TrainingJob:
@@ -226,15 +225,16 @@ class TrainingJob:
                 saved.as_student(term.hidden).write(term.policy, self.env)
         self._write_curve()
         results = self.task.judge(saved, self.folder)
-        kept_at = trainer.best["frames"]
+        kept_at, report = trainer.best["frames"], None
         if "test" in results:
             title, curve = f"{self.label} in {self.folder.name}", pd.DataFrame(trainer.curve)
             report = training_report(
                 title, results["valid"], results["test"], curve, kept_at, self.task.explanation
             )
-            report.write(self.folder / "report.html", provenance(self.config, self.task.data_hash))
+            facts = provenance(self.config, self.task.data_hash, None if self.passed else "train")
+            report.write(self.folder / "report.html", facts)
         self._write_info(finished=True)
-        return TrainingOutcome(self.folder, kept_at, results)
+        return TrainingOutcome(self.folder, report)
 
     def _write_curve(self) -> None:
         text = pd.DataFrame(self.trainer.curve).to_csv(index=False)
@@ -288,7 +288,7 @@ def _strategy_run(
         market = checked_market(config, bars, passed)
         if bars is not None:
             config = keep_bars(config, market[0], folder, folder)
-        return TrainingOutcome(folder, None, write_strategy_run(config, folder, *market, passed))
+        return TrainingOutcome(folder, write_strategy_run(config, folder, *market, passed))
 
 
 def resume_run(

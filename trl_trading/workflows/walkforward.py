@@ -1,6 +1,5 @@
 """A walk-forward: training each fold, choosing its policy, and writing the result."""
 
-import json
 import multiprocessing
 import operator
 import os
@@ -20,6 +19,7 @@ from torchrl.envs import Transform
 
 from trl_trading import progress, storage
 from trl_trading.artifacts.policy import EARLIER_POLICIES, SavedPolicy
+from trl_trading.artifacts.provenance import provenance
 from trl_trading.artifacts.run import (
     FOLDS_FILE,
     WALKFORWARD_FILE,
@@ -28,7 +28,6 @@ from trl_trading.artifacts.run import (
     fold_folder,
     library_versions,
     output_folder,
-    provenance,
     walkforward_info,
     with_absolute_paths,
 )
@@ -48,6 +47,7 @@ from trl_trading.policies.policy import TrainingRecord
 from trl_trading.process import SignalHandler, exit_with_parent, isolated
 from trl_trading.progress import Display
 from trl_trading.reporting.pages import walkforward_report
+from trl_trading.reporting.report import Report
 from trl_trading.training.checkpoints import Checkpoints
 from trl_trading.workflows.audit import audit_before_training
 from trl_trading.workflows.folds import (
@@ -67,7 +67,7 @@ _BYTES_PER_PROCESS = 300e6  # once it has imported torch
 
 class WalkForwardOutcome(NamedTuple):
     folder: Path
-    folds: pd.DataFrame  # the content of `folds.csv`
+    report: Report
     result: Result
 
 
@@ -162,22 +162,23 @@ class WalkForward:
                 ) from None
             with isolated(config.seed, config.threads, make_device(config.device)):
                 result = self._trade()
-            table = self._table(result)
-            settings = json.dumps(vars(self.schedule), indent=2)
-            facts = provenance(config, self.bars.fingerprint(), Folds=settings)
+            result = replace(result, folds=(table := self._table(result)))
+            facts = provenance(
+                config, self.bars.fingerprint(), "walkforward", **vars(self.schedule)
+            )
             curves = [
                 pd.read_csv(self._home(number, name) / "curve.csv")
                 for number in range(len(self.folds))
                 for name in self._chosen(number)
             ]
-            report = walkforward_report(f"Walk-forward in {folder.name}", result, table, curves)
+            report = walkforward_report(f"Walk-forward in {folder.name}", result, curves)
             own = replaceable_files(folder)
             with storage.staging(folder, own and [*own, FOLDS_FILE, "report.html"]) as stage:
                 result.write(stage)
                 table.to_csv(stage / FOLDS_FILE)
                 report.write(stage / "report.html", facts)
             self._write_info(finished=True)
-        return WalkForwardOutcome(folder, table, result)
+        return WalkForwardOutcome(folder, report, result)
 
     def _home(self, number: int, name: str) -> Path:
         return fold_folder(self.folder, number, name)

@@ -1,0 +1,52 @@
+"""What a report says about reproducing its result: the command, the versions and the config."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from trl_trading.artifacts.run import library_versions
+from trl_trading.config.schema import Config, literal
+from trl_trading.reporting.blocks import Block, Code, Section, Text
+
+_COMMAND: ContextVar[Sequence[str]] = ContextVar("command", default=())
+
+
+@contextmanager
+def invoked_as(words: Sequence[str]) -> Iterator[None]:
+    """Name the command and arguments that would write the reports of this context again."""
+    token = _COMMAND.set(words)
+    try:
+        yield
+    finally:
+        _COMMAND.reset(token)
+
+
+def provenance(
+    config: Config, data_hash: str | None, command: str | None = None, **settings: Any
+) -> Section:
+    """Describe how to reproduce a result.
+
+    Args:
+        command: the command that repeats the run in `config.out` from that folder's config. It is
+            shown if no `invoked_as` names one.
+        settings: the command's own keys.
+    """
+    words = _COMMAND.get() or (command and [command, "--config", str(config.out)])
+    how: Block = Text(["This result was made by a Python program. Run that program again."])
+    if words:
+        caption = "Run this command in the same working folder, with the same files:"
+        how = Code(caption, shlex.join(["trl-trading", *words]))
+    facts = library_versions() | ({"data (SHA-256)": data_hash} if data_hash else {})
+    versions = "\n".join(f"{name}: {value}" for name, value in facts.items())
+    text = OmegaConf.to_yaml(literal(vars(config) | {"out": None} | settings))
+    caption = f"Config, which `trl-trading {command} --config FILE` loads" if command else "Config"
+    details = [
+        how,
+        Code("Versions and data", versions, True),
+        Code(caption, text, True, "config.yaml"),
+    ]
+    return Section("To reproduce it", details=details)
