@@ -14,11 +14,11 @@ from tests.helpers import TINY, account, bars_of, fills, random_bars, scripted, 
 from trl_trading import envs, losses
 from trl_trading.data import Period, split
 from trl_trading.evaluation import Validation, evaluate
+from trl_trading.reporting.sentences import stress_sentences
 from trl_trading.reporting.tables import (
     breakdown_table,
     format_value,
     metrics_table,
-    stress_sentences,
 )
 from trl_trading.stats.metrics import market_benchmarks
 from trl_trading.training import Trainer
@@ -179,8 +179,8 @@ def test_weeks_of_data_show_no_yearly_return_and_promise_nothing():
     result = trade(bars, np.random.default_rng(0).integers(2, size=144).astype(float), fee=0.001)
     said = " ".join([str(result.verdict), *stress_sentences(result)])
     assert "in all" in said and "a year" not in said and "further data" not in said
-    assert "Annual return" not in metrics_table(result)
-    assert "Edge a year" not in breakdown_table(result, result.stress["by_year"])
+    assert "Annual return" not in metrics_table(result).cells
+    assert "Alpha a year" not in breakdown_table(result, result.stress["by_year"]).cells
 
 
 def test_a_small_loss_is_not_shown_as_a_gain():

@@ -5,7 +5,7 @@ import pytest
 
 from tests.helpers import bars_of, random_bars, trade
 from trl_trading.envs import Brackets
-from trl_trading.reporting.tables import stress_sentences
+from trl_trading.reporting.sentences import stress_sentences
 
 RNG = np.random.default_rng(0)
 RETURNS = RNG.normal(0, 0.002, 500)

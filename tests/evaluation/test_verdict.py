@@ -7,8 +7,8 @@ import trl_trading as tt
 from benchmarks.calibration import MARKETS, verdicts
 from tests.helpers import account, bars_of, random_bars, scripted, trade
 from trl_trading.evaluation import comparison, evaluate
-from trl_trading.reporting.report import Report
-from trl_trading.reporting.tables import result_sentences, stress_sentences
+from trl_trading.reporting.pages import backtest_report
+from trl_trading.reporting.sentences import result_sentences, stress_sentences
 from trl_trading.stats.significance import alpha_test
 
 RETURNS = np.random.default_rng(0).normal(0, 0.01, 300)
@@ -105,10 +105,7 @@ def test_odd_accounts_have_defined_figures_and_a_report(tmp_path, close, weight)
         json.loads((tmp_path / f"{name}.json").read_text(), parse_constant=pytest.fail)
     assert result.verdict.verdict != "edge"
     assert "n/a" not in " ".join([*result_sentences(result), *stress_sentences(result)])
-    report = Report("Odd")
-    report.result(result)
-    report.stress(result)
-    report.write(tmp_path / "report.html", {})
+    backtest_report("Odd", result).write(tmp_path / "report.html")
 
 
 def test_a_period_that_the_policy_was_chosen_on_has_no_verdict():

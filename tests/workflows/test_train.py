@@ -46,7 +46,7 @@ def test_the_run_folder(tiny_run):
         costs = pd.read_csv(folder / period / "trades.csv")["cost"].sum()
         assert metrics["agent"]["costs"] == pytest.approx(costs)
     page = (folder / "report.html").read_text()
-    assert page.partition("<body>")[2].count("Plotly.newPlot") == 7 and "<script src" not in page
+    assert 'aria-label="Learning curve"' in page and "<script src" not in page
 
 
 def test_the_kept_policy_is_the_best_on_validation(tmp_path):

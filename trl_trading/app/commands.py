@@ -89,7 +89,9 @@ def backtest(config: Config, run: str | None, actions: str | None) -> None:
         else:
             result = backtest_run(Path(run), config)
         kind = agent_kind(config) if actions is None else "actions"
-        report = backtest_report(f"Back-test in {folder.name}", result, kind)
+        source = run or actions
+        subject = Path(source).resolve().name if source else strategy_label(config.strategy)
+        report = backtest_report(f"Back-test of {subject}", result, kind)
         write_result(result, folder, config, report)
     console.show(report)
     _print_wrote(folder)

@@ -63,7 +63,7 @@ def launch(
         overrides = _without_own_preset(run, overrides, config_dir)
     primary, typed = _for_hydra(name, overrides, sweeping)
     if config_file is not None:
-        primary = _stored_primary(name, config_file)
+        primary = _stored_primary(name, config_file, overrides)
     options = [
         word
         for flag, value in (("--config", config_file), ("--config-dir", config_dir))
@@ -193,7 +193,7 @@ def _primary(name: str, overrides: list[str]) -> str:
     return register(f"{name}_command", arguments, ["_self_", "config"]) if arguments else "config"
 
 
-def _stored_primary(name: str, path: str) -> str:
+def _stored_primary(name: str, path: str, overrides: list[str]) -> str:
     """Return the name of a primary config that holds the config at `path`."""
     if name not in ("train", "walkforward"):
         raise UserError("--config is for `train` and `walkforward`. Name a saved run with run=DIR.")
@@ -202,6 +202,8 @@ def _stored_primary(name: str, path: str) -> str:
     node = read_config(Path(path).expanduser())
     if name == "train" and node.get("candidates"):
         raise UserError(f"{path} is the config of a walk-forward. Give it to `walkforward`.")
+    if node["strategy"]:
+        check_keys(f"{name} strategy=", map(key_of, overrides))
     return register("stored_config", COMMANDS[name].arguments | node, ["launch", "_self_"])
 
 

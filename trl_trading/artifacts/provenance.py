@@ -43,7 +43,7 @@ def provenance(
     facts = library_versions() | ({"data (SHA-256)": data_hash} if data_hash else {})
     versions = "\n".join(f"{name}: {value}" for name, value in facts.items())
     text = OmegaConf.to_yaml(literal(vars(config) | {"out": None} | settings))
-    caption = f"Config, which `trl-trading {command} --config FILE` loads" if command else "Config"
+    caption = f"Config, which the option --config of {command} loads" if command else "Config"
     details = [
         how,
         Code("Versions and data", versions, True),

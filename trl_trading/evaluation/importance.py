@@ -80,7 +80,10 @@ def policy_effects(agent: Agent, env: EnvBase, period: Period, repeats: int) -> 
         return run_episode(TransformedTradingEnv(own, Compose(*transforms)), agent)
 
     recorders = [_Shuffler(key) for key in shapes]
-    weights, returns = _outcome(base, rollout(1, *recorders))
+    steps = rollout(1, *recorders)
+    weights, returns = _outcome(base, steps)
+    rows = torch.stack([step.get(keys.BAR) for step in steps]).numpy(force=True)
+    investable = torch.as_tensor(base.market.investable[rows], device=weights.device)[:, None]
     always = np.flatnonzero(base.market.investable[part.start : part.stop].all(0))
     seen, rng, effects = (
         {r.key: torch.stack(r.seen) for r in recorders},
@@ -104,7 +107,7 @@ def policy_effects(agent: Agent, env: EnvBase, period: Period, repeats: int) -> 
             effects[each.label] = Effect(
                 (moved[:, number] - weights[:, None]).abs().sum(-1).mean().item(),
                 lost * base.bars.bars_per_year / base.decide_every,
-                _response(env, each, shown, moved[:, number]),
+                _response(env, each, shown, moved[:, number], investable),
             )
     return effects
 
@@ -179,11 +182,17 @@ def _outcome(env: TradingEnv, steps: list[TensorDictBase]) -> tuple[Tensor, Tens
     return torch.stack(weights), torch.stack(returns)
 
 
-def _response(env: EnvBase, of: Input, shown: Tensor, weights: Tensor) -> pd.DataFrame:
-    """Relate `[step, repeat, piece, ...]` values of an input to the weights that followed."""
+def _response(
+    env: EnvBase, of: Input, shown: Tensor, weights: Tensor, investable: Tensor
+) -> pd.DataFrame:
+    """Relate `[step, repeat, piece, ...]` values of an input to the weights that followed.
+
+    An asset that is not `investable` is left out, since its inputs are only placeholders.
+    """
     values = shown[..., 0]
     if values.ndim > 3 and values.shape[3] == weights.shape[3]:
         values = values.flatten(4)[..., -1] if values.ndim > 4 else values  # a window's newest
+        weights = weights.where(investable, torch.nan)
     else:
         values, weights = values.reshape(*values.shape[:3], -1)[..., -1], weights.sum(-1)
     scalers = (each for each in pipeline(env) if isinstance(each, Normalize))

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from html import escape
 from importlib.resources import files
 from typing import Any
@@ -32,8 +33,17 @@ def render_page(title: str, headline: Sequence[Block], sections: Sequence[Sectio
     body = [f"<h1>{escape(title)}</h1>", *map(_render, headline)]
     if len(sections) > 3:
         body.append(f'<nav aria-label="Contents">{" ".join(links)}</nav>')
+    explained: set[tuple[str, str]] = set()
+
+    def explained_once(block: Block) -> Block:
+        if not isinstance(block, Table):
+            return block
+        new = [each for each in block.meanings.items() if each not in explained]
+        explained.update(new)
+        return replace(block, meanings=dict(new))
+
     for number, section in enumerate(sections):
-        blocks = "".join(map(_render, [*section.blocks, *section.details]))
+        blocks = "".join(_render(explained_once(b)) for b in (*section.blocks, *section.details))
         body.append(f'<section id="s{number}"><h2>{escape(section.heading)}</h2>{blocks}</section>')
     content = "\n".join(body)
     scripts = [get_plotlyjs()] if '<script type="application/json"' in content else []
@@ -106,7 +116,7 @@ def _grid(table: Table, columns: np.ndarray) -> str:
         if name in table.links:
             label = f'<a href="{escape(table.links[name])}">{label}</a>'
         own = "".join(cell(row, column, text) for column, text in enumerate(values))
-        rows.append(f'<tr><th scope="row">{label}</th>{own}')
+        rows.append(f'<tr><th scope="row"><span>{label}</span></th>{own}')
     names = [cells.index.name or "", *cells.columns]
     head = "".join(f'<th scope="col">{escape(str(name))}' for name in names)
     grid = f"<table><thead><tr>{head}<tbody>{''.join(rows)}</table>"

@@ -125,7 +125,7 @@ def explanation_blocks(found: Explanation, most: int) -> list[Block]:
     if len(found.importance):
         table = pd.DataFrame({"position": found.importance, "profit": found.profit_importance})
         columns: dict[Any, Column] = {
-            "position": Column("Change in weights", "{:.2%}", "summed over the assets, mean"),
+            "position": Column("Change in weights", "{:.2%}", "the mean, summed over the assets"),
             "profit": Column("Yearly return lost", RETURN, "negative if shuffling the input helps"),
         }
         horizons: Any = found.correlations.columns

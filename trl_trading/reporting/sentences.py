@@ -23,6 +23,7 @@ _LINES = {  # of the change in equity, each with its sign
     "borrow": ("borrow fees", 1),
     "funding": ("funding", 1),
 }
+_NAMED_ASSETS = 6
 _LOW_EXPOSURE = 0.05
 _REMEDIES = {  # by the reason why an order did not fill
     "no_short": "Set env.short=true to allow short sales.",
@@ -60,7 +61,8 @@ def describe_times(times: pd.Index) -> str:
 
 
 def describe_period(result: Result) -> str:
-    times, assets = describe_times(result.equity.index), counted(result.weights.shape[1], "asset")
+    times, names = describe_times(result.equity.index), result.weights.columns
+    assets = ", ".join(names) if len(names) <= _NAMED_ASSETS else f"{len(names):,} assets"
     if len(result.equity) == 1:
         return f"{times}, of {assets}."
     return f"{times} at {result.bars_per_year:,.0f} a year, of {assets}."

@@ -32,16 +32,17 @@ MAIN_COLUMNS = {
     "sharpe": Column("Sharpe", "{:z.2f}", "the yearly return above the cash rate, over volatility"),
     "max_drawdown": Column("Max drawdown", "{:.1%}", "the largest fall from a peak"),
     "turnover": Column("Turnover", "{:,.1f}", "value bought plus value sold a year, over equity"),
-    "costs": Column("Costs", "{:,.0f}", "fees, spread and impact, in the account's currency"),
-    "cost_share": Column("Costs / capital", "{:.1%}", "costs as a share of the starting equity"),
+    "cost_share": Column("Costs", "{:.1%}", "fees, spread and impact, over the starting capital"),
 }
 EXTRA_COLUMNS = {
     "sortino": Column("Sortino", "{:z.2f}", "the Sharpe ratio, with downside deviation as risk"),
     "calmar": Column("Calmar", "{:z.2f}", "the annual return over the max drawdown"),
-    "alpha": Column("Alpha", RETURN, "the yearly return that beta to buy-and-hold leaves over"),
-    "beta": Column("Beta", "{:z.2f}", "the move for each 1% that buy-and-hold moves, in percent"),
-    "exposure": Column("Gross exposure", "{:.0%}", "long plus short positions over equity, mean"),
-    "net_exposure": Column("Net exposure", "{:z.0%}", "long less short positions, likewise"),
+    "alpha": Column("Alpha", RETURN, "the yearly return beyond what beta explains"),
+    "beta": Column("Beta", "{:z.2f}", "the slope of the returns against those of buy-and-hold"),
+    "exposure": Column("Gross exposure", "{:.0%}", "mean long plus short positions, over equity"),
+    "net_exposure": Column(
+        "Net exposure", "{:z.0%}", "mean long less short positions, over equity"
+    ),
 }
 _TRIP_COLUMNS = {
     "round_trips": Column("Round trips", "{:,.0f}", "positions, each from opening to closing"),
@@ -68,7 +69,7 @@ _ORDER_COLUMNS = {
 }
 _YEARLY_RETURNS = ("annual_return", "alpha", "calmar")
 _MIN_TRIPS = 20
-_MAX_FILLS_A_TRIP = 20
+_MAX_FILLS_A_TRIP = 100  # beyond which the agent rebalances, and hardly ever closes a position
 _TERMINAL_CONFIGS = 20
 
 
@@ -187,8 +188,7 @@ def runs_table(found: Comparison, links: Mapping[str, str]) -> Table:
 def seeds_table(found: Comparison, capital: float, links: Mapping[str, str]) -> Table:
     """Format the test metrics of the best config's seeds, beside the baselines."""
     table = found.test_metrics.assign(cost_share=found.test_metrics["costs"] / capital)
-    columns = {k: v for k, v in MAIN_COLUMNS.items() if k != "costs"}
-    shown = _for_length(columns | {"alpha": EXTRA_COLUMNS["alpha"]}, table["years"].iloc[0])
+    shown = _for_length(MAIN_COLUMNS | {"alpha": EXTRA_COLUMNS["alpha"]}, table["years"].iloc[0])
     return replace(format_table(table, shown, Verdict=table["verdict"].fillna("")), links=links)
 
 

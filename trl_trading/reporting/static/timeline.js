@@ -35,7 +35,7 @@ function bisect(sorted, value) {
 function fillTable(table, headings, rows) {
   const head = headings.map((text) => element("th", { scope: "col" }, text));
   const body = rows.map(([name, ...cells]) =>
-    element("tr", {}, element("th", { scope: "row" }, name), ...cells.map((c) => element("td", {}, c))));
+    element("tr", {}, element("th", { scope: "row" }, element("span", {}, name)), ...cells.map((c) => element("td", {}, c))));
   table.replaceChildren(element("thead", {}, element("tr", {}, ...head)), element("tbody", {}, ...body));
 }
 
@@ -189,7 +189,7 @@ class Timeline {
     return { x: this.x, y: this.inView(values), name: plain(name), mode: "lines", line: { color, width } };
   }
 
-  async chart(name, traces, height, yaxis, more = {}) {
+  async chart(name, traces, height, yaxis, more = {}, below = 38) {
     const node = this.find(`[data-chart=${name}]`);
     const [start, stop] = [this.times[this.first], this.times[this.last]];
     const spans = this.data.spans.map(([text, a, b], i) => ({ text, i, since: a, a: Math.max(a, start), b: Math.min(b, stop) }))
@@ -201,10 +201,10 @@ class Timeline {
     await draw(node, traces, {
       height: height + (spans.length ? 24 : 0), hovermode: "x unified", dragmode: "zoom",
       hoverlabel: { namelength: -1 },
-      margin: { l: 68, r: 16, t: spans.length ? 32 : 8, b: 38 },
+      margin: { l: 68, r: 16, t: spans.length ? 32 : 8, b: below },
       xaxis: {
         type: "date", range: [this.stamp(start), this.stamp(stop)], hoverformat: `%Y-%m-%d${time}`, automargin: false,
-        tickangle: 0, nticks: Math.floor(node.clientWidth / 80), ...(isSparse && { dtick: DAY * Math.ceil((stop - start) / DAY / 5) }),
+        tickangle: 0, nticks: Math.floor(node.clientWidth / (this.data.breaks.length ? 120 : 80)) + 1, ...(isSparse && { dtick: DAY * Math.ceil((stop - start) / DAY / 5) }),
         rangebreaks: this.data.breaks.filter(([a, b]) => b > start && a < stop).map((ends) => ({ bounds: ends.map(this.stamp) })),
       },
       yaxis: { fixedrange: true, automargin: false, ...yaxis },
@@ -272,7 +272,7 @@ class Timeline {
       hovertemplate: "%{x}<br>%{y}: %{z:.2%}<extra></extra>",
     };
     const yaxis = { type: "category", autorange: "reversed", tickvals: names, ticktext: this.weights.map(({ name }) => short(name)), tickfont: { size: 11 }, showgrid: false };
-    this.chart("weights", [map], 100 + 15 * names.length, yaxis, { hovermode: "closest" });
+    this.chart("weights", [map], 100 + 15 * names.length, yaxis, { hovermode: "closest" }, 78);
   }
 
   drawPrice() {
@@ -316,7 +316,7 @@ class Timeline {
     const thinned = this.fills.length < this.data.fills.total ? " that the page holds" : "";
     this.find(".fill-count").textContent = fills.length
       ? `Fills ${count(start + 1)} to ${count(start + shown.length)} of the ${count(fills.length)} in view${thinned}.` : `No fills in view${thinned}.`;
-    fillTable(this.find(".fills"), ["Time", "Asset", "Side", "Quantity", "Price", "Cost", "Reason"], shown.map((f) => [
+    fillTable(this.find("table.fills"), ["Time", "Asset", "Side", "Quantity", "Price", "Cost", "Reason"], shown.map((f) => [
       this.label(f.time), f.asset, f.quantity > 0 ? "buy" : "sell", amount(Math.abs(f.quantity)), amount(f.price), money(f.cost), f.reason,
     ]));
   }
