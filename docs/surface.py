@@ -50,7 +50,7 @@ MEMBERS = {
     "Trainer": "run rounds curve frames stop learner",
     "Logger": "open write close",
     "Result": """equity trades unfilled weights metrics bars_per_year stress verdict save
-        plot folder""",
+        plot folder folds""",
     "Verdict": "verdict sentence p_value edge edge_interval sharpe_interval years_needed warnings",
 }
 # Users are given these, and do not make them.

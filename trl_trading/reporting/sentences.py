@@ -139,10 +139,11 @@ def sharpe_sentences(result: Result) -> list[str]:
     verdict = result.verdict
     if not verdict.sharpe_interval or verdict.probabilistic_sharpe is None:
         return []
-    low, high = verdict.sharpe_interval
+    (low, high), chance = verdict.sharpe_interval, verdict.probabilistic_sharpe
+    likely = "over 99%" if chance > 0.99 else "under 1%" if chance < 0.01 else f"{chance:.0%}"
     return [
         f"The 90% confidence interval of the agent's Sharpe ratio is {low:.2f} to {high:.2f}. The "
-        f"probability that the true ratio is above zero is {verdict.probabilistic_sharpe:.0%}."
+        f"probability that the true ratio is above zero is {likely}."
     ]
 
 

@@ -237,7 +237,7 @@ class Timeline {
     const seeds = this.seeds.map((each) => ({ ...this.line(each, "#b5cae9", 1), hoverinfo: "skip" }));
     const [low, high] = [Math.min, Math.max].map((pick) => pick(...accounts.map(({ y }) => y.reduce((a, b) => pick(a, b)))));
     const type = low > 0 && high > 20 * low ? "log" : "linear";
-    this.chart("equity", [...seeds, ...accounts], 340, { type, hoverformat: ",.0f" });
+    this.chart("equity", [...seeds, ...accounts], 340, { type, hoverformat: ",.0f", minorloglabels: "complete" });
   }
 
   // A band for each asset, or for each side if the assets are too many to tell apart by colour.
