@@ -17,11 +17,11 @@ defaults:
   - optional tuned/policy: ${preset}/${policy}
   - optional tuned/loss: ${preset}/${loss}
 
-seed: 0  # of the first weights, the episodes and exploration
+seed: 0  # the random seed of the initial weights, the episodes and exploration
 device: cpu  # cpu, cuda or cuda:N
 threads: 1            # torch's CPU threads; the same seed gives the same weights at the same count
 compile: false        # torch.compile the networks; it pays off only in long runs
-frames: null          # env steps over all accounts; null takes the loss's usual budget
+frames: null          # the training budget, in env steps over all accounts; null is the loss's default
 validate_every: null  # frames between validations; null is a twentieth of the budget
 checkpoint_every: null  # frames between checkpoints; null is every 30 seconds
 init: null            # a run whose policy and statistics training starts from

@@ -12,10 +12,11 @@ import pandas as pd
 import pytest
 
 from docs import generate
-from tests.helpers import ROOT, random_frame
+from tests.helpers import ROOT, bars_of, random_frame, trade
 from trl_trading.app.cli import main
 from trl_trading.app.usage import COMMANDS
 from trl_trading.data import vendors
+from trl_trading.stats.significance import alpha_test
 
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 BLOCKS = {
@@ -140,3 +141,35 @@ def test_no_command_has_brackets_that_a_shell_would_expand(page):
     for language, text in BLOCKS[page]:
         unquoted = re.sub(r"'[^']*'|\"[^\"]*\"|#.*", "", text)
         assert language != "sh" or not re.search(r"[\[{*?]", unquoted), text
+
+
+def example_rows(page):
+    """The cells of the table under a page's heading "A worked example"."""
+    text = PAGES[page].read_text("utf-8").partition("# A worked example")[2].partition("\n#")[0]
+    rows = [line.split("|")[1:-1] for line in text.splitlines() if line.startswith("|")]
+    return [[cell.strip() for cell in row] for row in rows[2:]]
+
+
+def test_the_market_models_worked_example():
+    rows = example_rows("market-model.md")
+    prices = [float(row[1]) for row in rows]
+    bars = bars_of(prices[::2], open=[prices[0], *prices[1::2]])
+    result = trade(bars, [0.5, 0.0], cash=10_000, fee=0.001, spread=0.002)
+    equity = [float(row[5].replace(",", "")) for row in rows[::2]]
+    assert result.equity["agent"].tolist() == pytest.approx(equity)
+    assert result.trades["quantity"].tolist() == pytest.approx([50, -50])
+
+
+def test_the_verdicts_worked_example():
+    # Two uncorrelated series with a mean of 0 and a volatility of 1 a year, over four years.
+    draws = np.random.default_rng(0).normal(size=(1008, 2))
+    noise = np.linalg.qr(draws - draws.mean(0))[0] * (1008 / 252) ** 0.5
+    market = 0.10 / 252 + 0.16 * noise[:, 0]
+    found = alpha_test(0.04 / 252 + 0.5 * market + 0.08 * noise[:, 1], market, 252)
+    alpha, _, p_value, _, years = (
+        float(re.match(r"[\d.]*", row[2])[0] or 0) for row in example_rows("judging.md")
+    )
+    assert found.verdict == "no_evidence" and found.edge == pytest.approx(alpha / 100)
+    # The example says that the real standard error is at least its own.
+    assert p_value - 0.005 < found.p_value < 1.5 * p_value
+    assert years - 0.5 < found.years_needed < 2 * years

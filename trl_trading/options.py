@@ -56,7 +56,7 @@ def check_zone(name: str) -> None:
     try:
         ZoneInfo(name)
     except (KeyError, ValueError, OSError):
-        problem = f"={name} is not a zone. Write one such as America/New_York."
+        problem = f"={name} is not a time zone. Write one such as America/New_York."
         raise OptionError("timezone", problem) from None
 
 

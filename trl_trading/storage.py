@@ -92,7 +92,9 @@ def finish_move(folder: Path) -> None:
 def require_free(folder: Path, names: Iterable[str]) -> None:
     """Refuse a folder that already holds one of these names."""
     if taken := [name for name in names if os.path.lexists(folder / name)]:
-        raise UserError(f"{folder} already holds {taken[0]}. Choose another out=, or move it away.")
+        raise UserError(
+            f"{folder} already holds {taken[0]}. Choose another out=, or move that file."
+        )
 
 
 @contextmanager

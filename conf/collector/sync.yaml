@@ -1,3 +1,3 @@
 _target_: trl_trading.training.Sync
-workers: 2  # processes, which share env.num_envs
+workers: 2  # the number of worker processes, which divide env.num_envs among them
 frames_per_batch: null  # over all workers; null takes what suits the loss

@@ -6,6 +6,6 @@ defaults:
 env:
   _target_: trl_trading.envs.Gym
   id: ???  # the gymnasium env
-  num_envs: 8  # copies of the env
+  num_envs: 8  # the number of parallel envs
   video: false  # film an episode of the test
   options: {}  # passed to gymnasium.make

@@ -1,4 +1,4 @@
 defaults: [account, _self_]
 _target_: trl_trading.envs.Signals
-stake: null  # units in one order; null shares out the buying power
-max_stakes: 4  # in one position
+stake: null  # the units in one order; null divides the buying power evenly
+max_stakes: 4  # the maximum number of stakes in one position

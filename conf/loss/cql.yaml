@@ -13,7 +13,7 @@ batch_size: 1024
 gamma: 0.9
 tau: 0.02
 # The loss's own arguments. Add any other with +loss.NAME=.
-alpha_init: 0.005  # the weight of entropy at the start
-loss_function: l2  # of the critics' errors
-min_q_weight: 1.0  # of the penalty on the values of actions that were not shown
-num_random: 2  # actions sampled from each source for that penalty
+alpha_init: 0.005  # the initial entropy temperature
+loss_function: l2  # the loss function of the critics
+min_q_weight: 1.0  # the weight of the conservative penalty
+num_random: 2  # the actions sampled from each distribution for the conservative penalty

@@ -14,5 +14,5 @@ buffer_size: 500000
 n_steps: 1
 priority: 0.0
 # The loss's own arguments. Add any other with +loss.NAME=.
-alpha_init: 0.005  # the weight of entropy at the start
-loss_function: l2  # of the critics' errors
+alpha_init: 0.005  # the initial entropy temperature
+loss_function: l2  # the loss function of the critics

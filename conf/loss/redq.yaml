@@ -15,8 +15,8 @@ n_steps: 1
 tau: 0.02
 priority: 0.0
 # The loss's own arguments. Add any other with +loss.NAME=.
-alpha_init: 0.005  # the weight of entropy at the start
-loss_function: l2  # of the critics' errors
-min_alpha: 1.0e-06  # the least that this weight falls to
+alpha_init: 0.005  # the initial entropy temperature
+loss_function: l2  # the loss function of the critics
+min_alpha: 1.0e-06  # the minimum entropy temperature
 num_qvalue_nets: 5  # the number of critics
-sub_sample_len: 2  # of which a target takes the lowest value
+sub_sample_len: 2  # the number of critics whose minimum is the target

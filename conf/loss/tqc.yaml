@@ -16,6 +16,6 @@ tau: 0.02
 priority: 0.0
 quantiles: 10
 # The loss's own arguments. Add any other with +loss.NAME=.
-alpha_init: 0.005  # the weight of entropy at the start
+alpha_init: 0.005  # the initial entropy temperature
 num_qvalue_nets: 2  # the number of critics
-top_quantiles_to_drop_per_net: 0  # against overestimates; on a market, each one dropped is a cost on risk
+top_quantiles_to_drop_per_net: 0  # quantiles dropped against overestimation; on a market, dropping them penalises risk

@@ -3,4 +3,4 @@ hidden: [32]  # the width of each dense layer
 activation: relu
 channels: 8
 kernel: 3
-heads: 2  # of the attention across assets
+heads: 2  # the number of attention heads

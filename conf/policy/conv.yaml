@@ -1,5 +1,5 @@
 _target_: trl_trading.policies.Conv
 hidden: [64]  # the width of each dense layer
 activation: relu
-channels: 8  # of each convolution along a window
+channels: 8  # the channels of each convolution along a window
 kernel: 3  # the bars that a convolution spans

@@ -1,3 +1,3 @@
 _target_: trl_trading.strategies.long_short_momentum
-length: 252  # the bars that it looks back on
-skip: 21  # the newest of those, which are left out
+length: 252  # the look-back, in bars
+skip: 21  # the most recent bars that the look-back skips

@@ -1,3 +1,3 @@
 _target_: trl_trading.strategies.olmar
 window: 5  # the bars in the moving average
-epsilon: 10.0  # the gross return of a bar that it aims at
+epsilon: 10.0  # the reversion threshold, as a bar's gross return

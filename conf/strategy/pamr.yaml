@@ -1,2 +1,2 @@
 _target_: trl_trading.strategies.pamr
-epsilon: 0.5  # the gross return of a bar that it aims at
+epsilon: 0.5  # the reversion threshold, as a bar's gross return

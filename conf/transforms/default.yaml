@@ -1,9 +1,9 @@
 window:
   _target_: trl_trading.transforms.ReturnWindow
-  size: 8  # each asset's last returns that the policy sees
+  size: 8  # the number of past returns that the policy observes for each asset
 indicators:
   _target_: trl_trading.transforms.Indicators
-  names: [macd, rsi_14, close_60_sma, volatility_20]  # as stockstats names them
+  names: [macd, rsi_14, close_60_sma, volatility_20]  # the technical indicators, by their stockstats names
   scale_free: true
 columns:  # left out while there are no names
   _target_: trl_trading.transforms.Columns

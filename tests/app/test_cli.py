@@ -191,7 +191,7 @@ def test_backtest_starts_from_the_saved_config_and_applies_what_is_typed(cli, ti
         ("+transforms.p._target_=trl_trading.transforms.DrawdownPenalty", "cannot change"),
         ("env.short=true", "would not use wider limits"),
         ("transforms.normalize=null", "cannot change"),
-        ("env=shares", "cannot be chosen anew"),
+        ("env=shares", "cannot be changed"),
         ("frames=5", "no effect"),
     ]:
         assert message in cli("backtest", run, key, status=2)

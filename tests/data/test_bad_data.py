@@ -160,7 +160,7 @@ def test_names_that_differ_in_case_are_one_asset_unless_they_overlap():
 
 def test_zero_opens_are_missing(caplog):
     assert load("zero_open.csv")["open"].iloc[:, 0].isna().tolist() == [True] * 3 + [False] * 2
-    assert caplog.messages == ["Zero is taken for missing in 3 of the opens."]
+    assert caplog.messages == ["Zero is read as missing in 3 of the opens."]
 
 
 def test_only_the_selected_rows_are_checked():

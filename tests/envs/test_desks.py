@@ -197,7 +197,7 @@ def test_the_new_parts_pass_the_audit():
 @pytest.mark.parametrize(
     ("typed", "message"),
     [
-        ("env.fee=cost", "no number, and no column of data.info. Did you mean 'cost_bp'?"),
+        ("env.fee=cost", "neither a number nor a column of data.info. Did you mean 'cost_bp'?"),
         ("env.fee=size", "env.fee=size is 50.0 for A, but should be a fraction"),
         ("env.multiplier=sector", "is x for A, but should be a positive number"),
         ("env.max_group.region=0.1", "needs the region of B"),

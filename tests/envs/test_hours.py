@@ -37,7 +37,7 @@ def test_a_short_last_bar_is_not_held_overnight(cli, more):
 def test_flatten_at_goes_by_the_datas_clock_unless_given_another(cli, more, expected):
     zone = f"data.timezone={NEW_YORK}"
     said, equity = replayed(cli, "dst_new_york", zone, "env.flatten_at=16:00", *more)
-    assert equity == pytest.approx(expected) and ("goes by UTC" in said) == (not more)
+    assert equity == pytest.approx(expected) and ("is in UTC" in said) == (not more)
 
 
 def test_one_action_a_day_keeps_its_time_of_day(cli):

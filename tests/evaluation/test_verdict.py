@@ -110,5 +110,5 @@ def test_odd_accounts_have_defined_figures_and_a_report(tmp_path, close, weight)
 
 def test_a_period_that_the_policy_was_chosen_on_has_no_verdict():
     env = account(market())
-    with pytest.raises(tt.UserError, match="chosen on this period"):
+    with pytest.raises(tt.UserError, match="selected on this period"):
         tt.verdict(evaluate(scripted(env, [1.0]), env, judged=False))

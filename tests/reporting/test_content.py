@@ -130,6 +130,7 @@ def test_a_comparison_names_links_and_dates_its_runs_under_the_new_fee(cli, tiny
     Path("runs/killed/run.json").write_text(info)
     shutil.copy(tiny_run.path / "config.yaml", "runs/killed")
     found = tt.compare("runs")
+    assert list(tt.compare("runs/a policy").runs["config"]) == ["loss=ppo"]
     assert set(found.runs["config"]) == {"loss=ppo", "strategy=momentum", "strategy=cash"}
     cli("compare", "runs=runs", "env.fee=0.01", "out=found")
     page, times = words("found/report.html"), tt.load_result(tiny_run).equity.index

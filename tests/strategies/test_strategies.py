@@ -166,7 +166,7 @@ def test_another_run_is_a_baseline_at_these_costs(cli, tiny_run):
         "data.test_start=2000-01-05",
         f"benchmark={tiny_run.path}",
     )
-    assert "has learnt from these bars" in said
+    assert "was trained on these bars" in said
 
 
 def test_the_default_baselines_suit_the_account(cli):

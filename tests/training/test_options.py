@@ -79,7 +79,7 @@ def test_nested_targets_are_instantiated():
     [
         ("policy.activation=gelus", "Did you mean 'gelu'?"),
         ("policy.activation={_target_:pathlib.Path}", "is not called"),
-        ("loss.optimizer._target_=torch.nn.Tanh", "no torch Optimizer"),
+        ("loss.optimizer._target_=torch.nn.Tanh", "not a torch Optimizer"),
         ("loss.optimizer._target_=torch.optim.LBFGS", "Use another optimiser"),
         ("+loss.optimizer.lr=0.1", "Set loss.lr"),
         ("+loss.optimizer.decay=0.1", "'decay'"),

@@ -171,7 +171,7 @@ def test_each_candidate_takes_the_keys_that_it_has(cli, prices):
 def test_a_teacher_that_knows_later_bars_is_refused(cli, walked, prices):
     teacher = ("loss=bc", f"loss.demonstrations={walked}")
     walk = [each for each in WALK if not each.startswith("collector")]
-    assert "learnt from bars up to 2021-10-31" in cli(*walk, prices, *teacher, status=2)
+    assert "trained on bars up to 2021-10-31" in cli(*walk, prices, *teacher, status=2)
 
 
 def test_a_fold_is_not_called_damaged_or_changed(cli, walked):

@@ -74,7 +74,9 @@ def check_config_dir(folder: str | Path) -> Path:
         raise UserError(f"There is no config folder at {folder}. Check the path.")
     for file in folder.glob("*/*.yaml"):
         if folder != CONF and (CONF / file.relative_to(folder)).exists():
-            raise UserError(f"{file} is named like a built-in option, which would win. Rename it.")
+            raise UserError(
+                f"{file} has the name of a built-in option, which would hide it. Rename it."
+            )
     return folder
 
 
@@ -110,7 +112,7 @@ def _explain(error: Exception, name: str) -> str:
 
 def _unknown(key: str, name: str) -> str:
     if (CONF / key).is_dir():
-        return f"{key}= cannot be chosen anew for a saved run. Change its keys, as in {key}.KEY=..."
+        return f"{key}= cannot be changed for a saved run. Change its keys, as in {key}.KEY=..."
     group, _, rest = key.partition(".")
     homes = [
         f"{group}={file.stem}"

@@ -251,9 +251,7 @@ def candidate_losses(
         )
     for key in "loss", "strategy":
         if value_of(overrides, key):
-            raise UserError(
-                f"candidates takes the place of {key}=. Drop it, or set candidates=null."
-            )
+            raise UserError(f"candidates replaces {key}=. Drop it, or set candidates=null.")
 
     preset = [each for each in overrides if key_of(each) == "preset"]
 

@@ -59,7 +59,7 @@ class Sweep:
                 warnings.filterwarnings("ignore", "A worker stopped while some jobs")
                 yield
         except Stopped as stopped:
-            raise Stopped("Run the same command again to go on.", stopped.signal) from None
+            raise Stopped("Run the same command again to resume.", stopped.signal) from None
         except UserError:
             raise
         except Exception as error:  # the launcher lost a job, or never reached its cluster
@@ -68,7 +68,7 @@ class Sweep:
     def _check_folder(self) -> None:
         """Refuse a folder that holds a run, or files that Hydra's sweepers would overwrite."""
         if any(each.is_file() for each in (self.folder, *self.folder.parents)):
-            raise UserError(f"out={self.folder} is, or lies in, a file. Name a folder.")
+            raise UserError(f"out={self.folder} is a file, or a path under a file. Name a folder.")
         if (self.folder / "config.yaml").exists():
             raise UserError(f"{self.folder} holds a run. Give the sweep a folder of its own.")
         for name in "multirun.yaml", "optimization_results.yaml":

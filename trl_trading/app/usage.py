@@ -19,7 +19,7 @@ class Command:
 
 COMMANDS = {
     "train": Command(
-        "train, back-test on unseen periods beside the baselines, write a run folder",
+        "train a policy, back-test it out of sample, and write a run folder",
         (
             "train",
             "train data.path=prices.csv env.fee=0.0005 out=runs/first",
@@ -28,12 +28,12 @@ COMMANDS = {
         ),
     ),
     "resume": Command(
-        "continue a run in place, to its own budget or a larger one",
+        "continue an interrupted run, or extend a run to a larger budget",
         ("resume run=runs/first", "resume run=runs/first frames=2000000"),
         {"run": None, "jobs": None},
     ),
     "backtest": Command(
-        "back-test a run, a walk-forward or a strategy, or replay given actions",
+        "back-test a run, a walk-forward or a strategy, or replay a file of actions",
         (
             "backtest run=runs/first env.fee=0.002 'benchmark=[buy_and_hold,trend]'",
             "backtest strategy=trend data.path=prices.csv env.short=true",
@@ -42,7 +42,7 @@ COMMANDS = {
         {"run": None, "actions": None},
     ),
     "explain": Command(
-        "say which inputs a policy depends on, and where its profit came from",
+        "show a policy's feature importances and its profit attribution",
         ("explain run=runs/first",),
         {"run": None, "period": "valid"},
     ),
@@ -52,7 +52,7 @@ COMMANDS = {
         {"run": None, "steps": 5},
     ),
     "data": Command(
-        "say how a file was understood, and what is odd in it",
+        "show how a price file is read, and check its data quality",
         ("data data.path=prices.csv", "data data.path=ticks.csv data.bar=1min out=bars.parquet"),
     ),
     "download": Command(
@@ -64,12 +64,12 @@ COMMANDS = {
         {"vendor": "yahoo"},
     ),
     "audit": Command(
-        "check a pipeline for look-ahead; exit with 1 if there is any",
+        "check the transforms and columns for look-ahead bias; exit with 1 on a leak",
         ("audit data.path=prices.csv +transforms.mine._target_=my_module.Mine",),
         {"run": None},
     ),
     "walkforward": Command(
-        "retrain and trade forward, fold by fold, in one account",
+        "run a walk-forward test: retrain for each fold, and trade all folds in one account",
         (
             "walkforward data.path=prices.csv data.test_start=2018-01-01 test_bars=126 jobs=2",
             "walkforward 'candidates=[ppo,a2c,ddpg]' out=runs/ensemble",
@@ -83,12 +83,12 @@ COMMANDS = {
         },
     ),
     "compare": Command(
-        "rank a sweep's runs on validation, and say whether the best is more than luck",
+        "rank a sweep's runs on validation, and test the best config once",
         ("compare runs=runs/sweep", "compare runs=runs/sweep env.spread=0.0005"),
         {"runs": None},
     ),
     "orders": Command(
-        "say what to trade after the newest bar, for given holdings or a paper account",
+        "list the orders after the newest bar, for your holdings or a paper account",
         (
             "orders run=runs/first data.path=prices.csv holdings=held.csv",
             "orders run=runs/first data.path=prices.csv account=paper.db",
@@ -101,11 +101,37 @@ COMMANDS = {
         {"run": None, "account": None, "start": None},
     ),
     "export": Command(
-        "write a policy through torch.export and as ONNX, for use without this package",
+        "export a policy with torch.export and as ONNX, for use without this package",
         ("export run=runs/first out=exported",),
         {"run": None},
     ),
 }
+
+
+_MEANINGS = {  # of the commands' own keys
+    "run": "the folder of a run, a walk-forward or a policy",
+    "runs": "the folder of a sweep, or a list of folders",
+    "actions": "a file with a time column, and a column of actions for each asset",
+    "period": "the period to explain: train, valid or test",
+    "steps": "the number of decisions to print",
+    "vendor": "yahoo, or the name of an exchange in ccxt",
+    "candidates": "the losses or strategies that each fold selects from",
+    "train_bars": "the length of a rolling training window; by default all earlier bars",
+    "valid_bars": "the length of a validation window; by default test_bars",
+    "test_bars": "the length of a test window; by default a quarter of the test, at most a year",
+    "ensemble": "trade the best candidate, or the average of their actions",
+    "gap": "the bars that are left out between windows",
+    "warm_start": "start each fold from the previous fold's networks",
+    "jobs": "the number of processes that train a walk-forward's folds",
+    "holdings": "a file with the columns asset and quantity, and a row for cash",
+    "account": "the account's file, such as paper.db",
+    "start": "the time at which a new account starts; by default the newest bar",
+}
+
+
+def _described(key: str, default: Any) -> str:
+    shown = "" if default is None else str(default).lower()
+    return f"  {f'{key}={shown}':<20} {_MEANINGS.get(key, '')}"
 
 
 def usage(name: str | None = None) -> str:
@@ -113,7 +139,7 @@ def usage(name: str | None = None) -> str:
     lines = [f"usage: trl-trading {name or 'COMMAND'} [-m] [--config-dir DIR] [key=value ...]", ""]
     lines += [f"  {each:<12} {command.does}" for each, command in chosen.items()]
     if name and (own := COMMANDS[name].arguments):
-        lines += ["", f"its own keys: {', '.join(own)}"]
+        lines += ["", "its own keys:", *(_described(key, value) for key, value in own.items())]
     lines += ["", "examples:"]
     lines += [f"  trl-trading {line}" for command in chosen.values() for line in command.examples]
     lines += [
@@ -121,7 +147,11 @@ def usage(name: str | None = None) -> str:
         "options:",
         "  -m                sweep over comma-separated values",
         "  --config PATH     start `train` or `walkforward` from a config.yaml or a run folder",
-        "  --config-dir DIR  look for options of your own in DIR too",
-        "  --cfg job         print the config with all its keys, and do nothing else",
+        "  --config-dir DIR  also look in DIR for Hydra config options of your own",
+        "  --cfg job         print the config with all its keys, and exit",
+        "  --version         print the version, and exit",
+        "",
+        "Settings are key=value, and costs and rates are fractions: env.fee=0.001 is 0.1%.",
+        "`trl-trading COMMAND --help` explains a command's own keys.",
     ]
     return "\n".join(lines)

@@ -65,7 +65,7 @@ class SavedPolicy:
         if (folder / "policy").is_dir():
             folder = folder / "policy"
         if not (folder / "policy.json").is_file():
-            remedy = "Give the folder of one run; of a sweep, `compare` names the one to use"
+            remedy = "Give the folder of one run. For a sweep, `compare` names the run to use"
             if (folder / "config.yaml").exists():
                 remedy = "Resume it"
             raise UserError(f"There is no trained policy at {path}. {remedy}.")

@@ -102,7 +102,7 @@ def first_test_row(config: Config, bars: Bars, usual: str) -> int:
     if row > len(bars) - 2:
         raise UserError(
             f"The data ends at {bars.label(-1)}, so it has no test period: that starts at "
-            f"{start}, after the bars that the policy learnt from. Use later data."
+            f"{start}, after the policy's training and validation bars. Use later data."
         )
     return row
 
@@ -144,8 +144,8 @@ def restored_transforms(
         nodes = [(c.transforms or {}).get(name.partition(".")[2]) for c in (saved.config, config)]
         if nodes[0] != nodes[1] and not isinstance(transform, changeable):
             raise UserError(
-                f"{name} cannot change for a trained policy: it would misread what it sees, or "
-                "nothing would differ. Change an overlay instead, or train a new policy."
+                f"{name} cannot change for a trained policy: the change would alter its "
+                "observations, or have no effect. Change an overlay instead, or train a new policy."
             )
     if saved.config.strategy:
         return overlays_of(config, untrained_clones(passed))
@@ -167,8 +167,8 @@ def policy_for(saved: SavedPolicy, policy: Policy, specs: Specs) -> Policy:
         if before.get(key) != now.get(key):
             raise UserError(
                 f"The policy was trained with the observation {key!r} as "
-                f"{before.get(key, 'absent')}, but here it is {now.get(key, 'absent')}. Leave "
-                "what it sees as it was, or train a new one."
+                f"{before.get(key, 'absent')}, but here it is {now.get(key, 'absent')}. Keep the "
+                "observations as they were, or train a new policy."
             )
     if specs.assets == trained.assets and specs.action_shape != trained.action_shape:
         raise UserError(
@@ -208,7 +208,7 @@ def match_assets(bars: Bars, saved: SavedPolicy) -> Bars:
     if not set(known) & set(bars.assets):
         raise UserError(
             f"The data has none of the policy's assets ({', '.join(known[:8])}). Use data with "
-            "those, or train policy=eiie or policy=attention, which trade any."
+            "those assets, or train policy=eiie or policy=attention, which can trade new assets."
         )
     return limit_assets(bars, known, "The policy")
 

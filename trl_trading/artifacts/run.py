@@ -210,7 +210,7 @@ def choose_folder(config: Config, label: str, names: Iterable[str] = ()) -> Path
     if (folder / "run.json").exists():
         resume = f"`resume {shlex.quote(f'run={folder}')}`"
         raise UserError(
-            f"{folder} already holds run.json. Choose another out=, or go on with {resume}."
+            f"{folder} already holds run.json. Choose another out=, or continue with {resume}."
         )
     storage.require_free(folder, [*_SIGNS, *names])
     return folder
@@ -220,7 +220,7 @@ def named_folder(config: Config) -> Path:
     """Return `config.out`, refusing a file, or the folder that `data.path` reads prices from."""
     folder = Path(str(config.out)).expanduser()
     if any(each.is_file() for each in (folder, *folder.parents)):
-        raise UserError(f"out={config.out} is, or lies in, a file. Name a folder.")
+        raise UserError(f"out={config.out} is a file, or a path under a file. Name a folder.")
     if isinstance(path := config.data.get("path"), str):
         source = Path(path).expanduser()
         if has_magic(source.name) and Path("equity.csv").match(source.name):

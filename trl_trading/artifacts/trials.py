@@ -85,7 +85,8 @@ class Trial:
         every = self.settings["env.decide_every"]
         if is_calendar_interval(every):
             raise UserError(
-                f"Runs with env.decide_every={every} must have one data.bar. Part them."
+                f"Runs with env.decide_every={every} must have one data.bar. Compare them "
+                "separately."
             )
         return clock.duration(every) // self.bar if isinstance(every, str) else every
 
@@ -219,7 +220,10 @@ def _trial(folder: Path) -> Trial | None:
     if not info["finished"]:
         return None
     if info["data_hash"] is None:
-        raise UserError(f"{folder} is a run on a gymnasium env, which has no edge. Move it away.")
+        raise UserError(
+            f"{folder} is a run on a gymnasium env, which has no back-test. Move it out of this "
+            "folder."
+        )
     if not test.exists() and folder.parents[1].name == "folds":
         raise UserError(f"{folder} is one fold, with no test. Give the walk-forward's own folder.")
     del settings["seed"]

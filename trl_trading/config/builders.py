@@ -205,18 +205,19 @@ def _check_clock(env: Node, bars: Bars) -> None:
     if (zone := env.get("timezone")) is None:
         if bars.zone == "UTC" and bars.seed is None and timed and timed[0] != "start_days":
             log.warning(
-                f"env.{timed[0]}={env[timed[0]]} goes by UTC, the data's clock, which has no "
-                "summer time. For a market's own, set env.timezone, such as America/New_York."
+                f"env.{timed[0]}={env[timed[0]]} is in UTC, the data's time zone, which has no "
+                "daylight saving time. For the market's local time, set env.timezone, such as "
+                "America/New_York."
             )
     elif not timed or bars.bar_size >= clock.DAY:
         raise OptionError(
             "timezone",
-            " is the clock of env.flatten_at, env.session, env.start_at and env.start_days, on "
-            "bars shorter than a day. Set one of those, or drop it.",
+            " is the time zone of env.flatten_at, env.session, env.start_at and env.start_days, on "
+            "bars shorter than a day. Set one of those keys, or drop it.",
         )
     elif bars.zone is None:
         log.warning(
-            f"The data's times have no zone, so they are taken to be in env.timezone={zone} "
+            f"The data's times have no time zone, so they are assumed to be in env.timezone={zone} "
             "already. If they are not, set data.timezone."
         )
 

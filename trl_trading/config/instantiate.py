@@ -101,7 +101,7 @@ def _nested_class(node: Mapping[str, Any], key: str, owner: type) -> type:
     """Find a class that an option may hold. A stored config must not call just anything."""
     cls, package = find_target(node, key), owner.__module__.partition(".")[0]
     if key == "loss.optimizer" and not _is_torchs(cls, "Optimizer"):
-        raise UserError(f"{key}._target_={node['_target_']} is no torch Optimizer. Name one.")
+        raise UserError(f"{key}._target_={node['_target_']} is not a torch Optimizer. Name one.")
     is_own = inspect.isclass(cls) and cls.__module__.partition(".")[0] == package not in _LIBRARIES
     is_estimator = any(each.__module__ == "sklearn.base" for each in getattr(cls, "__mro__", ()))
     if not (is_own or is_estimator or _is_torchs(cls, "Module", "Optimizer", "TensorSpec")):

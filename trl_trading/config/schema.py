@@ -177,7 +177,7 @@ def check_same(before: dict[str, Any], now: dict[str, Any], folder: Path) -> Non
         said = "; ".join(f"{k} was {before.get(k)} and is now {now.get(k)}" for k in changed[:4])
         back = "the data that it was trained on" if changed == [_DATA] else "what it had"
         raise UserError(
-            f"The run in {folder} cannot go on: {said}. Go back to {back}, or train anew."
+            f"The run in {folder} cannot be resumed: {said}. Go back to {back}, or train a new run."
         )
 
 

@@ -72,8 +72,9 @@ def make_strategy(
         is_marked or (is_plain and _is_own(found))
     ):  # a stored config must not call just anything
         raise UserError(
-            f"{key} names {node['_target_']}, which is no strategy. Name a function or a class of "
-            "your own, or in an installed package one with @strategy or that extends Strategy."
+            f"{key} names {node['_target_']}, which is not a strategy. Name a function or a class "
+            "in your own file. From an installed package, name a function with @strategy or a "
+            "subclass of Strategy."
         )
     with config_prefix(key):
         options = built_options(node, key, found)

@@ -25,7 +25,7 @@ def mask_zero_prices(rows: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
     if not (zeros := {name: count for name, count in counts.items() if count}):
         return rows
     counted = " and ".join(f"{count:,} of the {name}s" for name, count in zeros.items())
-    notes.append(f"Zero is taken for missing in {counted}.")
+    notes.append(f"Zero is read as missing in {counted}.")
     return rows.assign(**{name: rows[name].mask(rows[name] == 0) for name in zeros})
 
 

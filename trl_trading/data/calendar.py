@@ -61,7 +61,9 @@ def filter_sessions(bars: Bars, given: str | Mapping[str, str]) -> Bars:
         day = bars.times[0].normalize()
         zones = {_schedule(name, day - _MARGIN, day + _MARGIN)[1] for name in names if name}
         if len(zones) > 1 or None in names:
-            problem = " differs by asset, so the times need a zone. Set data.timezone, such as UTC."
+            problem = (
+                " differs by asset, so the times need a time zone. Set data.timezone, such as UTC."
+            )
             raise OptionError("calendar", problem)
         bars = bars.replace(zone=zones.pop())
     is_open = {name: _is_open(name, bars) for name in set(names)}

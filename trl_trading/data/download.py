@@ -25,7 +25,7 @@ _NOTES = {
     "nothing": "{vendor} returned nothing for {cases}.",
     "late": "The history starts later than asked for {cases}. {vendor} has no earlier bars.",
     "early": "The history ends earlier than asked for {cases}. {vendor} has no later bars.",
-    "holes": "{vendor} has holes in {cases}. Check whether the market was closed.",
+    "holes": "{vendor} has gaps in {cases}. Check whether the market was closed.",
     "repaired": (
         "{vendor} gave prices that are not above zero for {cases}. Such opens, highs and lows are "
         "left empty, and such adjusted closes follow the close."
@@ -77,7 +77,9 @@ def download(
             if start is None:
                 unfinished.touch()
             job.save(path, vendor_name)
-            advice = f"{job.added:,} new rows are in {path}. Run the same command again to go on."
+            advice = (
+                f"{job.added:,} new rows are in {path}. Run the same command again to continue."
+            )
         if isinstance(error, KeyboardInterrupt):
             raise Stopped(advice, getattr(error, "signal", signal.SIGINT)) from error
         if isinstance(error, UserError):

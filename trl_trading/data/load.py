@@ -158,7 +158,7 @@ def _repaired(rows: pd.DataFrame, parts: list[Rows], options: ReadOptions) -> pd
         rows = adjust_for_splits(rows, notes) if options.adjust else rows
         rows = merge_live_row(rows, notes) if options.stamp != "end" else rows
     if any(part.columns.is_crsp for part in parts):
-        notes.append("As in CRSP's files, a negative price is taken for the middle of the quotes.")
+        notes.append("As in CRSP's files, a negative price is read as the mid quote.")
     if notes:
         log.warning(" ".join(notes))
     return rows

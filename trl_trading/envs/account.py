@@ -138,7 +138,9 @@ def info_column(option: str, name: str, bars: Bars) -> pd.Series:
     """Return the column of `bars.info` that an option names. Each priced asset needs a cell."""
     if name not in (info := bars.info):
         hint = suggest(name, info.columns) if info.shape[1] else "Give one, as in data.info=FILE."
-        problem = f"={name!r} is not valid: it is no number, and no column of data.info. {hint}"
+        problem = (
+            f"={name!r} is not valid: it is neither a number nor a column of data.info. {hint}"
+        )
         if option.startswith("max_group"):
             problem = f" names no column of data.info. {hint}"
         raise OptionError(option, problem)

@@ -276,7 +276,7 @@ class Brackets(TargetScheme):
             what = f"no {lacking[0]} column" if lacking else "an asset with no open"
             raise UserError(
                 f"env=brackets triggers within a bar, but the data has {what}. "
-                "Use data with one, or env=positions."
+                "Add the missing prices, or use env=positions."
             )
         sides = (1.0, -1.0) if account.short else (1.0,)
         entries = [(s, stop, take) for s in sides for stop in self.stops for take in self.takes]

@@ -83,7 +83,7 @@ def open_accounts(
         if not account.futures:
             equity += (position * price).sum(-1, keepdim=True)
         if (equity <= 0).any():
-            raise OptionError("holdings", " and env.cash add up to nothing or less. Add cash.")
+            raise OptionError("holdings", " and env.cash add up to zero or less. Add cash.")
     halted = torch.zeros_like(cash, dtype=torch.int64)
     state = State(bar, bar + bars, cash, position, price, tradable, equity, equity, equity, halted)
     if not has_stops:

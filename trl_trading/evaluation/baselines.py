@@ -174,7 +174,8 @@ def aligned_index(index: Bars, bars: Bars, rows: slice) -> Bars:
     if np.isnan(prices["close"][rows]).mean() > 0.1:
         raise UserError(
             f"data.index runs from {index.label(0)} to {index.label(-1)}, and lacks many of the "
-            f"bars from {bars.label(rows.start)} to {bars.label(rows.stop - 1)}. Use a fuller one."
+            f"bars from {bars.label(rows.start)} to {bars.label(rows.stop - 1)}. Use a file that "
+            "covers those bars."
         )
     return Bars(bars.times, index.assets, prices, bars.stamp)
 

@@ -30,8 +30,8 @@ def record_caveats(record: TrainingRecord, bars: Bars, first: int) -> Caveats:
     end, withheld = record.end_on(bars), None
     if end is not None and bars.times[first] < pd.Timestamp(end):
         withheld = (
-            f"the policy was trained and chosen on bars before {end}, so this is not out of "
-            "sample. Judge it from then on."
+            f"the policy was trained and selected on bars before {end}, so this is not out of "
+            "sample. Test it from that time on."
         )
     return Caveats(record.warnings, end, withheld)
 
@@ -45,14 +45,14 @@ def agent_caveats(agent: DeterministicAgent, given: EnvBase, judged: TradingEnv)
     is_split = in_sample and period.fit.stop < len(judged.bars)
     trained_here = base.has_traded and base.period.name == "train" and first < base.period.stop - 1
     if trained_here or (is_split and agent.has_weights):
-        reason = "these are bars for training or choosing the agent, so this is not out of sample."
-        return Caveats(withheld=f"{reason} Judge it on the test period.")
+        reason = "these are the agent's training or validation bars, so this is not out of sample."
+        return Caveats(withheld=f"{reason} Use the test period.")
     if is_split or (in_sample and agent.has_weights):
-        doubt = "If the agent was fitted or chosen on these bars, this is not out of sample."
+        doubt = "If the agent was fitted or selected on these bars, this is not out of sample."
         return Caveats((f"This is not a test period. {doubt}",))
     if first < period.fit.stop - 1 and any(isinstance(t, Normalize) for t in pipeline(given)):
-        doubt = "so the agent's inputs hint at later prices. Use a period from `split`."
-        return Caveats((f"Normalize was fitted on the bars that are judged, {doubt}",))
+        doubt = "so the agent's observations leak future prices. Use a period from `split`."
+        return Caveats((f"Normalize was fitted on the bars that are tested, {doubt}",))
     return Caveats()
 
 

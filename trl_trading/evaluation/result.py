@@ -110,7 +110,7 @@ class Result:
     @cached_property
     def verdict(self) -> Verdict:
         if not self.judged:
-            raise UserError("The policy was chosen on this period. Judge it on the test period.")
+            raise UserError("The policy was selected on this period. Use the test period.")
         return verdict_on(self.excess, self.bars_per_year, self.caveats)
 
     @property

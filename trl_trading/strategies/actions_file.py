@@ -38,8 +38,8 @@ class ActionsFile:
     def __init__(self, path: str | Path, env: TradingEnv) -> None:
         if env.action_spec.shape[1:] != (len(env.bars.assets),):
             raise UserError(
-                f"An actions file has a column for each asset, which the action of "
-                f"{type(env.scheme).__name__} has not. Use env=weights."
+                f"An actions file has a column for each asset, which does not fit the action of "
+                f"{type(env.scheme).__name__}. Use env=weights."
             )
         tables = [each for file in find_files(path) for each in read_tables(file, ReadOptions())]
         if len(tables) > 1:

@@ -153,7 +153,7 @@ def as_strategy(given: Any, **options: Any) -> Strategy:
     """Make a strategy of a function, of a class with `weights`, or of such an object."""
     maker = strategy(given) if inspect.isfunction(given) else given
     if not callable(getattr(maker, "weights", None)):
-        raise UserError(f"{given!r} is no strategy. Give a function, or a class with `weights`.")
+        raise UserError(f"{given!r} is not a strategy. Give a function, or a class with `weights`.")
     if inspect.isclass(maker):
         signature = inspect.signature(maker)
         try:

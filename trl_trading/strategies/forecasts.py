@@ -24,10 +24,11 @@ class Forecast(Strategy):
 
     Args:
         model: any scikit-learn regressor; by default a ridge regression.
-        horizon: the bars whose return it predicts, from the next fill on. Positions are averaged
-            over as many.
+        horizon: the forecast horizon in bars, from the next fill. Positions are smoothed over the
+            same span.
         neutral: predict and hold each asset relative to the others.
-        position_volatility: of a full position, which is a forecast of two standard deviations.
+        position_volatility: the annual volatility of a full position, which a forecast of two
+            standard deviations gives.
         features: the market features that it reads. A config gives it those of `transforms`.
     """
 

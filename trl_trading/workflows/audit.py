@@ -57,7 +57,7 @@ def _refuse_leaks(config: Config, bars: Bars, passed: Sequence[Transform]) -> li
     """Raise on a leak in the user's own parts or columns; log and return the other findings."""
     findings = _quick_findings(config, bars, passed)
     if leaks := [finding.message for finding in findings if finding.kind == "leak"]:
-        raise UserError(f"{' '.join(leaks)} To train all the same, set audit=false.")
+        raise UserError(f"{' '.join(leaks)} To train anyway, set audit=false.")
     for finding in findings:
         log.warning(finding.message)
     return [finding.message for finding in findings]

@@ -157,7 +157,7 @@ def backtest_strategy(
         if agent.first is None or agent.first > len(panel) - 2:
             raise UserError(
                 f"{strategy.name} gives no weight before the last of the {len(panel):,} bars. Use "
-                "more history, or let it look back less far."
+                "more history, or a shorter look-back."
             )
         period = replace(period, start=max(period.start, agent.first))
         outcome = backtest_agent(agent, env, period, make_references(config, passed))

@@ -147,7 +147,10 @@ def _configs(trials: dict[str, Trial]) -> dict[str, list[str]]:
     table = pd.DataFrame({name: _described(trial) for name, trial in trials.items()}).T
     varied = table.loc[:, table.nunique(dropna=False) > 1]
     for key in varied.columns.intersection([f"env.{name}" for name in COST_KEYS]):
-        log.warning(f"The runs differ in {key}, which favours those with the kindest market.")
+        log.warning(
+            f"The runs differ in {key}, which favours the runs with the lowest costs or the best "
+            "rates."
+        )
     groups: dict[tuple[Any, ...], list[str]] = {}
     for name, row in varied.fillna("").iterrows():
         groups.setdefault(tuple(row), []).append(str(name))
@@ -161,10 +164,8 @@ def _configs(trials: dict[str, Trial]) -> dict[str, list[str]]:
             keys.append(key)
 
     def label(run: str) -> str:
-        if len(groups) == 1:
-            return "the one config"
         values = varied[keys].T[run].dropna().to_dict()
-        if not values:  # it lacks the keys of the others, as a policy does beside strategies
+        if not values:  # it is alone, or lacks the others' keys, as a policy does beside strategies
             own = table.T[run].dropna()
             values = own.filter(["strategy._target_", "loss._target_", "policy.module"]).to_dict()
         said = " ".join(f"{str(k).removesuffix('._target_')}={v}" for k, v in values.items())

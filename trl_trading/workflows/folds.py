@@ -56,7 +56,7 @@ class WalkForwardConfig:
         if self.warm_start and self.jobs > len(self.candidates):
             raise UserError(
                 "With warm_start, each fold waits for the one before, so only candidates can "
-                f"train side by side. Use at most jobs={len(self.candidates)}."
+                f"train in parallel. Use at most jobs={len(self.candidates)}."
             )
 
     def folds(self, bars: Bars, first: int, decide_every: int) -> list[Fold]:

@@ -80,5 +80,5 @@ def _rerun(
         )
     seen = saved.record.end_on(env.bars)
     if seen is not None and first < type(first)(seen):
-        return track, Caveats((f"The baseline {name} has learnt from these bars, up to {seen}.",))
+        return track, Caveats((f"The baseline {name} was trained on these bars, up to {seen}.",))
     return track, Caveats()

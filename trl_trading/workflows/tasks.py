@@ -121,7 +121,7 @@ def _check_start(start: SavedPolicy, bars: Bars, periods: Periods) -> None:
     seen, unseen = start.record.end_on(bars), TrainingRecord.until(bars, periods.test.start).end
     if seen is not None and pd.Timestamp(seen) > pd.Timestamp(str(unseen)):
         raise UserError(
-            f"The policy of init= has learnt from bars up to {seen}, so a test from {unseen} would "
+            f"The policy of init= was trained on bars up to {seen}, so a test from {unseen} would "
             f"not be out of sample. Set data.test_start to {seen} or later."
         )
     if start.market.get("bar_seconds") != bars.bar_size.total_seconds():
@@ -265,8 +265,8 @@ def find_teacher(name: str, config: Config, env: EnvBase, test_start: str | None
         theirs = saved.record.end
         if theirs and test_start and pd.Timestamp(theirs) > pd.Timestamp(test_start):
             raise UserError(
-                f"The teacher in {path} learnt from bars up to {theirs}, so it would pass on what "
-                f"it knows of the test period, from {test_start}. Train it on earlier bars."
+                f"The teacher in {path} was trained on bars up to {theirs}, so it would leak the "
+                f"test period, which starts at {test_start}. Train it on earlier bars."
             )
         if saved.config.strategy:
             return Teacher(as_teacher(load_strategy(saved), trading_env(env), is_fitted=True))

@@ -216,7 +216,7 @@ def _periods(
     size = clock.bar_size(stamps)
     if not clock.are_dates(stamps):
         if is_utc != utc and not clock.are_dates(bars.times):
-            raise UserError(f"Of {origin} and the bars, one has no zone. Set data.timezone.")
+            raise UserError(f"Of {origin} and the bars, one has no time zone. Set data.timezone.")
         return stamps, stamps + size
     # A row may be dated by the start of the week or month that it sums up.
     months = clock.whole_months(size)

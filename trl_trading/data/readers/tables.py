@@ -344,8 +344,8 @@ def decimal_mark(cells: list[str], separator: str | None, origin: str) -> str:
     has_comma = any("," in cell for cell in marked)
     if separator == "," or (separator != ";" and not has_comma):
         return "."
-    doubt = f"In {origin}, the mark in numbers such as {marked[0]} could set off thousands"
+    doubt = f"In {origin}, the mark in numbers such as {marked[0]} could separate thousands"
     if separator != ";" or (has_comma and any("." in cell for cell in marked)):
         raise UserError(f"{doubt} or decimals. Name the decimal mark: data.decimal=. or ,")
-    log.warning(f"{doubt}. It is taken for the decimal mark; data.decimal changes that.")
+    log.warning(f"{doubt}. It is read as the decimal mark; data.decimal changes that.")
     return "," if has_comma else "."

@@ -122,9 +122,9 @@ def read_times(
         if (utc := utc.where(zoned, placed.dt.tz_convert(None))).isna().any():
             raise bad(
                 utc.isna(),
-                f"which {options.timezone} skips or has twice. If the file's clock has no "
-                "summer time, "
-                "use a fixed data.timezone, such as Etc/GMT+5 for five hours behind UTC.",
+                f"which {options.timezone} skips or has twice. If the file's clock has no daylight "
+                "saving time, use a fixed data.timezone, such as Etc/GMT+5 for five hours behind "
+                "UTC.",
             )
         if not _at_midnight(local):
             local = utc.dt.tz_localize("UTC").dt.tz_convert(options.timezone).dt.tz_localize(None)

@@ -179,7 +179,7 @@ class Audit:
             if not self._settled:  # otherwise it may only lack the input from a dropped part
                 message = (
                     f"{who} is not fully audited for look-ahead, since it fails on the audit's "
-                    f"altered bars with {fault.details[0]}. Let it work on any prices and gaps."
+                    f"perturbed bars with {fault.details[0]}. Make it work on any prices and gaps."
                 )
                 self._findings.setdefault(name, Finding("note", message))
             return
