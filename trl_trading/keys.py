@@ -13,6 +13,7 @@ POSITION = "position"  # [B, A] float64, units; negative is short
 TRADABLE = "tradable"  # [B, A] bool, whether the asset has a price, and is in the universe
 IS_INIT = "is_init"  # [B, 1] bool, whether this is an episode's first observation
 OBSERVATION = "observation"  # [B, features], written by the `Flatten` transform
+ACCOUNT = "account"  # [B, A, features], written by the `AccountState` transform
 ACTION = "action"
 REWARD = "reward"
 DONE = "done"

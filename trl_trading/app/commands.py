@@ -214,8 +214,8 @@ def print_training(outcome: TrainingOutcome | WalkForwardOutcome | None) -> None
         console.table(folds_table(outcome.folds))
         _print_result("Walk-forward", outcome.result)
     else:
-        if outcome.kept_at is not None:
-            console.say(f"Kept the policy from {outcome.kept_at:,} frames.")
+        if outcome.selection is not None:
+            console.say(outcome.selection)
         for name, result in outcome.results.items():
             _print_result(PERIOD_HEADINGS[name], result)
     _print_wrote(outcome.folder)

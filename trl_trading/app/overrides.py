@@ -60,6 +60,9 @@ _BUDGET = (
     "logger*",
     "env.num_envs",
     "compile",
+    "members",
+    "refit",
+    "selection",
 )
 _LEARNING = (*_BUDGET, "init", "audit", "loss*", "policy*")
 _EPISODES = ("env.episode_bars", "env.start_days", "env.start_at", "env.max_gap")

@@ -27,7 +27,8 @@ from trl_trading.policies.module import ModuleDescription, ModulePolicy
 from trl_trading.policies.policy import Ensemble, TrainingRecord
 from trl_trading.process import isolated
 
-FORMAT = 2  # which has a `module` or a strategy. Our own networks are written as format 1.
+FORMAT = 2  # which has a `module`, a strategy or `speeds`. Other policies are written as format 1.
+BEFORE_REFIT = "before_refit"  # in a run folder: the policy that the validation result is of
 EARLIER_POLICIES = "earlier_policies"  # in a run folder: policies replaced by further training
 WEIGHTS = "weights.safetensors"
 log = logging.getLogger(__name__)
@@ -43,6 +44,7 @@ class SavedPolicy:
             `seed` of a synthetic market. A strategy's also says whether it `is_fitted`.
         passed: the classes of the transforms that were passed in Python, after the config's.
         members: for an ensemble, the `loss` node of each.
+        speeds: each network's `Policy.speed`; empty if all trade at full speed.
         code: hashes of the user's own transforms and scheme, as they were in training.
         module: for a policy from `save_run`, how it is built and what it reads.
         warnings: those raised before and during training; None if the folder does not record them.
@@ -57,6 +59,7 @@ class SavedPolicy:
     code: dict[str, str] = field(default_factory=dict)
     warnings: Sequence[str] | None = None
     module: ModuleDescription | None = None
+    speeds: list[float] = field(default_factory=list)
 
     @classmethod
     def open(cls, path: str | Path) -> "SavedPolicy":
@@ -75,7 +78,7 @@ class SavedPolicy:
             if market := dict(saved["market"]):
                 market |= {key: market[key] for key in ("assets", "bar_seconds", "test_start")}
             later: dict[str, Any] = {
-                key: saved[key] for key in ("members", "code", "warnings") if key in saved
+                key: saved[key] for key in ("members", "code", "warnings", "speeds") if key in saved
             }
             if "module" in saved:
                 later["module"] = ModuleDescription.from_json(saved["module"])
@@ -118,14 +121,17 @@ class SavedPolicy:
         _save(TensorDict(states).flatten_keys("/").to_dict(), folder / "transforms.safetensors")
         scheme = [base.scheme] if isinstance(base := unwrap(env), TradingEnv) else []
         code = code_digests(map(type, [*transforms, *scheme])) | self.code
-        replace(self, code=code).write_description(folder)
+        speeds = [each.speed for each in policy.networks]
+        replace(self, code=code, speeds=speeds if min(speeds) < 1 else []).write_description(folder)
 
     def write_description(self, folder: Path) -> None:
         """Write `policy.json` into `folder`."""
-        version = FORMAT if self.module or self.config.strategy else 1
+        version = FORMAT if self.module or self.config.strategy or self.speeds else 1
         content = {"format": version, "config": vars(self.config), "specs": self.specs.to_json()}
         content |= {"market": self.market, "passed": self.passed, "members": self.members}
         content["code"] = self.code
+        if self.speeds:
+            content["speeds"] = self.speeds
         if self.module is not None:
             content["module"] = vars(self.module)
         storage.write_json(folder / "policy.json", content | {"warnings": self.warnings})
@@ -154,6 +160,8 @@ class SavedPolicy:
                 .policy
                 for loss in self.members or [self.config.loss]
             ]
+            for network, speed in zip(built, self.speeds, strict=False):
+                network.speed, network.leverage = speed, self.config.env["leverage"]
             policy = Ensemble(built) if self.members else built[0]
             try:
                 policy.load_state_dict(_load(self.folder / WEIGHTS))

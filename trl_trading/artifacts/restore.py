@@ -125,7 +125,10 @@ def agent_on(saved: SavedPolicy, env: EnvBase, passed: Sequence[Transform] = ())
     """Load the policy or the strategy, ready to act in `env`."""
     if saved.config.strategy:
         return StrategyAgent(load_strategy(saved, passed), trading_env(env), saved.record)
-    return policy_for(saved, saved.policy(), Specs.of(env)).to(env.device)
+    policy = policy_for(saved, saved.policy(), Specs.of(env))
+    for network in policy.networks if saved.speeds else ():
+        network.leverage = trading_env(env).account.leverage
+    return policy.to(env.device)
 
 
 def restored_transforms(

@@ -40,6 +40,7 @@ from trl_trading.transforms import (
     ExposureLimits,
     Feedback,
     Overlay,
+    ScaledReturns,
     Standardize,
     VolatilityScaling,
 )
@@ -122,6 +123,9 @@ def named_transforms(config: Config, extra: Sequence[Transform] = ()) -> dict[st
         is_free = transform.__dict__.get("_container") is None
         made[f"transforms[{index}]"] = transform if is_free else frozen_clone(transform)
     shown = {name for each in made.values() if isinstance(each, Columns) for name in each.names}
+    shown |= {
+        each.carry for each in made.values() if isinstance(each, ScaledReturns) and each.carry
+    }
     if hidden := [name for name in data_options(config).features if name not in shown]:
         raise UserError(
             f"data.features has {hidden[0]!r}, but no transform shows it. Leave transforms.columns "

@@ -121,7 +121,9 @@ def _is_torchs(cls: Any, *bases: str) -> bool:
 
 
 def is_unused(node: Mapping[str, Any]) -> bool:
-    return node == {"_target_": "trl_trading.transforms.Columns", "names": []}
+    return node.get("_target_") == "trl_trading.transforms.Columns" and (
+        node.get("names") == [] and node.keys() <= {"_target_", "names", "spans"}
+    )
 
 
 def pop_fields(node: dict[str, Any], part: Any) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
@@ -20,6 +20,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # In a checkout, the package's own folder is a link, which Git on Windows may leave as a file.
 CONF = (_PACKAGE / "conf").resolve() if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 Node = dict[str, Any]
+Selection = Literal["significant", "best", "last", "profitable"]
 _NEWER_DATA_KEYS: Node = {
     "fields": {},
     "values": "prices",
@@ -50,8 +51,14 @@ _OPTIONAL = {
     "loss.optimizer._partial_": True,
     "loss.critic_coeff": None,
 }
-_GROUPS = ("seed", "data", "env", "transforms", "policy", "loss", "collector", "strategy")
+_GROUPS = (
+    *("seed", "data", "env", "transforms", "policy", "loss", "collector", "strategy"),
+    *("members", "refit", "selection"),
+)
 _DATA = "the data's hash"
+OmegaConf.register_new_resolver(
+    "trl.without", lambda names, unwanted: [n for n in names if n != unwanted], replace=True
+)
 
 
 @checked
@@ -67,6 +74,9 @@ class Config:
     validate_every: Count | None
     checkpoint_every: Count | None
     init: str | None = None
+    members: Count = 1
+    refit: bool = False
+    selection: Selection | None = "best"  # the rule of stored configs that lack the key
     audit: bool
     out: str | None
     data: Node = field(default_factory=dict)

@@ -3,6 +3,6 @@
 from trl_trading.data.bars import Bars
 from trl_trading.data.load import Files, load_bars
 from trl_trading.data.periods import Period, Periods, split
-from trl_trading.data.synthetic import Delayed, Planted
+from trl_trading.data.synthetic import Delayed, Planted, Slow
 
-__all__ = ["Bars", "Delayed", "Files", "Period", "Periods", "Planted", "load_bars", "split"]
+__all__ = ["Bars", "Delayed", "Files", "Period", "Periods", "Planted", "Slow", "load_bars", "split"]

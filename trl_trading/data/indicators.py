@@ -1,7 +1,7 @@
 """Technical indicators, as the `stockstats` package defines them. Each looks only backwards."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -50,6 +50,20 @@ def risk_units(bars: Bars, span: int = 60) -> np.ndarray:
     """
     inverse = np.nan_to_num(1 / volatility(bars, span)) * bars.investable
     return inverse / (inverse > 0).sum(1, keepdims=True).clip(min=1)
+
+
+def exponential_averages(values: np.ndarray, spans: Sequence[int]) -> np.ndarray:
+    """Smooth `[time, asset, feature]` values into `[time, asset, span, feature]`, in float32.
+
+    Each average starts from 0, and stays as it is on a bar whose value is NaN.
+    """
+    rates = 2 / (np.array(spans, np.float32)[:, None] + 1)
+    steps = np.nan_to_num(values.astype(np.float32))[:, :, None], ~np.isnan(values)[:, :, None]
+    averages = np.empty((*values.shape[:2], len(spans), values.shape[2]), np.float32)
+    last = np.zeros_like(averages[0])
+    for row, value, is_known in zip(averages, *steps, strict=True):
+        last = np.add(last, (value - last) * (rates * is_known), out=row)
+    return averages
 
 
 def month_starts(bars: Bars) -> np.ndarray:

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Annotated
 
 import numpy as np
 import pandas as pd
+from pydantic import Field
 
 from trl_trading.data.bars import Bars
 from trl_trading.data.source import DataSource
@@ -15,6 +17,7 @@ from trl_trading.options import Count, Fraction, Natural, Positive, checked
 _PERSISTENCE = 0.9
 _BYTES_PER_PRICE = 200  # including the env's tables
 _MAX_BARS = 50_000_000  # hours from 2000 to before the year 9999
+_MAX_DAYS, _WEEKDAYS = 70_000, 261
 
 
 @checked
@@ -37,8 +40,7 @@ class Planted(DataSource):
         shocks, noise = np.random.default_rng(self.seed).normal(
             size=(2, self.bars, self.num_assets)
         )
-        shocks[1:] *= np.sqrt(1 - _PERSISTENCE**2)
-        signal = np.array(list(accumulate(shocks, lambda last, new: _PERSISTENCE * last + new)))
+        signal = _autoregressive(shocks, _PERSISTENCE)
         returns = self.volatility * noise
         returns[1:] += self.strength * signal[:-1]
         return hourly_bars(returns, signal).replace(seed=self.seed, zone="UTC")
@@ -70,6 +72,47 @@ class Delayed(DataSource):
         return hourly_bars(returns, signal).replace(seed=self.seed, zone="UTC")
 
 
+@checked
+@dataclass(frozen=True)
+class Slow(DataSource):
+    """Daily bars of independent assets, each with a slow and weak `signal` that works alike in all.
+
+    An asset's next return is its volatility times `correlation * signal + noise`. The yearly
+    volatilities run from 10% to 40%. Each bar opens at the last close.
+
+    Attributes:
+        correlation: about that of the signal with the next return.
+        persistence: the signal's correlation with its last value. It has unit variance.
+    """
+
+    bars: Annotated[int, Field(ge=1, le=_MAX_DAYS)] = 10_000
+    num_assets: Count = 30
+    correlation: Fraction = 0.015
+    persistence: Fraction = 0.99
+    seed: Natural = 0
+
+    @property
+    def volatilities(self) -> np.ndarray:
+        """Each asset's, for one bar."""
+        return np.geomspace(0.1, 0.4, self.num_assets) / _WEEKDAYS**0.5
+
+    def load(self) -> Bars:
+        _check_size(self.bars, self.num_assets)
+        shocks, noise = np.random.default_rng(self.seed).normal(
+            size=(2, self.bars, self.num_assets)
+        )
+        signal = _autoregressive(shocks, self.persistence)
+        noise[1:] += self.correlation * signal[:-1]
+        times = pd.bdate_range("1980-01-01", periods=self.bars)
+        return _bars(times, noise * self.volatilities, signal).replace(seed=self.seed)
+
+
+def _autoregressive(shocks: np.ndarray, persistence: float) -> np.ndarray:
+    """Turn standard normal shocks into an AR(1) series with unit variance."""
+    shocks[1:] *= np.sqrt(1 - persistence**2)
+    return np.array(list(accumulate(shocks, lambda last, new: persistence * last + new)))
+
+
 def _check_size(bars: int, assets: int) -> None:
     market = f"A market of {bars:,} bars and {assets:,} asset{'s' if assets > 1 else ''}"
     require_memory(bars * assets * _BYTES_PER_PRICE, market, "Lower data.bars or data.num_assets.")
@@ -93,11 +136,14 @@ def random_walk(market: str) -> pd.DataFrame:
 
 
 def hourly_bars(returns: np.ndarray, signal: np.ndarray) -> Bars:
+    return _bars(pd.date_range("2000-01-01", periods=len(returns), freq="h"), returns, signal)
+
+
+def _bars(times: pd.DatetimeIndex, returns: np.ndarray, signal: np.ndarray) -> Bars:
     """Build bars with these `[time, asset]` simple returns, from a price of 100."""
     close = 100 * np.cumprod(np.maximum(1 + returns, 0.01), axis=0)
     opening = np.vstack([np.full_like(close[:1], 100), close[:-1]])
     high, low = np.maximum(opening, close), np.minimum(opening, close)
-    times = pd.date_range("2000-01-01", periods=len(close), freq="h")
     digits = len(str(close.shape[1] - 1))
     assets = [f"S{index:0{digits}}" for index in range(close.shape[1])]
     fields = {"open": opening, "high": high, "low": low, "close": close, "signal": signal}

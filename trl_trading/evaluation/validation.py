@@ -47,6 +47,20 @@ class Validation:
         self._steps_per_year = base.bars.bars_per_year_in(rows) / base.decide_every
 
     def __call__(self, policy: Agent) -> dict[str, float]:
+        rewards, returns, excess = self._run(policy)
+        gains = excess if wants_excess_returns(self._utility) else returns
+        sharpe = stats.sharpe(excess.numpy(force=True), self._steps_per_year)
+        return {
+            "score": float(self._utility(rewards, gains)),
+            "reward": float(rewards.mean()),
+            "sharpe": math.nan if sharpe is None else sharpe,
+        }
+
+    def rewards(self, policy: Agent) -> Tensor:
+        """Return the `[pieces, steps]` rewards."""
+        return self._run(policy)[0]
+
+    def _run(self, policy: Agent) -> tuple[Tensor, ...]:
         rewards, returns, excess = [], [], []
         base = self._base.replace()  # so that nothing is remembered from the last time
         for step in run_episode(with_base_env(self._training, base), policy):
@@ -54,13 +68,7 @@ class Validation:
             rewards.append(after.get(keys.REWARD).float() * ~step.get(keys.TERMINATED))
             returns.append(growth(step, after) - 1)
             excess.append(excess_return(base.market, step, after))
-        gains = torch.cat(excess if wants_excess_returns(self._utility) else returns, -1)
-        sharpe = stats.sharpe(torch.cat(excess, -1).numpy(force=True), self._steps_per_year)
-        return {
-            "score": float(self._utility(torch.cat(rewards, -1), gains)),
-            "reward": float(torch.cat(rewards, -1).mean()),
-            "sharpe": math.nan if sharpe is None else sharpe,
-        }
+        return tuple(torch.cat(each, -1) for each in (rewards, returns, excess))
 
 
 class EpisodeReturn:

@@ -358,7 +358,10 @@ def _move_buffers(network: nn.Module, device: torch.device | str) -> None:
 
 
 def input_weights(module: nn.Module) -> list[nn.Parameter]:
-    return [weight for name, weight in module.named_parameters() if name.endswith("inlet.weight")]
+    """Return the weights of the layers that read the observations."""
+    found = [weight for name, weight in module.named_parameters() if name.endswith("inlet.weight")]
+    linear = (m for m in module.modules() if isinstance(m, Head) and m.encoder.is_linear)
+    return found + [head.readout.weight for head in linear if hasattr(head, "readout")]
 
 
 @torch.no_grad()

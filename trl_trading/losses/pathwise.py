@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
+from pydantic import Field
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase
@@ -36,6 +37,8 @@ class Pathwise(Algorithm):
             are of the accounts' simple returns, and leave the reward out. For "sharpe", those are
             the returns above the cash rate.
         risk_aversion: for "mean_variance", which is `mean - risk_aversion / 2 * variance`.
+        worst_window: for "sharpe", the weight from 0 to 1 of the lowest Sharpe ratio of one
+            account over the horizon. The rest of the weight is on that of all accounts together.
     """
 
     default_frames = 500_000
@@ -44,8 +47,13 @@ class Pathwise(Algorithm):
     horizon: Count = 16
     objective: Literal["reward", "log_growth", "sharpe", "mean_variance"] = "reward"
     risk_aversion: Positive | None = None
+    worst_window: Annotated[float, Field(ge=0, le=1)] = 0.0
 
     def __post_init__(self) -> None:
+        if self.worst_window and (self.objective != "sharpe" or self.horizon < 2):
+            raise OptionError(
+                "worst_window", " needs loss.objective=sharpe, and a loss.horizon of 2 or more."
+            )
         if (self.risk_aversion is None) == (self.objective == "mean_variance"):
             raise OptionError(
                 "risk_aversion", " goes with loss.objective=mean_variance. Set both, or neither."
@@ -85,7 +93,7 @@ class Pathwise(Algorithm):
                 "arguments with torch alone, and end with .mean()."
             )
         if self.objective != "reward":
-            plain = replace(self, objective="reward", risk_aversion=None)
+            plain = replace(self, objective="reward", risk_aversion=None, worst_window=0.0)
             if plain.utility(rewards, returns).equal(value):
                 raise UserError(f"{name} takes the place of loss.objective. Leave that key out.")
 
@@ -99,10 +107,15 @@ class Pathwise(Algorithm):
             return rewards.mean()
         if self.objective == "log_growth":
             return 100 * returns.log1p().mean()
-        variance = returns.var(correction=0)
-        if self.risk_aversion is None:
-            return returns.mean() / (variance + 1e-12).sqrt()
-        return 100 * (returns.mean() - self.risk_aversion / 2 * variance)
+        if self.risk_aversion is not None:
+            return 100 * (returns.mean() - self.risk_aversion / 2 * returns.var(correction=0))
+        if not self.worst_window:
+            return _sharpe(returns)
+        return _sharpe(returns).lerp(_sharpe(returns, -1).min(), self.worst_window)
+
+
+def _sharpe(returns: Tensor, dim: int | None = None) -> Tensor:
+    return returns.mean(dim) / (returns.var(dim, correction=0) + 1e-12).sqrt()
 
 
 def wants_excess_returns(utility: Utility) -> bool:

@@ -1,6 +1,6 @@
 """Encoders and heads, built from an env's specs."""
 
-from trl_trading.policies.encoders import EIIE, MLP, Attention, Conv, Encoder
+from trl_trading.policies.encoders import EIIE, MLP, Attention, Conv, Encoder, SharedMLP
 from trl_trading.policies.heads import (
     ActionValues,
     DeterministicActor,
@@ -26,6 +26,7 @@ __all__ = [
     "Networks",
     "Policy",
     "QValue",
+    "SharedMLP",
     "Specs",
     "StochasticActor",
     "TanhNormalActor",

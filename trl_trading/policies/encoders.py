@@ -22,6 +22,10 @@ Widths = Annotated[tuple[Count, ...], Field(min_length=1)]
 Activation = str | nn.Module | type[nn.Module]
 
 
+_CRITIC_WIDTHS = (16,)
+_SPEED_GAIN = 5.0  # Adam moves each weight at one rate, and a softmax's inputs have further to go
+
+
 def _tanh(values: Tensor) -> Tensor:
     """`torch.tanh` to within rounding, and several times faster on a CPU."""
     return torch.rsub((values * 2).sigmoid_(), -1, alpha=-2)
@@ -60,6 +64,7 @@ class Encoder(nn.Module):
     """
 
     per_asset: ClassVar[bool] = False
+    is_linear = False  # if so, a head's last layer is also its first
     width: int
 
     def __init__(self, specs: Specs) -> None:
@@ -184,6 +189,61 @@ class Conv(_OverWindows):
         return self.layers(torch.cat(parts, -1))
 
 
+def _check_per_asset(specs: Specs, name: str) -> None:
+    if specs.assets is None:
+        raise UserError(f"policy={name} needs a market's assets. Use policy=mlp, lstm or gru.")
+    if specs.pairwise:
+        raise UserError(
+            f"policy={name} ignores the order of assets, which {specs.pairwise[0]!r} depends "
+            "on. Drop that transform, or use policy=mlp or conv."
+        )
+
+
+@checked
+class SharedMLP(Encoder):
+    """One small network for all assets, which learns its trading speed.
+
+    Of each input with `spans` or a window, it reads a weighted average whose weights it learns.
+    More weight on the longer spans means slower trading. With no hidden layer it is linear, except
+    in a critic of actions, which gets one layer.
+    """
+
+    per_asset = True
+
+    def __init__(
+        self, specs: Specs, hidden: tuple[Count, ...] = (16,), activation: Activation = "tanh"
+    ) -> None:
+        super().__init__(specs)
+        _check_per_asset(specs, "shared")
+        shapes = specs.observations
+        self._averaged = list(specs.sequences())
+        self._own = [k for k in shapes if specs.per_asset(k) and k not in self._averaged]
+        self._common = [key for key in shapes if not specs.per_asset(key)]
+        self.speeds = nn.ParameterList(torch.zeros(shapes[key][1]) for key in self._averaged)
+        inputs = sum(shapes[key][2] for key in self._averaged) + self.size(self._common)
+        inputs += self.size(self._own) // (specs.assets or 1)
+        hidden = hidden or (_CRITIC_WIDTHS if keys.ACTION in shapes else ())
+        self.layers = Dense(inputs, hidden, activation) if hidden else nn.Identity()
+        self.width, self.is_linear = (inputs, *hidden)[-1], not hidden
+
+    def forward(self, tensordict: TensorDictBase) -> Tensor:
+        shape = tensordict.get(keys.TRADABLE).shape
+        parts = [
+            _weighted_average(tensordict.get(key).float(), (_SPEED_GAIN * logits).softmax(0))
+            for key, logits in zip(self._averaged, self.speeds, strict=True)
+        ]
+        parts += [tensordict.get(key).reshape(*shape, -1).float() for key in self._own]
+        if self._common:
+            parts.append(self.flat(tensordict, self._common).unsqueeze(-2).expand(*shape, -1))
+        return self.layers(torch.cat(parts, -1) if len(parts) > 1 else parts[0])
+
+
+def _weighted_average(values: Tensor, weights: Tensor) -> Tensor:
+    """Average `[..., length, features]` over the length, as one dense product, which is fastest."""
+    identity = torch.eye(values.shape[-1], device=values.device)
+    return values.flatten(-2) @ (weights[:, None, None] * identity).flatten(0, 1)
+
+
 @checked
 class EIIE(_OverWindows):
     """One network for all assets, given each one's windows, features and current weight.
@@ -202,17 +262,10 @@ class EIIE(_OverWindows):
         kernel: Count = 3,
     ) -> None:
         super().__init__(specs, channels, kernel)
-        name = type(self).__name__.lower()
-        if specs.assets is None:
-            raise UserError(f"policy={name} needs a market's assets. Use policy=mlp, lstm or gru.")
-        if specs.pairwise:
-            raise UserError(
-                f"policy={name} ignores the order of assets, which {specs.pairwise[0]!r} depends "
-                "on. Drop that transform, or use policy=mlp or conv."
-            )
+        _check_per_asset(specs, type(self).__name__.lower())
         self._own = [key for key in self._others if specs.per_asset(key)]
         self._shared = [key for key in self._others if key not in self._own]
-        inputs = self._summary_width + self.size(self._own) // specs.assets
+        inputs = self._summary_width + self.size(self._own) // (specs.assets or 1)
         self.layers = Dense(inputs + self.size(self._shared), hidden, activation)
         self.width = hidden[-1]
 

@@ -72,9 +72,16 @@ class Policy(TensorDictModule):
     """Writes the action. It explores only under `set_exploration_type(ExplorationType.RANDOM)`.
 
     A recurrent policy keeps its state in the TensorDict, so pass on each step's own.
+
+    Attributes:
+        speed: the share of the way from the account's weights to its own that an action goes, which
+            is known as partial adjustment. An account with no position goes the whole way. At 0,
+            the policy holds cash.
+        leverage: the account's, by which `AccountState` divides the weights.
     """
 
     record: TrainingRecord | None = None  # a trainer sets it, and a policy folder stores it
+    speed, leverage = 1.0, 1.0
 
     def __init__(self, actor: Head, rnn: Recurrent | None) -> None:
         in_keys, out_keys = list(actor.in_keys), list(actor.out_keys)
@@ -113,11 +120,29 @@ class Policy(TensorDictModule):
         """The length of its memory; 0 for a feed-forward policy."""
         return 0 if self.rnn is None else self.rnn.state_size
 
+    @property
+    def networks(self) -> list["Policy"]:
+        """An ensemble's members, or else this policy alone."""
+        return [self]
+
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         if self.rnn is None:
-            return self.actor(tensordict)
-        tensordict.set(keys.FEATURES, self.rnn(tensordict))
-        return self.actor(tensordict).exclude(keys.FEATURES, inplace=True)
+            tensordict = self.actor(tensordict)
+        else:
+            tensordict.set(keys.FEATURES, self.rnn(tensordict))
+            tensordict = self.actor(tensordict).exclude(keys.FEATURES, inplace=True)
+        return tensordict if self.speed == 1 else self._slowed(tensordict)
+
+    def _slowed(self, tensordict: TensorDictBase) -> TensorDictBase:
+        target = tensordict.get(keys.ACTION)
+        if not self.speed:
+            return tensordict.set(keys.ACTION, target * 0)
+        held = tensordict.get(keys.ACCOUNT)[..., 0] * self.leverage
+        is_empty = held.abs().sum(-1, keepdim=True) == 0
+        low, high = self.actor.bounds.limits
+        action = (held + self.speed * (target - held)).clamp(low, high)
+        action = torch.where(is_empty, target, action)
+        return tensordict.set(keys.ACTION, action * tensordict.get(keys.TRADABLE))
 
 
 class Networks:
@@ -163,6 +188,7 @@ class Ensemble(Policy):
     """The mean of its members' continuous actions. Their memories lie side by side in its own."""
 
     def __init__(self, members: Sequence[Policy]) -> None:
+        members = [network for each in members for network in each.networks]
         remembers = members[0].state_size > 0
         out_keys = [keys.ACTION, keys.RNN_STATE] if remembers else [keys.ACTION]
         TensorDictModule.__init__(self, torch.nn.Identity(), members[0].in_keys, out_keys)
@@ -181,6 +207,10 @@ class Ensemble(Policy):
     @property
     def state_size(self) -> int:
         return sum(self._sizes)
+
+    @property
+    def networks(self) -> list[Policy]:
+        return [each for each in self.members if isinstance(each, Policy)]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         rnn, acted = tensordict.get(keys.RNN_STATE, None), []

@@ -27,7 +27,7 @@ def training_report(
     valid: Result | str,
     test: Result | str,
     curve: pd.DataFrame,
-    kept_at: int,
+    kept_at: int | None,
     explanation: Explanation | None = None,
 ) -> Report:
     """Build a run's report. On a gymnasium env, `valid` and `test` are sentences."""

@@ -243,6 +243,16 @@ def _solved(squares: np.ndarray, products: np.ndarray) -> np.ndarray:
     return np.einsum("nij,nj->ni", inverse, products)
 
 
+def mean_p_value(values: np.ndarray) -> float:
+    """Return the one-sided p-value against a mean of zero, from a t-test on means of blocks."""
+    size = block_size(len(values))
+    blocks = values[len(values) % size :].reshape(-1, size).mean(1, dtype=float)
+    if len(blocks) < 2:
+        return 1.0
+    error = max(float(blocks.std(ddof=1)) / len(blocks) ** 0.5, EPSILON)
+    return Estimate(float(blocks.mean()), error, len(blocks) - 1).p_value
+
+
 def aggregate_rows(values: np.ndarray) -> np.ndarray:
     """Sum blocks of consecutive rows, so that resampling costs the same at any length."""
     count = min(len(values), _MAX_ROWS)

@@ -60,7 +60,10 @@ class Trainer:
     Attributes:
         curve: a row of figures for each validation.
         seconds: spent on collector and updates, without validation.
+        keeps_last: keep the last policy, whatever its score.
     """
+
+    keeps_last = False
 
     def __init__(
         self,
@@ -213,7 +216,7 @@ class Trainer:
             self._note_seen(seen)
             row |= {f"valid_{name}": value for name, value in figures.items()}
             score, best = figures["score"], self.best.get("score", math.nan)
-            if not math.isfinite(best) or best < score < math.inf:
+            if self.keeps_last or not math.isfinite(best) or best < score < math.inf:
                 self.best = {
                     "score": score,
                     "frames": self.frames,

@@ -31,6 +31,7 @@ from trl_trading.transforms.rewards import (
     Reward,
     TurnoverPenalty,
 )
+from trl_trading.transforms.scaled_returns import ScaledReturns
 
 __all__ = [
     "AccountHistory",
@@ -59,6 +60,7 @@ __all__ = [
     "Ranks",
     "ReturnWindow",
     "Reward",
+    "ScaledReturns",
     "Standardize",
     "StopLoss",
     "TimeFrame",

@@ -22,7 +22,7 @@ class AccountState(Observation):
     price has gone. With a rule that ends the account, also how much of the way to that it is.
     """
 
-    def __init__(self, name: str = "account") -> None:
+    def __init__(self, name: str = keys.ACCOUNT) -> None:
         super().__init__(name)
 
     def prepare(self) -> None:

@@ -25,6 +25,7 @@ from trl_trading.transforms.normalize import Normalize
 Values = pd.DataFrame | pd.Series | np.ndarray | Sequence[pd.DataFrame] | Sequence[pd.Series]
 Several = Annotated[int, Field(ge=2)]
 Names = Annotated[tuple[str, ...], Field(min_length=1)]
+Spans = Annotated[tuple[Count, ...], Field(min_length=1)]
 _MAX_VALUES = 2**28
 
 
@@ -34,6 +35,8 @@ class MarketFeature(Observation):
 
     Args:
         window: show this many bars of the feature, instead of the newest alone.
+        spans: in place of a window, show an exponential average over each of these numbers of
+            bars. A span of 1 is the newest value.
 
     Attributes:
         standardized: whether `Normalize` rescales it.
@@ -48,9 +51,13 @@ class MarketFeature(Observation):
     _table: Tensor
     _starts: Tensor | None  # the row of the table where each asset's windows begin
 
-    def __init__(self, name: str, window: Count | None = None) -> None:
+    def __init__(
+        self, name: str, window: Count | None = None, *, spans: Spans | None = None
+    ) -> None:
         super().__init__(name)
-        self.window = window
+        if window and spans:
+            raise OptionError("spans", " takes the place of a window. Set only one of the two.")
+        self.window, self.spans = window, spans
         self._source: tuple[object, object] = (None, None)
 
     def compute(self, bars: Bars) -> Values:
@@ -96,9 +103,9 @@ class MarketFeature(Observation):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        if self.window is None:
+        if (length := self.window or len(self.spans or ())) == 0:
             return self._features
-        return (self._features[0], self.window, self._features[1])
+        return (self._features[0], length, self._features[1])
 
     def observe(self, tensordict: TensorDictBase) -> Tensor:
         return self.gather(tensordict.get(keys.BAR))
@@ -118,7 +125,12 @@ class MarketFeature(Observation):
         return values.mul_(members.view(*members.shape, *[1] * (values.ndim - members.ndim)))
 
     def _lay_out(self, values: np.ndarray, device: torch.device) -> None:
-        table = np.nan_to_num(values).astype(np.float32, order="C")
+        if self.spans is None:
+            table = np.nan_to_num(values).astype(np.float32, order="C")
+        else:
+            size = 4 * values.size * len(self.spans)
+            require_memory(size, f"The feature {self.name!r}", "Give it fewer spans.")
+            table = indicators.exponential_averages(values, self.spans)
         if self.window is None:
             self._table, self._starts = torch.from_numpy(table).to(device), None
             return
@@ -134,7 +146,7 @@ class MarketFeature(Observation):
         assets = len(bars.assets)
         parts = values if isinstance(values, list | tuple) else [values]
         arrays = [self._aligned(part, bars) for part in parts]
-        if len({array.ndim for array in arrays}) > 1 or self.window is not None:
+        if len({array.ndim for array in arrays}) > 1 or self.window or self.spans:
             arrays = [a if a.ndim == 3 else np.repeat(a[:, None], assets, 1) for a in arrays]
         array = np.concatenate(arrays, -1)
         if (infinite := np.abs(array) > np.finfo(np.float32).max).any():
@@ -166,8 +178,8 @@ class MarketFeature(Observation):
 def market_feature(function: Callable[..., Values]) -> type[MarketFeature]:
     """Turn `function(bars, **options)` into a transform class that takes those options.
 
-    The class also takes `name` and `window`, unless the function does. See `MarketFeature.compute`
-    for what to return.
+    The class also takes `name`, `window` and `spans`, unless the function does. See
+    `MarketFeature.compute` for what to return.
     """
     parameters = list(inspect.signature(function).parameters.values())[1:]
     names = [parameter.name for parameter in parameters]
@@ -176,7 +188,8 @@ def market_feature(function: Callable[..., Values]) -> type[MarketFeature]:
         _function = function
 
         def __init__(self, **options: Any) -> None:
-            own = {key: options.pop(key) for key in {"name", "window"} & options.keys() - {*names}}
+            ours = {"name", "window", "spans"} & options.keys() - {*names}
+            own = {key: options.pop(key) for key in ours}
             super().__init__(**{"name": function.__name__, **own})
             if unknown := [name for name in options if name not in names]:
                 raise OptionError(unknown[0], f" is not an option. {suggest(unknown[0], names)}")
@@ -234,8 +247,15 @@ class Indicators(MarketFeature):
 class Columns(MarketFeature):
     """Columns of the data itself. An empty cell shows the last value before it."""
 
-    def __init__(self, names: Names, window: Count | None = None, name: str = "columns") -> None:
-        super().__init__(name, window)
+    def __init__(
+        self,
+        names: Names,
+        window: Count | None = None,
+        name: str = "columns",
+        *,
+        spans: Spans | None = None,
+    ) -> None:
+        super().__init__(name, window, spans=spans)
         self.names = names
 
     def compute(self, bars: Bars) -> Values:

@@ -23,7 +23,7 @@ from trl_trading.config.instantiate import find_class
 from trl_trading.config.schema import Config
 from trl_trading.config.strategies import named_strategies
 from trl_trading.data import Bars
-from trl_trading.data.synthetic import Delayed, Planted
+from trl_trading.data.synthetic import Delayed, Planted, Slow
 from trl_trading.envs import ActionScheme
 from trl_trading.envs.transformed import independent_clone, trading_env
 from trl_trading.errors import UserError
@@ -33,7 +33,7 @@ from trl_trading.evaluation.leakage.probe import SCHEME, is_external, leaves
 from trl_trading.process import isolated
 from trl_trading.stats.verdict import Caveats
 from trl_trading.strategies import Strategy
-from trl_trading.transforms import Columns, MarketFeature
+from trl_trading.transforms import Columns, MarketFeature, ScaledReturns
 
 log = logging.getLogger(__name__)
 _SIGNAL = "signal"  # the signal column of a synthetic market
@@ -132,14 +132,16 @@ def _columns(config: Config, bars: Bars, passed: Sequence[Transform]) -> list[st
     """List the columns that the policy sees, except a synthetic market's own signal."""
     transforms = [leaf for each in make_transforms(config, passed) for leaf in leaves(each)]
     names = dict.fromkeys(n for each in transforms if isinstance(each, Columns) for n in each.names)
-    if (column := config.strategy.get("column")) in bars.fields:  # that of `carry`
-        names[column] = None
+    carries = [each.carry for each in transforms if isinstance(each, ScaledReturns)]
+    names |= {
+        name: None for name in (*carries, config.strategy.get("column")) if name in bars.fields
+    }
     return [name for name in names if not (name == _SIGNAL and _is_generated(config, bars))]
 
 
 def _is_generated(config: Config, bars: Bars) -> bool:
     """Whether the prices and the signal are those of the config's synthetic market."""
-    if bars.seed is None or not isinstance(make_source(config), Planted | Delayed):
+    if bars.seed is None or not isinstance(make_source(config), Planted | Delayed | Slow):
         return False
     made = make_bars(config)
     return all(

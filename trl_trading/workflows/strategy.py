@@ -31,7 +31,9 @@ from trl_trading.workflows.tasks import Outcomes, describe_periods
 
 def without_network(config: Config) -> Config:
     """Return a strategy's config without the keys that only training a network reads."""
-    return replace(config, loss={}, policy={}, frames=None)
+    return replace(
+        config, loss={}, policy={}, frames=None, members=1, refit=False, selection="best"
+    )
 
 
 def write_strategy_run(

@@ -178,8 +178,8 @@ class MarketTask:
     def describe(self) -> str:
         return describe_market(trading_env(self.env).market)
 
-    def validation(self, algorithm: Algorithm) -> Validate:
-        return Validation(self.env, self.periods.valid, algorithm.utility)
+    def validation(self, algorithm: Algorithm, env: EnvBase) -> Validate:
+        return Validation(env, self.periods.valid, algorithm.utility)
 
     def reloaded(self, saved: SavedPolicy) -> EnvBase:
         """Rebuild the env as a later back-test will, with only the state that `saved` has."""
@@ -188,12 +188,16 @@ class MarketTask:
         pipeline = restored_transforms(saved, saved.config, self._untrained)
         return market_env(saved.config, self.bars, self.periods.train, pipeline)
 
-    def judge(self, saved: SavedPolicy, folder: Path) -> Outcomes:
-        policy, env = saved.policy().to(self.env.device), self.reloaded(saved)
+    def judge(self, saved: SavedPolicy, validated: SavedPolicy, folder: Path) -> Outcomes:
+        """Back-test `saved` on the test period, and on validation the policy before any refit."""
+        policy, env = validated.policy().to(self.env.device), self.reloaded(validated)
         valid, references = self.periods.valid, replace(self.references, index=None)
         results = {"valid": backtest_agent(policy, env, valid, references, judged=False)}
         if self._tested:
-            results["test"] = backtest_agent(policy, env, self.periods.test, self.references)
+            final = policy, env
+            if saved is not validated:
+                final = saved.policy().to(self.env.device), self.reloaded(saved)
+            results["test"] = backtest_agent(*final, self.periods.test, self.references)
             try:
                 self.explanation = explain(policy, env, valid, results["valid"], repeats=1)
             except Exception as error:  # a user's part need not work on shuffled inputs
@@ -233,7 +237,7 @@ class GymTask:
     def describe(self) -> str:
         return f"Env: {self._gym.num_envs} copies of {self._gym.id}."
 
-    def validation(self, algorithm: Algorithm) -> Validate:
+    def validation(self, algorithm: Algorithm, env: EnvBase) -> Validate:
         return self._valid
 
     def reloaded(self, saved: SavedPolicy) -> EnvBase:
@@ -241,7 +245,7 @@ class GymTask:
         restored_transforms(saved, saved.config, self._untrained)
         return self.env
 
-    def judge(self, saved: SavedPolicy, folder: Path) -> Outcomes:
+    def judge(self, saved: SavedPolicy, validated: SavedPolicy, folder: Path) -> Outcomes:
         policy = saved.policy().to(self.env.device or "cpu")
         outcomes: Outcomes = {}
         for name, play in ("valid", self._valid), ("test", self._test):

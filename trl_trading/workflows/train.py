@@ -8,13 +8,14 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import pandas as pd
-from torchrl.envs import Transform
+from torchrl.envs import EnvBase, Transform
 
 from trl_trading import progress, storage
-from trl_trading.artifacts.policy import EARLIER_POLICIES, SavedPolicy
+from trl_trading.artifacts.policy import BEFORE_REFIT, EARLIER_POLICIES, SavedPolicy
 from trl_trading.artifacts.run import (
     OWN_BARS,
     OWN_INFO,
@@ -30,7 +31,6 @@ from trl_trading.artifacts.run import (
 from trl_trading.config.builders import (
     make_algorithm,
     make_device,
-    make_encoder,
     own_classes,
     run_label,
 )
@@ -41,33 +41,33 @@ from trl_trading.data.bars import Bars
 from trl_trading.envs.copying import is_builtin
 from trl_trading.errors import UserError
 from trl_trading.losses.auxiliary import StudentLoss
-from trl_trading.policies.policy import TrainingRecord
+from trl_trading.policies.policy import Policy, TrainingRecord
 from trl_trading.process import SignalHandler, isolated
 from trl_trading.reporting.pages import training_report
 from trl_trading.training import Trainer
 from trl_trading.training.checkpoints import Checkpoints
-from trl_trading.training.collectors import CollectorConfig
 from trl_trading.training.loggers import Logger
 from trl_trading.training.workers import WorkerError
+from trl_trading.workflows.fits import Fit, Fits
+from trl_trading.workflows.selection import describe_selection
 from trl_trading.workflows.strategy import without_network, write_strategy_run
 from trl_trading.workflows.tasks import (
     GymTask,
     MarketTask,
     Outcomes,
     checked_market,
-    find_teacher,
-    load_starting_weights,
     make_task,
 )
 
 _SECONDS_BETWEEN_CHECKPOINTS = 30
 _LOGS = ("curve.csv", "tensorboard", "wandb.json")
-_WRITTEN = ("valid", "test", "student", EARLIER_POLICIES, OWN_BARS, OWN_INFO, *_LOGS)
+_POLICIES = ("student", BEFORE_REFIT, EARLIER_POLICIES)
+_WRITTEN = ("valid", "test", *_POLICIES, OWN_BARS, OWN_INFO, *_LOGS)
 
 
 class TrainingOutcome(NamedTuple):
     folder: Path
-    kept_at: int | None  # the frames at which the best policy was validated; None for a strategy
+    selection: str | None  # says which policy was kept; None for a strategy
     results: Outcomes
 
 
@@ -88,29 +88,21 @@ class TrainingJob:
         self.label, self.passed = run_label(config), task.passed
         self.logger = instantiate(config.logger, "logger", Logger)
         self.logger.check()
-        self.env = self.task.env
-        unseen = task.market.get("test_start")
-        algorithm = make_algorithm(
-            config, lambda name: find_teacher(name, config, self.env, unseen)
-        )
-        learner = algorithm.learner(self.env, make_encoder(config))
-        load_starting_weights(config, learner.policy)
-        self.trainer = Trainer(
-            learner,
-            self.env,
-            frames=config.frames,
-            collector=instantiate(config.collector, "collector", CollectorConfig),
-            validate=self.task.validation(algorithm),
-            validate_every=config.validate_every,
-            compile=config.compile,
-            callbacks=callbacks,
-        )
+        self.fits = fits = Fits(config, task, callbacks)
         self.config = with_absolute_paths(
-            replace(config, frames=self.trainer.budget, out=str(folder))
+            replace(config, frames=fits.budget, selection=fits.selection, out=str(folder))
         )
         self._checkpoints = Checkpoints(folder / "checkpoint")
         if own_classes(config) or self.passed or not is_builtin(self._encoder):
             self._try_saving()
+
+    @property
+    def trainer(self) -> Trainer:
+        return self.fits.trainer
+
+    @property
+    def env(self) -> EnvBase:
+        return self.trainer.env
 
     @property
     def _encoder(self) -> object:
@@ -127,7 +119,7 @@ class TrainingJob:
         """Save and reload before training, to fail early if a user's part cannot be loaded."""
         with tempfile.TemporaryDirectory() as scratch, isolated():
             try:
-                saved = self._save_policy(Path(scratch))
+                saved = self._save_policy(Path(scratch, "policy"), self.trainer.best_policy())
                 saved.policy()
                 self.task.reloaded(saved)
                 Checkpoints(Path(scratch)).check(self.trainer.snapshot())
@@ -138,15 +130,11 @@ class TrainingJob:
                     "own parts learn in buffers or parameters, which their constructors make."
                 ) from error
 
-    def _save_policy(self, folder: Path) -> SavedPolicy:
-        policy, market = self.trainer.best_policy(), self.task.market
+    def _save_policy(self, folder: Path, policy: Policy) -> SavedPolicy:
+        count, market = len(policy.networks), self.task.market
+        members = [self.config.loss] * count if count > 1 else []
         saved = SavedPolicy(
-            folder / "policy",
-            self.config,
-            policy.specs,
-            market,
-            self.passed,
-            warnings=self.warnings,
+            folder, self.config, policy.specs, market, self.passed, members, warnings=self.warnings
         )
         saved.write(policy, self.env)
         return SavedPolicy.open(saved.folder)
@@ -171,35 +159,50 @@ class TrainingJob:
                 f"frames={trainer.budget} is below the {state['trainer']['frames']:,} that the run "
                 "has done. Raise it."
             )
-        trainer.restore(state["trainer"])
+        self.fits.restore(state)
 
     def run(self, trained: Callable[[], None] = lambda: None) -> TrainingOutcome:
         """Train to the budget, call `trained`, then write the policy, results and report."""
         storage.write_text(self.folder / "config.yaml", self.config.to_yaml())
-        self._write_info(finished=False)
+        self._write_info()
         advice = f"Go on with: trl-trading resume {shlex.quote(f'run={self.folder}')}"
         self.logger.open(self.folder, vars(self.config))
         with SignalHandler(advice) as signals:
-            with closing(self.logger), closing(self.trainer.source):
+            with closing(self.logger):
                 try:
-                    self._train(signals)
+                    fits = self._train(signals)
                 except WorkerError as error:
                     self._save()
                     raise UserError(f"{error} {advice}") from error
             trained()
-            return self._finish()
+            return self._finish(fits)
 
-    def _train(self, signals: SignalHandler) -> None:
-        trainer, every, remark = self.trainer, self.config.checkpoint_every, ""
+    def _train(self, signals: SignalHandler) -> list[Fit]:
+        """Run every fit that is left, and return them all."""
+        fits, config = self.fits, self.config
         progress.say(self.task.describe())
+        with progress.bar(f"Training {self.label}", fits.count * fits.budget, "frames") as show:
+            while True:
+                self._train_fit(signals, show)
+                done = [*fits.earlier, fits.finish()]
+                if config.refit and len(done) == config.members:
+                    self._save_policy(self.folder / BEFORE_REFIT, fits.policy(done))
+                if len(done) == fits.count:
+                    break
+                fits.start_next(done[-1])
+        self.logger.publish(fits.curve)
+        return done
+
+    def _train_fit(self, signals: SignalHandler, show: Callable[[int, str], None]) -> None:
+        fits, trainer, every, remark = self.fits, self.trainer, self.config.checkpoint_every, ""
         saved_frames, saved_time = trainer.frames, time.monotonic()
         signals.wait = True
-        with progress.bar(f"Training {self.label}", trainer.budget, "frames") as show:
-            for row in trainer.rounds():
+        with closing(fits.rounds()) as rounds:
+            for row in rounds:
                 if row is not None:
                     remark = f"(validation score {row['valid_score']:+.3g})"
                     self._write_curve()
-                show(trainer.frames, remark)
+                show(len(fits.earlier) * fits.budget + trainer.frames, remark)
                 if every is None:
                     due = time.monotonic() - saved_time > _SECONDS_BETWEEN_CHECKPOINTS
                 else:
@@ -211,45 +214,51 @@ class TrainingJob:
                     break
         signals.wait = False
         signals.raise_pending()
-        self.logger.publish(trainer.curve)
 
     def _save(self) -> None:
-        state = {"identity": self.identity, "trainer": self.trainer.snapshot()}
-        self._checkpoints.save(self.trainer.frames, state)
-        self._write_info(finished=False)
-        self.logger.publish(self.trainer.curve)
+        state = {"identity": self.identity, **self.fits.snapshot()}
+        self._checkpoints.save(self.fits.frames, state)
+        self._write_info()
+        self.logger.publish(self.fits.curve)
 
-    def _finish(self) -> TrainingOutcome:
-        trainer, saved = self.trainer, self._save_policy(self.folder)
-        for term in trainer.learner.terms.values():
+    def _finish(self, fits: list[Fit]) -> TrainingOutcome:
+        config, final = self.config, fits[-self.config.members :]
+        saved = self._save_policy(self.folder / "policy", self.fits.policy(final))
+        validated = SavedPolicy.open(self.folder / BEFORE_REFIT) if config.refit else saved
+        for term in self.trainer.learner.terms.values():
             if isinstance(term, StudentLoss):
                 saved.as_student(term.hidden).write(term.policy, self.env)
         self._write_curve()
-        results = self.task.judge(saved, self.folder)
-        kept_at = trainer.best["frames"]
+        results = self.task.judge(saved, validated, self.folder)
+        kept_at = final[0].kept_at if config.members == 1 else None
         if "test" in results:
-            title, curve = f"{self.label} in {self.folder.name}", pd.DataFrame(trainer.curve)
+            title, curve = f"{self.label} in {self.folder.name}", pd.DataFrame(self.fits.curve)
             report = training_report(
                 title, results["valid"], results["test"], curve, kept_at, self.task.explanation
             )
             report.write(self.folder / "report.html", provenance(self.config, self.task.data_hash))
-        self._write_info(finished=True)
-        return TrainingOutcome(self.folder, kept_at, results)
+        self._write_info(fits)
+        summary = describe_selection(config, [fit.speed for fit in final], kept_at)
+        return TrainingOutcome(self.folder, summary, results)
 
     def _write_curve(self) -> None:
-        text = pd.DataFrame(self.trainer.curve).to_csv(index=False)
+        text = pd.DataFrame(self.fits.curve).to_csv(index=False)
         storage.write_text(self.folder / "curve.csv", text)
 
-    def _write_info(self, finished: bool) -> None:
-        trainer, score = self.trainer, self.trainer.best.get("score", math.nan)
+    def _write_info(self, finished: Sequence[Fit] = ()) -> None:
+        """Write `run.json`. With several fits, its frames and `kept_at` are those of the first."""
+        trainer, earlier = self.trainer, self.fits.earlier
+        scores = [*(fit.score for fit in earlier), trainer.best.get("score", math.nan)]
+        score = fmean(scores[: self.config.members])
         info = {
             "format": RUN_FORMAT,
-            "finished": finished,
+            "finished": bool(finished),
             "loss": trainer.learner.algorithm.name,
-            "frames": trainer.frames,
-            "train_seconds": trainer.seconds,
+            "frames": earlier[0].frames if earlier else trainer.frames,
+            "train_seconds": trainer.seconds + sum(fit.seconds for fit in earlier),
             "final_weights": trainer.weights_hash() if finished else None,
-            "kept_at": trainer.best.get("frames"),
+            "kept_at": earlier[0].kept_at if earlier else trainer.best.get("frames"),
+            "speeds": [fit.speed for fit in finished[-self.config.members :]],
             "valid_score": score if math.isfinite(score) else None,
             "warnings": self.warnings,
             "data_hash": self.task.data_hash,
@@ -307,11 +316,17 @@ def resume_run(
             progress.say(f"{folder} is finished. A strategy has no training to go on with.")
             return None
         make_algorithm(saved)  # which refuses a run from `save_run`
+        config = replace(config, selection=config.selection or saved.selection)
         info = Run(folder).info if (folder / "run.json").exists() else {}
         # Check before building anything, or a changed network would fail with an obscure error.
         now = run_identity(with_absolute_paths(config), None, [])
         check_same(run_identity(saved, None, []), now, folder)
         frames = config.frames or saved.frames
+        if frames != saved.frames and (saved.members > 1 or saved.refit):
+            raise UserError(
+                f"The run in {folder} has several fits, each of {saved.frames:,} frames, so frames "
+                "cannot change. Leave it out, or train anew."
+            )
         task = make_task(config, None, transforms, folder)
         job = TrainingJob(replace(config, frames=frames), folder, task)
         if info:
@@ -319,12 +334,16 @@ def resume_run(
             check_same(before, job.identity, folder)
         job.restore()
         done = job.trainer.frames or info.get("frames", 0)
+        if info.get("finished") and job.fits.count > 1:
+            progress.say(f"{folder} is finished.")
+            return None
         if info.get("finished") and done >= job.trainer.budget:
             progress.say(f"{folder} is finished, at {done:,} frames. Raise frames= to go on.")
             return None
         if info.get("finished") and not job.trainer.frames:
             raise UserError(f"{folder} has no checkpoint left to go on from. Train anew.")
-        progress.say(f"Resuming from {job.trainer.frames:,} of {job.trainer.budget:,} frames.")
+        fit = f"fit {len(job.fits.earlier) + 1} of {job.fits.count} " if job.fits.count > 1 else ""
+        progress.say(f"Resuming {fit}from {job.trainer.frames:,} of {job.trainer.budget:,} frames.")
         if frames != saved.frames:
             progress.say("Schedules now follow the new budget, so a decayed rate rises again.")
         return job.run()

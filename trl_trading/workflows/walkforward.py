@@ -29,6 +29,7 @@ from trl_trading.artifacts.run import (
     library_versions,
     output_folder,
     provenance,
+    saved_config,
     walkforward_info,
     with_absolute_paths,
 )
@@ -75,6 +76,8 @@ def run_walkforward(config: Config, schedule: WalkForwardConfig) -> WalkForwardO
     """Run a walk-forward, or resume the one in `config.out`. Returns None if that is finished."""
     folder = Path(config.out or "").expanduser()
     if config.out is not None and (folder / WALKFORWARD_FILE).is_file():
+        if config.selection is None and (folder / "config.yaml").is_file():
+            config = replace(config, selection=saved_config(folder).selection)
         return WalkForward(config, schedule, folder).run()
     written = ("folds", FOLDS_FILE, EARLIER_POLICIES, *RESULT_FILES)
     with output_folder(config, "walkforward", written) as folder:
@@ -128,6 +131,10 @@ class WalkForward:
                 job = make_job(each, self.bars, self.warnings, self.folds[0], folder)
         if schedule.warm_start and not learnt:
             raise UserError("warm_start has no effect on a strategy. Leave it out.")
+        if schedule.warm_start and (config.members > 1 or config.refit):
+            raise UserError(
+                "warm_start goes on from a fold's one fit. Drop it, or set members=1 refit=false."
+            )
         if schedule.ensemble == "average":
             if len(learnt) < len(self.configs):
                 raise UserError("Strategies have no actions to average. Use ensemble=best.")
@@ -235,12 +242,13 @@ class WalkForward:
             start = fold.trades.start if fold.trades else len(self.bars) - 1
             fold_policies.append(FoldPolicy(self.bars.label(start), members))
         base = stitch_folds(fold_policies, config, self.bars, self.folds[0].trades.start)
-        losses = [each.config.loss for each in members] if len(members) > 1 else []
+        losses = [loss for each in members for loss in each.members or [each.config.loss]]
         if members[0].config.strategy:
             with storage.staging(self.folder, ["policy"]) as stage:
                 shutil.copytree(members[0].folder, stage / "policy")
         else:
-            newest = replace(members[0], folder=self.folder / "policy", members=losses)
+            several = losses if len(losses) > 1 else []
+            newest = replace(members[0], folder=self.folder / "policy", members=several)
             newest.write(*fold_policies[-1].on(base, config))
         record = combined_record(fold_policies) | TrainingRecord(warnings=tuple(self.warnings))
         return result_of(base, record, self.references)

@@ -1,0 +1,3 @@
+# @package _global_
+env:
+  position_volatility: 0.5
