@@ -10,3 +10,5 @@ optimizer:
 horizon: 16
 objective: reward
 risk_aversion: null
+worst_window: 0.0
+volatility: null

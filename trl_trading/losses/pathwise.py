@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field
@@ -24,6 +24,8 @@ from trl_trading.policies.policy import EncoderFactory
 from trl_trading.transforms.rewards import excess_return, growth
 
 Utility = Callable[[Tensor, Tensor], Tensor]
+# Of the squared log of volatility over its target. It is about the noise in a batch's Sharpe ratio.
+_VOLATILITY_WEIGHT = 0.02
 
 
 @checked
@@ -39,6 +41,8 @@ class Pathwise(Algorithm):
         risk_aversion: for "mean_variance", which is `mean - risk_aversion / 2 * variance`.
         worst_window: for "sharpe", the weight from 0 to 1 of the lowest Sharpe ratio of one
             account over the horizon. The rest of the weight is on that of all accounts together.
+        volatility: for "sharpe", which is the same for any size of position: the yearly volatility
+            that a small penalty draws the policy towards.
     """
 
     default_frames = 500_000
@@ -48,8 +52,11 @@ class Pathwise(Algorithm):
     objective: Literal["reward", "log_growth", "sharpe", "mean_variance"] = "reward"
     risk_aversion: Positive | None = None
     worst_window: Annotated[float, Field(ge=0, le=1)] = 0.0
+    volatility: Positive | None = None
 
     def __post_init__(self) -> None:
+        if self.volatility and self.objective != "sharpe":
+            raise OptionError("volatility", " goes with loss.objective=sharpe. Set that, or drop it.")
         if self.worst_window and (self.objective != "sharpe" or self.horizon < 2):
             raise OptionError(
                 "worst_window", " needs loss.objective=sharpe, and a loss.horizon of 2 or more."
@@ -62,7 +69,11 @@ class Pathwise(Algorithm):
     def learner(self, env: EnvBase, encoder: EncoderFactory = MLP) -> Learner:
         learner = super().learner(env, encoder)
         if isinstance(learner.loss, PathwiseLoss):
-            learner.loss.market = trading_env(env).market
+            base = trading_env(env)
+            learner.loss.market = base.market
+            if self.volatility:
+                steps_per_year = base.bars.bars_per_year / base.decide_every
+                learner.loss.variance = self.volatility**2 / steps_per_year
         return learner
 
     def check(self, env: EnvBase) -> None:
@@ -93,7 +104,8 @@ class Pathwise(Algorithm):
                 "arguments with torch alone, and end with .mean()."
             )
         if self.objective != "reward":
-            plain = replace(self, objective="reward", risk_aversion=None, worst_window=0.0)
+            unset: Any = {"risk_aversion": None, "worst_window": 0.0, "volatility": None}
+            plain = replace(self, objective="reward", **unset)
             if plain.utility(rewards, returns).equal(value):
                 raise UserError(f"{name} takes the place of loss.objective. Leave that key out.")
 
@@ -131,6 +143,7 @@ class PathwiseLoss(LossModule):
         super().__init__()
         self.utility = utility
         self.market: Market | None = None  # whose cash rate counts
+        self.variance: float | None = None  # of one step's return, to aim for
 
     def forward(self, steps: TensorDictBase) -> TensorDictBase:
         after = steps.get("next")
@@ -139,7 +152,11 @@ class PathwiseLoss(LossModule):
         else:
             returns = growth(steps, after) - 1
         utility = self.utility(after.get(keys.REWARD)[..., 0], returns[..., 0])
-        return TensorDict(loss_utility=-utility.float())
+        losses = TensorDict(loss_utility=-utility.float())
+        if self.variance is not None:
+            miss = (returns.square().mean() / self.variance + 1e-6).log() / 2
+            losses["loss_volatility"] = _VOLATILITY_WEIGHT * miss.square().float()
+        return losses
 
 
 class PathwiseLearner(Learner):

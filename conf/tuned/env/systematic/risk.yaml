@@ -1,3 +1,3 @@
 # @package _global_
 env:
-  position_volatility: 0.5
+  position_volatility: 1.0

@@ -1,10 +1,12 @@
 # @package _global_
-frames: 60480
-validate_every: 20160
+frames: 161280
+validate_every: 40320
 env:
   num_envs: 8
 loss:
   objective: sharpe
   horizon: 252
-  lr: 0.02
-  sparsity: 0.0
+  worst_window: 0.2
+  volatility: 0.1
+  lr: 0.05
+  sparsity: 0.3
