@@ -56,7 +56,9 @@ class Pathwise(Algorithm):
 
     def __post_init__(self) -> None:
         if self.volatility and self.objective != "sharpe":
-            raise OptionError("volatility", " goes with loss.objective=sharpe. Set that, or drop it.")
+            raise OptionError(
+                "volatility", " goes with loss.objective=sharpe. Set that, or drop it."
+            )
         if self.worst_window and (self.objective != "sharpe" or self.horizon < 2):
             raise OptionError(
                 "worst_window", " needs loss.objective=sharpe, and a loss.horizon of 2 or more."

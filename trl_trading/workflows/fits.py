@@ -1,4 +1,4 @@
-"""The fits of one run: one for each of `members`, and with `refit` a second one for each."""
+"""The fits of one run: one for each of `members`, and with `refit` their second fits."""
 
 import copy
 import math
@@ -44,6 +44,8 @@ class Fits:
     Attributes:
         trainer: that of the current fit.
         earlier: the fits before it.
+        validated: how many fits come before the refits. If validation chooses nothing, one is
+            enough to give the validation figures.
         selection: the config's, or the rule that suits the run if that is None.
     """
 
@@ -51,7 +53,9 @@ class Fits:
         self, config: Config, task: MarketTask | GymTask, callbacks: Sequence[Any] = ()
     ) -> None:
         self._config, self._task, self._callbacks = config, task, callbacks
-        self.count = config.members * (1 + config.refit)
+        self._keeps_last = config.selection in ("last", "profitable")
+        self.validated = 1 if config.refit and self._keeps_last else config.members
+        self.count = self.validated + config.members * config.refit
         self.earlier: list[Fit] = []
         if self.count > 1 and isinstance(task, GymTask):
             raise UserError("members and refit work on a market, not on env=gym. Leave them out.")
@@ -72,7 +76,7 @@ class Fits:
         config, task = self._config, self._task
         if self.earlier or config.members > 1:
             assert isinstance(task, MarketTask)
-            member = len(self.earlier) % config.members
+            member = len(self.earlier) - self.validated * self.is_refit
             seed = (config.seed * config.members + member) % 2**63
             stop = (task.periods.valid if self.is_refit else task.periods.train).stop
             base = trading_env(env).replace(
@@ -95,11 +99,16 @@ class Fits:
             compile=config.compile,
             callbacks=() if self.is_refit else self._callbacks,
         )
-        self.trainer.keeps_last = self.selection in ("last", "profitable")
+        self.trainer.keeps_last = self._keeps_last
 
     @property
     def is_refit(self) -> bool:
-        return len(self.earlier) >= self._config.members
+        return len(self.earlier) >= self.validated
+
+    @property
+    def _original(self) -> Fit:
+        """The validated fit that the current refit repeats."""
+        return self.earlier[len(self.earlier) % self.validated]
 
     @property
     def frames(self) -> int:
@@ -110,10 +119,10 @@ class Fits:
     def curve(self) -> list[Row]:
         """The members' learning curves, one after another, with frames counted over them all."""
         curves = [*(each.curve for each in self.earlier), self.trainer.curve]
-        if self._config.members == 1:
+        if self.validated == 1:
             return curves[0]
         rows: list[Row] = []
-        for member, curve in enumerate(curves[: self._config.members], 1):
+        for member, curve in enumerate(curves[: self.validated], 1):
             before = rows[-1] if rows else {"frames": 0, "seconds": 0.0}
             totals = [
                 {key: before[key] + row[key] for key in ("frames", "seconds")} for row in curve
@@ -123,8 +132,8 @@ class Fits:
 
     def rounds(self) -> Generator[Row | None, None, None]:
         """Train the current fit a round at a time. A refit ends where its member was kept."""
-        trainer, members = self.trainer, self._config.members
-        last = self.earlier[-members].kept_at if self.is_refit else math.inf
+        trainer = self.trainer
+        last = self._original.kept_at if self.is_refit else math.inf
         with closing(trainer.source):
             if trainer.frames < last:
                 for row in trainer.rounds():
@@ -137,7 +146,7 @@ class Fits:
         trainer, config = self.trainer, self._config
         policy, best = trainer.best_policy(), trainer.best
         if self.is_refit and self.selection == "significant":
-            speed = self.earlier[-config.members].speed
+            speed = self._original.speed
         else:
             with isolated(config.seed, config.threads, make_device(config.device)):
                 speed = trading_speed(self.selection, policy, trainer.env, trainer.validate)

@@ -16,6 +16,7 @@ from torchrl.envs import EnvBase, Transform
 
 from trl_trading import progress, storage
 from trl_trading.artifacts.policy import BEFORE_REFIT, EARLIER_POLICIES, SavedPolicy
+from trl_trading.artifacts.provenance import provenance
 from trl_trading.artifacts.run import (
     OWN_BARS,
     OWN_INFO,
@@ -24,7 +25,6 @@ from trl_trading.artifacts.run import (
     keep_bars,
     library_versions,
     output_folder,
-    provenance,
     saved_config,
     with_absolute_paths,
 )
@@ -44,6 +44,7 @@ from trl_trading.losses.auxiliary import StudentLoss
 from trl_trading.policies.policy import Policy, TrainingRecord
 from trl_trading.process import SignalHandler, isolated
 from trl_trading.reporting.pages import training_report
+from trl_trading.reporting.report import Report
 from trl_trading.training import Trainer
 from trl_trading.training.checkpoints import Checkpoints
 from trl_trading.training.loggers import Logger
@@ -54,7 +55,6 @@ from trl_trading.workflows.strategy import without_network, write_strategy_run
 from trl_trading.workflows.tasks import (
     GymTask,
     MarketTask,
-    Outcomes,
     checked_market,
     make_task,
 )
@@ -67,8 +67,7 @@ _WRITTEN = ("valid", "test", *_POLICIES, OWN_BARS, OWN_INFO, *_LOGS)
 
 class TrainingOutcome(NamedTuple):
     folder: Path
-    selection: str | None  # says which policy was kept; None for a strategy
-    results: Outcomes
+    report: Report | None  # None for a fold, which has no test period
 
 
 class TrainingJob:
@@ -185,7 +184,7 @@ class TrainingJob:
             while True:
                 self._train_fit(signals, show)
                 done = [*fits.earlier, fits.finish()]
-                if config.refit and len(done) == config.members:
+                if config.refit and len(done) == fits.validated:
                     self._save_policy(self.folder / BEFORE_REFIT, fits.policy(done))
                 if len(done) == fits.count:
                     break
@@ -229,17 +228,24 @@ class TrainingJob:
             if isinstance(term, StudentLoss):
                 saved.as_student(term.hidden).write(term.policy, self.env)
         self._write_curve()
-        results = self.task.judge(saved, validated, self.folder)
+        results, report = self.task.judge(saved, validated, self.folder), None
         kept_at = final[0].kept_at if config.members == 1 else None
+        selection = describe_selection(config, [fit.speed for fit in final], kept_at)
         if "test" in results:
             title, curve = f"{self.label} in {self.folder.name}", pd.DataFrame(self.fits.curve)
             report = training_report(
-                title, results["valid"], results["test"], curve, kept_at, self.task.explanation
+                title,
+                results["valid"],
+                results["test"],
+                curve,
+                selection,
+                kept_at,
+                self.task.explanation,
             )
-            report.write(self.folder / "report.html", provenance(self.config, self.task.data_hash))
+            facts = provenance(self.config, self.task.data_hash, None if self.passed else "train")
+            report.write(self.folder / "report.html", facts)
         self._write_info(fits)
-        summary = describe_selection(config, [fit.speed for fit in final], kept_at)
-        return TrainingOutcome(self.folder, summary, results)
+        return TrainingOutcome(self.folder, report)
 
     def _write_curve(self) -> None:
         text = pd.DataFrame(self.fits.curve).to_csv(index=False)
@@ -249,7 +255,7 @@ class TrainingJob:
         """Write `run.json`. With several fits, its frames and `kept_at` are those of the first."""
         trainer, earlier = self.trainer, self.fits.earlier
         scores = [*(fit.score for fit in earlier), trainer.best.get("score", math.nan)]
-        score = fmean(scores[: self.config.members])
+        score = fmean(scores[: self.fits.validated])
         info = {
             "format": RUN_FORMAT,
             "finished": bool(finished),
@@ -297,7 +303,7 @@ def _strategy_run(
         market = checked_market(config, bars, passed)
         if bars is not None:
             config = keep_bars(config, market[0], folder, folder)
-        return TrainingOutcome(folder, None, write_strategy_run(config, folder, *market, passed))
+        return TrainingOutcome(folder, write_strategy_run(config, folder, *market, passed))
 
 
 def resume_run(
