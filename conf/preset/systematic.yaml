@@ -4,7 +4,7 @@ defaults:
   - override /policy: shared
   - override /loss: pathwise
 
-members: 5
+members: 3
 refit: true
 selection: profitable
 env:
@@ -20,7 +20,7 @@ transforms:
     spans: [1, 4, 16]
   scaled_returns:
     _target_: trl_trading.transforms.ScaledReturns
-    horizons: [1, 5, 21, 63, 126, 252]
+    horizons: [2, 5, 10, 21, 63, 126, 252]
     volatility_bars: 60
     carry: carry
     relative: true

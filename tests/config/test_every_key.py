@@ -136,7 +136,13 @@ STARTS = {
 FEATURES = {
     "ReturnWindow": ("size:2", bars_of(np.exp([0, 1, 3, 6])), "returns", [2, 3]),
     "Indicators": ("names:[close_2_sma],scale_free:false", MOVES, "indicators", [10.5]),
-    "Columns": ("names:[x],window:3", MOVES, "columns", [0, 2, 2]),
+    "Columns": ("names:[x],window:3,spans:null", MOVES, "columns", [0, 2, 2]),
+    # A moves by 10% a day, and B by 1%. A span of 3 shows half of the first value.
+    "ScaledReturns": (
+        "horizons:[2],volatility_bars:2,carry:x,relative:false,clip:1.2,spans:[3]",
+        bars_of({"A": [100, 110, 99], "B": [100, 101, 102.01]}, x={"A": [DAILY] * 3, "B": [0] * 3}),
+        "scaled_returns", [np.log(0.99) / (0.1 * 2**0.5) / 2, 1 / 2, 1.2 / 2, 0],
+    ),
     # A return of 20%, after +10% and -10%, whose variance is 0.02.
     "Turbulence": ("bars:2", bars_of([100, 110, 99, 118.8]), "turbulence", [0.2**2 / 0.02]),
     "AverageGradients": (

@@ -28,6 +28,7 @@ SHORT = {
     "tradzqai": (*BATCH, "data.start=2024-01-01 15:00", "data.end=2024-01-01 17:19"),
     "sac_distill": (*BATCH, "data.start=2012-01-01"),
     "crypto": (*BATCH, "data.end=2023-01-15"),
+    "systematic": ("data.start=2010-06-01", "loss.horizon=16", "members=2"),
 }
 REAL = {
     "finrl": ("dow30", "data.start=2021-01-01"),

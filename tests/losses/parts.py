@@ -16,6 +16,7 @@ from trl_trading.training import Trainer
 
 def _shipped(group, module):
     classes = {name.lower(): getattr(module, name) for name in module.__all__}
+    classes["shared"] = policies.SharedMLP
     files = sorted((CONF / group).glob("*.yaml"))
     ours = (f for f in files if "_target_: trl_trading" in f.read_text() and f.stem != "gym")
     return {file.stem: classes[file.stem] for file in ours}

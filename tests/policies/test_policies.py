@@ -20,7 +20,7 @@ def scrambled(env, policy, loss="ppo"):
     return built.requires_grad_(False)
 
 
-@pytest.mark.parametrize("policy", ["eiie", "attention"])
+@pytest.mark.parametrize("policy", ["eiie", "attention", "shared"])
 def test_reordering_the_assets_reorders_the_action(policy):
     env = market(bars=random_bars())
     acting, step, order = scrambled(env, policy), env.rollout(3)[:, -1], [2, 0, 1]
@@ -44,7 +44,7 @@ def test_attention_ignores_an_asset_that_cannot_be_traded():
     assert not first_two(True, 3).equal(first_two(True, 0))
 
 
-@pytest.mark.parametrize("policy", ["eiie", "attention"])
+@pytest.mark.parametrize("policy", ["eiie", "attention", "shared"])
 def test_a_universe_that_it_was_not_trained_on(tmp_path, policy):
     run = tt.train(tt.compose(*settings("ppo"), f"policy={policy}", f"out={tmp_path}"), quiet=True)
     other = random_frame(assets=5, freq="h").assign(signal=0.0)
