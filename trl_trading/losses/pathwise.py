@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 import torch
+from pydantic import Field
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase
@@ -23,6 +24,8 @@ from trl_trading.policies.policy import EncoderFactory
 from trl_trading.transforms.rewards import excess_return, growth
 
 Utility = Callable[[Tensor, Tensor], Tensor]
+# Of the squared log of volatility over its target. It is about the noise in a batch's Sharpe ratio.
+_VOLATILITY_WEIGHT = 0.02
 
 
 @checked
@@ -36,6 +39,10 @@ class Pathwise(Algorithm):
             are of the accounts' simple returns, and leave the reward out. For "sharpe", those are
             the returns above the cash rate.
         risk_aversion: for "mean_variance", which is `mean - risk_aversion / 2 * variance`.
+        worst_window: for "sharpe", the weight from 0 to 1 of the lowest Sharpe ratio of one
+            account over the horizon. The rest of the weight is on that of all accounts together.
+        volatility: for "sharpe", which is the same for any size of position: the yearly volatility
+            that a small penalty draws the policy towards.
     """
 
     default_frames = 500_000
@@ -44,8 +51,18 @@ class Pathwise(Algorithm):
     horizon: Count = 16
     objective: Literal["reward", "log_growth", "sharpe", "mean_variance"] = "reward"
     risk_aversion: Positive | None = None
+    worst_window: Annotated[float, Field(ge=0, le=1)] = 0.0
+    volatility: Positive | None = None
 
     def __post_init__(self) -> None:
+        if self.volatility and self.objective != "sharpe":
+            raise OptionError(
+                "volatility", " goes with loss.objective=sharpe. Set that, or drop it."
+            )
+        if self.worst_window and (self.objective != "sharpe" or self.horizon < 2):
+            raise OptionError(
+                "worst_window", " needs loss.objective=sharpe, and a loss.horizon of 2 or more."
+            )
         if (self.risk_aversion is None) == (self.objective == "mean_variance"):
             raise OptionError(
                 "risk_aversion", " goes with loss.objective=mean_variance. Set both, or neither."
@@ -54,7 +71,11 @@ class Pathwise(Algorithm):
     def learner(self, env: EnvBase, encoder: EncoderFactory = MLP) -> Learner:
         learner = super().learner(env, encoder)
         if isinstance(learner.loss, PathwiseLoss):
-            learner.loss.market = trading_env(env).market
+            base = trading_env(env)
+            learner.loss.market = base.market
+            if self.volatility:
+                steps_per_year = base.bars.bars_per_year / base.decide_every
+                learner.loss.variance = self.volatility**2 / steps_per_year
         return learner
 
     def check(self, env: EnvBase) -> None:
@@ -85,7 +106,8 @@ class Pathwise(Algorithm):
                 "arguments with torch alone, and end with .mean()."
             )
         if self.objective != "reward":
-            plain = replace(self, objective="reward", risk_aversion=None)
+            unset: Any = {"risk_aversion": None, "worst_window": 0.0, "volatility": None}
+            plain = replace(self, objective="reward", **unset)
             if plain.utility(rewards, returns).equal(value):
                 raise UserError(f"{name} takes the place of loss.objective. Leave that key out.")
 
@@ -99,10 +121,15 @@ class Pathwise(Algorithm):
             return rewards.mean()
         if self.objective == "log_growth":
             return 100 * returns.log1p().mean()
-        variance = returns.var(correction=0)
-        if self.risk_aversion is None:
-            return returns.mean() / (variance + 1e-12).sqrt()
-        return 100 * (returns.mean() - self.risk_aversion / 2 * variance)
+        if self.risk_aversion is not None:
+            return 100 * (returns.mean() - self.risk_aversion / 2 * returns.var(correction=0))
+        if not self.worst_window:
+            return _sharpe(returns)
+        return _sharpe(returns).lerp(_sharpe(returns, -1).min(), self.worst_window)
+
+
+def _sharpe(returns: Tensor, dim: int | None = None) -> Tensor:
+    return returns.mean(dim) / (returns.var(dim, correction=0) + 1e-12).sqrt()
 
 
 def wants_excess_returns(utility: Utility) -> bool:
@@ -118,6 +145,7 @@ class PathwiseLoss(LossModule):
         super().__init__()
         self.utility = utility
         self.market: Market | None = None  # whose cash rate counts
+        self.variance: float | None = None  # of one step's return, to aim for
 
     def forward(self, steps: TensorDictBase) -> TensorDictBase:
         after = steps.get("next")
@@ -126,7 +154,11 @@ class PathwiseLoss(LossModule):
         else:
             returns = growth(steps, after) - 1
         utility = self.utility(after.get(keys.REWARD)[..., 0], returns[..., 0])
-        return TensorDict(loss_utility=-utility.float())
+        losses = TensorDict(loss_utility=-utility.float())
+        if self.variance is not None:
+            miss = (returns.square().mean() / self.variance + 1e-6).log() / 2
+            losses["loss_volatility"] = _VOLATILITY_WEIGHT * miss.square().float()
+        return losses
 
 
 class PathwiseLearner(Learner):

@@ -25,15 +25,17 @@ def training_report(
     valid: Result | str,
     test: Result | str,
     curve: pd.DataFrame,
-    kept_at: int | None,
+    selection: str | None,
+    kept_at: int | None = None,
     explanation: Explanation | None = None,
 ) -> Report:
     """Describe a run. On a gymnasium env, `valid` and `test` are sentences.
 
     Args:
-        kept_at: the frames at which the best policy was validated; None for a strategy.
+        selection: says which policy was kept; None for a strategy.
+        kept_at: the frames to mark on the learning curve.
     """
-    kept = [Text([f"Kept the policy from {kept_at:,} frames."])] if kept_at else []
+    kept = [Text([selection])] if selection else []
     training = Section("Training", kept, charts.learning([curve], kept_at), is_preface=True)
     if isinstance(test, str) or isinstance(valid, str):
         return Report(title, [Text([f"Validation: {valid}", f"Test: {test}"])], [training])
@@ -43,9 +45,9 @@ def training_report(
         parts.append(
             Section("Why it trades", details=why + sections.explanation_charts(explanation))
         )
-    heading = "Validation" if kept_at is None else _VALIDATION
+    heading = "Validation" if selection is None else _VALIDATION
     parts += [training, sections.summary(heading, valid, is_preface=True)]
-    kind: AgentKind = "strategy" if kept_at is None else "policy"
+    kind: AgentKind = "strategy" if selection is None else "policy"
     return Report(title, sections.result_headline(test, kind), parts)
 
 

@@ -179,7 +179,7 @@ def _write_results(
             (folder / period).mkdir()
             result.write(folder / period)
         title = f"{config.policy['module']} in {name}"
-        report = training_report(title, valid, test, curve, kept_at)
+        report = training_report(title, valid, test, curve, "Trained in a script.", kept_at)
         report.write(folder / "report.html", provenance(config, data_hash))
     curve.set_index("frames").to_csv(folder / "curve.csv")
     storage.write_text(folder / "config.yaml", config.to_yaml())

@@ -33,7 +33,9 @@ from trl_trading.workflows.tasks import describe_periods
 
 def without_network(config: Config) -> Config:
     """Return a strategy's config without the keys that only training a network reads."""
-    return replace(config, loss={}, policy={}, frames=None)
+    return replace(
+        config, loss={}, policy={}, frames=None, members=1, refit=False, selection="best"
+    )
 
 
 def write_strategy_run(
@@ -80,7 +82,7 @@ def write_strategy_run(
     if "test" in results:
         title = f"{strategy_label(config.strategy)} in {folder.name}"
         explained = explain(StrategyAgent(fitted, base, saved.record), env, periods.valid, valid, 1)
-        report = training_report(title, valid, results["test"], curve, None, explained)
+        report = training_report(title, valid, results["test"], curve, None, None, explained)
         facts = provenance(config, bars.fingerprint(), None if passed else "train")
         report.write(folder / "report.html", facts)
     info = {"format": RUN_FORMAT, "finished": True, "loss": None, "frames": 0, "valid_score": score}

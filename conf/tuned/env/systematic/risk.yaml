@@ -1,0 +1,3 @@
+# @package _global_
+env:
+  position_volatility: 1.0
