@@ -1,1 +1,1 @@
-"""Trading at the newest bar: sessions, holdings and paper accounts."""
+"""Trading at the newest bar: sessions, holdings, paper accounts and broker accounts."""

@@ -28,7 +28,7 @@ def order_sheet(env: TradingEnv, decisions: Sequence[Decision]) -> pd.DataFrame:
     state = state._replace(position=state.position * real, price=state.price / real)
     orders = orders._replace(quantity=orders.quantity * real)
     at_rows = state._replace(bar=torch.arange(len(rows)))
-    log = _previewer(env.ledger, rows, real.numpy()).step(at_rows, orders.targets(), True)[1].fills
+    log = previewer(env.ledger, rows, real.numpy()).step(at_rows, orders.targets(), True)[1].fills
     log = log[np.lexsort((log[:, 1], log[:, 0]))].T.reshape(-1, *real.shape)
     fill = SimpleNamespace(**dict(zip(FILL_COLUMNS, log, strict=True)))
     traded = fill.quantity if env.scheme.whole_shares else fill.ordered
@@ -67,7 +67,7 @@ def _joined(parts: Sequence[Tensor | None], shape: torch.Size | None = None) -> 
     return torch.cat([each if shape is None else each.expand(shape) for each in filled]).cpu()
 
 
-def _previewer(ledger: Ledger, rows: np.ndarray, real: np.ndarray) -> Ledger:
+def previewer(ledger: Ledger, rows: np.ndarray, real: np.ndarray) -> Ledger:
     """Return a ledger of these rows alone, that fills at the close and logs every order.
 
     It has no volume cap, because the volume of the next bar is not known yet.

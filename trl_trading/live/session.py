@@ -1,7 +1,7 @@
 """A trading session: one account that trades up to the newest bar, and can be stored."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +23,11 @@ from trl_trading.live.orders import Decision, order_sheet
 from trl_trading.policies.policy import Agent, DeterministicAgent
 from trl_trading.strategies.agents import StrategyAgent
 
+# A snapshot's entries by asset, with their values for an asset that is new to the account.
+_PER_ASSET = {f"state/{name}": 0 for name in ("position", "tradable", "stop", "take")}
+_PER_ASSET |= {"state/price": 1, "state/entry": 1, "state/stopped_at": -1}
+_PER_ASSET |= {f"decided/{key}": 0 for key in ORDER_KEYS}
+
 
 @dataclass(frozen=True)
 class Snapshot:
@@ -30,6 +35,17 @@ class Snapshot:
 
     time: pd.Timestamp
     tensors: dict[str, Tensor]
+
+    def on_assets(self, before: Sequence[str], assets: Sequence[str]) -> "Snapshot":
+        """Return the account and its orders on `assets`, which include those it had `before`."""
+        if list(before) == list(assets):
+            return self
+        columns, tensors = [list(assets).index(name) for name in before], dict(self.tensors)
+        for key, blank in _PER_ASSET.items():
+            if (old := tensors.get(key)) is not None:
+                tensors[key] = old.new_full((1, len(assets)), blank)
+                tensors[key][:, columns] = old
+        return Snapshot(self.time, tensors)
 
 
 class TradingSession:
@@ -55,6 +71,43 @@ class TradingSession:
         """Make a new account's first decision."""
         self._decide(self.step)
 
+    def open_with(self, cash: Tensor, position: Tensor) -> None:
+        """Make the first decision of a new account that has this cash and these positions."""
+        state = self.base.state
+        equity = cash + (position * state.price).sum(-1, keepdim=True)
+        if equity <= 0:
+            raise UserError("The account has nothing to trade with. Pay money into it first.")
+        cash = equity if self.base.account.futures else cash
+        books = {"cash": cash, "position": position, "equity": equity}
+        self.base.adopt(state._replace(**books, initial=equity, peak=equity))
+        self._begin_as_it_is()
+
+    def take_over(
+        self, snapshot: Snapshot, ratios: np.ndarray, owed: np.ndarray, pending: np.ndarray
+    ) -> None:
+        """Go on from another policy's snapshot: fill its orders, hold, and decide at the newest bar.
+
+        Args:
+            ratios, owed: as for `restore`.
+            pending: `[asset]`, the units ordered, for a snapshot that was stored without them.
+        """
+        base, fresh = self.base, self.base.state
+        tensors = self._adopt(snapshot, ratios, owed)
+        stops = ("entry", "stop", "take", "stopped_at")
+        if base.state.entry is None:
+            base.adopt(base.state._replace(**{name: getattr(fresh, name) for name in stops}))
+        orders = Orders(base.market.tensor(pending[None] / ratios))
+        if pending.any() and "decided" in tensors:
+            orders = Orders(*(tensors["decided"].get(key, None) for key in ORDER_KEYS))
+            orders = orders._replace(quantity=orders.quantity / base.market.tensor(ratios))
+        if bars := len(base.bars) - 1 - int(fresh.bar):
+            self._hold(orders, bars)
+        if fresh.entry is None:  # the old policy's stops end with it
+            blotter = base.blotter
+            base.adopt(base.state._replace(**dict.fromkeys(stops)))
+            base.blotter = blotter
+        self._begin_as_it_is()
+
     def restore(self, snapshot: Snapshot, ratios: np.ndarray, owed: np.ndarray) -> None:
         """Go on from a snapshot of the env's first bar.
 
@@ -62,19 +115,8 @@ class TradingSession:
             ratios: `[asset]`, the factor by which the vendor has rescaled past prices since.
             owed: `[asset]`, units to add after that, for a split that the vendor showed late.
         """
-        tensors = TensorDict(snapshot.tensors, device=self.base.device).unflatten_keys("/")
-        now, ratio = self.base.state, self.base.market.tensor(ratios)
-        state = State(**tensors["state"])
-        shift = now.bar - state.bar
-        state = state._replace(
-            bar=now.bar, end=now.end, position=state.position / ratio, price=state.price * ratio
-        )
-        if state.entry is not None and state.stopped_at is not None:
-            stopped_at = torch.where(state.stopped_at < 0, -1, state.stopped_at + shift)
-            state = state._replace(entry=state.entry * ratio, stopped_at=stopped_at)
-        if owed.any():
-            state = _credited(state, self.base.market.tensor(owed))
-        self.base.adopt(state)
+        tensors = self._adopt(snapshot, ratios, owed)
+        state, ratio = self.base.state, self.base.market.tensor(ratios)
         self.step = TensorDict(tensors["step"].to_dict(), [1], self.base.device)
         books = {keys.BAR: state.bar, keys.POSITION: state.position, keys.EQUITY: state.equity}
         self.step.update(books)
@@ -96,8 +138,7 @@ class TradingSession:
         """Trade to the newest bar. After each decision, it yields whether that is the last."""
         base, last = self.base, len(self.base.bars) - 1
         while (row := int(base.state.bar)) < last:
-            with torch.no_grad():
-                done = self.env.execute(self.step, self._decided)
+            done = self._execute()
             if not _is_finite(done):
                 check_finite(done.unsqueeze(1), self.env)
             if (due := base.schedule.next_after(row)) <= last:
@@ -140,6 +181,42 @@ class TradingSession:
     def orders(self) -> pd.DataFrame:
         """Return what to trade after this bar, as it would fill at this bar's close."""
         return order_sheet(self.base, [self.decision()])
+
+    def _adopt(self, snapshot: Snapshot, ratios: np.ndarray, owed: np.ndarray) -> TensorDictBase:
+        """Give the env the snapshot's account, and return all of the snapshot's tensors."""
+        tensors = TensorDict(snapshot.tensors, device=self.base.device).unflatten_keys("/")
+        now, ratio = self.base.state, self.base.market.tensor(ratios)
+        state = State(**tensors["state"])
+        shift = now.bar - state.bar
+        state = state._replace(
+            bar=now.bar, end=now.end, position=state.position / ratio, price=state.price * ratio
+        )
+        if state.entry is not None and state.stopped_at is not None:
+            stopped_at = torch.where(state.stopped_at < 0, -1, state.stopped_at + shift)
+            state = state._replace(entry=state.entry * ratio, stopped_at=stopped_at)
+        if owed.any():
+            state = _credited(state, self.base.market.tensor(owed))
+        self.base.adopt(state)
+        return tensors
+
+    def _begin_as_it_is(self) -> None:
+        """Decide for the account as it stands, with a policy and transforms that start afresh."""
+        state = self.base.state
+        blotter, self.base.carries_over = self.base.blotter, True
+        self.base.adopt(state._replace(tradable=self.base.market.tradable[state.bar]))
+        self.base.blotter = blotter
+        if isinstance(self.agent, StrategyAgent):
+            self.agent.take_over(int(state.bar))
+        self._decide(self.env.reset())
+
+    def _execute(self) -> TensorDictBase:
+        """Fill the latest decision's orders, and move on to the next decision."""
+        with torch.no_grad():
+            return self.env.execute(self.step, self._decided)
+
+    def _hold(self, orders: Orders, bars: int) -> None:
+        """Fill these orders, and move on by `bars` with no decision."""
+        self.base.run(orders.targets(), bars, bars)
 
     def _decide(self, step: TensorDictBase) -> None:
         self.step = self._act(step)

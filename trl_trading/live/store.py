@@ -1,8 +1,8 @@
-"""A paper account's SQLite file. `docs/live.md` describes its tables."""
+"""An account's SQLite file. `docs/live.md` describes its tables, and `journal` adds a broker's."""
 
 import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,18 +24,18 @@ TABLES = {
     "decisions": ("time", "asset", "quantity", "target_weight"),
     "fills": ("time", "asset", "quantity", "price", "cost", "reason", "ordered", "value", "step"),
     "positions": ("time", "asset", "quantity"),
-    "equity": ("time", "equity", "gross", "interest", "borrow", "funding", "roll"),
+    "equity": ("time", "equity", "gross", "interest", "borrow", "funding", "roll", "transfers"),
     "adjustments": ("time", "asset", "ratio"),
 }
 
 
 @dataclass(frozen=True)
 class AccountHeader:
-    """The state from which a paper account resumes.
+    """The state from which an account resumes.
 
     Attributes:
         revision: how many times it has been written.
-        terms: what stays the same for its life: its `policy`, `assets`, `start` and `settings`.
+        terms: its `start`, and the `policy`, `assets` and `settings` that only a take-over changes.
         last: the newest bar that it has seen.
     """
 
@@ -53,21 +53,37 @@ def read(path: Path, *tables: str) -> tuple[AccountHeader | None, dict[str, pd.D
     """Read the header and `tables` in one transaction. The header is None for no account."""
     if not path.exists():
         return None, {}
-    with _transaction(path, "DEFERRED") as db:
+    with transaction(path, "DEFERRED") as db:
         head = _head(db, path)
         return head, {name: _table(db, name) for name in tables if head is not None}
 
 
-def write(path: Path, head: AccountHeader, rows: list[tuple[str, str, pd.DataFrame]]) -> None:
-    """Record one `paper` call in a single transaction.
+def broker_facts(path: Path) -> dict[str, Any]:
+    """Read what an account knows of its broker; nothing for a paper account, or for no account."""
+    if not path.exists():
+        return {}
+    with transaction(path, "DEFERRED") as db, storage.reading(path):
+        if not (_is_account(db, path) and has_table(db, "broker")):
+            return {}
+        return {name: json.loads(value) for name, value in db.execute("SELECT * FROM broker")}
+
+
+def write(
+    path: Path,
+    head: AccountHeader,
+    rows: list[tuple[str, str, pd.DataFrame]],
+    also: Callable[[sqlite3.Connection], None] | None = None,
+) -> None:
+    """Record one call in a single transaction.
 
     Args:
         rows: a table's name, an SQL condition for rows to delete from it, and rows to add.
+        also: makes further changes within that transaction.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    with _transaction(path, "IMMEDIATE") as db:
+    with transaction(path, "IMMEDIATE") as db:
         before = _head(db, path)
-        _migrate(db)
+        migrate(db)
         if head.revision != (before.revision if before else 0) + 1:
             raise ConcurrentUpdate
         for name, replaced, table in rows:
@@ -83,10 +99,12 @@ def write(path: Path, head: AccountHeader, rows: list[tuple[str, str, pd.DataFra
             "INSERT INTO account VALUES (?, ?, ?, ?, ?)",
             (head.revision, json.dumps(head.terms), *times, state),
         )
+        if also is not None:
+            also(db)
 
 
 @contextmanager
-def _transaction(path: Path, kind: str) -> Iterator[sqlite3.Connection]:
+def transaction(path: Path, kind: str) -> Iterator[sqlite3.Connection]:
     try:
         with closing(sqlite3.connect(path.absolute(), _WAIT_SECONDS, isolation_level=None)) as db:
             db.execute(f"BEGIN {kind}")
@@ -94,19 +112,32 @@ def _transaction(path: Path, kind: str) -> Iterator[sqlite3.Connection]:
             db.execute("COMMIT")
     except (sqlite3.Error, pd.errors.DatabaseError) as error:
         raise UserError(
-            f"Cannot use the paper account {path}: {error}. Nothing was changed. Check the path "
-            "and the free space, or restore it from a copy."
+            f"Cannot use the account {path}: {error}. Check the path and the free space, or "
+            "restore it from a copy."
         ) from error
 
 
-def _head(db: sqlite3.Connection, path: Path) -> AccountHeader | None:
+def has_table(db: sqlite3.Connection, name: str) -> bool:
+    return bool(_columns(db, name))
+
+
+def _is_account(db: sqlite3.Connection, path: Path) -> bool:
     if not db.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
-        return None  # an empty file, left by a kill during the first call
+        return False  # an empty file, left by a kill during the first call
     if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION:
         raise UserError(f"{path} is another program's database. Name a new file for the account.")
     storage.check_format(path, db.execute("PRAGMA user_version").fetchone()[0], FORMAT)
+    return True
+
+
+def _head(db: sqlite3.Connection, path: Path) -> AccountHeader | None:
+    if not _is_account(db, path):
+        return None
+    row = db.execute("SELECT * FROM account").fetchone()
+    if row is None and has_table(db, "broker"):
+        return None  # it has been reconciled, but has not traded
     with storage.reading(path):
-        revision, terms, last, decided, tensors = db.execute("SELECT * FROM account").fetchone()
+        revision, terms, last, decided, tensors = row
         snapshot = Snapshot(pd.Timestamp(decided), storage.unpack_tensors(tensors, path))
         return AccountHeader(revision, json.loads(terms), pd.Timestamp(last), snapshot)
 
@@ -124,7 +155,7 @@ def _columns(db: sqlite3.Connection, table: str) -> list[str]:
     return [name for (name,) in db.execute("SELECT name FROM pragma_table_info(?)", (table,))]
 
 
-def _migrate(db: sqlite3.Connection) -> None:
+def migrate(db: sqlite3.Connection) -> None:
     """Add the tables and the columns that the file lacks, which is all of them for a new one."""
     db.execute(f"PRAGMA application_id = {_APPLICATION}")
     db.execute(f"PRAGMA user_version = {FORMAT}")

@@ -1,0 +1,3 @@
+_target_: trl_trading.live.brokers.Manual
+fills: null
+orders: null
