@@ -145,7 +145,7 @@ def _head(db: sqlite3.Connection, path: Path) -> AccountHeader | None:
 def _table(db: sqlite3.Connection, name: str) -> pd.DataFrame:
     kinds = {column: "str" if column in _TEXT else "float64" for column in TABLES[name]}
     table = pd.DataFrame()
-    if _columns(db, name):
+    if has_table(db, name):
         table = pd.read_sql_query(f"SELECT * FROM {name} ORDER BY rowid", db)
     table = table.reindex(columns=list(kinds)).astype(kinds)
     return table.assign(time=pd.to_datetime(table["time"], format="ISO8601").dt.as_unit("us"))
