@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         paper,
         resume,
         save_run,
+        trade,
         train,
         walkforward,
     )
@@ -51,6 +52,7 @@ __all__ = [
     "paper",
     "resume",
     "save_run",
+    "trade",
     "train",
     "verdict",
     "walkforward",
@@ -78,6 +80,7 @@ _HOMES = {
     "paper": "app.api",
     "resume": "app.api",
     "save_run": "app.api",
+    "trade": "app.api",
     "train": "app.api",
     "verdict": "evaluation.result",
     "walkforward": "app.api",

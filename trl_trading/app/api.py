@@ -34,6 +34,7 @@ from trl_trading.evaluation.comparison import Comparison
 from trl_trading.evaluation.explanation import Explanation
 from trl_trading.evaluation.leakage.audit import Finding
 from trl_trading.evaluation.result import Result
+from trl_trading.live.brokers import Broker
 from trl_trading.policies.export import EXPORT_FILES
 from trl_trading.progress import Display
 from trl_trading.strategies import Strategy
@@ -42,6 +43,7 @@ from trl_trading.training import Callback
 from trl_trading.workflows import compare as comparing
 from trl_trading.workflows import explain as explaining
 from trl_trading.workflows import live
+from trl_trading.workflows.accounts import OrderTicket
 from trl_trading.workflows.audit import audit_findings
 from trl_trading.workflows.backtest import (
     backtest_run,
@@ -52,6 +54,7 @@ from trl_trading.workflows.backtest import (
 from trl_trading.workflows.export import export_run
 from trl_trading.workflows.inspect import Inspection, inspect_episode
 from trl_trading.workflows.save import save_module
+from trl_trading.workflows.trade import BrokerAccount, trade_account
 from trl_trading.workflows.train import train_run
 from trl_trading.workflows.walkforward import resume_folder, run_walkforward
 
@@ -244,8 +247,31 @@ def paper(run: PathLike, account: PathLike, *overrides: str) -> live.PaperAccoun
     """Advance a paper account over the bars that it has not seen. "out=..." writes its result."""
     config, arguments = _with_run("paper", run, [f"account={os.fspath(account)}", *overrides])
     saved, path = SavedPolicy.open(Path(run)), Path(account).expanduser()
-    ticket, result = live.advance_paper_account(saved, config, path, arguments["start"], True)
+    start, take_over = arguments["start"], arguments["take_over"]
+    ticket, result = live.advance_paper_account(saved, config, path, start, True, take_over)
     return live.PaperAccount(_with_notes(ticket), result)
+
+
+def trade(
+    run: PathLike, account: PathLike, *overrides: str, broker: Broker | str | None = None
+) -> BrokerAccount:
+    """Reconcile with a broker, and decide on the newest bar. "send=true" sends the orders.
+
+    Args:
+        overrides: as on the command line, such as "broker=alpaca" and "max_order=5000".
+        broker: an adapter or its name, in place of "broker=NAME".
+    """
+    named = [f"broker={broker}"] if isinstance(broker, str) else []
+    config, given = _with_run("trade", run, [f"account={os.fspath(account)}", *named, *overrides])
+    if broker is not None and not named:
+        if given["broker"] or not isinstance(broker, Broker):
+            raise UserError(
+                "broker= takes an instance of Broker, in place of all broker overrides."
+            )
+        given["broker"] = broker
+    settings = {key: value for key, value in given.items() if key not in ("run", "account")}
+    saved, path = SavedPolicy.open(Path(run)), Path(account).expanduser()
+    return trade_account(saved, config, path, settings, judged=True)[0]
 
 
 def export(run: PathLike, folder: PathLike) -> Path:
@@ -279,7 +305,7 @@ def _with_run(name: str, run: PathLike, overrides: Sequence[str]) -> tuple[Confi
     return compose_command(name, [f"run={os.fspath(run)}", *overrides])
 
 
-def _with_notes(ticket: live.OrderTicket) -> pd.DataFrame:
+def _with_notes(ticket: OrderTicket) -> pd.DataFrame:
     ticket.orders.attrs["notes"] = ticket.notes
     return ticket.orders
 

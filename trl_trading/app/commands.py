@@ -39,6 +39,7 @@ from trl_trading.workflows.live import (
     orders_folder,
     write_orders,
 )
+from trl_trading.workflows.trade import trade_account
 from trl_trading.workflows.train import TrainingOutcome, train_run
 from trl_trading.workflows.walkforward import (
     WalkForwardOutcome,
@@ -164,13 +165,25 @@ def orders(config: Config, run: str | None, holdings: str | None, account: str |
     console.say(f"Wrote {write_orders(ticket, folder)}.")
 
 
-def paper(config: Config, run: str | None, account: str | None, start: str | None) -> None:
+def paper(
+    config: Config, run: str | None, account: str | None, start: str | None, take_over: bool
+) -> None:
     saved = _open_policy(run)
     if (path := _path(account)) is None:
         raise UserError("Name the account's file, as in account=paper.db.")
-    ticket, result = advance_paper_account(saved, config, path, start)
+    ticket, result = advance_paper_account(saved, config, path, start, take_over=take_over)
     console.show(ticket.report(config, result))
     if result is not None:
+        _print_wrote(named_folder(config))
+
+
+def trade(config: Config, run: str | None, account: str | None, **settings: Any) -> None:
+    saved = _open_policy(run)
+    if (path := _path(account)) is None:
+        raise UserError("Name the account's file, as in account=live.db.")
+    found, report = trade_account(saved, config, path, settings)
+    console.show(report)
+    if found.result is not None:
         _print_wrote(named_folder(config))
 
 

@@ -62,7 +62,7 @@ def compose_from(
         GlobalHydra.instance().hydra = host
 
 
-def register(name: str, node: Node, defaults: Sequence[str]) -> str:
+def register(name: str, node: Node, defaults: Sequence[str | Node]) -> str:
     """Make `node` a config that overrides can be composed onto, and return its name."""
     ConfigStore.instance().store(name, {"defaults": [*defaults], **literal(node)})
     return name

@@ -34,6 +34,8 @@ from trl_trading.errors import UserError
 from trl_trading.limits import explained_memory
 
 _SMALLER = "Use less data, or lower a size such as env.num_envs, policy.hidden or loss.buffer_size."
+# A report's command must not trade for whoever copies it.
+_ACTIONS = ("send", "halt", "close_all", "accept", "take_over")
 _LOADERS = (
     (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
     (machinery.SourceFileLoader, machinery.SOURCE_SUFFIXES),
@@ -142,7 +144,7 @@ def _for_hydra(name: str, overrides: list[str], sweeping: bool) -> tuple[str, li
 def _split(
     name: str, node: Node, overrides: list[str], config_dir: str | None
 ) -> tuple[Config, dict[str, Any]]:
-    arguments = {key: node.pop(key) for key in COMMANDS[name].arguments}
+    arguments = {key: node.pop(key, None) for key in COMMANDS[name].arguments}
     config = Config.of(literal(node))
     names = arguments.get("candidates")
     if isinstance(names, dict):  # from --config, which holds each candidate's whole node
@@ -185,11 +187,16 @@ def _primary(name: str, overrides: list[str]) -> str:
         if "account" in arguments and "end" in saved["data"]:  # live commands need the newest bar
             saved = saved | {"data": saved["data"] | {"end": None}}
         if "account" in arguments and (account := value_of(overrides, "account")):
-            from trl_trading.live import store
+            from trl_trading.workflows.accounts import stored_settings
 
-            head, _ = store.read(Path(account).expanduser())
-            saved = saved | (head.terms["settings"] if head else {})
+            takes_over = (value_of(overrides, "take_over") or "").lower() == "true"
+            saved = saved | stored_settings(Path(account).expanduser(), run, takes_over)
+        if "broker" in arguments:  # a group of options, and not a value
+            node = {key: value for key, value in (saved | arguments).items() if key != "broker"}
+            return register("saved_run", node, ["launch", "_self_", {"broker": None}])
         return register("saved_run", saved | arguments, ["launch", "_self_"])
+    if "broker" in arguments:
+        raise UserError("Say which policy to use, with run=DIR.")
     return register(f"{name}_command", arguments, ["_self_", "config"]) if arguments else "config"
 
 
@@ -208,7 +215,8 @@ def _stored_primary(name: str, path: str) -> str:
 def repeatable(name: str, overrides: Iterable[str]) -> list[str]:
     """Return the words of a command that can be run again, which must not reuse its `out`."""
     reuses_out = "account" in COMMANDS[name].arguments
-    return [name, *(each for each in overrides if reuses_out or key_of(each) != "out")]
+    left_out = (*_ACTIONS, *(() if reuses_out else ("out",)))
+    return [name, *(each for each in overrides if key_of(each) not in left_out)]
 
 
 @explained_memory("The command", _SMALLER)

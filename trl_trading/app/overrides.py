@@ -35,6 +35,9 @@ _TEXT = {
     "data.valid_start",
     "data.test_start",
     "loss.demonstrations",
+    "broker.url",
+    "broker.fills",
+    "broker.orders",
 }
 _LISTS = {"data.features", "data.assets", "baselines", "benchmark"}
 _GROUPS = {
@@ -84,6 +87,7 @@ _UNUSED = {
     "backtest strategy=": _NETWORK,
     "walkforward strategy=": (*_NETWORK, "data.valid_start"),
     "paper run=": _LIVE,
+    "trade run=": _LIVE,
     "Trading-v0": (*_BUDGET, "init", "loss*", "policy*", "seed", "out", "strategy*"),
     "backtest run=": (*_SAVED, "transforms.reward*"),
     "backtest actions=": _GIVEN,
@@ -131,6 +135,14 @@ def protect(override: str, sweeping: bool = False) -> str:
         raise UserError(f"{override!r} is not a setting. Write key=value, such as {hint}.")
     if key == "strategy":
         return f"{prefix}={','.join(map(_strategy_option, _items(value)))}"
+    if key == "broker" and "." in value:  # an import path becomes an option
+        ConfigStore.instance().store(value, {"_target_": value}, "broker")
+    if key == "broker.symbols" and re.fullmatch(r"\{.*\}", value):
+        pairs = [item.partition(":") for item in _items(value[1:-1])]
+        items = ",".join(f'"{name.strip()}","{symbol.strip()}"' for name, _, symbol in pairs)
+        return f"++{key}='${{trl.pairs:{items}}}'"
+    if key.startswith("broker.") and equals:  # a user's own class has no keys to override
+        prefix, override = f"++{key}", f"++{key}={value}"
     if key in _GROUPS and _NO_NAME.fullmatch(value):  # quoted, it is looked up as an option name
         return f"{prefix}={_quoted(value)}"
     if not equals or value == "null":

@@ -98,7 +98,26 @@ COMMANDS = {
     "paper": Command(
         "advance a paper account over the bars that it has not seen",
         ("paper run=runs/first account=paper.db data.path=prices.csv out=runs/paper",),
-        {"run": None, "account": None, "start": None},
+        {"run": None, "account": None, "start": None, "take_over": False},
+    ),
+    "trade": Command(
+        "reconcile with a broker, decide on the newest bar, and with send=true send the orders",
+        (
+            "trade run=runs/first account=alpaca.db broker=alpaca data.path=prices.csv",
+            "trade run=runs/first account=alpaca.db broker=alpaca send=true max_order=50000",
+        ),
+        {
+            **dict.fromkeys(("run", "account", "broker")),
+            "send": False,
+            "wait": 10.0,
+            **dict.fromkeys(("max_order", "max_turnover")),
+            "max_loss": 0.2,
+            "max_price_gap": 0.1,
+            "cash_buffer": 0.0,
+            **dict.fromkeys(("allow_stale", "allow_suspect", "accept", "take_over"), False),
+            "halt": None,
+            "close_all": False,
+        },
     ),
     "export": Command(
         "write a policy through torch.export and as ONNX, for use without this package",

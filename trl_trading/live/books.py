@@ -42,7 +42,9 @@ def totals(entries: Iterable[Entry]) -> defaultdict[str, float]:
         if each.asset:
             parts[each.asset].append(each.quantity)
     sums = {name: (math.fsum(each), max(map(abs, each))) for name, each in parts.items()}
-    return defaultdict(float, {k: v if abs(v) > _NOISE * most else 0.0 for k, (v, most) in sums.items()})
+    return defaultdict(
+        float, {k: v if abs(v) > _NOISE * most else 0.0 for k, (v, most) in sums.items()}
+    )
 
 
 class Books:
@@ -122,7 +124,7 @@ class Books:
                 continue
             multiplier = self.setup.multipliers.get(each.asset, 1.0)
             paid = each.quantity * each.price * multiplier if each.kind == "fill" else 0.0
-            entry = Entry(**vars(each) | {"amount": each.amount - paid - each.fee})
+            entry = replace(Entry(**vars(each)), amount=each.amount - paid - each.fee)
             if each.asset and (each.asset not in self.setup.assets or each.asset in changed):
                 entry = Entry(each.id, each.time, "transfer", amount=entry.amount)
             new.append(entry)
@@ -143,7 +145,9 @@ class Books:
         left = {}
         for name, gap in gaps.items():
             scale = size if name == CASH else max(abs(actual[name]), abs(books[name]))
-            rounding = min(cents, 1e-4 * size) + 1e-6 * size if name == CASH else 1e-7 + 1e-9 * scale
+            rounding = (
+                min(cents, 1e-4 * size) + 1e-6 * size if name == CASH else 1e-7 + 1e-9 * scale
+            )
             if abs(gap) <= _NOISE * scale:
                 continue
             least, most = self._fee_range(name, new, now)
@@ -226,7 +230,9 @@ class Books:
                 parts.append(f"{cash:z,.2f} in cash, where {cash - gap:z,.2f} was expected")
             else:
                 held = self.balance.positions[name]
-                parts.append(f"{held:,.9g} of {name}, where {round(held - gap, 9):z,.9g} was expected")
+                parts.append(
+                    f"{held:,.9g} of {name}, where {round(held - gap, 9):z,.9g} was expected"
+                )
         return (
             f"Trading is stopped by a difference that no activity explains. The broker has "
             f"{'; and '.join(parts)}. Check the account. To accept the broker's figures, run this "

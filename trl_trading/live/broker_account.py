@@ -1,4 +1,4 @@
-"""A broker account: taking the policy over the new bars, with the broker's fills as the executor."""
+"""A broker account: taking the policy over the new bars, with the broker as the executor."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
@@ -139,7 +139,9 @@ class BrokerUpdate:
         self.first_new = int(bars.times.searchsorted(head.last, "right")) if head else newest
         new = range(self.first_new, newest + 1)
         self.bars_of = {
-            each.id: bars.times[min(new.start + bisect_right(new, each.time, key=close_time), newest)]
+            each.id: bars.times[
+                min(new.start + bisect_right(new, each.time, key=close_time), newest)
+            ]
             for each in entries
             if each.bar is None and new
         }
@@ -202,7 +204,9 @@ class BrokerUpdate:
             if (column := columns.get(each.asset)) is not None:
                 changes["all"][row, column] += each.quantity
                 changes["in"][row, column] += each.quantity * is_transfer
-                changes["split"][row, column] += each.quantity * (each.kind == "split" and not each.bar)
+                changes["split"][row, column] += each.quantity * (
+                    each.kind == "split" and not each.bar
+                )
                 largest[column] = max(largest[column], abs(each.quantity))
         cash, held = sums.pop("cash").cumsum(), changes["all"].cumsum(0)
         held[np.abs(held) <= 1e-11 * largest] = 0.0

@@ -1,6 +1,7 @@
 """Checks that the data is fit to decide on: enough history, fresh, and within the trained range."""
 
 import logging
+from bisect import bisect_right
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ from trl_trading.data import Bars, clock
 from trl_trading.data.calendar import closing_times, sessions
 from trl_trading.envs.transformed import pipeline, trading_env
 from trl_trading.errors import UserError
+from trl_trading.live.brokers.base import Clock
 from trl_trading.transforms import Columns, MarketFeature, Normalize
 
 log = logging.getLogger(__name__)
@@ -48,30 +50,56 @@ def logged(warnings: list[str]) -> list[str]:
 
 
 def warn_if_stale(bars: Bars, now: pd.Timestamp, timezone: str | None) -> list[str]:
-    """Warn if the newest bar is unfinished or stale at `now`, which is in UTC.
+    """Warn if the newest bar is unfinished or stale at `now`, which is in UTC."""
+    if (left := closed_in_utc(bars, timezone) - now) > pd.Timedelta(0):
+        found: str | None = (
+            f"The newest bar, {bars.label(-1)}, is unfinished: it closes in {_span(left)}, so "
+            "these orders rest on a price that is not its close. Ask again after that, with the "
+            "finished bar. If the data's times are not in UTC, set data.timezone."
+        )
+    else:
+        found = staleness(bars, now, timezone)
+    return logged([found] if found else [])
+
+
+def staleness(bars: Bars, now: pd.Timestamp, timezone: str | None) -> str | None:
+    """Return a sentence if the newest bar is stale at `now`, which is in UTC.
 
     A bar is stale if its age is over 1.5 times the longest recent gap, or if two newer bars are
     due at times of the week that nearly always have one.
     """
-    times, closed = bars.times[-_RECENT_BARS:], _closed_in_utc(bars, timezone)
+    times, age = bars.times[-_RECENT_BARS:], now - closed_in_utc(bars, timezone)
     gap = pd.Timedelta(np.diff(times[-1000:]).max()) if len(times) > 1 else bars.bar_size
-    age, newest = now - closed, bars.label(-1)
-    found = []
-    if age < pd.Timedelta(0):
-        found.append(
-            f"The newest bar, {newest}, is unfinished: it closes in {_span(-age)}, so these orders "
-            "rest on a price that is not its close. Ask again after that, with the finished bar. "
-            "If the data's times are not in UTC, set data.timezone."
-        )
-    elif age > 1.5 * gap or _missed_bars(times, bars.bar_size, age) >= 2:
-        found.append(
-            f"The data is stale: its newest bar, {newest}, is {_span(age)} old. Download newer "
-            "bars."
-        )
-    return logged(found)
+    if age > 1.5 * gap or _missed_bars(times, bars.bar_size, age) >= 2:
+        newest = f"its newest bar, {bars.label(-1)}, is {_span(age)} old"
+        return f"The data is stale: {newest}. Download newer bars."
+    return None
 
 
-def _closed_in_utc(bars: Bars, timezone: str | None) -> pd.Timestamp:
+def finished_bars(bars: Bars, time: Clock, timezone: str | None) -> Bars:
+    """Return the bars that have closed by the broker's time."""
+
+    def closes(count: int) -> pd.Timestamp:
+        return closed_in_utc(bars.head(count), timezone)
+
+    day, is_daily = bars.times[-1], clock.are_dates(bars.times) and bars.bar_size == clock.DAY
+    reopens = day if time.is_open or time.next_open is None else time.next_open.normalize()
+    has_shut = is_daily and day <= time.now and day < reopens  # also after an early close
+    if has_shut or closed_in_utc(bars, timezone) <= time.now:
+        return bars
+    count = 1 + bisect_right(range(2, len(bars)), time.now, key=closes)
+    if count < 2:
+        raise UserError(
+            f"At the broker it is {time.now:%Y-%m-%d %H:%M} UTC, and too few bars have closed by "
+            "then. Check the data's times, and data.timezone."
+        )
+    log.warning(
+        f"The bar at {bars.label(count)} is unfinished, so the data is used up to the one before."
+    )
+    return bars.head(count)
+
+
+def closed_in_utc(bars: Bars, timezone: str | None) -> pd.Timestamp:
     """Return when the newest bar closes, in UTC.
 
     Without a calendar, a day ends at midnight in a market that never closes, and at 16:00 local

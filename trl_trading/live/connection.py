@@ -1,4 +1,4 @@
-"""Calling a broker, ours or a user's: with a deadline, with retries, and with no key in an error."""
+"""Calling a broker, ours or a user's: with a deadline, with retries, and with keys redacted."""
 
 import os
 import re
@@ -28,7 +28,7 @@ from trl_trading.live.brokers.base import (
 Reply = TypeVar("Reply")
 PAUSES = (0.25, 1.0, 4.0, 15.0)  # seconds before each further attempt
 _RATE_LIMIT_PAUSES = (*PAUSES, 45.0)  # a rate limit counts requests over a minute
-_SECRET_NAME = re.compile(r"(KEY|KEY_ID|SECRET|TOKEN|PASSWORD|PASSPHRASE)$", re.IGNORECASE)
+SECRET_NAME = re.compile(r"(KEY|KEY_ID|SECRET|TOKEN|PASSWORD|PASSPHRASE)$", re.IGNORECASE)
 # The deadline of an adapter's method, in timeouts. A listing may take many requests.
 _ONE_REQUEST, _MANY_REQUESTS = 3, 30
 _abandoned: dict[Path, Future[Any]] = {}  # by account: a call that may yet send its order
@@ -50,7 +50,7 @@ class BrokerError(UserError):
 
 def redact(text: str) -> str:
     """Put text on one short line, without the values of the environment's keys and secrets."""
-    secrets = {value.strip() for name, value in os.environ.items() if _SECRET_NAME.search(name)}
+    secrets = {value.strip() for name, value in os.environ.items() if SECRET_NAME.search(name)}
     for secret in sorted((each for each in secrets if len(each) > 3), key=len, reverse=True):
         text = text.replace(secret, "***")
     return " ".join(re.sub(r"signature=\w+", "signature=***", text).split())[:400]

@@ -163,7 +163,9 @@ def _create(db: sqlite3.Connection) -> None:
     store.migrate(db)
     db.execute("CREATE TABLE broker (name TEXT PRIMARY KEY, value TEXT)")
     for name, kind in _TABLES.items():
-        columns = (f"{each.name} {'REAL' if each.type is float else 'TEXT'}" for each in fields(kind))
+        columns = (
+            f"{each.name} {'REAL' if each.type is float else 'TEXT'}" for each in fields(kind)
+        )
         db.execute(f"CREATE TABLE {name} ({', '.join(columns)}, UNIQUE (id))")
 
 
@@ -172,7 +174,10 @@ def _read(db: sqlite3.Connection, name: str) -> list[Any]:
     rows = db.execute(f"SELECT {', '.join(columns)} FROM {name} ORDER BY rowid")
     return [
         _TABLES[name](
-            *(pd.Timestamp(v) if v and k in _TIMES else v for k, v in zip(columns, row, strict=True))
+            *(
+                pd.Timestamp(v) if v and k in _TIMES else v
+                for k, v in zip(columns, row, strict=True)
+            )
         )
         for row in rows
     ]

@@ -25,7 +25,8 @@ class PaperUpdate:
 
     Args:
         session: at the account's last decision, or at the first bar of a new account.
-        tables: those in `RESTATED`, as `store.read` gives them.
+        tables: those in `RESTATED`, as `store.read` gives them, and for a take-over `decisions`.
+        takes_over: whether the session's policy is new to the account.
     """
 
     def __init__(
@@ -33,7 +34,9 @@ class PaperUpdate:
         session: TradingSession,
         head: store.AccountHeader | None,
         tables: dict[str, pd.DataFrame],
+        takes_over: bool = False,
     ) -> None:
+        self.takes_over = takes_over
         self.session, self.head, self.bars, self._tables = (
             session,
             head,
@@ -46,7 +49,7 @@ class PaperUpdate:
             session.begin()
             self._decisions.append(session.decision())
         else:
-            self._restore(head.snapshot)
+            self._restore(head)
         self.snapshot = session.snapshot()
         for is_last in session.advance():
             self._decisions.append(session.decision())
@@ -79,7 +82,7 @@ class PaperUpdate:
     def save(self, path: Path, terms: dict[str, Any]) -> None:
         """Raises `store.Overtaken` if the account is no longer the one that was read."""
         head, bars, track = self.head, self.bars, self.track
-        if head and not (self.new_bars or self.adjustments or len(self.changed)):
+        if head and not (self.new_bars or self.adjustments or len(self.changed) or self.takes_over):
             return
         times = bars.times[track.rows]
         step = int((self._tables["equity"]["time"] < times[0]).sum()) if head else 0
@@ -102,19 +105,25 @@ class PaperUpdate:
             ("equity", f"time >= '{times[0]}'", equity),
             ("positions", f"time >= '{times[0]}'", positions),
             ("fills", f"step >= {step}", track.orders.assign(step=track.orders["step"] + step)),
-            ("decisions", "0", decisions.assign(time=pd.to_datetime(decisions["decided_at"]))),
+            (
+                "decisions",
+                f"time >= '{times[-1]}'" if self.takes_over else "0",
+                decisions.assign(time=pd.to_datetime(decisions["decided_at"])),
+            ),
             ("adjustments", "0", adjustments.assign(time=times[-1])),
         ]
         revision = (head.revision if head else 0) + 1
         store.write(path, store.AccountHeader(revision, terms, times[-1], self.snapshot), rows)
 
-    def _restore(self, snapshot: Snapshot) -> None:
+    def _restore(self, head: store.AccountHeader) -> None:
         assets, seen, base = list(self.bars.assets), self._tables["bars"], self.session.base
+        snapshot = head.snapshot.on_assets(head.terms["assets"], assets)
         held = snapshot.tensors["state/position"][0].numpy() != 0
         if (unpriced := held & ~base.market.listed[int(base.state.bar)]).any():
             name = assets[unpriced.argmax()]
             raise UserError(f"The account holds {name}, for which the data has no price. Add it.")
-        self.adjustments, self.changed = find_revisions(seen, self.bars)
+        known = self.bars.with_assets(head.terms["assets"]) if self.takes_over else self.bars
+        self.adjustments, self.changed = find_revisions(seen, known)
         if len(assets) == 1 and len(self.changed) > max(len(seen) / 2, 3):
             raise UserError(
                 f"Most of these bars differ from those of {assets[0]} that the account has seen, "
@@ -127,7 +136,21 @@ class PaperUpdate:
                 ratios[index] = each.ratio
             else:
                 owed[index] = units
-        self.session.restore(snapshot, ratios, owed)
+        if self.takes_over:
+            self.session.take_over(snapshot, ratios, owed, self._pending(snapshot))
+            self._decisions.append(self.session.decision())
+        else:
+            self.session.restore(snapshot, ratios, owed)
+
+    def _pending(self, snapshot: Snapshot) -> np.ndarray:
+        """Return the `[asset]` units that the snapshot's recorded decision ordered."""
+        table = self._tables["decisions"]
+        table = table[table["time"] == snapshot.time].set_index("asset").reindex(self.bars.assets)
+        equity, price, held = (
+            snapshot.tensors[f"state/{name}"][0].numpy() for name in ("equity", "price", "position")
+        )
+        units = table["target_weight"].to_numpy() * equity / price - held
+        return np.where(np.abs(units * price) > 1e-9 * abs(equity), units, 0.0)
 
     def _seen(self) -> tuple[str, pd.DataFrame]:
         """Which recorded bars to delete, and the bars to record."""
@@ -135,7 +158,7 @@ class PaperUpdate:
         if self.head is None:
             since = self.bars.times[max(self.track.rows.start - _BARS_BEFORE, 0)]
             return "0", now[now["time"] >= since]
-        if self.changed.empty and not self.adjustments:
+        if self.changed.empty and not (self.adjustments or self.takes_over):
             return "0", now[now["time"] > self.head.last]
         old = self._tables["bars"]
         gone = (old["time"] < self.bars.times[0]) | ~old["asset"].isin(now["asset"].unique())

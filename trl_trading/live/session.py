@@ -85,7 +85,7 @@ class TradingSession:
     def take_over(
         self, snapshot: Snapshot, ratios: np.ndarray, owed: np.ndarray, pending: np.ndarray
     ) -> None:
-        """Go on from another policy's snapshot: fill its orders, hold, and decide at the newest bar.
+        """Go on from another policy's snapshot: fill its orders, and decide at the newest bar.
 
         Args:
             ratios, owed: as for `restore`.
@@ -104,7 +104,7 @@ class TradingSession:
             self._hold(orders, bars)
         if fresh.entry is None:  # the old policy's stops end with it
             blotter = base.blotter
-            base.adopt(base.state._replace(**dict.fromkeys(stops)))
+            base.adopt(base.state._replace(entry=None, stop=None, take=None, stopped_at=None))
             base.blotter = blotter
         self._begin_as_it_is()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,7 @@ from trl_trading.envs.blotter import ACCRUALS, TrackRecord
 from trl_trading.envs.simulator import open_accounts
 from trl_trading.ledger import Kind, Targets, types
 from trl_trading.live.broker_account import growth_by_transfers
-from trl_trading.live.journal import Entry, OrderRecord
+from trl_trading.live.journal import Entry, Journal
 from trl_trading.live.paper import recorded_track
 
 _FILL_COLUMNS = ["time", "bar", "asset", "quantity", "price", "fee", "order"]
@@ -48,17 +49,17 @@ class AccountHistory:
         self,
         env: TradingEnv,
         tables: Mapping[str, pd.DataFrame],
-        entries: Sequence[Entry],
-        orders: Sequence[OrderRecord],
+        journal: Journal,
         bars_of: Mapping[str, pd.Timestamp],
     ) -> None:
-        self.env, self._tables, self._orders = env, tables, {each.id: each for each in orders}
+        self.env, self._tables = env, tables
+        self._orders = {each.id: each for each in journal.orders}
         self._equity = equity = tables["equity"].set_index("time")
         growth = growth_by_transfers(equity["equity"].to_numpy(), equity["transfers"].to_numpy())
         self._scale = pd.Series(1 / growth.cumprod(), equity.index)
         self._prices = tables["bars"].set_index(["time", "asset"]).sort_index()
         self._multipliers = pd.Series(env.market.multiplier, list(env.bars.assets))
-        self.fills = self._real_fills(entries, bars_of)
+        self.fills = self._real_fills(journal.entries, bars_of)
 
     @property
     def is_covered(self) -> bool:
@@ -72,10 +73,14 @@ class AccountHistory:
 
     def trades(self) -> pd.DataFrame:
         """Return the fills up to the newest close, with the columns of `trades.csv`."""
-        fills = self.fills[self.fills["bar"] > self._equity.index[0]].sort_values("bar", kind="stable")
+        fills = self.fills[self.fills["bar"] > self._equity.index[0]].sort_values(
+            "bar", kind="stable"
+        )
         reason = pd.array(np.where(fills["order"] == "", "by_hand", "order"), dtype="str")
         table = fills.assign(time=fills["bar"], cost=fills["fee"], reason=reason)
-        return table[["time", "asset", "quantity", "price", "cost", "reason"]].reset_index(drop=True)
+        return table[["time", "asset", "quantity", "price", "cost", "reason"]].reset_index(
+            drop=True
+        )
 
     def track(self) -> tuple[TrackRecord, np.ndarray]:
         """Return the track record and the `[bar, asset]` positions, scaled like `time_weighted`."""
@@ -89,7 +94,9 @@ class AccountHistory:
             value=self._value(fills) * scale,
             price=fills["price"] / factor,
             cost=fills["cost"] * scale,
-            **{"quantity": quantity, "ordered": quantity, "step": step},
+            quantity=quantity,
+            ordered=quantity,
+            step=step,
         )
         tables = {"equity": money.reset_index(), "positions": held.assign(quantity=units)}
         return recorded_track(tables | {"fills": fills}, self.env)
@@ -97,7 +104,9 @@ class AccountHistory:
     def unfilled(self) -> pd.DataFrame:
         """Return the orders that ended with nothing filled, with the columns of `unfilled.csv`."""
         ended = ("canceled", "expired", "rejected", "skipped")
-        orders = [each for each in self._orders.values() if each.status in ended and not each.filled]
+        orders = [
+            each for each in self._orders.values() if each.status in ended and not each.filled
+        ]
         rows = [(each.time, each.asset, each.wanted, each.status) for each in orders]
         table = pd.DataFrame(rows, columns=["time", "asset", "ordered", "reason"])
         return table.astype({"time": "datetime64[us]", "ordered": float})
@@ -109,7 +118,7 @@ class AccountHistory:
         paper = np.full(len(fills), np.nan)
         for index, order in enumerate(orders):
             if order is not None and order.leg != "flatten":
-                row = times.searchsorted(order.time) + (name == "open")
+                row = int(times.searchsorted(order.time)) + (name == "open")
                 if row < len(times):
                     paper[index] = self._prices[name].get((times[row], order.asset), np.nan)
         value = self._value(fills)
@@ -133,14 +142,16 @@ class AccountHistory:
         state = open_accounts(market, env.account, market.tensor([first]), 0, False)
         position, equity = market.tensor(positions[:1]), market.tensor(track.equity[:1, None])
         cash = equity - (position * state.price).sum(-1, keepdim=True)
-        state = state._replace(cash=cash, position=position, equity=equity, initial=equity, peak=equity)
+        state = state._replace(
+            cash=cash, position=position, equity=equity, initial=equity, peak=equity
+        )
         decisions = self._tables["decisions"]
-        weights = decisions[decisions["quantity"] != 0].pivot(index="time", columns="asset")
-        weights = weights.get("target_weight", weights)
+        ordered = decisions[decisions["quantity"] != 0]
+        weights = ordered.pivot(index="time", columns="asset", values="target_weight")
         weights = weights.reindex(index=env.bars.times[track.rows], columns=list(env.bars.assets))
         lots, path = market.tensor(env.ledger.asset_terms["lot"]), [track.equity[:1]]
         rows = sorted({0, *np.flatnonzero(weights.notna().any(axis="columns")), len(weights) - 1})
-        for row, end in zip(rows, rows[1:], strict=False):
+        for row, end in pairwise(rows):
             units = state.orders_for(market.tensor(weights.to_numpy(float)[None, row]))
             whole = (units / lots).round() * lots  # so that rounding noise costs no lot
             units = torch.where((units - whole).abs() < 1e-6 * lots, whole, units).nan_to_num()
@@ -156,7 +167,9 @@ class AccountHistory:
         for each in entries:
             if each.kind == "fill":
                 bar, order = each.bar or bars_of.get(each.id), ours.get(each.order_id, "")
-                rows.append((each.time, bar, each.asset, each.quantity, each.price, each.fee, order))
+                rows.append(
+                    (each.time, bar, each.asset, each.quantity, each.price, each.fee, order)
+                )
             elif each.kind == "fee" and rows:
                 fees.append((each, len(rows)))
         fills = pd.DataFrame(rows, columns=_FILL_COLUMNS)
@@ -169,7 +182,9 @@ class AccountHistory:
             own = np.flatnonzero(orders[:count] == ours.get(fee.order_id))
             own = own if len(own) else np.flatnonzero(bars[:count] == bars[count - 1])
             coins = np.flatnonzero(assets[:count] == fee.asset)
-            paid = -fee.amount - (fee.quantity * fills["price"].iloc[coins[-1]] if len(coins) else 0)
+            paid = -fee.amount - (
+                fee.quantity * fills["price"].iloc[coins[-1]] if len(coins) else 0
+            )
             cost[own] += paid * value[own] / (value[own].sum() or 1.0)
         return fills.assign(fee=cost)
 

@@ -65,7 +65,10 @@ class OrderSizer:
         opening[(opening * held < 0) & (closing != -held)] = 0.0
         policy, time, closed_at = decision
         orders = []
-        for leg, wanted, sizes in ("close", closing, closing), ("open", opening, fill.quantity - closing):
+        for leg, wanted, sizes in (
+            ("close", closing, closing),
+            ("open", opening, fill.quantity - closing),
+        ):
             for index in np.flatnonzero(wanted):
                 asset = self.assets[index]
                 order = OrderRecord(
@@ -102,7 +105,9 @@ class OrderSizer:
         index, order.price = self.assets.index(order.asset), self.prices[order.asset]
         value = abs(self.value(order.asset, fill.quantity[index]))
         order.cost_rate = float(fill.cost[index] / value) if value else 0.0
-        order.quantity = self.link.round_quantity(order.asset, float(size), order.price, float(held))
+        order.quantity = self.link.round_quantity(
+            order.asset, float(size), order.price, float(held)
+        )
         reason = Reason(int(fill.reason[index]))
         order.reason = "" if reason == Reason.ORDER else reason.name.lower()
 
@@ -124,7 +129,10 @@ class OrderSizer:
             market = market._replace(schedule=market.schedule[:0])
             terms["no_trade_band"] = 0.0
         position, price = (torch.tensor(each[None]) for each in (held, self._values))
-        worth, bar = torch.tensor([[equity]], dtype=torch.float64), torch.zeros(1, dtype=torch.int64)
+        worth, bar = (
+            torch.tensor([[equity]], dtype=torch.float64),
+            torch.zeros(1, dtype=torch.int64),
+        )
         cash, tradable = worth - position @ price.T, self.env.market.tradable[-1:].cpu()
         books = (cash, position, price, tradable, worth, worth, worth)
         state = State(bar, bar + 1, *books, torch.tensor([[halted or 0]]))

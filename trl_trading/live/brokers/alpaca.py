@@ -139,7 +139,7 @@ class Alpaca(Broker):
 
     def prices(self, assets: Sequence[str]) -> Mapping[str, float]:
         """Return the latest trades or, without market data, the marks of the positions."""
-        found, symbols = {}, [self._symbols[asset] for asset in assets]
+        found, symbols = dict[str, float](), [self._symbols[asset] for asset in assets]
         for version, path, is_pair, query in (
             ("v2", "/stocks/trades/latest", False, {"feed": "iex"}),
             ("v1beta3", "/crypto/us/latest/trades", True, {}),

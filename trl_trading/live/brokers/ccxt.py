@@ -91,7 +91,7 @@ class Ccxt(Broker):
                 f"{self.exchange} refused the keys. Export those of your {kind} account as "
                 f"{name}_API_KEY and {name}_SECRET."
             ) from None
-        if not isinstance(found["info"], dict | list):
+        if not isinstance(found["info"], dict):
             raise self._ccxt.BadResponse("the balance is not JSON")
         cash = found["total"].get(self._currency) or 0.0
         if self._is_swap:
@@ -151,9 +151,10 @@ class Ccxt(Broker):
         assets = {market["symbol"]: asset for asset, market in self._markets.items()}
         for each in self._history(client.fetch_funding_history, None, start):
             if each["code"] == self._currency:
-                name, asset = f"funding {each['symbol']} {each['id']}", assets.get(each["symbol"])
+                name = f"funding {each['symbol']} {each['id']}"
+                asset = assets.get(each["symbol"], "")
                 kind: Any = "funding" if asset else "transfer"
-                yield Activity(name, _time(each), kind, asset or "", amount=each["amount"])
+                yield Activity(name, _time(each), kind, asset, amount=each["amount"])
         for each in self._history(client.fetch_ledger, None, start):
             if each["type"] == "transfer" and each["currency"] == self._currency:
                 amount = each["amount"] * (1 if each["direction"] == "in" else -1)
@@ -185,18 +186,19 @@ class Ccxt(Broker):
         names = {"apiKey": "API_KEY", "secret": "SECRET"}
         names |= {"password": "PASSWORD"} if self.exchange == "okx" else {}
         keys = environment_keys(*(f"{self.exchange.upper()}_{name}" for name in names.values()))
-        options = {"defaultType": "swap" if self._is_swap else "spot", "maxRetriesOnFailure": 0}
+        options: dict[str, Any] = {"defaultType": "swap" if self._is_swap else "spot"}
+        options["maxRetriesOnFailure"] = 0  # or ccxt would repeat an order
         if self.exchange == "binance":
             options |= {"fetchMarkets": {"types": ["linear" if self._is_swap else "spot"]}}
             options |= {"fetchCurrencies": False, "fetchMargins": False}
             options |= {"recvWindow": _RECEIVE_WINDOW}
         settings = {"timeout": int(1000 * self.timeout), "options": options, "logger": _SILENT}
         client = getattr(self._ccxt, self.exchange)(dict(zip(names, keys, strict=True)) | settings)
-        if self.url is not None and self.exchange == "binance":
-            pass  # its sandbox is only another address
-        elif not self.live and self.exchange == "binance" and self._is_swap:
+        is_binance = self.exchange == "binance"  # whose sandbox is no more than another address
+        is_sandbox = not (self.live or (is_binance and self.url))
+        if is_sandbox and is_binance and self._is_swap:
             client.enable_demo_trading(True)
-        elif not self.live:
+        elif is_sandbox:
             client.set_sandbox_mode(True)
         if self.url is not None:
             paths = {name: urlsplit(each).path for name, each in client.urls["api"].items()}
@@ -261,7 +263,7 @@ class Ccxt(Broker):
             held[asset] = -size if each["side"] == "short" else size
             entry_value += held[asset] * each["entryPrice"]
         # Binance's own figure does not move with prices between the two requests.
-        rows = info.get("assets", ()) if isinstance(info, dict) else ()
+        rows = info.get("assets", ())
         wallet = next((r.get("walletBalance") for r in rows if r["asset"] == self._currency), None)
         return Balance(float(wallet or margin - unrealized) - entry_value, held)
 

@@ -180,7 +180,8 @@ def _activity(
             return UserError(f"{table.place(line)} needs a column {column!r}. Add it.")
         return table.bad(line, labels[column], f"{problem} Correct it.")
 
-    kind, side, asset = row["kind"].lower() or "fill", row["side"].lower(), row["asset"]
+    kind: Any = row["kind"].lower() or "fill"
+    side, asset = row["side"].lower(), row["asset"]
     quantity, price, fee, amount = (row[name] for name in _NUMBERS)
     if kind in _SIGNED:
         kind, amount = "transfer", _SIGNED[kind] * abs(amount)
