@@ -32,8 +32,8 @@ def server():
 
 
 @pytest.fixture
-def desk(cli, server, policies, monkeypatch):
-    """Gives a `Desk` for a policy and a fake broker. Pauses pass in the fake's own time."""
+def broker_keys(server, monkeypatch):
+    """Exports the fakes' keys, and lets pauses pass in the fake's own time."""
     for name in "APCA_API_KEY_ID", "BINANCE_API_KEY":
         monkeypatch.setenv(name, KEY)
     for name in "APCA_API_SECRET_KEY", "BINANCE_SECRET":
@@ -41,6 +41,11 @@ def desk(cli, server, policies, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(connection, "pause", lambda seconds: server.venue.sleep(seconds))
     monkeypatch.setattr("ccxt.Exchange.throttle", lambda self, cost=None: None)
+
+
+@pytest.fixture
+def desk(cli, server, policies, broker_keys):
+    """Gives a `Desk` for a policy and a fake broker."""
 
     def make(policy="long", venue=None, **weights):
         """`day0=[...]` are the weights that the policy `given` wants on its first bar."""

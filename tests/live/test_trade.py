@@ -1,9 +1,12 @@
 """`trade` through the real clients: it follows the back-test, and sends in the right order."""
 
+from pathlib import Path
+
+import pandas as pd
 import pytest
 
 import trl_trading as tt
-from tests.live.desk import FIRST, TIMES
+from tests.live.desk import CLOSES, FIRST, OPENS, TIMES, placed, table
 from tests.live.fakes.alpaca import FakeAlpaca
 from tests.live.fakes.binance import FakeBinance, FakePerpetuals
 

@@ -28,6 +28,7 @@ _OVER_ASSUMED = 1.5  # times the cost assumed for new fills
 _COIN_FEE = 0.003  # of a new purchase's quantity, or of the value of a fill that is not listed
 _REGULATORY_FEE = 0.00005  # of the value of recent fills
 _UNLISTED, _FROM_STATUS = "unlisted", "status of"  # how the ids of inferred entries start
+_OURS = (_UNLISTED, _FROM_STATUS, "opening", "rounding", *TRANSFERS)  # and of all that we make
 
 
 class Discrepancy(UserError):
@@ -53,6 +54,7 @@ class Books:
     Attributes:
         balance: the broker's, as of the latest `reconcile`, also if that failed.
         booked: the entries that this call has added.
+        outside: the assets outside the policy whose money this call has booked as transfers.
     """
 
     balance: Balance
@@ -60,6 +62,7 @@ class Books:
     def __init__(self, link: Connection, journal: Journal, setup: AccountSetup) -> None:
         self.link, self.journal, self.setup = link, journal, setup
         self.booked: list[Entry] = []
+        self.outside: set[str] = set()
 
     def reconcile(self, refresh_orders: Callable[[], None], accept: bool = False) -> None:
         """Book what has happened, or raise `Discrepancy`. `accept` books that as a transfer."""
@@ -72,6 +75,7 @@ class Books:
             refresh_orders()
             listed = self.link.activities(since)
             self._read_balance()
+            self._drop_corrected(listed)
             new = self._entries(listed, now)
             if not (differences := self._explain(new, now)) or wait is None:
                 break
@@ -112,6 +116,15 @@ class Books:
         held = self.balance.positions.items()
         return entries + [Entry(f"opening {a}", now, "opening", a, q) for a, q in held if q]
 
+    def _drop_corrected(self, listed: list[Activity]) -> None:
+        """Forget what a user has since corrected in a file of fills, unless a bar counts it."""
+        if self.link.broker.reports_fills:
+            return
+        ids = {each.id for each in listed}
+        uncounted = [each for each in self.journal.entries if each.bar is None]
+        own = (each for each in uncounted if not each.id.startswith(_OURS))
+        self.journal.delete([each for each in own if each.id not in ids])
+
     def _entries(self, listed: list[Activity], now: pd.Timestamp) -> list[Entry]:
         """Turn the activities that are not yet booked into entries."""
         old, new = self.journal.entries, list[Entry]()
@@ -127,6 +140,7 @@ class Books:
             entry = replace(Entry(**vars(each)), amount=each.amount - paid - each.fee)
             if each.asset and (each.asset not in self.setup.assets or each.asset in changed):
                 entry = Entry(each.id, each.time, "transfer", amount=entry.amount)
+                self.outside |= {each.asset} - changed
             new.append(entry)
         for asset in sorted(changed):
             if moved := self.balance.positions.get(asset, 0.0) - totals(old)[asset]:

@@ -134,7 +134,8 @@ class OrderManager:
 
     def _outlay(self, order: OrderRecord) -> float:
         multiplier = self.journal.facts["setup"]["multipliers"][order.asset]
-        return abs(order.quantity) * order.price * multiplier * (1 + order.cost_rate)
+        margin = self.link.broker.short_margin if order.quantity < 0 else 1.0
+        return abs(order.quantity) * order.price * multiplier * (margin + order.cost_rate)
 
     def _send(self, order: OrderRecord) -> None:
         failure = None

@@ -129,6 +129,12 @@ class Journal:
                 row,
             )
 
+    def delete(self, entries: list[Entry]) -> None:
+        if entries:
+            with store.transaction(self.path, "IMMEDIATE") as db:
+                db.executemany("DELETE FROM activities WHERE id = ?", [(e.id,) for e in entries])
+            self.entries = [each for each in self.entries if each not in entries]
+
     def clear(self) -> None:
         """Forget the opening balance of an account that has not traded."""
         with store.transaction(self.path, "IMMEDIATE") as db:

@@ -96,6 +96,22 @@ def trade_account(
     settings = dict(settings)
     options = TradeOptions(**pop_fields(settings, TradeOptions))
     _set_switches(path, options)
+    try:
+        return _call(saved, config, path, options, settings, judged)
+    except UserError as error:
+        if options.halt or (options.close_all and options.send):
+            raise UserError(f"Trading is halted, but the rest was not done. {error}") from None
+        raise
+
+
+def _call(
+    saved: SavedPolicy,
+    config: Config,
+    path: Path,
+    options: TradeOptions,
+    settings: dict[str, Any],
+    judged: bool,
+) -> tuple[BrokerAccount, Report]:
     broker, limits = _make_broker(settings.pop("broker")), Limits(**settings)
     if config.out is not None:
         accounts.result_folder(config, path)
@@ -190,13 +206,18 @@ def _notes(trader: Trader, options: TradeOptions) -> list[str]:
 
 
 def _failures(trader: Trader) -> list[str]:
-    """Describe the orders that this call saw end unfilled, or filled in part."""
-    return [
+    """Describe the orders that this call saw end unfilled, and money of other assets."""
+    found = [
         f"The order for {each.quantity or each.wanted:+,.6g} of {each.asset} was {each.status}, "
         f"with {abs(each.filled):,.6g} filled{f': {each.reason}' if each.reason else ''}."
         for each in trader.manager.ended
         if each.status in ("rejected", "expired", "canceled")
     ]
+    if found and not trader.link.broker.reports_fills:
+        found.append("If more than that was filled, place no new order: add those fills first.")
+    if outside := ", ".join(sorted(trader.books.outside)):
+        found.append(f"The policy does not trade {outside}, so that money counts as a transfer.")
+    return found
 
 
 def _order_table(orders: Sequence[journal.OrderRecord]) -> pd.DataFrame:

@@ -52,6 +52,8 @@ class Alpaca(Broker):
         symbols: the broker's symbol for each asset that the data names otherwise.
     """
 
+    short_margin = 1.03
+
     def __init__(
         self,
         live: bool = False,

@@ -143,7 +143,9 @@ class Broker(ABC):
     """
 
     live, timeout, grace_period = False, 10.0, 10.0
-    reports_fills = True  # false where fills are known only later, so none can be waited for
+    # False where the user writes the fills down later, so none can be waited for.
+    reports_fills = True
+    short_margin = 1.0  # the buying power that a short sale takes, over its value
 
     def __init__(
         self, live: bool = False, timeout: Positive = 10.0, grace_period: NonNegative = 10.0

@@ -189,8 +189,10 @@ def _activity(
         raise refuse("kind", f"which is none of {', '.join([*get_args(Kind), *_SIGNED])}.")
     if side not in ("", "buy", "sell"):
         raise refuse("side", "which is neither buy nor sell.")
-    if (asset or quantity) and asset not in setup.assets:
-        raise refuse("asset", f"which is not one of the policy's: {', '.join(setup.assets[:20])}.")
+    if quantity and not asset:
+        raise refuse("asset", "but a quantity needs one.")
+    if asset not in setup.assets:
+        asset = next((each for each in setup.assets if each.lower() == asset.lower()), asset)
     if kind in ("fill", "split") and not quantity:
         raise refuse("quantity", f"but a {kind} needs one.")
     if kind == "fill":

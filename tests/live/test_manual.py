@@ -1,0 +1,79 @@
+"""`broker=manual`: orders go into one file, and real fills come from another."""
+
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from tests.live.desk import CLOSES, FIRST, TIMES, table
+
+slow = pytest.mark.slow
+A, DAY = CLOSES["A"].to_numpy()[FIRST:], [each.date() for each in TIMES[FIRST:]]
+SHARES = int(50_000 / A[0])
+
+
+@pytest.fixture
+def manual(desk):
+    """An account of 100,000 that has ordered half of that in A, in whole shares."""
+    made = desk("given_long", day0=[0.5, 0, 0], day2=[0, 0, 0])
+    made.broker = ("broker=manual", "allow_stale=true", "env.lot_size=1")
+    assert "Wrote 1 order into live.orders.csv" in made.send()
+    return made
+
+
+def write_fills(*rows, head="time,asset,quantity,price,fee,kind,amount"):
+    Path("live.fills.csv").write_text("\n".join([head, *rows, ""]))
+
+
+def test_orders_are_written_once_and_real_fills_are_booked(manual):
+    manual.send()
+    orders = pd.read_csv("live.orders.csv")
+    assert orders[["asset", "quantity", "status"]].to_numpy().tolist() == [["A", SHARES, "open"]]
+    write_fills(
+        f"{DAY[1]} 14:31,A,{SHARES - 100},51,2,,",
+        f"{DAY[1]} 14:40,a,100,52,1,,",
+        f"{DAY[1]} 15:00,,,,,deposit,5000",
+        f"{DAY[1]} 15:00,A,,,,dividend,30",
+    )
+    manual.close(FIRST + 1)
+    found = manual.account("send=true")
+    paid = (SHARES - 100) * 51 + 100 * 52 + 3
+    assert found.result.equity["agent"].tolist() == pytest.approx(
+        [100_000, 100_030 - paid + SHARES * A[1]]
+    )
+    assert found.positions["quantity"].tolist() == pytest.approx([SHARES, 105_030 - paid])
+    assert found.log["status"][0] == pd.read_csv("live.orders.csv")["status"][0] == "filled"
+
+
+@slow
+def test_a_row_may_be_corrected_and_other_assets_are_left_alone(manual):
+    head = "Date,Symbol,Side,Qty,Price,Commission"
+    write_fills(f"{DAY[1]},A,BUY,{SHARES},510,2", f"{DAY[1]},Z,BUY,10,7,0", head=head)
+    assert "The policy does not trade Z" in manual.look()
+    write_fills(f"{DAY[1]},A,BUY,{SHARES},51,2", f"{DAY[1]},Z,BUY,10,7,0", head=head)
+    manual.close(FIRST + 1)
+    assert manual.account("send=true").result.trades["price"].tolist() == [51]
+    assert table("equity")["transfers"].tolist() == [0, -70]
+    write_fills(f"{DAY[1]},A,BUY,{SHARES},51,2", head=head)  # a bar has counted that row by now
+    assert "accept=true" in manual.send(status=2)
+
+
+@slow
+def test_an_order_with_no_fill_is_canceled_by_the_next_decision_with_a_warning(manual):
+    manual.close(FIRST + 2)
+    assert "add those fills first" in manual.send()
+    assert pd.read_csv("live.orders.csv")["status"].tolist() == ["canceled"]
+
+
+@slow
+def test_a_bad_file_of_fills_is_refused_by_line_and_column(manual):
+    for row, message in [
+        (f"{DAY[1]},A,5,,,,", "a fill needs a price above 0"),
+        (f"{DAY[1]},A,five,51,,,", "five"),
+        (f"{DAY[1]},,5,51,,,", "a quantity needs one"),
+        (f"{DAY[1]},A,,,,gift,5", "none of fill, transfer"),
+    ]:
+        write_fills(row)
+        said = manual.send(status=2)
+        assert message in said and "live.fills.csv" in said
+    assert table("activities")["kind"].tolist() == ["opening"]

@@ -1,0 +1,65 @@
+"""A retrained policy takes over an account, and its history stays."""
+
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import trl_trading as tt
+from tests.helpers import ROOT
+from tests.live.desk import FIRST, TIMES, table
+
+
+def orders_for_the_same_holdings(run, positions):
+    """What `orders` says for these positions, which is what a policy without memory must order."""
+    positions[["asset", "quantity"]].to_csv("held.csv", index=False)
+    return tt.orders(run, "data.path=so_far.parquet", "holdings=held.csv")["quantity"].tolist()
+
+
+def test_a_new_policy_takes_over_a_paper_account(desk, policies):
+    desk, other = desk("long"), policies("other")
+    words = ("account=paper.db", "data.path=so_far.parquet")
+    desk.close(FIRST + 2)
+    desk.cli("paper", f"run={desk.run}", *words, f"start={TIMES[FIRST].date()}")
+    desk.close(FIRST + 4)
+    assert "take_over=true" in desk.cli("paper", f"run={other}", *words, status=2)
+    said = desk.cli("paper", f"run={other}", *words, "take_over=true", "out=paper")
+    assert f"The policy takes over at {TIMES[FIRST + 4].date()}" in said
+    equity = table("equity", "paper.db")["equity"].tolist()
+    assert equity[:4] == pytest.approx(tt.backtest(desk.run).equity["agent"][:4].tolist())
+    expected = orders_for_the_same_holdings(other, pd.read_csv("paper/positions.csv"))
+    assert pd.read_csv("paper/orders.csv")["quantity"].tolist() == pytest.approx(expected)
+    assert any(expected)
+    desk.close(FIRST + 5)
+    assert "another policy" in desk.cli("paper", f"run={desk.run}", *words, status=2)
+    result = tt.paper(other, "paper.db", words[1]).result
+    assert result.equity["agent"][:5].tolist() == pytest.approx(equity) and len(result.equity) == 6
+
+
+@pytest.mark.slow
+def test_a_new_policy_takes_over_a_broker_account_and_orders_no_bar_twice(desk, policies):
+    desk = desk("long")
+    desk.day()
+    desk.send()
+    sent, before, desk.run = len(desk.venue.orders), table("equity"), policies("other")
+    assert "take_over=true" in desk.send(status=2)
+    assert "takes over after" in desk.send("take_over=true")
+    assert len(desk.venue.orders) == sent
+    desk.day()
+    expected = orders_for_the_same_holdings(desk.run, desk.account().positions)
+    found = desk.account("send=true")
+    assert found.orders["quantity"].tolist() == pytest.approx(expected, rel=1e-6) and any(expected)
+    pd.testing.assert_frame_equal(table("equity")[:2], before)
+    assert found.result.equity["agent"].iloc[-1] == pytest.approx(desk.venue.equity)
+
+
+@pytest.mark.slow
+def test_a_paper_account_of_format_1_is_taken_over_with_its_pending_orders(cli):
+    kept = ROOT / "tests" / "formats" / "v1"
+    run, path = kept / "ppo_lstm", Path(shutil.copy(kept / "paper.db", "paper.db"))
+    said = cli("paper", f"run={run}", f"account={path}", "env.max_drawdown=0.9", "take_over=true")
+    assert "changes env.max_drawdown from None to 0.9" in said
+    saved = pd.read_csv(run / "test" / "equity.csv")["agent"]
+    # The 13th close follows from the orders that the old policy had placed.
+    assert table("equity", path)["equity"][:13].tolist() == pytest.approx(saved[:13].tolist())
