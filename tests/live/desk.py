@@ -19,7 +19,7 @@ OPENS, CLOSES = (TABLE.pivot(index="time", columns="asset", values=v) for v in (
 HISTORY = "+transforms.history._target_=trl_trading.transforms.AccountHistory"
 POLICIES = {
     "long": "",
-    "other": "seed=1",
+    "other": "policy.hidden=[6]",
     "memory": f"policy=lstm policy.feedback=true {HISTORY} env.max_drawdown=0.9",
     "short": "env.short=true env.leverage=1.5 env.lot_size=1",
     "shares": "env=shares env.decide_every=3",

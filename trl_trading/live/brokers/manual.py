@@ -139,7 +139,7 @@ def _read_orders(path: Path) -> list[dict[str, Any]]:
         raise UserError(f"{path} is not a file of our orders. Name another in broker.orders.")
     with storage.reading(path):
         kinds = {"id": str, "asset": str, "quantity": float, "filled": float}
-        table = pd.read_csv(path, dtype=kinds, keep_default_na=False, float_precision="round_trip")
+        table = pd.read_csv(path, dtype=kinds, keep_default_na=False)
         table["decided_at"] = pd.to_datetime(table["decided_at"], format="ISO8601")
         if not table["status"].isin(["open", "filled", "canceled"]).all():
             raise ValueError("a status is not open, filled or canceled")
