@@ -38,14 +38,16 @@ def broker_keys(server, monkeypatch):
         monkeypatch.setenv(name, KEY)
     for name in "APCA_API_SECRET_KEY", "BINANCE_SECRET":
         monkeypatch.setenv(name, SECRET)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("requests.sessions.get_environ_proxies", lambda *_, **__: {})
+    monkeypatch.setattr("requests.sessions.resolve_proxies", lambda *_, **__: {})
     monkeypatch.setattr(connection, "pause", lambda seconds: server.venue.sleep(seconds))
     monkeypatch.setattr("ccxt.Exchange.throttle", lambda self, cost=None: None)
 
 
 @pytest.fixture
-def desk(cli, server, policies, broker_keys):
+def desk(cli, server, policies, broker_keys, monkeypatch):
     """Gives a `Desk` for a policy and a fake broker."""
+    monkeypatch.setattr("trl_trading.artifacts.run.saved_config", desks.remembered_config)
 
     def make(policy="long", venue=None, **weights):
         """`day0=[...]` are the weights that the policy `given` wants on its first bar."""

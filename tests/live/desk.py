@@ -11,6 +11,10 @@ import pytest
 import trl_trading as tt
 from tests.helpers import random_frame
 from tests.live.common import SMALL, scramble
+from trl_trading.app.launch import compose_command
+from trl_trading.artifacts.policy import SavedPolicy
+from trl_trading.artifacts.run import saved_config
+from trl_trading.workflows.trade import trade_account
 
 TABLE = random_frame(seed=1, bars=150, freq="B")
 TIMES = TABLE["time"][:150].tolist()
@@ -20,15 +24,16 @@ HISTORY = "+transforms.history._target_=trl_trading.transforms.AccountHistory"
 POLICIES = {
     "long": "",
     "other": "policy.hidden=[6]",
-    "memory": f"policy=lstm policy.feedback=true {HISTORY} env.max_drawdown=0.9",
+    # Alpaca refuses a purchase of under a dollar.
+    "memory": f"policy=lstm policy.feedback=true {HISTORY} env.max_drawdown=0.9 env.min_trade=2",
     "short": "env.short=true env.leverage=1.5 env.lot_size=1",
-    "shares": "env=shares env.decide_every=3",
     "futures": "env.short=true env.leverage=2 env.futures=true",
-    "monthly": "strategy=momentum env.decide_every=1M",
+    "weekly": "strategy=momentum env.decide_every=1w",
     "given": "strategy=tests.live.desk.given env.short=true",
     "given_long": "strategy=tests.live.desk.given",
 }
 WEIGHTS = {}  # by row, for the strategy `given`; the tests set them
+remembered_config = cache(saved_config)
 
 
 def given(bars):
@@ -55,6 +60,7 @@ class Desk:
     def __init__(self, cli, server, run, venue):
         self.cli, self.run, self.venue, self.table = cli, run, venue, TABLE
         server.venue, self.broker = venue, (*venue.arguments, f"broker.url={server.url}")
+        self._composed = {}
         self.close(FIRST)
 
     def close(self, row, table=None):
@@ -84,10 +90,18 @@ class Desk:
     def account(self, *more):
         return tt.trade(self.run, "live.db", *self.words(*more))
 
-    def day(self, *more):
+    def call(self, *more):
+        """`send`, less the printing and the parsing of the same words again."""
+        if (words := (f"run={self.run}", *self.words("send=true", *more))) not in self._composed:
+            self._composed[words] = compose_command("trade", [*words, "account=live.db"])
+        config, given = self._composed[words]
+        settings = {key: value for key, value in given.items() if key not in ("run", "account")}
+        trade_account(SavedPolicy.open(self.run), config, Path("live.db"), settings)
+
+    def day(self, *more, prints=False):
         """Trade after the next open, and move on to that bar's close."""
         self.open()
-        said = self.send(*more)
+        said = (self.send if prints else self.call)(*more)
         self.close(self.row + 1)
         return said
 

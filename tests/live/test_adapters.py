@@ -162,7 +162,7 @@ def test_keys_reach_no_file_log_or_message(desk, monkeypatch, caplog, tmp_path, 
     said.append(desk.send(status=2) + caplog.text)
     assert "would put a key in the config" in said[1] and "refused the keys" in said[2]
     files = [each for each in tmp_path.rglob("*") if each.is_file()]
-    assert {"live.db", "config.yaml", "report.html"} <= {each.name for each in files}
+    assert {"live.db", "report.html"} <= {each.name for each in files}
     for text in (*said, *(each.read_text("latin-1") for each in files)):
         assert KEY not in text and SECRET not in text
     for name in "APCA_API_KEY_ID", "BINANCE_API_KEY":

@@ -162,7 +162,7 @@ def test_fills_and_fees_that_are_listed_late_are_booked_once(desk):
 def test_spot_fees_in_coins_and_transfers(desk, missing):
     desk = desk("given_long", FakeBinance(fee=0.001, fee_in_coin=True), day0=[0.5, 0, 0])
     desk.venue.missing = missing
-    said = desk.day()
+    said = desk.day(prints=True)
     assert ("gave no price to check for A" in said) == bool(missing)
     desk.venue.pay("deposit", 700)
     desk.venue.pay("deposit", -200)

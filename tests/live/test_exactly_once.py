@@ -129,6 +129,14 @@ def test_seeded_schedules_of_faults(desk, server, monkeypatch, kind, seeds):
     saved, seen, load = SavedPolicy.open(desk.run), Counter(), accounts.account_bars
     bars = cache(lambda row: load(saved, config))
     monkeypatch.setattr(accounts, "account_bars", lambda *_: bars(desk.row))
+    restore, built = accounts.restore_on_period, {}
+
+    def restore_once(saved, config, bars, period, episodes):  # a session steps a copy of the env
+        if (key := (period.start, period.stop)) not in built:
+            built[key] = restore(saved, config, bars, period, episodes)
+        return built[key]
+
+    monkeypatch.setattr(accounts, "restore_on_period", restore_once)
 
     def call():
         """`trade send=true`, less its command line, its reading of the data and its report."""

@@ -98,7 +98,7 @@ def test_a_halt_stops_a_call_that_is_sending(desk, tmp_path):
         (FakeAlpaca, "env.multiplier=50", "env.multiplier must be 1"),
         (FakeAlpaca, "broker.symbols={Z:Y}", "names 'Z', which the policy lacks"),
         (FakeBinance, "broker.symbols={A:Y}", "has no spot market 'Y'"),
-        (FakeAlpaca, "send=maybe", "send=maybe is not valid"),
+        (FakeAlpaca, "send=maybe", "send='maybe' is not valid"),
         (FakeAlpaca, "halt=true", "no broker account at live.db to halt"),
     ],
 )

@@ -58,8 +58,8 @@ def test_a_new_policy_takes_over_a_broker_account_and_orders_no_bar_twice(desk, 
 def test_a_paper_account_of_format_1_is_taken_over_with_its_pending_orders(cli):
     kept = ROOT / "tests" / "formats" / "v1"
     run, path = kept / "ppo_lstm", Path(shutil.copy(kept / "paper.db", "paper.db"))
-    said = cli("paper", f"run={run}", f"account={path}", "env.max_drawdown=0.9", "take_over=true")
-    assert "changes env.max_drawdown from None to 0.9" in said
+    said = cli("paper", f"run={run}", f"account={path}", "env.fee=0.001001", "take_over=true")
+    assert "changes env.fee from 0.001 to 0.001001" in said
     saved = pd.read_csv(run / "test" / "equity.csv")["agent"]
     # The 13th close follows from the orders that the old policy had placed.
     assert table("equity", path)["equity"][:13].tolist() == pytest.approx(saved[:13].tolist())

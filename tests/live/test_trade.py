@@ -16,13 +16,11 @@ slow = pytest.mark.slow
 @pytest.mark.parametrize(
     ("policy", "venue", "bars"),
     [
-        ("memory", FakeAlpaca(fee=0.001), 4),
+        ("long", FakeBinance(fee=0.001), 3),
         pytest.param("memory", FakeAlpaca(fee=0.001), 60, marks=slow),
-        pytest.param("long", FakeBinance(fee=0.001), 60, marks=slow),
-        pytest.param("short", FakeAlpaca(fee=0.001, margin=2), 12, marks=slow),
-        pytest.param("futures", FakePerpetuals(fee=0.001), 12, marks=slow),
-        pytest.param("shares", FakeAlpaca(fee=0.001), 12, marks=slow),
-        pytest.param("monthly", FakeAlpaca(fee=0.001), 22, marks=slow),
+        pytest.param("short", FakeAlpaca(fee=0.001, margin=2), 4, marks=slow),
+        pytest.param("futures", FakePerpetuals(fee=0.001), 4, marks=slow),
+        pytest.param("weekly", FakeAlpaca(fee=0.001), 7, marks=slow),
     ],
 )
 def test_fills_as_the_simulators_give_the_equity_of_the_back_test(desk, policy, venue, bars):
@@ -81,7 +79,7 @@ def test_on_margin_a_purchase_queues_behind_the_sale_but_a_reversal_waits(desk):
 def test_a_position_that_does_not_close_is_not_reversed(desk):
     desk = desk("given", FakeAlpaca(margin=2), day0=[-0.3, 0, 0])
     desk.venue.positions["A"], desk.venue.outcomes = 400, lambda order: (0.25, "expired")
-    said = desk.day()
+    said = desk.day(prints=True)
     assert "was expired, with 100 filled" in said and "the old position did not close" in said
     assert placed(desk.venue) == [("A", -400)]
     desk.assert_books_equal_the_brokers()

@@ -62,11 +62,6 @@ class AccountHistory:
         self.fills = self._real_fills(journal.entries, bars_of)
 
     @property
-    def is_covered(self) -> bool:
-        """Whether the data reaches back to the account's start."""
-        return self._equity.index[0] >= self.env.bars.times[0]
-
-    @property
     def time_weighted(self) -> pd.Series:
         """The equity at each close, had no money been paid in or out since the start."""
         return self._equity["equity"] * self._scale

@@ -156,9 +156,9 @@ def _outcome(
     ticket = accounts.make_ticket(update.session, config, notes, trader.clock.now)
     orders, positions = trader.order_sheet(current), trader.positions()
     orders.attrs["notes"] = notes
-    history = AccountHistory(env, update.tables, trader.journal, update.bars_of)
     result = shortfall = None
-    if references is not None and history.is_covered:
+    if references is not None and update.tables["equity"]["time"].iloc[0] >= env.bars.times[0]:
+        history = AccountHistory(env, update.tables, trader.journal, update.bars_of)
         track = history.track()
         result = accounts.account_result(trader.saved, config, env, trader.terms, track, references)
         result = replace(result, trades=history.trades(), unfilled=history.unfilled())

@@ -33,13 +33,8 @@ class Venue:
     def __init__(self, cash=100_000.0, fee=0.0):
         self.cash, self.fee, self.positions, self.prices = cash, fee, defaultdict(float), {}
         self.now, self.is_open, self.slippage = pd.Timestamp("2021-01-01"), True, 0.0
-        self.orders, self.activities, self.refusals, self.requests, self.replies = (
-            [],
-            [],
-            [],
-            [],
-            [],
-        )
+        self.orders, self.activities, self.refusals = [], [], []
+        self.requests, self.replies = [], []
         self.outcomes, self.held_back, self.missing = lambda order: (1.0, "filled"), [], ()
         self.lock, self.handled = threading.RLock(), threading.Event()
         self.before_reply = lambda method, path: None
@@ -152,18 +147,19 @@ class _Handler(BaseHTTPRequestHandler):
         venue.handled.set()
         if fault.startswith("timeout"):
             self.connection.recv(1, socket.MSG_PEEK)  # until the client gives up
+            self.close_connection = True
             return
         text = "" if fault or reply is None else json.dumps(reply)
         if fault:
             status, text = int(fault[:3]), "<html>The gateway has a problem.</html>"
         self.send_response(status)
         self.send_header("Content-Length", str(len(text)))
-        self.send_header("Connection", "close")
+        self.send_header("Content-Type", "application/json; charset=utf-8")
         self.end_headers()
         self.wfile.write(text.encode())
 
     do_GET = do_POST = do_DELETE = serve
-    disable_nagle_algorithm = True
+    disable_nagle_algorithm, protocol_version, wbufsize = True, "HTTP/1.1", -1
 
     def log_message(self, *arguments):
         pass

@@ -5,6 +5,7 @@ a purchase or a long position. A time without a zone is in UTC.
 """
 
 import os
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -190,7 +191,8 @@ class Broker(ABC):
 
 def import_extra(module: str, extra: str) -> Any:
     try:
-        return import_module(module)
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            return import_module(module)  # alpaca-py imports a deprecated part of websockets
     except ImportError:
         package = module.partition(".")[0]
         raise UserError(f"This needs {package}. Install trl-trading's extra [{extra}].") from None
