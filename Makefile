@@ -50,7 +50,7 @@ bench: .venv/.installed .bench/finrl/.installed .bench/torchtrade/.installed .be
 	touch $@
 
 .venv/.installed-extras: .venv/.installed-dev
-	$(PIP) --editable ".[tensorboard,wandb,joblib,slurm,ray,optuna,yahoo,crypto,mujoco]"
+	$(PIP) --editable ".[tensorboard,wandb,joblib,slurm,ray,optuna,yahoo,crypto,alpaca,mujoco]"
 	touch $@
 
 # Each peer gets an environment of its own. FinRL's env is one file, so its many

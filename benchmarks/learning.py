@@ -45,7 +45,8 @@ def scores(losses):
             chosen = settings(loss, folder, Planted().load(), discrete=bool(discrete))
             for seed in SEEDS:
                 with job(*MARKET, *chosen, f"seed={seed}") as run:
-                    score = planted.score(run.trainer.run(), run.env)
+                    run.trainer.run()
+                    score = planted.score(run.fits.policy([run.fits.finish()]), run.env)
                     rows.append((score, run.trainer.frames, run.trainer.seconds))
         score, frames, seconds = map(median, zip(*rows, strict=True))
         each = ", ".join(f"{row[0]:.2f}" for row in rows)

@@ -17,9 +17,10 @@ from trl_trading.losses.torchrl import algorithm_class
 
 _HEAD = """# Reference
 
-`python -m docs.generate` writes this page from the code. Everything on this page is public: a program
-that uses only these names keeps working in later releases. Any other module, name or attribute is private, and
-may change. Defaults may be tuned, and a run's `config.yaml` has the values that it used.
+`python -m docs.generate` writes this page from the code. Everything on this page is public: a
+program that uses only these names keeps working in later releases. Any other module, name or
+attribute is private, and may change. Defaults may be tuned, and a run's
+`config.yaml` has the values that it used.
 """
 _BOUNDS = {"gt": "above", "ge": "from", "lt": "below", "le": "up to"}
 _KINDS = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text"}

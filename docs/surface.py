@@ -14,7 +14,7 @@ from trl_trading.app.usage import COMMANDS
 from trl_trading.config.schema import CONF
 
 PACKAGES = ("data", "envs", "transforms", "policies", "losses", "strategies", "training")
-PACKAGES = (*PACKAGES, "evaluation", "gym")
+PACKAGES = (*PACKAGES, "evaluation", "live.brokers", "gym")
 MODULES = ("trl_trading", *(f"trl_trading.{name}" for name in PACKAGES))
 GROUPS = ("data", "env", "transforms", "policy", "loss", "strategy", "collector", "logger")
 # Of a public class, these are public, besides its constructor and what it has from torch, TorchRL
@@ -49,14 +49,19 @@ MEMBERS = {
     "AuxiliaryLossModule": "learner actor features",
     "Trainer": "run rounds curve frames stop learner",
     "Logger": "open write close",
+    "Broker": "connect balance submit find_order cancel activities prices clock round_quantity",
+    "AccountSetup": "path assets multipliers on_margin cash holdings",
+    "Order": "client_id asset quantity reduce_only decided_at id",
     "Result": """equity trades unfilled weights metrics bars_per_year stress verdict save
         plot folder folds""",
     "Verdict": "verdict sentence p_value edge edge_interval sharpe_interval years_needed warnings",
 }
 # Users are given these, and do not make them.
 GIVEN = ("Bars", "Periods", "Policy", "Result", "Specs", "State", "Verdict")
+GIVEN = (*GIVEN, "AccountSetup", "Order")
 
-_NEVER_RENAMED = ("paper", "Trainer")  # their `account` and `algorithm` have had no other name
+# Their `account` and `algorithm` have had no other name.
+_NEVER_RENAMED = ("paper", "trade", "Trainer")
 
 
 def names(module, released=False):
@@ -94,6 +99,8 @@ def facts():
     found = {f"command {name}": list(command.arguments) for name, command in COMMANDS.items()}
     found["config"] = list(tt.compose())
     found["config preset"] = options("preset")
+    for option in options("broker"):
+        found[f"config broker={option}"] = _dotted(OmegaConf.load(CONF / f"broker/{option}.yaml"))
     for group in GROUPS:
         for option in options(group):
             found[f"config {group}={option}"] = _dotted(defaults(group, option))

@@ -10,7 +10,9 @@ from hypothesis import settings
 import trl_trading as tt
 from tests import composing
 from tests.helpers import TINY
+from tests.live.fakes.venue import KEY, SECRET, Server
 from trl_trading.app.cli import main
+from trl_trading.live import connection
 
 # The same examples every time. `--hypothesis-profile=random` draws them from a given seed.
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -58,3 +60,23 @@ def cli(capsys, caplog, tmp_path, monkeypatch):
 def tiny_run(tmp_path_factory):
     out = tmp_path_factory.mktemp("runs") / "tiny"
     return tt.train(tt.compose(*TINY, f"out={out}"), quiet=True)
+
+
+@pytest.fixture(scope="session")
+def server():
+    with Server() as serving:
+        yield serving
+        serving.shutdown()
+
+
+@pytest.fixture
+def broker_keys(server, monkeypatch):
+    """Exports the fakes' keys, and lets pauses pass in the fake's own time."""
+    for name in "APCA_API_KEY_ID", "BINANCE_API_KEY":
+        monkeypatch.setenv(name, KEY)
+    for name in "APCA_API_SECRET_KEY", "BINANCE_SECRET":
+        monkeypatch.setenv(name, SECRET)
+    monkeypatch.setattr("requests.sessions.get_environ_proxies", lambda *_, **__: {})
+    monkeypatch.setattr("requests.sessions.resolve_proxies", lambda *_, **__: {})
+    monkeypatch.setattr(connection, "pause", lambda seconds: server.venue.sleep(seconds))
+    monkeypatch.setattr("ccxt.Exchange.throttle", lambda self, cost=None: None)

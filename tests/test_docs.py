@@ -13,6 +13,7 @@ import pytest
 
 from docs import generate
 from tests.helpers import ROOT, bars_of, random_frame, trade
+from tests.live.fakes.alpaca import FakeAlpaca
 from trl_trading.app.cli import main
 from trl_trading.app.usage import COMMANDS
 from trl_trading.data import vendors
@@ -37,6 +38,7 @@ SMALLER = {
     r"^walkforward(?!.*test_bars)": "test_bars=200",
     r"data=planted": "data.bars=400",
     r"preset=btgym": "transforms.gradients.lengths=[2,4] transforms.gradients.window=4",
+    r"broker=manual": "allow_stale=true",
     r"loss=bc": "loss.demonstration_frames=256",
 }
 
@@ -98,20 +100,24 @@ def smaller(words):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [name for name, blocks in BLOCKS.items() if blocks])
-def test_a_page_runs(cli, files, monkeypatch, page):
+@pytest.mark.usefixtures("broker_keys")
+def test_a_page_runs(cli, files, monkeypatch, server, page):
     monkeypatch.setattr(vendors, "Yahoo", Vendor)
     monkeypatch.setattr(vendors, "Exchange", Vendor)
     monkeypatch.syspath_prepend(Path.cwd())
     makes_its_own = any("out=runs/first" in text for _, text in BLOCKS[page])
     ignored = shutil.ignore_patterns(*["runs"] * makes_its_own)
     shutil.copytree(files, Path.cwd(), dirs_exist_ok=True, ignore=ignored)
+    newest = pd.read_csv("prices.csv", parse_dates=["time"]).groupby("asset").last()
+    server.venue = venue = FakeAlpaca(20_000)
+    venue.prices, venue.now = newest["close"].to_dict(), newest["time"].max() + Vendor.bar
     for language, text in BLOCKS[page]:
         if language == "sh":
             for line in text.replace("\\\n", " ").splitlines():
                 if not line.startswith(NOT_OURS):
                     program, *words = shlex.split(line, comments=True)
                     assert program == "trl-trading"
-                    cli(*smaller(words))
+                    cli(*smaller(words), *[f"broker.url={server.url}"] * ("broker=alpaca" in words))
         elif named := re.match(r"# (\w+)\.py\n", text):  # a module that later lines name
             Path(f"{named[1]}.py").write_text(text)
             sys.modules.pop(named[1], None)

@@ -5,8 +5,6 @@ import pytest
 from tests.live import desk as desks
 from tests.live.common import trained
 from tests.live.fakes.alpaca import FakeAlpaca
-from tests.live.fakes.venue import KEY, SECRET, Server
-from trl_trading.live import connection
 
 
 @pytest.fixture(scope="session")
@@ -22,26 +20,6 @@ def run(runs):
 @pytest.fixture(scope="session")
 def policies(tmp_path_factory):
     return partial(desks.trained, home=tmp_path_factory.mktemp("brokers"))
-
-
-@pytest.fixture(scope="session")
-def server():
-    with Server() as serving:
-        yield serving
-        serving.shutdown()
-
-
-@pytest.fixture
-def broker_keys(server, monkeypatch):
-    """Exports the fakes' keys, and lets pauses pass in the fake's own time."""
-    for name in "APCA_API_KEY_ID", "BINANCE_API_KEY":
-        monkeypatch.setenv(name, KEY)
-    for name in "APCA_API_SECRET_KEY", "BINANCE_SECRET":
-        monkeypatch.setenv(name, SECRET)
-    monkeypatch.setattr("requests.sessions.get_environ_proxies", lambda *_, **__: {})
-    monkeypatch.setattr("requests.sessions.resolve_proxies", lambda *_, **__: {})
-    monkeypatch.setattr(connection, "pause", lambda seconds: server.venue.sleep(seconds))
-    monkeypatch.setattr("ccxt.Exchange.throttle", lambda self, cost=None: None)
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from trl_trading.live.brokers import Balance, Broker, OrderRejected, OrderStatus
 
 
 class Bare(Broker):
-    """Fills at once, lists no activities, and fills a repeated id again. Its `venue` is a fake's."""
+    """Fills at once, lists no activities, and fills a repeated id again. `venue` is a fake's."""
 
     venue, fault = None, staticmethod(lambda moment: None)
 

@@ -1,4 +1,4 @@
-"""The broker is the truth: what it reports is booked, and what it does not explain stops trading."""
+"""The broker is the truth: dividends, splits, transfers, trades by hand, and differences."""
 
 import pandas as pd
 import pytest

@@ -5,7 +5,7 @@ import shutil
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cache
 from pathlib import Path
 
@@ -194,7 +194,7 @@ def test_an_order_is_posted_once_after_a_504(desk, venue):
 def test_a_silent_broker_is_timed_out(desk, venue):
     desk, release = desk("given_long", venue(), day0=[0.5, 0, 0]), threading.Event()
     desk.open()
-    desk.venue.lock = suppress()  # so that the look-up is answered meanwhile
+    desk.venue.lock = nullcontext()  # so that the look-up is answered meanwhile
     desk.venue.before_reply = lambda method, path: method == "POST" and release.wait(60)
     desk.send("broker.timeout=1")
     release.set()

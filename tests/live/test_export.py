@@ -79,7 +79,9 @@ def test_exports_act_the_same_without_this_package(cli, runs):
 
 @pytest.mark.slow
 def test_every_loss_and_policy_exports(cli, runs):
-    folders = [exported(cli, runs(kind), kind) for kind in ("eiie", "shares", "brackets", "systematic")]
+    folders = [
+        exported(cli, runs(kind), kind) for kind in ("eiie", "shares", "brackets", "systematic")
+    ]
     for index, loss in enumerate(LOSSES):
         policy = list(POLICIES)[index % len(POLICIES)]
         cli("train", *settings(loss), f"policy={policy}", f"out={loss}")

@@ -35,7 +35,12 @@ def test_members_trade_the_mean_action_of_as_many_seeds(tmp_path):
     assert not first.equal(second)
     torch.testing.assert_close(run.policy(step)["action"], (first + second) / 2)
     curve = pd.read_csv(run.path / "curve.csv")
-    assert curve[["member", "frames"]].to_numpy().tolist() == [[1, 64], [1, 128], [2, 192], [2, 256]]
+    assert curve[["member", "frames"]].to_numpy().tolist() == [
+        [1, 64],
+        [1, 128],
+        [2, 192],
+        [2, 256],
+    ]
 
 
 def test_a_refit_learns_from_the_validation_bars_and_from_no_later_one(tmp_path):
@@ -105,7 +110,9 @@ def test_a_slowed_policy_goes_part_of_the_way(speed, held, expected):
         ("profitable", 0, 0),
     ],
 )
-def test_a_policy_trades_at_full_speed_only_where_there_is_a_signal(cli, selection, strength, speed):
+def test_a_policy_trades_at_full_speed_only_where_there_is_a_signal(
+    cli, selection, strength, speed
+):
     said = cli("train", *LEARNS, f"data.strength={strength}", f"selection={selection}", "out=run")
     run = tt.Run("run")
     assert run.policy.speed == pytest.approx(speed, rel=0.01)
