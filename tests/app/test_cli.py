@@ -228,3 +228,8 @@ def test_a_users_option_cannot_hide_behind_a_built_in_one(cli):
     Path("conf/loss").mkdir(parents=True)
     Path("conf/loss/ppo.yaml").write_text("lr: 1")
     assert "Rename it" in cli("train", "--config-dir", "conf", status=2)
+
+
+def test_a_saved_run_is_not_told_to_choose_another_option(cli, tiny_run):
+    said = cli("backtest", f"run={tiny_run.path}", "env.max_shares=5", status=2)
+    assert "belongs to env=shares. Train a run with that" in said

@@ -110,3 +110,34 @@ def test_a_kept_module_of_the_users_trades_as_it_did(tmp_path):
     run = shutil.copytree(Path(__file__).parent / "v2" / "module", tmp_path / "run")
     assert json.loads((run / "policy" / "policy.json").read_text())["format"] == 2
     test_a_kept_policy_trades_as_it_did(run)
+
+
+@pytest.mark.parametrize("name", ["ensemble", "slowed"])
+def test_a_kept_ensemble_or_slowed_policy_trades_as_it_did(tmp_path, name):
+    run = shutil.copytree(Path(__file__).parent / "v2" / name, tmp_path / "run")
+    test_a_kept_policy_trades_as_it_did(run)
+
+
+def test_a_kept_checkpoint_of_an_ensembles_last_fit_resumes(tmp_path):
+    kept = Path(__file__).parent / "v2" / "ensemble"
+    run = shutil.copytree(kept, tmp_path / "run", ignore=shutil.ignore_patterns("test", "valid"))
+    info = json.loads((run / "run.json").read_text())
+    (run / "run.json").write_text(json.dumps(info | {"finished": False}))
+    tt.resume(run, quiet=True)
+    now, saved = (pd.read_csv(each / "test" / "equity.csv")["agent"] for each in (run, kept))
+    assert now.tolist() == pytest.approx(saved.tolist(), rel=1e-6)
+
+
+def test_a_kept_broker_account_goes_on(cli):
+    # It opened with 10,000 on 2010-07-06. Then it bought 10 AAPL for 1,001, and got 500 more.
+    kept = Path(__file__).parent / "v2"
+    for file in kept.glob("broker.*"):
+        shutil.copy(file, file.name)
+    with Path("broker.fills.csv").open("a") as fills:
+        fills.write("2010-07-09 15:00,AAPL,-10,260,1,,\n")
+    keys = "account=broker.db broker=manual allow_stale=true send=true env.cash=10000"
+    cli("trade", f"run={kept / 'ensemble'}", "data.end=2010-07-09", *keys.split())
+    expected = [10_000, 9_499 + 10 * 258.665, 9_499 + 10 * 258.09, 9_499 + 2_600 - 1]
+    assert contents("broker.db")[1]["equity"]["equity"].tolist() == pytest.approx(expected)
+    orders = pd.read_csv("broker.orders.csv")
+    assert orders["status"][8:12].tolist() == ["filled", *["canceled"] * 3]

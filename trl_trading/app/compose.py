@@ -122,6 +122,8 @@ def _unknown(key: str, name: str) -> str:
             each in (rest, key) for each in _dotted(OmegaConf.to_container(OmegaConf.load(file)))
         )
     ]
+    if homes and group not in compose_from(name, [], with_hydra=True).hydra.runtime.choices:
+        return f"{key} belongs to {' or '.join(homes)}. Train a run with that, or drop the key."
     if homes:
         return f"{key} belongs to {' or '.join(homes)}. Choose that, or drop the key."
     known = list(_dotted(OmegaConf.to_container(compose_from(name, []))))
