@@ -30,6 +30,7 @@ PAIR = bars_of({"A": [10, 10], "B": [10, 10]})
 SECTORS = PAIR.replace(info=pd.DataFrame({"sector": ["x", "y"]}, ["A", "B"]))
 SWINGS = bars_of({"A": [100 / 0.99, 100 / 0.9, *[100] * 5], "B": [100] * 7})
 DAILY = 0.1 * 365**0.5
+CARRY = 0.1 * 252**0.5  # a year's volatility at 10% a day, without weekends
 YEAR = bars_of([10, 10], freq="365D")
 MOVES = bars_of([10, 10, 12, 9], x=[0, 0, 2, 2])  # after the first fill, +20% and -25%
 DELISTED = bars_of({"A": [1] * 4, "B": [10, 10, np.nan, np.nan]})
@@ -140,7 +141,7 @@ FEATURES = {
     # A moves by 10% a day, and B by 1%. A span of 3 shows half of the first value.
     "ScaledReturns": (
         "horizons:[2],volatility_bars:2,carry:x,relative:false,clip:1.2,spans:[3]",
-        bars_of({"A": [100, 110, 99], "B": [100, 101, 102.01]}, x={"A": [DAILY] * 3, "B": [0] * 3}),
+        bars_of({"A": [100, 110, 99], "B": [100, 101, 102.01]}, x={"A": [CARRY] * 3, "B": [0] * 3}),
         "scaled_returns", [np.log(0.99) / (0.1 * 2**0.5) / 2, 1 / 2, 1.2 / 2, 0],
     ),
     # A return of 20%, after +10% and -10%, whose variance is 0.02.

@@ -99,7 +99,7 @@ def test_episodes_start_by_that_clock_too():
     [
         ("data.calendar=XNYZ", "Did you mean"),
         ("env.timezone=UTC", "Set one of those"),
-        ("env.timezone=Mars env.flatten_at=16:00", "env.timezone=Mars is not a zone"),
+        ("env.timezone=Mars env.flatten_at=16:00", "env.timezone=Mars is not a time zone"),
         ("env.session=9-16", "like 09:30-16:00"),
         ("env.session=01:00-02:00", "holds no whole bar"),
     ],

@@ -98,7 +98,7 @@ def test_the_lines_of_a_result_add_up(bars, scheme, terms, seed, every, limited)
     actions = random_actions(account(bars, **options), seed)[:, 0].tolist()
     result = trade(bars, actions, *overlays, **options)
     last, trades, own = bars["close"].ffill().iloc[-1], result.trades, result.metrics.T["agent"]
-    moves = (trades["quantity"] * (trades["asset"].map(last) - trades["price"])).sum()
+    moves = (trades["quantity"] * (trades["asset"].map(last).astype(float) - trades["price"])).sum()
     assert own["price_gain"] == pytest.approx(moves * terms.get("multiplier", 1), abs=1e-6)
     lines = own["price_gain"] - own[["costs", "roll_costs"]].sum()
     lines += own[["interest", "borrow", "funding"]].sum()

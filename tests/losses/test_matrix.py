@@ -11,9 +11,9 @@ from tests.helpers import python
 from tests.losses.parts import LOSSES, POLICIES, SCHEMES, market, settings, trainer
 from trl_trading.config.schema import CONF
 
-CONTINUOUS, DISCRETE = {"weights", "shares"}, {"positions", "signals", "brackets"}
-ONLY = {"td3": CONTINUOUS, "ddpg": CONTINUOUS, "naf": CONTINUOUS, "pathwise": {"weights"}}
-ONLY |= {"dqn": DISCRETE, "dqfd": DISCRETE}
+CONTINUOUS, DISCRETE = {"weights", "risk", "shares"}, {"positions", "signals", "brackets"}
+ONLY = {"td3": CONTINUOUS, "ddpg": CONTINUOUS, "naf": CONTINUOUS}
+ONLY |= {"pathwise": {"weights", "risk"}, "dqn": DISCRETE, "dqfd": DISCRETE}
 ACCEPTED = [pair for pair in product(LOSSES, SCHEMES) if pair[1] in ONLY.get(pair[0], SCHEMES)]
 REFUSED = [pair for pair in product(LOSSES, SCHEMES) if pair not in ACCEPTED]
 
