@@ -38,6 +38,7 @@ SMALLER = {
     r"^walkforward(?!.*test_bars)": "test_bars=200",
     r"data=planted": "data.bars=400",
     r"preset=btgym": "transforms.gradients.lengths=[2,4] transforms.gradients.window=4",
+    r"preset=systematic": "members=1",
     r"broker=manual": "allow_stale=true",
     r"loss=bc": "loss.demonstration_frames=256",
 }
@@ -87,6 +88,13 @@ def files(tmp_path_factory):
         minutes = random_frame(bars=2400, assets=1, volatility=0.0001, freq="min")
         minutes.to_csv("eurusd.csv", index=False)
         minutes[["time", "close"]].rename(columns={"close": "price"}).to_csv("ticks.csv")
+        closes = random_frame(bars=1400).pivot(index="time", columns="asset", values="close")
+        closes.index = pd.date_range(end="2011-06-01", periods=1400, freq="10D", name="date")
+        closes.to_csv("futures.csv")
+        (closes.pct_change().rolling(9).mean()).to_csv("carry.csv")
+        closes.shift(-30 * 365, freq="D").to_csv("nyse_o.csv")
+        for name, cost in ("contracts", 1), ("triple_costs", 3):
+            pd.Series(cost, closes.columns, name="cost_bp").to_csv(f"{name}.csv")
     return home
 
 
