@@ -39,6 +39,7 @@ SMALLER = {
     r"data=planted": "data.bars=400",
     r"preset=btgym": "transforms.gradients.lengths=[2,4] transforms.gradients.window=4",
     r"preset=systematic": "members=1",
+    r"out=runs/futures": "seed=0,1",
     r"broker=manual": "allow_stale=true",
     r"loss=bc": "loss.demonstration_frames=256",
 }
