@@ -98,6 +98,7 @@ def test_the_table_names_damaged_files_and_shows_the_other_runs(cli, scored):
     assert rows == [["seed-9", "90", "90"], ["seed-0", "n/a", "n/a"]]
 
 
+@pytest.mark.slow
 def test_a_search_goes_on_after_trials_without_a_score(cli, scored):
     search = ("train", "-m", *OPTUNA, "hydra.sweeper.n_trials=6", "out=s")
     said = cli(*search, "seed=0,1,2", status=2)
@@ -109,6 +110,7 @@ def test_a_search_goes_on_after_trials_without_a_score(cli, scored):
     assert OmegaConf.load("s/optimization_results.yaml").best_value == 60
 
 
+@pytest.mark.slow
 def test_a_search_without_any_score_says_so(cli, scored):
     said = cli("train", "-m", *OPTUNA, "hydra.sweeper.n_trials=2", "seed=0,1", status=2)
     assert said.count("Running") == 2 and "No trial has a validation score" in said
@@ -119,7 +121,12 @@ def test_a_search_without_any_score_says_so(cli, scored):
     [
         ("multirun.yaml", "hydra: {job: {name: my_app}}", ()),
         ("multirun.yaml", "notes: [", ()),
-        ("optimization_results.yaml", "{name: optuna, best_value: 1}", OPTUNA),
+        pytest.param(
+            "optimization_results.yaml",
+            "{name: optuna, best_value: 1}",
+            OPTUNA,
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_sweep_overwrites_no_file_of_someone_elses(cli, scored, name, text, sweeper):
@@ -140,6 +147,7 @@ def launcher_of(cli, *arguments):
     return OmegaConf.create(cli(*arguments, "-m", "--cfg", "hydra")).hydra.launcher
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("typed", "cpus", "gpus"),
     [
@@ -154,11 +162,13 @@ def test_slurm_is_asked_for_what_a_run_needs(cli, typed, cpus, gpus):
     assert (slurm.cpus_per_task, slurm.gpus_per_node, slurm.max_num_timeout) == (cpus, gpus, 20)
 
 
+@pytest.mark.slow
 def test_ray_is_asked_for_what_a_run_needs(cli):
     ray = launcher_of(cli, "train", "collector=sync", "device=cuda", "hydra/launcher=ray_cluster")
     assert dict(ray.ray.remote) == {"num_cpus": 1 + 2, "num_gpus": 1}
 
 
+@pytest.mark.slow
 def test_joblib_shares_the_cores_by_the_most_demanding_run(cli, monkeypatch):
     asked = []
 
@@ -174,6 +184,7 @@ def test_joblib_shares_the_cores_by_the_most_demanding_run(cli, monkeypatch):
     assert asked == [60 // (4 + 2)]
 
 
+@pytest.mark.slow
 def test_submitit_keeps_its_signal_handlers():
     from submitit.core import job_environment
 
