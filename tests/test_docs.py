@@ -32,7 +32,7 @@ BLOCKS["--help"] = [
 NOT_OURS = ("make ", "pip ", "source ", "pytest ", "python -m benchmarks.")
 # What is added to a command that has this in it. The last value for a key counts.
 SMALLER = {
-    r"^(train|walkforward)": "frames=256 validate_every=256 env.num_envs=8",
+    r"^(train|walkforward)(?!.*strategy[=.])": "frames=256 validate_every=256 env.num_envs=8",
     r"^train(?!.*(data[.=]|env=gym|preset=btgym))": "data.end=2003-12-31",
     r"^resume.*frames=": "frames=2048",
     r"^walkforward(?!.*test_bars)": "test_bars=200",

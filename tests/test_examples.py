@@ -114,4 +114,4 @@ def test_a_rule_a_model_and_a_policy_are_compared_in_one_table(tmp_path):
     configs = {"strategy=own_rule.breakout", "strategy=HistGradientBoostingRegressor", "loss=ppo"}
     assert all(each in said for each in configs)
     found = tt.compare(tmp_path / "runs" / "contest")
-    assert found.trials == 3 and found.best_config in configs
+    assert found.trials == 3 and found.runs["config"][0] in configs

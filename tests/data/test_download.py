@@ -257,7 +257,7 @@ def test_weeks_without_bars_are_noted_and_not_asked_again(cli, yahoo, clock, mon
     yahoo.prices["A"] = {t: p for t, p in yahoo.prices["A"].items() if not "09" <= t[8:10] <= "16"}
     yahoo.failures = {5: yahoo_error("Data doesn't exist for startDate = 1, endDate = 2")}
     said = cli(*MINUTES, "data.start=2023-06-01")
-    assert "holes in A (between 2024-01-08 15:02:00 and 2024-01-17 15:00:00)" in said
+    assert "gaps in A (between 2024-01-08 15:02:00 and 2024-01-17 15:00:00)" in said
     assert "starts later than asked for A (at 2024-01-03 15:00:00)" in said and not clock.slept
 
 
@@ -397,12 +397,12 @@ def test_krakens_short_history_is_noted(cli, exchange, clock, start):
 
 
 @pytest.mark.parametrize("start", [["data.start=2024-01-01"], []])
-def test_an_extension_that_would_leave_a_hole_is_refused(cli, exchange, clock, tmp_path, start):
+def test_an_extension_that_would_leave_a_gap_is_refused(cli, exchange, clock, tmp_path, start):
     clock.now = "2024-01-25"
     cli(*KRAKEN)
     before, clock.now = (tmp_path / "k.csv").read_bytes(), "2024-04-26"
     said = cli(*KRAKEN, *start, status=2)
-    assert "there would be a hole" in said and "Download into a new file" in said
+    assert "there would be a gap" in said and "Download into a new file" in said
     assert (tmp_path / "k.csv").read_bytes() == before
 
 
@@ -416,11 +416,11 @@ def test_a_refused_symbol_does_not_hold_up_the_others(cli, exchange, clock):
 
 
 @pytest.mark.parametrize("windowed", [False, True])
-def test_a_hole_is_crossed_and_noted(cli, exchange, clock, caplog, windowed):
+def test_a_gap_is_crossed_and_noted(cli, exchange, clock, caplog, windowed):
     clock.now, exchange.windowed = "2024-05-01", windowed
     exchange.closed = "2024-01-22", "2024-04-29 06:00"
     cli(*BINANCE, "data.start=2024-01-20")
-    assert "holes in BTC/USDT (between 2024-01-21 23:00:00 and 2024-04-29 06:00:00)" in caplog.text
+    assert "gaps in BTC/USDT (between 2024-01-21 23:00:00 and 2024-04-29 06:00:00)" in caplog.text
     assert len(pd.read_csv("b.csv")) == 48 + 42
 
 

@@ -35,7 +35,7 @@ OUTCOMES += [(0.4, "expired"), (0.0, "rejected"), (0.0, "refused")]
 
 
 class Schedule:
-    """One seeded life of an account, with its own faults."""
+    """One seeded life of an account. Faults that no earlier schedule has had come first."""
 
     def __init__(self, seed, desk, seen):
         self.random, self.desk, self.venue, self.seen = random.Random(seed), desk, desk.venue, seen
@@ -45,7 +45,8 @@ class Schedule:
     def outcome(self, order):
         leg = (self.desk.row, order.symbol, order.quantity * self.venue.positions[order.symbol] < 0)
         if leg not in self.outcomes:
-            self.outcomes[leg] = self.random.choice(OUTCOMES)
+            unseen = [each for each in OUTCOMES if not self.seen[each[1]]]
+            self.outcomes[leg] = self.random.choice(unseen or OUTCOMES)
             self.seen[self.outcomes[leg][1]] += 1
         order.leg = leg
         return self.outcomes[leg]
@@ -54,7 +55,8 @@ class Schedule:
         if not self.faults_left or self.random.random() > chance:
             return None
         self.faults_left -= 1
-        self.seen[fault := self.random.choice(choices)] += 1
+        unseen = [each for each in choices if not self.seen[each]]
+        self.seen[fault := self.random.choice(unseen or choices)] += 1
         return fault
 
     def of_request(self, method, path):

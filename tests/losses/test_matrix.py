@@ -72,7 +72,8 @@ def test_every_loss_and_policy_acts_the_same_in_a_new_process(tmp_path, monkeypa
     for index, loss in enumerate(LOSSES):
         policy = list(POLICIES)[index % len(POLICIES)]
         run = tt.train(tt.compose(*settings(loss), f"policy={policy}", "frames=128"), quiet=True)
-        assert run.path.name.endswith(f"_{loss}_{policy}") and run.info["loss"] == loss
+        assert run.path.name.endswith(f"_{loss}_{POLICIES[policy].__name__.lower()}")
+        assert run.info["loss"] == loss
         expected[str(run.path)] = (run.path / "test" / "equity.csv").read_text()
     again = "print(json.dumps({run: tt.backtest(run).equity.to_csv() for run in sys.argv[1:]}))"
     done = python("-c", f"import json, sys, trl_trading as tt; {again}", *expected)

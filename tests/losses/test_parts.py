@@ -52,6 +52,7 @@ def test_a_trpo_step_stays_within_its_trust_region(scheme):
 
 OTHER = {
     "lr": 0.02,
+    "optimizer": torch.optim.SGD,
     "schedule": "constant",
     "max_grad_norm": 0.01,
     "sparsity": 0.0,

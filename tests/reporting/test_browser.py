@@ -1,5 +1,6 @@
 """The report, in a browser that has no network."""
 
+import json
 import shutil
 from dataclasses import replace
 
@@ -98,7 +99,8 @@ def plot_box(page, name):
 
 def test_a_runs_report_starts_with_the_verdict_and_offers_its_config(visit, tiny_run):
     page = visit(tiny_run.path / "report.html")
-    assert "alpha" in page.locator("h1 + .figures + .verdict").inner_text()
+    said = json.loads((tiny_run.path / "test" / "verdict.json").read_text())["sentence"]
+    assert page.locator("h1 + .figures + .verdict").inner_text() == said
     assert page.locator(".chart").count() == 7
     page.get_by_text("Config, which").click()
     with page.expect_download() as download:

@@ -25,7 +25,7 @@ _NOTES = {
     "nothing": "{vendor} returned nothing for {cases}.",
     "late": "The history starts later than asked for {cases}. {vendor} has no earlier bars.",
     "early": "The history ends earlier than asked for {cases}. {vendor} has no later bars.",
-    "holes": "{vendor} has gaps in {cases}. Check whether the market was closed.",
+    "gaps": "{vendor} has gaps in {cases}. Check whether the market was closed.",
     "repaired": (
         "{vendor} gave prices that are not above zero for {cases}. Such opens, highs and lows are "
         "left empty, and such adjusted closes follow the close."
@@ -45,7 +45,7 @@ def download(
 ) -> int:
     """Fetch `options.assets` and the assets in the file at `path`; return the rows added.
 
-    After a failure or Ctrl-C, the bars that leave no hole are written before the error is raised.
+    After a failure or Ctrl-C, the bars that leave no gap are written before the error is raised.
 
     Args:
         progress: entered while bars are fetched. It gives a callback, which takes the symbol and
@@ -89,7 +89,7 @@ def download(
         job.save(path, vendor_name)
         unfinished.unlink(missing_ok=True)
     if job.refused:
-        risk = "there would be a hole" + (", and a split could go unseen" if vendor.adjusts else "")
+        risk = "there would be a gap" + (", and a split could go unseen" if vendor.adjusts else "")
         raise UserError(
             f"The bars that {vendor_name} has of {', '.join(job.refused)} do not overlap those in "
             f"{path}, so {risk}. Their rows are left as they were. Download into a new file with "
@@ -200,17 +200,17 @@ class _Download:
             kept = _restated(known, new) if self._vendor.adjusts else known
             merged = pd.concat([kept.drop(new.index, errors="ignore"), new]).sort_index()
         self._tables[symbol], self.changed = merged, True
-        self._note_holes(symbol, pd.DatetimeIndex(merged.loc[new.index[0] : new.index[-1]].index))
+        self._note_gaps(symbol, pd.DatetimeIndex(merged.loc[new.index[0] : new.index[-1]].index))
         return True
 
-    def _note_holes(self, symbol: str, times: pd.DatetimeIndex) -> None:
+    def _note_gaps(self, symbol: str, times: pd.DatetimeIndex) -> None:
         steps = times[1:] - times[:-1]
         if count := (steps > self._vendor.longest_step).sum():
             longest = int(steps.argmax())
             before, after = times[longest], times[longest + 1]
             where = f"between {_label(before)} and {_label(after)}"
             detail = f" ({where})" if count == 1 else f" ({count:,}, the longest {where})"
-            self._notes["holes"][symbol] = self._notes["holes"].get(symbol, "") + detail
+            self._notes["gaps"][symbol] = self._notes["gaps"].get(symbol, "") + detail
 
     def _repaired(self, symbol: str, rows: pd.DataFrame) -> pd.DataFrame:
         """Blank the prices that are not positive, and rebuild such adjusted closes."""
