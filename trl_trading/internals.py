@@ -3,6 +3,8 @@
 The hooks that TorchRL documents for subclasses, such as `_step`, are called where they are needed.
 """
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -32,3 +34,16 @@ def select_rows(data: TensorDictBase, rows: Tensor) -> TensorDictBase:
 def has_value_estimator(loss: Any) -> bool:
     """Whether a loss has one already. Reading `value_estimator` would make the default one."""
     return loss._value_estimator is not None
+
+
+@contextmanager
+def statistics_without_gradients(transforms: Iterable[Any]) -> Iterator[None]:
+    """Keep `VecNormV2`'s updates out of the graph. They are in place, which autograd refuses."""
+    running = [each for each in transforms if hasattr(each, "_stateful_update")]
+    for each in running:
+        each._stateful_update = torch.no_grad()(each._stateful_update)
+    try:
+        yield
+    finally:
+        for each in running:
+            del each._stateful_update

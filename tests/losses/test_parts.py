@@ -1,11 +1,13 @@
 import dataclasses
 import math
+from functools import partial
 
 import pandas as pd
 import pytest
 import torch
 from tensordict import TensorDict
 from torch.testing import assert_close
+from torchrl.envs import VecNormV2
 
 import trl_trading as tt
 from tests.helpers import random_bars
@@ -13,6 +15,7 @@ from tests.losses.parts import LOSSES, market, settings, small, trainer
 from trl_trading import losses
 from trl_trading.losses.off_policy import n_step
 from trl_trading.losses.trpo import conjugate_gradient
+from trl_trading.transforms import Observation
 
 
 def test_n_step_returns_stop_at_the_end_of_an_episode():
@@ -75,7 +78,11 @@ OTHER = {
     "objective": "sharpe",
     "demonstration_frames": 128,
     "pretrain_updates": 2,
+    "critic_coeff": 0.1,
+    "worst_window": 0.5,
+    "volatility": 0.05,
 }
+NEED_SHARPE = ("worst_window", "volatility")
 
 
 @pytest.mark.parametrize("loss", LOSSES)
@@ -92,8 +99,50 @@ def test_every_option_of_a_loss_changes_the_weights(loss):
     usual = weights()
     assert weights() == usual
     for name, value in (dataclasses.asdict(LOSSES[loss]()) | small(loss)).items():
-        if name not in ("terms", "demonstrations", "risk_aversion"):
+        if name in NEED_SHARPE:
+            assert weights(objective="sharpe", **{name: OTHER[name]}) != weights(objective="sharpe")
+        elif (loss, name) == ("trpo", "critic_coeff"):
+            with pytest.raises(tt.UserError, match="has no effect"):
+                weights(critic_coeff=0.1)
+        elif name not in ("terms", "demonstrations", "risk_aversion"):
             assert weights(**{name: OTHER[name] if name in OTHER else value / 2}) != usual, name
+
+
+class MeanWeights(Observation):
+    """A moving average of the weights, in a buffer or in a plain attribute."""
+
+    def __init__(self, is_buffer):
+        super().__init__("mean_weights")
+        self.is_buffer = is_buffer
+
+    @property
+    def shape(self):
+        return (len(self.env.bars.assets), 1)
+
+    def prepare(self):
+        keep = self.register_buffer if self.is_buffer else partial(setattr, self)
+        keep("mean", torch.zeros(self.env.num_envs, *self.shape))
+
+    def observe(self, tensordict):
+        self.mean = self.mean.lerp(self.env.state.weights[..., None].float(), 0.5)
+        return self.mean
+
+
+@pytest.mark.filterwarnings("ignore:.*VecNorm")
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(MeanWeights, True),
+        partial(MeanWeights, False),
+        partial(VecNormV2, ["account"], reduce_batch_dims=True),
+    ],
+)
+def test_pathwise_trains_through_a_transform_that_remembers_the_account(make):
+    training = trainer(market(extra=[make()]), "pathwise")
+    before = training.weights_hash()
+    training.run()
+    assert training.learner.updates == 4 and training.weights_hash() != before
+    assert all(each.isfinite().all() for each in training.learner.policy.parameters())
 
 
 @pytest.mark.parametrize(("loss", "scheme"), [("ppo", "signals"), ("a2c", "weights")])

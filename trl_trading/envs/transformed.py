@@ -160,6 +160,15 @@ def pipeline(env: EnvBase) -> list[Transform]:
     return pipeline(env.base_env) + flatten(env.transform)
 
 
+def detach(env: EnvBase) -> None:
+    """Cut the accounts, and the tensors that transforms keep, off from any gradient."""
+    trading_env(env).detach()
+    for module in (module for transform in pipeline(env) for module in transform.modules()):
+        for name, value in [*vars(module).items(), *module.named_buffers(recurse=False)]:
+            if isinstance(value, Tensor | TensorDictBase) and value.requires_grad:
+                setattr(module, name, value.detach())
+
+
 def derive(env: EnvBase, **changes: Any) -> TransformedTradingEnv:
     """`env` with other `TradingEnv` arguments, such as another period, and the same transforms.
 

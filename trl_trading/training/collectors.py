@@ -17,8 +17,9 @@ from trl_trading.envs.gymnasium import action_recorders
 from trl_trading.envs.schedule import CalendarSchedule
 from trl_trading.envs.schemes import TargetScheme
 from trl_trading.envs.trading import simple_return
-from trl_trading.envs.transformed import pipeline, trading_env, unwrap
+from trl_trading.envs.transformed import detach, pipeline, trading_env, unwrap
 from trl_trading.errors import UserError
+from trl_trading.internals import statistics_without_gradients
 from trl_trading.limits import require_memory
 from trl_trading.options import Count, checked
 from trl_trading.policies import Policy
@@ -67,12 +68,13 @@ class Collector:
         """Return the next `[accounts, steps]` rollout. The call after it overwrites its tensors."""
         step, taken = self._step, []
         unwanted = [*self._without, *(("next", name) for name in self._without)]
-        for _ in range(self._steps):
-            done, step = self._env.step_and_maybe_reset(self.agent(step))
-            taken.append(done.exclude(*unwanted) if unwanted else done)
+        with statistics_without_gradients(pipeline(self._env)):
+            for _ in range(self._steps):
+                done, step = self._env.step_and_maybe_reset(self.agent(step))
+                taken.append(done.exclude(*unwanted) if unwanted else done)
         if torch.is_grad_enabled():
             self._step = step.detach()
-            trading_env(self._env).detach()
+            detach(self._env)
             return TensorDict.stack(taken, 1)
         # Fresh memory costs more than the copy does.
         self._step, self._stacked = step, _stack(taken, self._stacked)
