@@ -77,8 +77,8 @@ def test_the_slow_market_has_its_persistence_and_correlation():
 
 @pytest.mark.slow
 def test_it_comes_close_to_the_best_rule_on_the_slow_market():
-    with job(*PRESET, "data=slow", "data.bars=6000", "data.test_start=2002-06-01") as run:
-        assert slow.score(run.trainer.run(), run.env) > 0.6
+    with job(*PRESET, "data=slow") as run:
+        assert slow.score(run.trainer.run(), run.env) > 0.8
 
 
 def panel(kind, bars=2500, assets=12):

@@ -10,6 +10,7 @@ import trl_trading as tt
 from tests.helpers import TINY
 from trl_trading.config.describe import describe_env, node_of
 from trl_trading.config.schema import Config
+from trl_trading.losses import Pathwise
 
 SMALL = (*TINY, "data.bars=200", "frames=256", "audit=false", "loss.lr=0.03")
 FLAT = "+transforms.flat._target_=trl_trading.transforms.Flatten"
@@ -69,6 +70,13 @@ def test_one_that_was_built_in_python_is_described_by_a_config_that_steps_alike(
         torch.manual_seed(0)
         rollouts.append(tt.make_env(each).rollout(9, break_when_any_done=False).to_dict())
     assert_close(*rollouts)
+
+
+@pytest.mark.parametrize("name", ["ActionDiscretizer", "BinarizeReward"])
+def test_pathwise_refuses_one_that_leaves_no_gradient(name):
+    env = tt.make_env(tt.compose(*SMALL, node(name, WORKING[name])))
+    with pytest.raises(tt.UserError, match="whole numbers"):
+        Pathwise().learner(env)
 
 
 def test_unnamed_arguments_are_refused():

@@ -85,6 +85,12 @@ class Pathwise(Algorithm):
                 "loss=pathwise needs a gradient from the action to the account, and this env has "
                 "none. Use env=weights, or a loss such as ppo or sac."
             )
+        for name, spec in ("actions", env.action_spec), ("rewards", env.reward_spec):
+            if not spec.dtype.is_floating_point:
+                raise UserError(
+                    f"loss=pathwise needs a gradient, but a transform makes the {name} whole "
+                    "numbers. Remove it, or use a loss such as ppo or sac."
+                )
         if base.account.lot_size is not None:
             raise UserError(
                 "loss=pathwise needs a gradient, which rounding to env.lot_size removes. Train "
