@@ -22,6 +22,16 @@ torch.set_num_threads(1)
 hydra.compose = composing.compose
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("slow_variants") and not item.get_closest_marker("slow"):
+            if item.function in seen:
+                item.add_marker("slow")
+            seen.add(item.function)
+
+
 def pytest_collection_finish():
     """Keep the garbage collector from walking the libraries' million objects again and again."""
     gc.freeze()

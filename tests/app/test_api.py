@@ -16,6 +16,7 @@ from tests.helpers import TINY, bars_of, trade
 matplotlib.use("agg")
 
 
+@pytest.mark.slow
 def test_a_loaded_result_is_the_one_that_was_saved(tmp_path):
     result = trade(
         bars_of({"=A": [10.0, 11, 12, 11, 13], "NA": [5.0, 5, 6, 7, 6]}),
@@ -59,6 +60,7 @@ def test_compare_equals_the_command(cli, tiny_run):
     assert found.verdict.edge == json.loads(Path("compared/compare.json").read_text())["edge"]
 
 
+@pytest.mark.slow
 def test_walkforward_takes_its_keys_from_the_config_or_as_arguments(tmp_path):
     config = tt.compose(*TINY, "frames=256", "audit=false", "test_bars=80", f"out={tmp_path}")
     result = tt.walkforward(config, candidates=["a2c"], quiet=True)
@@ -67,6 +69,7 @@ def test_walkforward_takes_its_keys_from_the_config_or_as_arguments(tmp_path):
     assert_frame_equal(again.equity, result.equity, check_freq=False)
 
 
+@pytest.mark.slow
 def test_audit_inspect_and_check_data_return_what_they_find(tiny_run):
     leaky = tt.transforms.market_feature(lambda bars: bars["close"].shift(-1))
     found = tt.audit(tt.compose(*TINY), transforms=[leaky(name="tomorrow")])

@@ -77,6 +77,7 @@ def test_a_mistake_gets_one_message_and_leaves_nothing(cli, arguments, message):
 @pytest.mark.parametrize(
     "name", ["prices (1).csv", "^DJI.csv", "EURUSD=X.csv", "données.csv", "it's ${a}, [b].csv", "7"]
 )
+@pytest.mark.slow_variants
 def test_paths_work_as_typed(cli, monkeypatch, tmp_path, name):
     monkeypatch.setenv("HOME", str(tmp_path))
     random_frame().to_csv(name)
@@ -122,6 +123,7 @@ class Network(MLP):
 """
 
 
+@pytest.mark.slow
 def test_the_advice_for_a_class_with_fewer_keys_works_as_pasted(cli, monkeypatch):
     Path("fewer.py").write_text(OWN_CLASSES)
     monkeypatch.delitem(sys.modules, "fewer", raising=False)
@@ -177,6 +179,7 @@ def test_a_run_is_never_overwritten(cli, tiny_run):
     assert (tiny_run.path / "run.json").read_text() == before
 
 
+@pytest.mark.slow
 def test_backtest_starts_from_the_saved_config_and_applies_what_is_typed(cli, tiny_run):
     run = f"run={tiny_run.path}"
     cli("backtest", run, "out=same")

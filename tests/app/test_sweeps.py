@@ -39,6 +39,7 @@ def one_by_one(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_a_sweep_skips_what_is_finished_and_resumes_what_is_not(cli, one_by_one):
     shutil.copytree(one_by_one / NAMES[0], Path("sweep", NAMES[0]))
     finished = Path("sweep", NAMES[0], "report.html")
@@ -56,12 +57,14 @@ def test_a_sweep_skips_what_is_finished_and_resumes_what_is_not(cli, one_by_one)
     assert changed.count("env.fee was 0.001") == 4
 
 
+@pytest.mark.slow
 def test_a_sweep_that_varies_nothing_can_be_compared(cli):
     cli("train", "-m", *SMALL, "out=sweep")
     assert list(weights("sweep")) == ["run"]
     assert "The test period of" in cli("compare", "runs=sweep")
 
 
+@pytest.mark.slow
 def test_a_failed_run_stops_no_other(cli):
     said = cli("train", "-m", *SMALL, "loss=dqn,ppo", "out=sweep", status=2)
     assert "loss-dqn failed: loss=dqn needs discrete actions" in said
@@ -90,6 +93,7 @@ def scored(monkeypatch):
 OPTUNA = ("hydra/sweeper=optuna", "hydra.sweeper.n_jobs=1")
 
 
+@pytest.mark.slow
 def test_the_table_names_damaged_files_and_shows_the_other_runs(cli, scored):
     said = cli("train", "-m", "seed=0,2,3,4,9", "out=s", status=2)
     for damaged in "seed-2/run.json", "seed-3/valid/metrics.json", ".outcomes/seed-4.job":

@@ -23,6 +23,7 @@ def added(name, options):
     ],
 )
 @pytest.mark.filterwarnings("ignore:Support of VecNormV2")
+@pytest.mark.slow_variants
 def test_they_train_and_reload(cli, name, options):
     cli("train", *TINY, "data.bars=200", "frames=512", *added(name, options), "out=run")
     cli("backtest", "run=run", "out=again")

@@ -57,6 +57,7 @@ def write(cli):
     sys.modules.pop("own_parts", None)
 
 
+@pytest.mark.slow
 def test_a_transform_that_is_edited_after_training_is_named(cli, write):
     named = (f"+transforms.{n}._target_=own_parts.{n}" for n in ("change", "Fall"))
     cli("train", *TINY, *named, "audit=false", "out=run")

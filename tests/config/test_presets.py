@@ -59,6 +59,7 @@ def test_each_preset_is_tested_and_has_its_page():
 
 
 @pytest.mark.parametrize("preset", SHORT)
+@pytest.mark.slow_variants
 def test_a_preset_trains_on_bundled_data(cli, preset):
     assert trained(cli, *brief(preset)).info["finished"]
 
@@ -120,6 +121,7 @@ def test_finrls_processed_file_gives_its_own_indicator_columns(tmp_path):
     assert tt.make_env(cfg).reset()["columns"].shape == (64, 3, 2)
 
 
+@pytest.mark.slow
 def test_the_ensemble_walks_forward_and_each_loss_has_its_own_settings(cli):
     assert "is for `walkforward`" in cli("train", "preset=finrl_ensemble", status=2)
     span = ("data.start=2011-01-01", "data.test_start=2013-01-01", "collector.frames_per_batch=64")

@@ -94,6 +94,7 @@ def decided(times, every, **options):
     return [str(time).removesuffix(" 00:00:00")[5:] for time in bars.times[due]]
 
 
+@pytest.mark.slow
 def test_a_period_ends_on_its_last_weekday_or_session():
     # In 2021, 2 April and 31 May were holidays, and 31 July was a Saturday.
     days = pd.bdate_range("2021-03-01", "2021-07-30").drop(["2021-04-02", "2021-05-31"])

@@ -90,6 +90,7 @@ def test_compare_gives_no_verdict_on_seen_bars_and_repeats_warnings(cli, tiny_ru
     assert "means 500%" in Path("rich/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_column_that_was_not_audited_is_a_warning_for_good(cli):
     table = random_bars(bars=200, assets=1).to_frame()
     table.to_csv("prices.csv", index=False)
@@ -102,6 +103,7 @@ def test_a_column_that_was_not_audited_is_a_warning_for_good(cli):
         assert "Not checked for look-ahead" in warning and "'extra'" in warning
 
 
+@pytest.mark.slow
 def test_a_leak_in_data_that_comes_after_the_training_withholds_the_verdict(cli):
     table = random_bars(bars=300, assets=1).to_frame()
     table.to_csv("prices.csv", index=False)
@@ -122,6 +124,7 @@ def test_the_whole_market_takes_in_each_asset_as_it_lists():
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow_variants
 def test_holding_assets_that_list_late_is_no_edge(seed):
     close = 100 * (1 + np.random.default_rng(seed).normal(0.003, 0.01, (10, 250))).cumprod(1)
     close[1:, :2] = np.nan
@@ -196,6 +199,7 @@ def test_a_period_outside_the_bars_is_refused(start, stop):
         )
 
 
+@pytest.mark.slow
 def test_a_leak_that_is_added_to_a_helper_after_the_training_is_found(cli, monkeypatch):
     cli("train", *TINY, "frames=256", "+transforms.it._target_=tests.own_parts.moves", "out=run")
     monkeypatch.setattr("tests.own_parts.LAG", -1)

@@ -69,6 +69,7 @@ def test_rank_correlations_are_spearmans_and_stop_at_the_periods_end():
     "learner",
     ["strategy=ridge", pytest.param("loss=pathwise frames=200000", marks=pytest.mark.slow)],
 )
+@pytest.mark.slow
 def test_the_true_signal_ranks_far_above_three_decoys(cli, learner):
     is_quick = "ridge" in learner
     bars = with_decoys(

@@ -36,6 +36,7 @@ def recorded(agent, env, trade):
 
 @settings(max_examples=40)
 @given(markets, schemes, terms(COSTS | RATES), seeds, st.sampled_from([1, 3]))
+@pytest.mark.slow
 def test_an_actions_file_takes_one_call_and_equals_its_steps(
     tmp_path_factory, bars, scheme, terms, seed, every
 ):
@@ -142,6 +143,7 @@ def test_a_rule_of_ones_own_ends_the_account_between_decisions():
 
 
 @pytest.mark.parametrize("terms", [{}, {"decide_every": 2}, {"leverage": 60}])
+@pytest.mark.slow_variants
 def test_pathwise_gets_the_same_rollout_and_gradient_from_one_call(terms):
     def collect(make):
         env, _ = open_loop(T.LogReturn(), num_envs=5, **terms)

@@ -67,6 +67,7 @@ def test_nor_is_a_leverage_that_is_kept_up_at_the_next_open(seed):
     assert free.stress["edge_one_bar_later"] == pytest.approx(late, abs=0.002)
 
 
+@pytest.mark.slow
 def test_buying_more_the_lower_the_price_is_seldom_taken_for_an_edge():
     # On a random walk, a plain test of alpha finds an edge in this over a third of the time.
     found = 0

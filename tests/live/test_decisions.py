@@ -38,6 +38,7 @@ def train(cli, *overrides):
         "env._target_=tests.own_parts.Averaged",
     ],
 )
+@pytest.mark.slow_variants
 def test_a_part_that_counts_trades_on_paper_as_in_a_back_test(cli, part):
     run = train(cli, part)
     for row in FIRST, FIRST + 1, FIRST + 4:
@@ -47,6 +48,7 @@ def test_a_part_that_counts_trades_on_paper_as_in_a_back_test(cli, part):
     assert_same("paper", tt.backtest(run))
 
 
+@pytest.mark.slow
 def test_an_account_goes_on_with_its_policy_after_the_run_has_trained_on(cli):
     before = tt.backtest(train(cli))
     cli("paper", "run=run", "account=paper.db", START, upto(FIRST + 3))

@@ -62,6 +62,7 @@ def exported(cli, run, out):
     return out
 
 
+@pytest.mark.slow
 def test_exports_act_the_same_without_this_package(cli, runs):
     python("-W", "ignore", "-c", ELSEWHERE, *(exported(cli, runs(k), k) for k in ("mlp", "lstm")))
     described = json.loads(Path("lstm/export.json").read_text())

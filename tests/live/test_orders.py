@@ -21,6 +21,7 @@ def holding(**quantities):
 
 
 @pytest.mark.parametrize(("kind", "source"), [("lstm", "account"), ("mlp", "holdings")])
+@pytest.mark.slow_variants
 def test_orders_are_what_the_back_test_does_next(cli, runs, kind, source):
     # Filled free at the deciding close, the back-test's trades are its orders.
     run, terms = f"run={runs(kind)}", (*FREE, "env.fill=close")

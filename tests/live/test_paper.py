@@ -35,6 +35,7 @@ ACCOUNT = "account=paper.db"
     "kind",
     [pytest.param(k, marks=[pytest.mark.slow] * (k not in ("lstm", "neutral"))) for k in KINDS],
 )
+@pytest.mark.slow_variants
 def test_one_bar_at_a_time_is_the_back_test(cli, runs, kind):
     for row in range(FIRST, 100):
         cli("paper", f"run={runs(kind)}", ACCOUNT, upto(row), *["out=paper"] * (row in (FIRST, 99)))
@@ -73,6 +74,7 @@ def test_an_account_keeps_the_terms_it_began_with(cli, runs, run):
 
 @pytest.mark.parametrize("kind", ["mlp", "lstm"])
 @pytest.mark.parametrize("factor", [0.25, 0.995])
+@pytest.mark.slow_variants
 def test_a_split_or_a_dividend_leaves_the_value_right(cli, runs, kind, factor):
     # Until bar 94 the vendor showed A at its old prices; now all of its history is rescaled.
     old = TABLE.copy()
@@ -193,6 +195,7 @@ def _written(path, since):
         return False
 
 
+@pytest.mark.slow
 def test_what_does_not_fit_an_account_is_refused_and_changes_nothing(cli, runs, run):
     cli("paper", run, ACCOUNT, START, upto(94))
     before = Path("paper.db").read_bytes()

@@ -17,6 +17,7 @@ def orders_for_the_same_holdings(run, positions):
     return tt.orders(run, "data.path=so_far.parquet", "holdings=held.csv")["quantity"].tolist()
 
 
+@pytest.mark.slow
 def test_a_new_policy_takes_over_a_paper_account(desk, policies):
     desk, other = desk("long"), policies("other")
     words = ("account=paper.db", "data.path=so_far.parquet")

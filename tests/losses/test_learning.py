@@ -24,6 +24,7 @@ STRONG = {"bars": 20_000, "strength": 0.01}
     "name",
     [*LOSSES, "sac:discrete", *(pytest.param(each, marks=pytest.mark.slow) for each in STOCK)],
 )
+@pytest.mark.slow_variants
 def test_every_loss_learns_a_strong_signal(tmp_path, name):
     loss, _, discrete = name.partition(":")
     chosen = settings(loss, tmp_path, Planted(**STRONG).load(), 0.1, bool(discrete))
@@ -36,6 +37,7 @@ def test_every_loss_learns_a_strong_signal(tmp_path, name):
 
 
 @pytest.mark.parametrize(("policy", "learns"), [("lstm", True), ("gru", True), ("mlp", False)])
+@pytest.mark.slow_variants
 def test_only_memory_earns_a_signal_that_pays_later(policy, learns):
     # Knowing the signal earns 1% on one bar in six: a reward of 1/6 a step.
     blind = ("transforms.window.size=1", "transforms.account=null", "transforms.indicators=null")

@@ -89,6 +89,7 @@ def test_every_loss_and_policy_acts_the_same_in_a_new_process(tmp_path, monkeypa
         ("sac", "gru", "Pendulum-v1"),
     ],
 )
+@pytest.mark.slow_variants
 def test_a_gymnasium_env_trains_through_the_same_loop(cli, loss, policy, name):
     sizes = ("env.num_envs=2", "frames=128", "loss.batch_size=64", "loss.epochs=1")
     chosen = (f"env.id={name}", f"loss={loss}", f"policy={policy}", "validate_every=128")

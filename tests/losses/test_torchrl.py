@@ -59,6 +59,7 @@ def overrides(loss):
 @pytest.mark.parametrize(
     ("loss", "policy"), list(zip(STOCK, ["mlp", "gru", "eiie", "conv"], strict=True))
 )
+@pytest.mark.slow_variants
 def test_a_stock_loss_trains_from_its_config_and_resumes_exactly(tmp_path, loss, policy):
     chosen = (*overrides(loss), f"policy={policy}", "loss.schedule=constant", "validate_every=64")
     whole = tt.train(tt.compose(*chosen, "frames=256", f"out={tmp_path}/whole"), quiet=True)

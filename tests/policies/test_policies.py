@@ -45,6 +45,7 @@ def test_attention_ignores_an_asset_that_cannot_be_traded():
 
 
 @pytest.mark.parametrize("policy", ["eiie", "attention", "shared"])
+@pytest.mark.slow_variants
 def test_a_universe_that_it_was_not_trained_on(tmp_path, policy):
     run = tt.train(tt.compose(*settings("ppo"), f"policy={policy}", f"out={tmp_path}"), quiet=True)
     other = random_frame(assets=5, freq="h").assign(signal=0.0)

@@ -121,6 +121,7 @@ def test_a_paper_accounts_page_has_its_cash_positions_orders_and_stale_data(cli,
     assert f" {weight:.1%} " in orders
 
 
+@pytest.mark.slow
 def test_a_comparison_names_links_and_dates_its_runs_under_the_new_fee(cli, tiny_run):
     shutil.copytree(tiny_run.path, "runs/a policy")
     for name in "momentum", "cash":
@@ -160,6 +161,7 @@ def test_a_walk_forward_keeps_its_folds_in_a_later_back_test(cli, prices):
     assert "no effect" in cli("walkforward", "--config", "walk", "loss.lr=1", status=2)
 
 
+@pytest.mark.slow
 def test_the_command_on_the_page_reproduces_the_result(cli, tiny_run):
     random_frame(bars=400).to_csv("my prices.csv", index=False)
     cli("backtest", "data.path=my prices.csv", "strategy=momentum", "env.fee=0.003", "out=typed")

@@ -129,6 +129,7 @@ def test_a_rule_trades_from_its_first_weight_and_only_on_its_rows():
         *(pytest.param(n, marks=pytest.mark.slow) for n in ("min_variance", "olmar", "carry")),
     ],
 )
+@pytest.mark.slow_variants
 def test_a_run_of_a_strategy_serves_every_command(cli, monkeypatch, name):
     cli("train", *DATA, f"strategy={name}", "env.max_net=0.2", "out=run")
     trained = tt.load_result("run")
@@ -147,6 +148,7 @@ def test_a_run_of_a_strategy_serves_every_command(cli, monkeypatch, name):
     assert "no network" in cli("export", "run=run", status=2)
 
 
+@pytest.mark.slow
 def test_a_rule_as_a_baseline_is_the_same_account_as_it_is_as_the_agent():
     bars = random_bars(bars=80)
     result = tt.backtest(own.plain, "env.short=true", f"baselines=[{MINE}.plain]", bars=bars)
@@ -191,6 +193,7 @@ def test_the_shipped_strategies_pass_the_audit(name):
     assert tt.audit(tt.compose(f"strategy={name}", "env.short=true"), bars=bars) == []
 
 
+@pytest.mark.slow
 def test_strategies_are_candidates_of_a_walk_forward_and_teachers(cli):
     candidates = f"candidates=[ppo,ridge,{MINE}.plain]"
     cli("walkforward", *DATA, *SMALL, candidates, "test_bars=20", "out=walk")
@@ -202,6 +205,7 @@ def test_strategies_are_candidates_of_a_walk_forward_and_teachers(cli):
     assert len(tt.orders("walk")) == 3
 
 
+@pytest.mark.slow
 def test_a_strategy_takes_over_from_another_fold_with_its_latest_weights(cli):
     # The price rises for 70 days and then falls, so the folds go from holding it to cash.
     close = 100 * np.cumprod(np.where(np.arange(110) < 70, 1.01, 0.99) + np.resize([0, 0.002], 110))

@@ -57,6 +57,7 @@ def test_how_often_it_validates_does_not_change_the_weights(part):
         "+transforms.it._target_=torchrl.envs.InitTracker",
     ],
 )
+@pytest.mark.slow_variants
 def test_the_test_result_is_that_of_the_reloaded_run(tmp_path, part):
     run = tt.train(tt.compose(*SMALL, part, f"out={tmp_path / 'run'}"), quiet=True)
     tt.backtest(run.path).save(tmp_path / "again")

@@ -28,6 +28,7 @@ def train(folder, *overrides, **options):
     return tt.train(tt.compose(*SMALL, *overrides, f"out={folder}"), quiet=True, **options)
 
 
+@pytest.mark.slow
 def test_another_optimiser_takes_the_steps_and_resumes(tmp_path):
     chosen = ("loss.optimizer._target_=torch.optim.SGD", "+loss.optimizer.momentum=0.5")
     made = learner(*chosen, "loss.lr=0.1", "loss.sparsity=0", "loss.max_grad_norm=100")
@@ -116,6 +117,7 @@ def test_the_curve_has_the_means_of_a_round_and_the_learning_rate():
     assert first["explained_variance"] < 0.5
 
 
+@pytest.mark.slow
 def test_callbacks_see_every_event_change_nothing_and_can_stop(tmp_path):
     events = []
 
@@ -198,6 +200,7 @@ class PickOne(ActionScheme):
         ("PickOne", "ppo", ()),
     ],
 )
+@pytest.mark.slow_variants
 def test_a_scheme_may_have_any_action_shape(tmp_path, scheme, loss, shape):
     chosen = (
         f"env._target_={__name__}.{scheme}",

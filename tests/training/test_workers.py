@@ -24,6 +24,7 @@ slow = pytest.mark.slow
 
 
 @pytest.mark.parametrize("collector", [Sync, pytest.param(Async, marks=slow)])
+@pytest.mark.slow
 def test_workers_have_their_own_seeds_fresh_weights_and_one_panel(collector):
     env = market(num_envs=16)
     training = trainer(env, collector=collector(workers=2))

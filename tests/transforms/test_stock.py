@@ -51,6 +51,7 @@ def node(name, options):
 
 @pytest.mark.filterwarnings("ignore:Support of VecNormV2")
 @pytest.mark.parametrize("name", WORKING)
+@pytest.mark.slow_variants
 def test_a_reloaded_run_has_the_equity_of_its_training(tmp_path, name):
     config = tt.compose(*SMALL, FLAT, node(name, WORKING[name]), f"out={tmp_path}")
     trained = tt.load_result(tt.train(config, quiet=True))

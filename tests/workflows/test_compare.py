@@ -44,6 +44,7 @@ def test_it_picks_a_config_on_validation_and_tests_the_mean_of_its_seeds(cli, sw
         assert 0 <= found[name] <= 1
 
 
+@pytest.mark.slow
 def test_another_test_period_changes_the_verdicts_figures_but_not_the_pick(cli, sweep):
     altered, test = TABLE.copy(), TABLE["time"] >= TABLE["time"][240]
     factor = np.random.default_rng(1).uniform(0.9, 1.1, (test.sum(), 1))

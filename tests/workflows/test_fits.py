@@ -27,6 +27,7 @@ def same_weights(one, other):
     return all(map(torch.equal, one.state_dict().values(), other.state_dict().values()))
 
 
+@pytest.mark.slow
 def test_members_trade_the_mean_action_of_as_many_seeds(tmp_path):
     run = trained(tmp_path / "both", *SMALL, "selection=best", "members=2", "seed=3")
     alone = [trained(tmp_path / f"{s}", *SMALL, "selection=best", f"seed={s}") for s in (6, 7)]

@@ -76,6 +76,7 @@ def test_every_loss_resumes_bit_for_bit_in_a_new_process(tmp_path):
     assert not differing
 
 
+@pytest.mark.slow
 def test_raising_the_budget_equals_a_longer_run_at_a_constant_rate(cli):
     chosen = (*settings("ppo"), "loss.schedule=constant")
     whole("run", *chosen, "frames=256")
@@ -108,6 +109,7 @@ def test_a_run_that_is_killed_at_any_moment_ends_the_same(tmp_path):
     assert outcome(tt.resume(run, quiet=True).path) == outcome(whole(tmp_path / "whole", *chosen))
 
 
+@pytest.mark.slow
 def test_sigterm_saves_and_says_how_to_go_on(tmp_path):
     endless = (*settings("ppo"), "frames=100000000", "checkpoint_every=100000000")
     with started(tmp_path, "train", *endless, "out=my run") as process:
@@ -128,6 +130,7 @@ def test_two_new_runs_cannot_share_a_folder(cli):
 
 
 @pytest.mark.parametrize("damage", ["cut short", "one bit", "empty"])
+@pytest.mark.slow_variants
 def test_a_damaged_checkpoint_leaves_the_one_before(cli, stopped, unbroken, damage):
     content = bytearray((file := newest(stopped)).read_bytes())
     weight = next(iter(torch.load(file)["trainer"]["learner"]["networks"].values()))

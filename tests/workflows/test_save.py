@@ -51,6 +51,7 @@ def saved(folder, name):
 
 
 @pytest.mark.parametrize("name", ACTORS)
+@pytest.mark.slow_variants
 def test_a_saved_module_trades_as_it_did_and_loads_without_a_pickle(tmp_path, monkeypatch, name):
     run, expected = saved(tmp_path / "run", name)
     for loader in (torch, "load"), (pickle, "load"), (pickle, "Unpickler"):
@@ -100,6 +101,7 @@ def test_every_command_takes_it_in_a_new_process(tmp_path):
         assert_close(torch.from_numpy(action), step["action"], rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_an_env_of_plain_objects_is_stored_with_its_terms_and_statistics(tmp_path):
     bars = random_bars(bars=200)
     base = envs.TradingEnv(
@@ -139,6 +141,7 @@ def test_a_policy_that_has_learnt_on_all_bars_gets_orders_and_no_verdict(tmp_pat
         tt.backtest(run)
 
 
+@pytest.mark.slow
 def test_a_module_that_cannot_be_traced_is_rebuilt_by_a_function(tmp_path, capsys):
     env, actor = stock.flat_env(), stock.branching()
     with pytest.raises(tt.UserError, match=r"cannot be traced: .* Pass rebuild="):
@@ -161,6 +164,7 @@ def test_a_module_that_cannot_be_traced_is_rebuilt_by_a_function(tmp_path, capsy
         lambda module: module.update(graph=None, rebuild="tempfile.mkdtemp"),
     ],
 )
+@pytest.mark.slow_variants
 def test_a_stored_module_can_call_only_operations_on_tensors(tmp_path, change):
     run, _ = saved(tmp_path / "run", "deterministic")
     content = json.loads((file := run.path / "policy" / "policy.json").read_text())

@@ -80,6 +80,7 @@ def test_the_seed_decides_the_weights_in_a_new_process(tiny_run, tmp_path):
 
 
 @pytest.mark.parametrize("cut", [320, 333, 390])
+@pytest.mark.slow_variants
 def test_later_bars_change_nothing_earlier(tiny_run, tmp_path, cut):
     table = make_bars(Config.of(tt.compose(*TINY))).to_frame()
     later = table["time"] >= table["time"].unique()[cut]
@@ -108,11 +109,13 @@ def test_the_callers_torch_state_neither_matters_nor_changes(tiny_run, tmp_path,
     assert run.info["final_weights"] == tiny_run.info["final_weights"]
 
 
+@pytest.mark.slow
 def test_a_nan_stops_the_run_with_its_key_asset_and_time(tmp_path):
     with pytest.raises(tt.UserError, match="'broken' is nan for S1 at 2000-01-05 04:00"):
         train(tmp_path, *TINY, transforms=[leaky.Broken()])
 
 
+@pytest.mark.slow
 def test_a_run_keeps_data_that_was_passed_and_asks_again_for_transforms(tmp_path):
     chosen = (*ON_A_FILE, "audit=false")
     run = train(tmp_path / "run", *chosen, bars=random_frame(), transforms=[leaky.honest()])
@@ -125,6 +128,7 @@ def test_a_run_keeps_data_that_was_passed_and_asks_again_for_transforms(tmp_path
     assert again.equity["agent"].tolist() == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_a_back_test_on_other_data_keeps_the_statistics_and_the_test_date(tmp_path, caplog):
     table = random_frame(bars=200)
     run = train(tmp_path, *ON_A_FILE, bars=table[table["time"] < "2021-06-03"])
@@ -141,6 +145,7 @@ def test_a_back_test_on_other_data_keeps_the_statistics_and_the_test_date(tmp_pa
 
 
 @needs_shared
+@pytest.mark.slow
 def test_thirty_real_stocks(cli):
     said = cli("train", f"data.path={SHARED}/full/dow30.csv.gz", "frames=8192", "out=run")
     assert "30 assets" in said and "DOW (2019-03-20)" in said

@@ -79,6 +79,7 @@ def test_a_fold_trades_as_a_back_test_of_its_policy_does(walked):
     assert read(walked, "equity")["agent"][:21].tolist() == pytest.approx(alone[:21].tolist())
 
 
+@pytest.mark.slow
 def test_later_bars_change_nothing_before_them(cli, walked):
     altered, later = TABLE.copy(), TABLE["time"] > TABLE["time"][262]
     factor = np.random.default_rng(1).uniform(0.9, 1.1, (later.sum(), 1))
@@ -107,6 +108,7 @@ def test_a_finished_walk_is_left_alone_and_a_changed_one_refused(cli, walked, pr
     assert "has no test period" in cli("backtest", f"run={walked / 'policy'}", status=2)
 
 
+@pytest.mark.slow
 def test_a_warm_start_goes_on_from_the_fold_before_on_a_rolling_window(cli, prices):
     rolling = (*WALK, prices, "test_bars=30", "train_bars=130", "loss.lr=0.0001")
     cli(*rolling, "out=cold")
@@ -117,6 +119,7 @@ def test_a_warm_start_goes_on_from_the_fold_before_on_a_rolling_window(cli, pric
     assert (weights("cold/folds/002/ppo") != weights("warm/folds/002/ppo")).any()
 
 
+@pytest.mark.slow
 def test_an_average_takes_the_mean_of_the_candidates_actions(cli, prices):
     cli(*WALK, prices, "test_bars=60", "candidates=[ppo,td3]", "ensemble=average", "out=mean")
     step = tt.make_env(tt.compose(*SMALL, prices)).reset()

@@ -32,6 +32,7 @@ def findings(make, bars=HOURLY, **options):
 
 
 @pytest.mark.parametrize("name", SHIPPED)
+@pytest.mark.slow_variants
 def test_every_shipped_transform_passes(name):
     assert findings(lambda: getattr(T, name)(*ARGUMENTS.get(name, ()))) == []
 
@@ -72,6 +73,7 @@ def test_a_leak_is_caught_and_named(name):
 @pytest.mark.parametrize(
     ("correlation", "said", "status"), [(0.1, "No look", 0), (0.4, "Note", 0), (-0.8, "Leak", 1)]
 )
+@pytest.mark.slow_variants
 def test_columns_are_held_against_the_next_return(cli, correlation, said, status):
     table = random_frame(bars=600, assets=1)
     coming = table["close"].pct_change().shift(-1) / 0.02

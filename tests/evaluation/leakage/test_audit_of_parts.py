@@ -55,6 +55,7 @@ def test_a_rule_is_named():
     assert finding.message.startswith("rules[0] (Dodge) leaks through 'schedule'")
 
 
+@pytest.mark.slow
 def test_parts_that_only_pass_a_leak_on_are_not_blamed():
     joined = CatTensors(["centred"], "joined", del_keys=False)
     first, second = found(leaky.Smoothed(ahead=1), leaky.centred(), joined, T.AccountHistory())
@@ -102,6 +103,7 @@ def test_a_cache_hides_no_leak_on_fridays():
     assert "(Memoised) leaks" in leak(leaky.memoised(len, fridays)(), bars=DAILY)
 
 
+@pytest.mark.slow
 def test_a_centred_mean_is_caught_however_it_is_kept():
     assert "(lru_cached) leaks" in leak(leaky.lru_cached())
     note, finding = found(leaky.memoised(lambda bars: "once")())
