@@ -1,7 +1,6 @@
 """The `trl-trading` command. It imports little, so that `--help` answers at once."""
 
 import argparse
-import atexit
 import gc
 import logging
 import sys
@@ -51,7 +50,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0 if args.help else 2
         if argv is None:  # the process is ours, and would spend a second collecting no garbage
             gc.set_threshold(50_000)
-            atexit.register(gc.freeze)
         from trl_trading.app.launch import launch
 
         notes = logging.StreamHandler()
