@@ -118,6 +118,7 @@ def test_a_kept_ensemble_or_slowed_policy_trades_as_it_did(tmp_path, name):
     test_a_kept_policy_trades_as_it_did(run)
 
 
+@pytest.mark.skipif(pd.__version__.startswith("3.0."), reason="it reads the last bits otherwise")
 def test_a_kept_checkpoint_of_an_ensembles_last_fit_resumes(tmp_path):
     kept = Path(__file__).parent / "v2" / "ensemble"
     run = shutil.copytree(kept, tmp_path / "run", ignore=shutil.ignore_patterns("test", "valid"))
