@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torchrl.collectors import Collector
 
 import trl_trading as tt
 from tests.helpers import TINY, account, bars_of, fills, frame, python, trade
+from trl_trading.training.workers import torchrl_collectors
 
 
 def test_a_late_listing_runs_from_the_first_day_and_is_not_traded_before_it():
@@ -57,7 +57,7 @@ def test_a_close_of_zero_is_refused_and_a_missing_one_is_untradable():
 
 def test_collected_batches_keep_the_truncation_flag():
     env = tt.make_env(tt.compose(*TINY, "env.num_envs=1", "env.episode_bars=10"))
-    collector = Collector(
+    collector = torchrl_collectors.Collector(
         env, env.rand_action, frames_per_batch=32, total_frames=32, trust_policy=True
     )
     (batch,) = collector
