@@ -39,7 +39,7 @@ class Vendor(ABC):
     Attributes:
         adjusts: whether it restates old prices after a split or a dividend.
         usual_bars: how many bars to ask for when no start is given; None for all it has.
-        longest_step: the longest time from one bar to the next that is not a hole.
+        longest_step: the longest time from one bar to the next that is not a gap.
     """
 
     adjusts: ClassVar[bool]
