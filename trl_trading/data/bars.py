@@ -18,7 +18,8 @@ ADJUSTMENT = "adjustment"
 UNLAGGED = " (unlagged)"
 YEARLY = " a year"  # precedes UNLAGGED in a field of payments spread into yearly rates
 MEMBER = "universe_member"  # the field that is 1 where an asset is in the universe, and 0 elsewhere
-_ABOUT = ("stamp", "seed", "warnings", "zone", "calendars", "info")
+CURRENCY = "currency"  # the column of `info` that the assets have if their currencies differ
+_ABOUT = ("stamp", "seed", "warnings", "zone", "calendars", "info", "market_zone")
 
 
 class Bars:
@@ -36,6 +37,7 @@ class Bars:
         zone: the time zone that `times` are in, if they are not dates and it is known.
         calendars: the name of each asset's exchange calendar, where one was given.
         info: a row for each asset, with such columns as its sector or its costs.
+        market_zone: the time zone of the market's own clock, if it was given.
     """
 
     def __init__(
@@ -49,11 +51,12 @@ class Bars:
         zone: str | None = None,
         calendars: Mapping[str, str | None] | None = None,
         info: pd.DataFrame | None = None,
+        market_zone: str | None = None,
     ) -> None:
         self.times = times.as_unit("us").rename("time")
         self.assets = tuple(assets)
         self.stamp, self.seed, self.warnings = stamp, seed, tuple(warnings)
-        self.zone, self.calendars = zone, dict(calendars or {})
+        self.zone, self.market_zone, self.calendars = zone, market_zone, dict(calendars or {})
         self.info = (pd.DataFrame() if info is None else info).reindex(list(self.assets))
         self._shared: dict[str, Any] = {}
         self._adopt(fields)
@@ -114,6 +117,18 @@ class Bars:
         priced = ~np.isnan(self._fields["close"])
         priced.flags.writeable = False
         return priced
+
+    @cached_property
+    def adjustment(self) -> np.ndarray | None:
+        """`[time, asset]`, the adjusted price over the traded price, without NaN.
+
+        None if the prices are the traded ones throughout.
+        """
+        if ADJUSTMENT not in self:
+            return None
+        factor = self[ADJUSTMENT].where(self.priced).ffill().bfill().fillna(1.0).to_numpy()
+        factor.flags.writeable = False
+        return None if (factor == 1).all() else factor
 
     @cached_property
     def members(self) -> np.ndarray:

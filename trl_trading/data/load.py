@@ -24,7 +24,7 @@ from trl_trading.data.quality import (
     mixed_scale_assets,
     without_suspects,
 )
-from trl_trading.data.readers.assets import with_asset_tables
+from trl_trading.data.readers.assets import with_asset_tables, with_currencies
 from trl_trading.data.readers.files import ReadOptions, find_files
 from trl_trading.data.readers.panel import (
     LAST_DAY,
@@ -88,6 +88,9 @@ class Files(ReadOptions, DataSource):
         """Read the caller's own data with these options, in place of the file."""
         if isinstance(given, pd.DataFrame):
             return read_bars(given, self)[0]
+        if self.timezone:
+            zone = given.zone or (None if clock.are_dates(given.times) else self.timezone)
+            given = given.replace(zone=zone, market_zone=self.timezone)
         names = ("bar", "assets", "start", "end", "series", "fields", "calendar", "drop_suspects")
         chosen = {name: getattr(self, name) for name in names}
         if not any(chosen.values()):
@@ -100,6 +103,7 @@ class Files(ReadOptions, DataSource):
             warnings=[*dict.fromkeys(given.warnings + bars.warnings)],
             zone=bars.zone or given.zone,
             calendars=bars.calendars or given.calendars,
+            market_zone=given.market_zone,
         )
         return with_asset_tables(bars, self)
 
@@ -130,7 +134,8 @@ def read_bars(
     rows = select_rows(rows, options)
     bars = _stamped(to_panel(rows, "start"), options, ticks)
     utc = utc and not clock.are_dates(bars.times)
-    bars = bars.replace(zone="UTC" if utc else None)
+    bars = with_currencies(bars, rows)
+    bars = bars.replace(zone="UTC" if utc else None, market_zone=options.timezone)
     if options.calendar and not (options.bar and bars.bar_size > clock.DAY):
         bars = filter_sessions(bars, options.calendar)
     bars = _screened(bars, options)

@@ -8,27 +8,67 @@ import numpy as np
 import pandas as pd
 
 from trl_trading.data import clock
-from trl_trading.data.bars import MEMBER, Bars
+from trl_trading.data.bars import CURRENCY, MEMBER, Bars
 from trl_trading.data.quality import QualityIssue
 from trl_trading.data.readers import names
 from trl_trading.data.readers.files import ReadOptions, find_files
+from trl_trading.data.readers.panel import QUOTED_IN
 from trl_trading.data.readers.tables import Table, read_tables
 from trl_trading.data.readers.values import parse_numbers, read_times
-from trl_trading.errors import OptionError
+from trl_trading.errors import OptionError, UserError
 
 log = logging.getLogger(__name__)
 _STARTS = ("start", "startdate", "from", "fromdate", "added", "dateadded", "mbrstartdt")
 _ENDS = ("end", "enddate", "ending", "to", "thru", "removed", "dateremoved", "mbrenddt")
+_MINOR_UNITS = ("GBp", "ZAc")  # pence and cents, which only their case tells from GBP and ZAC
 
 
 def with_asset_tables(bars: Bars, options: ReadOptions) -> Bars:
     """Add `options.info` as the bars' `info`, and `options.universe` as a field."""
     own = ReadOptions(encoding=options.encoding, timezone=options.timezone)
     if options.info:
-        bars = bars.replace(info=_read_info(options.info, own, bars))
+        info = _read_info(options.info, own, bars)
+        bars = bars.replace(info=_merged_currencies(info, bars, options.info))
     if options.universe:
         bars = bars.with_fields({MEMBER: _read_members(options.universe, own, bars)})
     return bars
+
+
+def with_currencies(bars: Bars, rows: pd.DataFrame) -> Bars:
+    """Put the currencies of the rows into `info`, if they are not all the same."""
+    if QUOTED_IN not in rows:
+        return bars
+    pairs = rows[["asset", QUOTED_IN]].drop_duplicates().astype("str").set_index("asset")
+    found = _currency_codes(pairs[QUOTED_IN]).dropna().groupby("asset").unique()
+    for asset, codes in found.items():
+        if len(codes) > 1:
+            raise UserError(
+                f"{asset} has prices in both {codes[0]} and {codes[1]}. Convert them to one "
+                "currency, or leave one out with data.start or data.end."
+            )
+    info = found.explode().astype("str").to_frame(CURRENCY)
+    return bars.replace(info=info) if info[CURRENCY].nunique() > 1 else bars
+
+
+def _currency_codes(cells: pd.Series) -> pd.Series:
+    text = cells.astype("str").str.strip()
+    return text.where(text.isin(_MINOR_UNITS), text.str.upper()).mask(text.isin(names.EMPTY))
+
+
+def _merged_currencies(info: pd.DataFrame, bars: Bars, path: str) -> pd.DataFrame:
+    """Give `info` the column `CURRENCY`, from its own column and the prices', if they vary."""
+    info = info.reindex(list(bars.assets))
+    labels = [label for label in info if names.plain(label) in names.CURRENCY_COLUMNS][:1]
+    unknown = pd.Series(index=info.index, dtype="str")
+    listed = _currency_codes(info[labels[0]]) if labels else unknown
+    quoted = bars.info.get(CURRENCY, unknown)
+    if (clash := (listed != quoted) & listed.notna() & quoted.notna()).any():
+        asset = str(clash.idxmax())
+        problem = f"={path} has {asset} in {listed[asset]}, but its prices are in {quoted[asset]}."
+        raise OptionError("info", f"{problem} Correct one of the two.")
+    if (merged := listed.fillna(quoted)).nunique() < 2:
+        return info
+    return info.rename(columns=dict.fromkeys(labels, CURRENCY)).assign(**{CURRENCY: merged})
 
 
 def _read(option: str, path: str, options: ReadOptions, bars: Bars) -> tuple[Table, pd.Series]:

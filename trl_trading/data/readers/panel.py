@@ -10,7 +10,7 @@ from trl_trading.data import clock
 from trl_trading.data.bars import PRICES, UNLAGGED, Bars
 from trl_trading.data.readers.columns import ColumnRoles, detect_columns
 from trl_trading.data.readers.files import ReadOptions
-from trl_trading.data.readers.names import EMPTY, ROLES
+from trl_trading.data.readers.names import CURRENCY_COLUMNS, EMPTY, ROLES, plain
 from trl_trading.data.readers.tables import Table
 from trl_trading.data.readers.values import parse_numbers, read_numbers, read_times
 from trl_trading.errors import OptionError, UserError
@@ -23,6 +23,7 @@ _MONDAY = pd.Timestamp("1970-01-05")
 _MERGES = {"open": "first", "high": "max", "low": "min", SPREAD: "mean"}
 _SUMS = ["volume", "money_volume"]
 LAST_DAY = " last day"  # for a bar resampled from daily bars: the date of the last one
+QUOTED_IN = " currency"  # the currency of a row's prices
 
 
 @dataclass(frozen=True)
@@ -171,10 +172,10 @@ def _derive(fields: dict[str, pd.Series]) -> None:
 
 
 def _extra(table: Table, name: str, label: Any) -> dict[str, pd.Series]:
-    """Read an extra column as numbers, with NaN for other cells. A text column is skipped."""
+    """Read an extra column as numbers, with NaN for other cells. Of text, keep a currency."""
     column = table.frame[label]
     if parse_numbers(column.dropna().head(100), table.decimal)[1].mean() > 0.5:
-        return {}
+        return {QUOTED_IN: column.astype("str")} if plain(name) in CURRENCY_COLUMNS else {}
     return {name: parse_numbers(column, table.decimal)[0]}
 
 
@@ -254,7 +255,7 @@ def to_panel(rows: pd.DataFrame, stamp: str) -> Bars:
     column, found = pd.factorize(rows["asset"])
     assets = sorted(found)
     column = pd.Index(assets).get_indexer(pd.Index(list(found)))[column]
-    names = rows.columns.drop(["time", "asset", LAST_DAY], errors="ignore")
+    names = rows.columns.drop(["time", "asset", LAST_DAY, QUOTED_IN], errors="ignore")
     # The env's own tables take a few times as much again.
     size, limit = 8 * len(times) * len(assets) * len(names), memory()
     if size > limit / 4:
