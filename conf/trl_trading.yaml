@@ -27,7 +27,7 @@ checkpoint_every: null  # frames between checkpoints; null is every 30 seconds
 init: null            # a run whose policy and statistics training starts from
 members: 1            # train this many seeds, and trade the mean of their actions as one policy
 refit: false          # fit the chosen policy again, on the training and validation periods together
-selection: null       # which policy a fit keeps: significant, best, last or profitable; null is significant where that applies, else best
+selection: best       # which policy a fit keeps: best, significant, last or profitable
 baselines: null       # the strategies or runs beside the agent; null takes those that suit the account
 benchmark: [buy_and_hold]  # what the verdict's alpha is measured against: baselines, or files of factor returns
 audit: true           # check your own parts and columns for look-ahead before training

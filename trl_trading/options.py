@@ -18,8 +18,11 @@ NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(gt=0, le=1)]
 Unit = Annotated[float, Field(ge=0, le=1)]
-Duration = Annotated[str, Field(pattern=r"^[1-9]\d* ?(s|min|h|d|D|w|W)$")]
-Interval = Annotated[str, Field(pattern=r"^[1-9]\d* ?(s|min|h|d|D|w|W|M)$")]  # months too
+# The digits are limited, so that a duration fits into a Timedelta.
+Duration = Annotated[str, Field(pattern=r"^[1-9](\d{0,5} ?(s|min|h)|\d{0,3} ?[dDwW])$")]
+Interval = Annotated[
+    str, Field(pattern=r"^[1-9](\d{0,5} ?(s|min|h)|\d{0,3} ?[dDwWM])$")
+]  # months too
 Column = Annotated[str, Field(strict=True, pattern=r"^[^\d.+-]|[A-Za-z_]{2}")]  # not a number
 ClockTime = Annotated[str, Field(pattern=r"^([01]\d|2[0-3]):[0-5]\d$")]
 _Class = TypeVar("_Class", bound=type)

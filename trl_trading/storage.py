@@ -26,7 +26,8 @@ _LOCK, _STAGING, _STAGED, _OWN = ".lock", ".trl-staging", ".trl-staged", ".move.
 def locked(folder: Path, wait: bool = False) -> Iterator[None]:
     """Create the folder and lock it for this thread. The lock is released if the process dies.
 
-    The lock is re-entrant. A folder that was created here and left empty is removed.
+    The lock is re-entrant. A move that a kill cut short is finished first. A folder that was
+    created here and left empty is removed.
     """
     made = [each for each in (folder, *folder.parents) if not each.exists()]
     folder.mkdir(parents=True, exist_ok=True)
@@ -36,6 +37,7 @@ def locked(folder: Path, wait: bool = False) -> Iterator[None]:
     except Timeout:
         raise UserError(f"Another process is writing {folder}. Wait for it, or stop it.") from None
     try:
+        _finish_move(folder)
         yield
     finally:
         is_unused = made and folder.is_dir() and all(p.name == _LOCK for p in folder.iterdir())
@@ -55,7 +57,6 @@ def staging(folder: Path, own: Collection[str] = ()) -> Iterator[Path]:
         own: names in `folder` that we wrote earlier. They are replaced, and nothing else is.
     """
     with locked(folder):
-        finish_move(folder)
         stage = folder / _STAGING
         shutil.rmtree(stage, ignore_errors=True)
         stage.mkdir()
@@ -70,10 +71,10 @@ def staging(folder: Path, own: Collection[str] = ()) -> Iterator[Path]:
             stage.rename(folder / _STAGED)
         finally:
             shutil.rmtree(stage, ignore_errors=True)
-        finish_move(folder)
+        _finish_move(folder)
 
 
-def finish_move(folder: Path) -> None:
+def _finish_move(folder: Path) -> None:
     """Finish moving staged files into place, also after a kill. The caller holds the lock."""
     if (plan := (staged := folder / _STAGED) / _OWN).is_file():
         own, names = itemgetter("own", "names")(read_json(plan, None))

@@ -10,7 +10,9 @@ env:
   short: true
   leverage: 3.0
   maintenance_margin: 0.005
-  funding_rate: 0.0001
+  funding_rate: ${trl.unless_given:${oc.select:data.fields,null},funding,0.0001}
+  loan_rate: 0.0  # a perpetual pays funding instead
+  borrow_rate: 0.0
 
 transforms:
   window:

@@ -87,8 +87,8 @@ def test_a_move_that_was_cut_short_is_finished(tmp_path, monkeypatch):
         for name in "ab":
             (stage / name).write_text(name)
     monkeypatch.undo()
-    storage.finish_move(tmp_path)
-    assert files(tmp_path) == ["a", "b"]
+    with storage.locked(tmp_path):
+        assert files(tmp_path) == ["a", "b"]
 
 
 @pytest.mark.parametrize("name", ["weights", "transforms"])

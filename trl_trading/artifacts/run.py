@@ -238,6 +238,5 @@ def output_folder(config: Config, label: str, names: Iterable[str]) -> Iterator[
     """Choose a folder with `choose_folder`, and hold its lock for the length of the context."""
     folder = choose_folder(config, label, names)
     with storage.locked(folder):
-        storage.finish_move(folder)
         storage.require_free(folder, [*_SIGNS, *names])  # another process may have written first
         yield folder

@@ -203,26 +203,26 @@ def market_env(
     return env
 
 
+def account_in_force(config: Config, bars: Bars) -> envs.AccountConfig:
+    with config_prefix("env"):
+        return envs.AccountConfig(**pop_fields(dict(config.env), envs.AccountConfig)).on(bars)
+
+
 def _check_clock(env: Node, bars: Bars) -> None:
-    """Check `env.timezone`, and warn where time-of-day keys may use an unintended zone."""
+    """Refuse an `env.timezone` that no key uses."""
     timed = [key for key in ("flatten_at", "session", "start_at", "start_days") if env.get(key)]
     if (zone := env.get("timezone")) is None:
-        if bars.zone == "UTC" and bars.seed is None and timed and timed[0] != "start_days":
-            log.warning(
-                f"env.{timed[0]}={env[timed[0]]} is in UTC, the data's time zone, which has no "
-                "daylight saving time. For the market's local time, set env.timezone, such as "
-                "America/New_York."
-            )
-    elif not timed or bars.bar_size >= clock.DAY:
+        return
+    if not timed or bars.bar_size >= clock.DAY:
         raise OptionError(
             "timezone",
             " is the time zone of env.flatten_at, env.session, env.start_at and env.start_days, on "
             "bars shorter than a day. Set one of those keys, or drop it.",
         )
-    elif bars.zone is None:
+    if bars.zone is None and zone != "UTC":
         log.warning(
-            f"The data's times have no time zone, so they are assumed to be in env.timezone={zone} "
-            "already. If they are not, set data.timezone."
+            f"The data's times have no time zone, so they are read as times in {zone}. "
+            "data.timezone names another."
         )
 
 

@@ -30,9 +30,10 @@ _NEWER_DATA_KEYS: Node = {
     "info": None,
     "universe": None,
 }
-COST_KEYS = (  # of `env`
-    *("fee", "sell_fee", "min_fee", "spread", "impact", "fill", "max_volume_share"),
-    *("cash_rate", "loan_rate", "short_rate", "borrow_rate", "funding_rate", "roll_cost"),
+COST_KEYS = (  # of `env`: what the market charges any account, whatever its own limits
+    *("fee", "sell_fee", "min_fee", "spread", "impact", "fill", "max_volume_share", "roll_cost"),
+    *("cash_rate", "loan_rate", "short_rate", "borrow_rate", "funding_rate", "funding_hours"),
+    *("rate_unit", "delist_after", "delist_haircut"),
 )
 DATA_FILES = ("path", "series", "index", "info", "universe")
 WALKFORWARD_KEYS = (
@@ -44,7 +45,14 @@ _NEWER_ENV_KEYS: Node = {"futures": False, "roll_cost": 0.0, "short_rate": 0.0, 
 _NEWER_ENV_KEYS |= dict.fromkeys(
     ("session", "timezone", "max_net", "max_beta", "beta_bars", "target_volatility")
 )
-_NEWER_ENV_KEYS["volatility_bars"] = None
+_NEWER_ENV_KEYS |= {"volatility_bars": None, "rate_unit": None, "check_rates": False}
+# What these keys were by default in the configs that have no `env.check_rates`.
+_EARLIER_DEFAULTS: dict[str, Node] = {
+    "data": {"drop_suspects": False},
+    "env": {"fee": 0.001, "multiplier": 1.0, "rate_unit": "fraction", "timezone": "UTC"}
+    | dict.fromkeys(("spread", "roll_cost", "funding_rate", "borrow_rate"), 0.0)
+    | dict.fromkeys(("cash_rate", "loan_rate", "short_rate"), 0.0),
+}
 # At these values, a key is the same as none, as in configs from before it existed.
 _OPTIONAL = {
     "loss.optimizer._target_": "torch.optim.Adam",
@@ -58,6 +66,11 @@ _GROUPS = (
 _DATA = "the data's hash"
 OmegaConf.register_new_resolver(
     "trl.without", lambda names, unwanted: [n for n in names if n != unwanted], replace=True
+)
+OmegaConf.register_new_resolver(
+    "trl.unless_given",
+    lambda files, word, value: None if any(word in name for name in files or ()) else value,
+    replace=True,
 )
 
 
@@ -74,9 +87,9 @@ class Config:
     validate_every: Count | None
     checkpoint_every: Count | None
     init: str | None = None
-    members: Count = 1
+    members: Annotated[int, Field(ge=1, le=1000)] = 1
     refit: bool = False
-    selection: Selection | None = "best"  # the rule of stored configs that lack the key
+    selection: Selection | None = "best"  # None is "significant" where that applies
     audit: bool
     out: str | None
     data: Node = field(default_factory=dict)
@@ -114,12 +127,37 @@ class Config:
         data, env = self.data, self.env
         if data.get("_target_") == "trl_trading.data.Files":
             data = data | {k: v for k, v in _NEWER_DATA_KEYS.items() if k not in data}
-        if "flatten_at" in env:
-            env = env | {k: v for k, v in _NEWER_ENV_KEYS.items() if k not in env}
-        return replace(self, data=data, env=env)
+        return replace(self, data=data, env=upgraded_env(env, data))
+
+    def continuing(self, stored: "Config") -> "Config":
+        """Take over the defaults of an earlier release, where its command is run again."""
+        if stored.env.get("check_rates", True):
+            return self
+        nodes = {"env": self.env | {"check_rates": False}, "data": dict(self.data)}
+        for group, defaults in _EARLIER_DEFAULTS.items():
+            for key, value in defaults.items():
+                if nodes[group].get(key, value) is None and vars(stored)[group].get(key) == value:
+                    nodes[group][key] = value
+        is_default = self.selection == "best" and stored.selection in (None, "significant")
+        selection = stored.selection if is_default else self.selection
+        return replace(self, env=nodes["env"], data=nodes["data"], selection=selection)
 
     def to_yaml(self) -> str:
         return OmegaConf.to_yaml(literal(vars(self)))
+
+
+def upgraded_env(env: Node, data: Node) -> Node:
+    """Fill in the keys that a stored `env` lacks, with values that keep its behaviour."""
+    if "flatten_at" not in env or "check_rates" in env:
+        return env
+    env = env | {k: v for k, v in _NEWER_ENV_KEYS.items() if k not in env}
+    if any(isinstance(env[name], str) for name in ("cash_rate", "loan_rate", "short_rate")):
+        env["rate_unit"] = "fraction"
+    # Its times of day were on the bars' own clock. Only a calendar makes that another than UTC.
+    is_timed = env["flatten_at"] or env["session"] or env["start_at"]
+    if is_timed and (data.get("timezone") or not data.get("calendar")):
+        env["timezone"] = env["timezone"] or "UTC"
+    return env
 
 
 def resolved(cfg: Mapping[Any, Any], only: Collection[str] | None = None) -> Node:
@@ -175,13 +213,20 @@ def run_identity(config: Config, data_hash: str | None, passed: list[str]) -> di
     return settings | {"the transforms": order + passed, _DATA: data_hash and data_hash[:16]}
 
 
+def changed_keys(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """List the keys of both identities whose values differ, apart from `upgraded_env`'s change."""
+    if "env.check_rates" not in before and before.get("env.timezone", "") is None:
+        before = before | {"env.timezone": "UTC" if now.get("env.timezone") == "UTC" else None}
+    return [key for key in before if key in now and before[key] != now[key]]
+
+
 def check_same(before: dict[str, Any], now: dict[str, Any], folder: Path) -> None:
     """Refuse to resume if the run's identity has changed.
 
     A key on one side only comes from another release, or belongs to a change that is already
     reported. Such a key is ignored, unless it is a `_target_`.
     """
-    changed = [key for key in before if key in now and before[key] != now[key]]
+    changed = changed_keys(before, now)
     changed += [key for key in before.keys() ^ now.keys() if key.endswith("_target_")]
     if changed:
         said = "; ".join(f"{k} was {before.get(k)} and is now {now.get(k)}" for k in changed[:4])

@@ -1,7 +1,7 @@
 """Putting bars on an exchange's sessions, or on a regular grid of times."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cache
 
 import numpy as np
@@ -165,29 +165,37 @@ def period_ends(bars: Bars, every: str) -> np.ndarray:
 
     If a holiday that no calendar has named takes that bar away, the next one stands in for it.
     """
-    count, instant = int(every[:-1]), pd.Timedelta(microseconds=1)
-    if bars.bar_size > count * clock.DAY * (31 if every.endswith("M") else 7):
+    count, is_monthly = int(every[:-1]), every.endswith("M")
+    if bars.bar_size.days > count * (31 if is_monthly else 7):
         size = clock.format_duration(bars.bar_size)
         raise OptionError("decide_every", f"={every} is shorter than the bars of {size}. Raise it.")
+    today = _day_of(bars.closed_at)
 
-    def period(closes: np.ndarray) -> np.ndarray:
-        times = pd.DatetimeIndex(closes) - instant
-        if every.endswith("M"):
-            return np.asarray(times.year * 12 + times.month - 1) // count
-        return np.asarray((times - pd.Timestamp("1970-01-05")).days) // (7 * count)
+    def period(days: pd.DatetimeIndex) -> np.ndarray:
+        if is_monthly:
+            return np.asarray(days.year * 12 + days.month - 1) // count
+        # A market that is shut on Saturday starts its week on Sunday.
+        eve = days - clock.DAY
+        starts_week = (days.day_of_week == 6) & ~(eve.isin(today) & (eve <= today))
+        starts_week &= bars.bar_size <= clock.DAY
+        return np.asarray((days - pd.Timestamp("1970-01-05")).days + starts_week) // (7 * count)
 
-    names = set(bars.calendars.values()) or {None}
-    own = period(bars.closed_at.to_numpy())
-    ends = period(np.min([_next_closes(bars, name).to_numpy() for name in names], 0)) > own
+    own = period(today)
+    ends = period(_day_of(next_closes(bars))) > own
     return ends | np.append(False, (own[1:] > own[:-1]) & ~ends[:-1])
 
 
-def _next_closes(bars: Bars, name: str | None) -> pd.DatetimeIndex:
-    """Return when the bar after each is expected to close.
+def _day_of(closes: pd.DatetimeIndex) -> pd.DatetimeIndex:
+    return (closes - pd.Timedelta(microseconds=1)).normalize()
 
-    Without a calendar, every weekday has bars, and so does a Saturday or a Sunday if the one a week
-    before did.
-    """
+
+def next_closes(bars: Bars) -> pd.DatetimeIndex:
+    """Return when the bar after each is expected to close, as that bar itself can tell."""
+    names = set(bars.calendars.values()) or {None}
+    return pd.DatetimeIndex(np.min([_next_closes(bars, name).to_numpy() for name in names], 0))
+
+
+def _next_closes(bars: Bars, name: str | None) -> pd.DatetimeIndex:
     if name is not None and bars.bar_size < clock.DAY:
         return closing_times(bars, name)[1]
     if name is not None and bars.bar_size == clock.DAY:
@@ -201,9 +209,31 @@ def _next_closes(bars: Bars, name: str | None) -> pd.DatetimeIndex:
         open_days = (bars.closed_at - bars.bar_size).normalize().unique()
         for _ in range(2):
             day = (closes - bars.bar_size).normalize()
-            is_shut = (day.day_of_week >= 5) & ~(day - 7 * clock.DAY).isin(open_days)
-            closes = closes.where(~is_shut, day + clock.DAY + bars.bar_size)
+            closes = closes.where(~_is_shut(day, open_days), day + clock.DAY + bars.bar_size)
     return closes
+
+
+def _is_shut(days: pd.DatetimeIndex, open_days: pd.DatetimeIndex) -> np.ndarray:
+    """Guess from earlier bars which of `days` fall on the market's weekend.
+
+    A Saturday or a Sunday does if it had no bars a week before. So does a Friday if the market
+    opened on Sunday, and on neither of the last two Fridays.
+    """
+
+    def had_bars(days_before: int) -> np.ndarray:
+        return (days - days_before * clock.DAY).isin(open_days)
+
+    from_sunday = had_bars(5) & ~(had_bars(6) | had_bars(7) | had_bars(14))
+    return np.where(days.day_of_week == 4, from_sunday, (days.day_of_week >= 5) & ~had_bars(7))
+
+
+def market_zone(bars: Bars, calendars: Collection[str | None]) -> str | None:
+    """Return the zone of the market's own clock: `data.timezone`, or else that of its calendar."""
+    day = bars.times[0].normalize()
+    zones = {name and _schedule(name, day - _MARGIN, day + _MARGIN)[1] for name in calendars}
+    own = zones.pop() if len(zones) == 1 else None
+    # A file's times are often in UTC, wherever its exchange is.
+    return own or bars.market_zone if bars.market_zone in (None, "UTC") else bars.market_zone
 
 
 def _bars_per_decision(bars: Bars, every: str) -> int:

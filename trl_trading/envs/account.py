@@ -1,7 +1,8 @@
 """An account's settings, and its orders."""
 
+import re
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,7 +12,9 @@ from torch import Tensor
 
 from trl_trading import keys
 from trl_trading.data import Bars
-from trl_trading.errors import OptionError
+from trl_trading.data.bars import CURRENCY
+from trl_trading.data.readers.names import plain
+from trl_trading.errors import OptionError, UserError
 from trl_trading.ledger import Kind, Targets
 from trl_trading.options import (
     Column,
@@ -25,34 +28,49 @@ from trl_trading.options import (
 )
 
 Rate = Annotated[float, Field(gt=-1)]
-# Above these, a number was probably meant as a percentage.
-_PLAUSIBLE = {"cash_rate": 0.5, "loan_rate": 0.5, "borrow_rate": 1.0, "funding_rate": 0.01}
-_PLAUSIBLE |= dict.fromkeys(("fee", "sell_fee", "spread"), 0.05)
-_PLAUSIBLE |= {"short_rate": 0.5, "roll_cost": 0.2}
-_PER_ASSET = ("fee", "sell_fee", "lot_size", "multiplier", "borrow_rate", "roll_cost")
-_PER_BAR_TOO = ("spread", "funding_rate")
+RATES = ("cash_rate", "loan_rate", "short_rate")
+LOAN_SPREAD = 0.015  # what a loan costs above the cash rate, by default
+# For each option that the data can supply: its default otherwise, and other names of its column.
+_SUPPLIED: dict[str, tuple[float | None, tuple[str, ...]]] = {
+    "fee": (0.001, ("commission", "cost")),
+    "sell_fee": (None, ()),
+    "spread": (0.0, ()),
+    "roll_cost": (0.0, ()),
+    "lot_size": (None, ("lot",)),
+    "multiplier": (1.0, ("contractsize", "contractmultiplier", "pointvalue")),
+    "funding_rate": (0.0, ("funding",)),
+    "cash_rate": (None, ()),
+    "loan_rate": (0.05, ()),
+    "short_rate": (0.0, ()),
+    "borrow_rate": (0.005, ("borrow", "borrowfee")),
+}
+# From these on, a number was probably meant as a percentage.
+_PLAUSIBLE = dict.fromkeys(RATES, 0.5) | dict.fromkeys(("fee", "sell_fee", "spread"), 0.05)
+_PLAUSIBLE |= {"borrow_rate": 1.0, "funding_rate": 0.01, "roll_cost": 0.2}
+_PER_ASSET = ("fee", "sell_fee", "lot_size", "multiplier", "roll_cost")
+_PER_BAR_TOO = ("spread", "funding_rate", "borrow_rate")
 ORDER_KEYS = (keys.ORDER, keys.ORDER_REASON, keys.ORDER_STOP, keys.ORDER_TAKE)
 
 
 @checked
 @dataclass(frozen=True, kw_only=True)
 class AccountConfig:
-    """An account's cash, costs, limits and rates. All but `fee` are off by default.
+    """An account's cash, costs, limits and rates.
 
     An option that takes a dict is per asset; its key "default" stands for the assets not named.
-    A string names a column of `data.info`, or for a spread or a rate one of the data too. Rates are
-    yearly, except for funding.
-    `docs/market-model.md` says what each does.
+    A string names a column of `data.info`, or for a spread or a rate one of the data too. An option
+    that is None takes the column of its own name, or else its default. Rates are yearly, except for
+    funding. `docs/market-model.md` says what each does.
     """
 
     cash: float = 100_000.0
     holdings: dict[str, float] | None = None
     fill: Literal["next_open", "close"] = "next_open"
 
-    fee: Fraction | dict[str, Fraction] | Column = 0.001
+    fee: Fraction | dict[str, Fraction] | Column | None = None
     sell_fee: Fraction | dict[str, Fraction] | Column | None = None
     min_fee: NonNegative = 0.0
-    spread: Fraction | dict[str, Fraction] | str = 0.0
+    spread: Fraction | dict[str, Fraction] | str | None = None
     impact: NonNegative = 0.0
     max_volume_share: Share | None = None
 
@@ -60,18 +78,20 @@ class AccountConfig:
     leverage: Positive = 1.0
     maintenance_margin: Fraction = 0.0
     futures: bool = False
-    roll_cost: Fraction | dict[str, Fraction] | Column = 0.0
-    lot_size: Positive | dict[str, Positive] | Column | None = None
-    multiplier: Positive | dict[str, Positive] | Column = 1.0
+    roll_cost: Fraction | dict[str, Fraction] | Column | None = None
+    lot_size: NonNegative | dict[str, Positive] | Column | None = None
+    multiplier: Positive | dict[str, Positive] | Column | None = None
     min_trade: NonNegative = 0.0
     no_trade_band: Fraction = 0.0
 
-    cash_rate: Rate | Column = 0.0
-    loan_rate: NonNegative | Column = 0.0
-    short_rate: Rate | Column = 0.0
-    borrow_rate: NonNegative | dict[str, NonNegative] | Column = 0.0
-    funding_rate: float | dict[str, float] | str = 0.0
+    cash_rate: Rate | Column | None = None
+    loan_rate: NonNegative | Column | None = None
+    short_rate: Rate | Column | None = None
+    borrow_rate: NonNegative | dict[str, NonNegative] | Column | None = None
+    funding_rate: float | dict[str, float] | str | None = None
     funding_hours: Positive = 8.0
+    rate_unit: Literal["fraction", "percent"] | None = None
+    check_rates: bool = True
 
     delist_after: Count = 20
     delist_haircut: Annotated[float, Field(ge=0, le=1)] = 0.0
@@ -99,39 +119,112 @@ class AccountConfig:
                 f"={self.maintenance_margin:g} would liquidate a full position at "
                 f"env.leverage={self.leverage:g} at once. Keep it below {1 / self.leverage:g}.",
             )
-        if self.loan_rate and not self.on_margin and not self.funding_rate and self.cash >= 0:
+
+    def on(self, bars: Bars) -> "AccountConfig":
+        """Return the settings in force on `bars`, with defaults and `bars.info` filled in.
+
+        `loan_rate` stays None where it follows a series of cash rates.
+        """
+        found = {name: getattr(self, name) for name in _SUPPLIED}
+        for name, (default, _) in _SUPPLIED.items():
+            if found[name] is None and self._pays(name, found):
+                found[name] = _supplied_column(name, bars) or default
+            elif found[name] is None:
+                found[name] = 0.0
+        if self.loan_rate is None and found["loan_rate"] == _SUPPLIED["loan_rate"][0]:
+            if isinstance(cash := found["cash_rate"], str):
+                found["loan_rate"] = None
+            elif cash is not None:
+                found["loan_rate"] = max(cash + LOAN_SPREAD, 0.0)
+        for name in (*_PER_ASSET, *_PER_BAR_TOO):
+            if isinstance(value := found[name], str) and (name in _PER_ASSET or value not in bars):
+                found[name] = dict(zip(bars.assets, per_asset(name, value, bars), strict=True))
+        settled = replace(self, **found | {"cash_rate": found["cash_rate"] or 0.0})
+        settled._check_in_force(bars)
+        return settled
+
+    def _pays(self, name: str, found: dict[str, Any]) -> bool:
+        """Whether the option `name` applies to this account."""
+        if name == "loan_rate":
+            may_borrow = self.on_margin or self.cash < 0 or found["funding_rate"]
+            return bool(may_borrow) and not self.futures
+        if name in ("short_rate", "borrow_rate"):
+            return self.short and not self.futures
+        return self.futures or name != "roll_cost"
+
+    def _check_in_force(self, bars: Bars) -> None:
+        if self.loan_rate and not self._pays("loan_rate", vars(self)):
             raise OptionError("loan_rate", " is paid on loans. Raise env.leverage, or drop it.")
         if self.funding_hours != 8 and not self.funding_rate:
             raise OptionError("funding_hours", " needs env.funding_rate. Set that, or drop it.")
+        if self.rate_unit and not any(isinstance(getattr(self, name), str) for name in RATES):
+            problem = " is that of a series, as in env.cash_rate=NAME. Name one, or drop it."
+            raise OptionError("rate_unit", problem)
+        for name in _PLAUSIBLE:
+            given = getattr(self, name)
+            for value in given.values() if isinstance(given, dict) else [given]:
+                if isinstance(value, float):
+                    self.check_plausible(name, value)
+        if not self.futures or self.lot_size or self.holdings:
+            # Only fractional futures are safe: their returns hardly depend on the exchange rate.
+            require_one_currency(bars)
 
-    def on(self, bars: Bars) -> "AccountConfig":
-        """Return these settings with each column of `bars.info` replaced by its values."""
-        columns = {
-            name: dict(zip(bars.assets, per_asset(name, value, bars), strict=True))
-            for name in (*_PER_ASSET, *_PER_BAR_TOO)
-            if isinstance(value := getattr(self, name), str)
-            and (name in _PER_ASSET or (value in bars.info and value not in bars))
-        }
-        return replace(self, **columns) if columns else self  # type: ignore[arg-type]
+    def check_plausible(self, option: str, value: float) -> None:
+        """Refuse a cost or a rate so high that it was probably meant as a percentage."""
+        if self.check_rates and abs(value) >= _PLAUSIBLE[option]:
+            raise OptionError(
+                option,
+                f"={value:g} means {value:,.0%}. If {value:g}% was meant, write {value / 100:g}. "
+                "If not, set env.check_rates=false.",
+            )
 
     def warnings(self) -> list[str]:
-        """A sentence for each rate or cost that is too large to be likely."""
-        found = []
-        for name, most in _PLAUSIBLE.items():
-            given = getattr(self, name)
-            values = given.values() if isinstance(given, dict) else [given]
-            value = max((each for each in values if isinstance(each, float)), key=abs, default=0)
-            if abs(value) >= most:
-                found.append(
-                    f"env.{name}={value:g} means {value:,.0%}. If {value:g}% was meant, write "
-                    f"{value / 100:g}."
-                )
-        return found
+        return []  # TEMP
 
     @property
     def on_margin(self) -> bool:
         """Whether the account can lose more than it has."""
         return self.short or self.leverage > 1
+
+
+def require_one_currency(bars: Bars) -> None:
+    """Refuse assets in several currencies, whose prices would be added up as they are."""
+    if CURRENCY not in bars.info:
+        return
+    currencies = bars.info[CURRENCY][bars.priced.any(0)].dropna()
+    if len(firsts := currencies.drop_duplicates()) > 1:
+        said = " and ".join(f"{asset} is in {code}" for asset, code in firsts[:2].items())
+        alike = ",".join(currencies.index[currencies == currencies.mode()[0]])
+        raise UserError(
+            f"{said}, and the account does not convert currencies. Convert the prices and delete "
+            f"the column {CURRENCY}, or keep one currency with 'data.assets=[{alike}]'."
+        )
+
+
+def _supplied_column(option: str, bars: Bars) -> str | None:
+    """Find the field, the series or the column of `bars.info` that is named after `option`."""
+    names = {plain(option), *_SUPPLIED[option][1]}
+    fields = [] if option in _PER_ASSET else [name for name in bars.fields if plain(name) in names]
+    if option == "spread":
+        # A vendor's own column may be in points or in money. One from bids and asks is a fraction.
+        fields = [n for n in fields if bars.unlagged(n) is not None or _is_fraction(bars.array(n))]
+    facts = [
+        name
+        for name in (() if option in RATES else bars.info)
+        if name != "cost" and plain(re.sub(r"(?i)_bps?$", "", name)) in names
+    ]
+    if len(found := fields or facts) > 1:
+        problem = f" could be the column {found[0]} or {found[1]}. Name one, or give a number."
+        raise OptionError(option, problem)
+    return found[0] if found else None
+
+
+def _is_fraction(spreads: np.ndarray) -> bool:
+    """Whether spreads are small, and too finely spaced to be points or ticks."""
+    quoted = spreads[spreads > 0]
+    return (
+        bool(len(quoted)) and quoted.max() < 1 and not np.allclose(quoted, quoted.round(2), 0, 1e-9)
+    )
 
 
 def info_column(option: str, name: str, bars: Bars) -> pd.Series:
@@ -141,6 +234,9 @@ def info_column(option: str, name: str, bars: Bars) -> pd.Series:
         problem = (
             f"={name!r} is not valid: it is neither a number nor a column of data.info. {hint}"
         )
+        if option in _PER_BAR_TOO:
+            hint = suggest(name, [*bars.fields, *info])
+            problem = f"={name} is not a number or a column of the data. {hint}"
         if option.startswith("max_group"):
             problem = f" names no column of data.info. {hint}"
         raise OptionError(option, problem)
@@ -190,7 +286,7 @@ def per_asset(
 class Orders(NamedTuple):
     """What accounts ask for at a close. All are `[B, A]`."""
 
-    quantity: Tensor  # units; positive buys
+    quantity: Tensor  # units at adjusted prices, as in `State.position`; positive buys
     reason: Tensor | None = None  # int64 `Reason`, for the trade log
     stop: Tensor | None = None  # for the position that the order opens or adds to
     take: Tensor | None = None

@@ -1,6 +1,8 @@
 """The blotter: every close and every order of an episode, recorded on request."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -27,6 +29,7 @@ class TrackRecord:
         accruals: `[step, 4]`, what it gained by each of `ACCRUALS`; NaN where that is not known.
         orders: a row for each, filled or not, with sells before buys at each fill. `step` counts
             from 0 the move between two closes that it belongs to, and `value` is what it traded.
+            They are in units at adjusted prices, and include the dividends that were paid in cash.
     """
 
     rows: slice
@@ -35,6 +38,22 @@ class TrackRecord:
     net: np.ndarray
     accruals: np.ndarray
     orders: pd.DataFrame
+
+    @cached_property
+    def placed(self) -> pd.DataFrame:
+        """The `orders` without the dividends."""
+        return self.orders[self.orders["reason"] != Reason.DIVIDEND.name.lower()]
+
+    def real_orders(self, market: Market) -> pd.DataFrame:
+        """Return the `placed` orders in real shares at real prices, as a user sees them."""
+        orders, bars = self.placed, market.bars
+        if bars.adjustment is None:
+            return orders
+        rows = bars.times.searchsorted(orders["time"], "right") - 1
+        factor = bars.adjustment[rows, pd.Index(bars.assets).get_indexer(pd.Index(orders["asset"]))]
+        real = {name: orders[name] * factor for name in ("quantity", "ordered")}
+        real["price"] = orders["price"] / factor
+        return orders.assign(**{name: without_noise(each) for name, each in real.items()})
 
 
 class Blotter:
@@ -103,6 +122,12 @@ def order_table(market: Market, fills: np.ndarray) -> pd.DataFrame:
         "value": np.abs(quantity * price),
     }
     return pd.DataFrame(orders, copy=False)
+
+
+def without_noise(values: Any) -> Any:
+    """Undo the rounding errors of adjusting, so that 999 shares are not 998.9999999999999."""
+    short = np.round(values, 6)
+    return np.where(np.abs(values - short) <= 1e-12 * np.abs(values), short, values)
 
 
 def reason_names(reasons: np.ndarray) -> pd.api.extensions.ExtensionArray:

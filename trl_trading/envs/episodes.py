@@ -11,7 +11,8 @@ import numpy as np
 from pydantic import Field
 
 from trl_trading.data import Bars, clock
-from trl_trading.envs.rules import since_midnight
+from trl_trading.data.calendar import market_zone
+from trl_trading.envs.rules import clock_zone, since_midnight
 from trl_trading.errors import OptionError, UserError
 from trl_trading.options import ClockTime, Count, Duration, checked
 
@@ -68,7 +69,7 @@ class RandomEpisodes(Episodes):
         start_at: "open" to start on a day's first bar, or a time of day for the first bar
             at or after it.
         max_gap: leave out episodes with a longer wait between two bars, such as "12h".
-        timezone: the time zone of `start_days` and `start_at`; by default the data's own.
+        timezone: the time zone of `start_days` and `start_at`; by default the market's.
     """
 
     episode_bars: Count | None = None
@@ -80,7 +81,10 @@ class RandomEpisodes(Episodes):
     def plan(self, bars: Bars, first: int, last: int, decide_every: int) -> EpisodePlan:
         length = self._length(last - first, decide_every)
         starts = np.arange(first, last - length + 1)
-        times = bars.local(bars.times, self.timezone)
+        zone, calendars = self.timezone, set(bars.calendars.values())
+        if zone is None and self.start_at not in (None, "open"):
+            zone = clock_zone(bars, calendars, "start_at")
+        times = bars.local(bars.times, zone or market_zone(bars, calendars))
         if self.start_days:
             days = [get_args(Weekday).index(day) for day in self.start_days]
             starts = starts[np.isin(times.day_of_week[starts], days)]

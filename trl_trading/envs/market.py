@@ -1,6 +1,8 @@
 """The bars as tensors that the ledger can trade on."""
 
 import logging
+import math
+import re
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -13,14 +15,15 @@ from torch import Tensor
 from trl_trading.data import Bars, clock
 from trl_trading.data.bars import MEMBER, YEARLY
 from trl_trading.data.quality import QualityIssue
-from trl_trading.envs.account import AccountConfig, per_asset
+from trl_trading.envs.account import LOAN_SPREAD, RATES, AccountConfig, per_asset
 from trl_trading.errors import OptionError
 from trl_trading.ledger.types import MarketTables, Reason
 from trl_trading.options import suggest
 
 log = logging.getLogger(__name__)
-RATES = ("cash_rate", "loan_rate", "short_rate")
-_LEAST_YEARLY_RATE = 0.001
+_LEAST_YEARLY_RATE, _HIGH_RATE = 0.001, 0.2
+# The names of FRED's and Yahoo's series of rates, which are published in percent.
+_IN_PERCENT = re.compile(r"DTB\w+|DGS\w+|TB\dMS|DFF|EFFR|FEDFUNDS|SOFR|\^?(IRX|FVX|TNX)")
 _LONGEST_CLOSURE = np.timedelta64(11, "D")  # China's exchanges shut that long for the New Year
 
 
@@ -36,6 +39,7 @@ class Market:
         listed: `[time, asset]` bool array, true from an asset's first price on.
         investable: the same, less the assets that are delisted or outside the universe.
         known_bars: the bars, in whose universe a delisted asset is no longer a member.
+        adjustment: `[time, asset]` array, the real shares that one unit stands for.
         rates: the yearly `cash_rate`, `loan_rate` and `short_rate` up to each close, by time.
         tables: the same tables as arrays, for the ledger.
         constants: by name, the `[asset]` values of those that do not change over time.
@@ -49,6 +53,7 @@ class Market:
     volume: Tensor | None
     spread: Tensor | None
     funding: Tensor | None
+    borrow: Tensor | None
     delisted: Tensor | None
     members: Tensor | None
 
@@ -58,7 +63,9 @@ class Market:
         close = bars["close"].ffill().fillna(1.0).to_numpy()
         lacks_open = np.isnan(bars.array("open")) if "open" in bars else True
         self.has_opens = ~(bars.priced & lacks_open).any(1, keepdims=True)
-        self.rates = {name: self._rate(name, getattr(account, name)) for name in RATES}
+        factor = bars.adjustment
+        self.adjustment = np.broadcast_to(1.0, bars.priced.shape) if factor is None else factor
+        self.rates = {name: self._rate(name, account) for name in RATES}
         elapsed = np.append(0.0, clock.years_between(bars.times))
         self.pays_interest = bool(self.rates["cash_rate"].any())
         self._log_cash = self.tensor((np.log1p(self.rates["cash_rate"]) * elapsed).cumsum())
@@ -75,8 +82,9 @@ class Market:
             **self._prices(close),
             "live": bars.priced & ~_halted(bars),
             "volume": self._volume(account),
-            "spread": self._series("spread", account.spread, low=0.0, high=1.0),
+            "spread": self._series("spread", account, low=0.0, high=1.0),
             "funding": self._funding(account),
+            "borrow": self._series("borrow_rate", account, low=0.0, high=math.inf),
             "delisted": delisted if delisted.any() else None,
             "members": members,
         }
@@ -96,6 +104,7 @@ class Market:
         if members is not None:
             schedule[:, : len(bars.assets)][~members] = Reason.UNIVERSE
         accrual = self._accrual(account, elapsed)
+        tables["lots"] = tables["payout"] = np.empty((0, len(bars.assets)))  # see `make_ledger`
         self.tables = MarketTables(**tables, schedule=schedule, accrual=accrual)
 
     def tensor(self, values: object) -> Tensor:
@@ -115,9 +124,11 @@ class Market:
             self._cache[key] = self.tensor(compute(self.known_bars, *options))
         return self._cache[key]
 
-    def _rate(self, option: str, value: float | str) -> np.ndarray:
+    def _rate(self, option: str, account: AccountConfig) -> np.ndarray:
         """Return the yearly rate from each previous close, of a number or of a series."""
-        bars = self.bars
+        bars, value = self.bars, getattr(account, option)
+        if value is None:
+            return (self._rate("cash_rate", account) + LOAN_SPREAD).clip(min=0)
         if not isinstance(value, str):
             return np.full(len(bars), value)
         if value not in bars:
@@ -130,19 +141,16 @@ class Market:
         rates = table.max(axis="columns").ffill().to_numpy()
         if unlagged is not None:
             rates = _until_next_close(rates[:, None], bars)[:, 0]
+        if (account.rate_unit or _rate_unit(option, value, bars.array(value))) == "percent":
+            rates = rates / 100
         if (bad := ~(np.abs(rates) < 1)).any():
             found, time = rates[bad.argmax()], bars.label(int(bad.argmax()))
             problem = (
                 f"has no value at {time}. Give it earlier values, or set data.start"
                 if np.isnan(found)
-                else f"is {found:g} at {time}. Give yearly fractions, such as 0.05 for 5%"
+                else f"is {found:,.0%} a year at {time}. Correct that series, or env.rate_unit"
             )
             raise OptionError(option, f"={value} {problem}.")
-        if 0 < np.abs(rates).max() < _LEAST_YEARLY_RATE:
-            log.warning(
-                f"env.{option}={value} is read as a yearly rate, but never exceeds "
-                f"{np.abs(rates).max():.3%}. If it is a daily rate, make it a yearly one."
-            )
         return np.append(0.0, rates[:-1])
 
     def _prices(self, close: np.ndarray) -> dict[str, np.ndarray]:
@@ -184,7 +192,7 @@ class Market:
     def _funding(self, account: AccountConfig) -> np.ndarray | None:
         """Return the yearly rate from each close to the next."""
         name = account.funding_rate
-        rates = self._series("funding_rate", name, low=-1.0, high=1.0)
+        rates = self._series("funding_rate", account, low=-1.0, high=1.0)
         if (paid := self.bars.unlagged(f"{name}{YEARLY}")) is None:
             per_year = clock.YEAR / pd.Timedelta(hours=account.funding_hours)
             return None if rates is None else rates * per_year
@@ -196,23 +204,20 @@ class Market:
         return np.nan_to_num(paid)
 
     def _series(
-        self, option: str, value: float | dict[str, float] | str, *, low: float, high: float
+        self, option: str, account: AccountConfig, *, low: float, high: float
     ) -> np.ndarray | None:
         """Return an option by asset, or by time too if it names a column. None if it is off."""
-        bars = self.bars
+        bars, value = self.bars, getattr(account, option)
         if not isinstance(value, str):
             return np.array(per_asset(option, value, bars), dtype=float) if value else None
-        if value not in bars:
-            hint = suggest(value, [*bars.fields, *bars.info])
-            raise OptionError(option, f"={value} is not a number or a column of the data. {hint}")
         values = bars[value].ffill().to_numpy()
         if (unlagged := bars.unlagged(value)) is not None:
             values = pd.DataFrame(unlagged).ffill().to_numpy()
             if option == "funding_rate":
-                values = _until_next_close(values, bars)
-                if (unknown := (np.isnan(values) & bars.priced).any(0)).any():
-                    _note_no_funding(value, tuple(np.array(bars.assets)[unknown]))
-                values = np.nan_to_num(values)
+                values = _funding_throughout(_until_next_close(values, bars), account, bars)
+        known = np.abs(values[bars.priced & ~np.isnan(values)])
+        if len(known) and np.median(known) < high:
+            account.check_plausible(option, float(np.median(known)))
         if (bad := bars.priced & ~((values >= low) & (values < high))).any():
             time, asset = np.argwhere(bad)[0]
             if np.isnan(values[time, asset]):
@@ -270,10 +275,49 @@ def _shut(bars: Bars, last_priced: np.ndarray) -> np.ndarray:
     return own_hours & (stamps[:, None] - stamps[last_priced] <= _LONGEST_CLOSURE)
 
 
+def _rate_unit(option: str, name: str, values: np.ndarray) -> str:
+    """Tell whether a series of yearly rates is in percent, and refuse one that could be either."""
+    values = np.unique(np.abs(values[~np.isnan(values)]))
+    if (peak := values.max(initial=0.0)) >= 1:
+        return "percent"
+    # Low rates in percent, such as 0.03 and 0.11, have few decimals.
+    decimals = 3 if _IN_PERCENT.fullmatch(name) else 2
+    is_coarse = np.allclose(values, values.round(decimals), 0, 1e-9)
+    if peak >= _HIGH_RATE or (peak and is_coarse and (decimals == 3 or len(values) > 3)):
+        raise OptionError(
+            option,
+            f"={name} reaches {peak:g}, which could be {peak:g}% or {100 * peak:g}% a year. Set "
+            "env.rate_unit=percent for the first, or env.rate_unit=fraction for the second.",
+        )
+    if 0 < peak < _LEAST_YEARLY_RATE:
+        raise OptionError(
+            option,
+            f"={name} never exceeds {peak:.3%}, as a daily rate would not. Make it a yearly rate "
+            "or, if it is one, set env.rate_unit=fraction.",
+        )
+    return "fraction"
+
+
+def _funding_throughout(rates: np.ndarray, account: AccountConfig, bars: Bars) -> np.ndarray:
+    """Refuse funding that starts days after an asset's prices. An asset without any pays none."""
+    unknown, name = np.isnan(rates) & bars.priced, str(account.funding_rate)
+    is_unfunded = np.isnan(rates).all(0)
+    for asset in np.flatnonzero(unknown.any(0) & ~is_unfunded) if account.check_rates else ():
+        first, last = np.flatnonzero(unknown[:, asset])[[0, -1]]
+        if bars.times[last] - bars.times[first] > clock.DAY:
+            raise OptionError(
+                "funding_rate",
+                f"={name} has no value for {bars.assets[asset]} up to {bars.label(last)}. Start "
+                "later with data.start or, if none was paid before, set env.check_rates=false.",
+            )
+    if (is_unfunded := is_unfunded & bars.priced.any(0)).any():
+        _note_no_funding(name, tuple(np.array(bars.assets)[is_unfunded]))
+    return np.nan_to_num(rates)
+
+
 @cache
 def _note_no_funding(field: str, assets: tuple[str, ...]) -> None:
-    found = QualityIssue(f"No funding is charged before {field!r} has a value for", list(assets))
-    log.warning(str(found))
+    log.warning(str(QualityIssue(f"Not in {field!r}, and so charged no funding", list(assets))))
 
 
 def _until_next_close(rates: np.ndarray, bars: Bars) -> np.ndarray:

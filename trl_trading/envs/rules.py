@@ -1,6 +1,7 @@
 """Risk and session rules, which overrule the policy on every bar."""
 
 import datetime as dt
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, NamedTuple
 
@@ -10,7 +11,7 @@ from pydantic import Field
 from torch import Tensor
 
 from trl_trading.data import Bars, clock
-from trl_trading.data.calendar import closing_times
+from trl_trading.data.calendar import closing_times, market_zone
 from trl_trading.data.indicators import turbulence
 from trl_trading.envs.account import AccountConfig
 from trl_trading.errors import OptionError
@@ -108,7 +109,8 @@ class _ClockRule(Rule):
         flags = np.zeros((3, *bars.priced.shape), dtype=bool)
         for name in set(names):
             own = (bars.closed_at - bars.bar_size, *closing_times(bars, name))
-            times = _Times(*(bars.local(each, self.timezone) for each in own))
+            zone = self.timezone or clock_zone(bars, {name}, option)
+            times = _Times(*(bars.local(each, zone) for each in own))
             columns = names == name
             for flag, when in zip(
                 flags, self._flags(times, bars.priced[:, columns], account), strict=True
@@ -123,7 +125,7 @@ class _ClockRule(Rule):
 @checked
 @dataclass(frozen=True)
 class FlattenAt(_ClockRule):
-    """Hold nothing across a clock time, such as "16:00", in `timezone` or on the data's own clock.
+    """Hold nothing across a clock time, such as "16:00", in `timezone` or on the market's clock.
 
     Positions are closed at the last close that is due at or before that time. If that bar never
     comes, as on a half day without `data.calendar`, they are closed at the next open.
@@ -163,6 +165,18 @@ class Session(_ClockRule):
         if account.fill == "close":
             blocked = blocked | outside[:, None]
         return [blocked, at_open, at_close | outside[:, None]]
+
+
+def clock_zone(bars: Bars, calendars: Collection[str | None], option: str) -> str | None:
+    """Return the zone in which the time of day `option` is meant; None for the bars' own."""
+    zone = market_zone(bars, calendars)
+    if zone is None and bars.zone == "UTC" and bars.seed is None:
+        raise OptionError(
+            option,
+            " is a time of day, but the data does not say where its market is. Set env.timezone, "
+            "such as America/New_York or UTC.",
+        )
+    return zone
 
 
 def since_midnight(clock_time: str) -> pd.Timedelta:

@@ -30,7 +30,7 @@ class RegularSchedule:
         return starts - (starts - self._rows.start) % self._rows.step
 
     def is_due(self, row: int) -> bool:
-        """Whether a step that starts on `row` places its orders."""
+        """Whether a step that starts on `row` places its orders, in an account of any age."""
         return True
 
     def next_after(self, row: int) -> int:
@@ -45,7 +45,7 @@ class RegularSchedule:
 class CalendarSchedule(RegularSchedule):
     """Steps from one week's or month's end to the next.
 
-    An account that starts between two keeps its positions until the next one.
+    A new account that starts between two decides at once; see `TradingEnv.places_orders`.
 
     Attributes:
         every: the usual number of bars in a step.

@@ -10,6 +10,7 @@ from pydantic import Field
 from torch import Tensor
 from torchrl.data import Bounded, Categorical, TensorSpec
 
+from trl_trading.data import Bars
 from trl_trading.data.indicators import risk_units
 from trl_trading.envs.account import AccountConfig, Orders, per_asset
 from trl_trading.envs.market import Market
@@ -116,7 +117,7 @@ class Weights(TargetScheme):
         high = torch.tensor([min(limit, self._gross) for limit in limits], dtype=torch.float64)
         low = -high if account.short else torch.zeros_like(high)
         self._low, self._high = low.to(market.device), high.to(market.device)
-        self._bounds, self._in_lots = np.stack([low, high]), account.lot_size is not None
+        self._bounds, self._in_lots = np.stack([low, high]), bool(account.lot_size)
         return Bounded(low.float(), high.float(), dtype=torch.float32)
 
     def targets(self, action: Tensor, tradable: Tensor, bar: Tensor) -> Targets:
@@ -186,13 +187,16 @@ class Shares(TargetScheme):
     whole_shares = True
 
     def prepare(self, market: Market, account: AccountConfig) -> TensorSpec:
+        self._share = _units_per_share(market)
         return Bounded(-1.0, 1.0, (len(market.bars.assets),), dtype=torch.float32)
 
     def targets(self, action: Tensor, tradable: Tensor, bar: Tensor) -> Targets:
-        return Targets(_on_grid(action.clamp(-1, 1), self.max_shares).trunc_(), Kind.UNITS)
+        shares = _on_grid(action.clamp(-1, 1), self.max_shares).trunc_()
+        return Targets(shares if self._share is None else shares * self._share[bar], Kind.UNITS)
 
     def imitate(self, quantity: Tensor, state: State, spec: TensorSpec) -> Tensor:
-        return (quantity / self.max_shares).clamp(-1, 1)
+        shares = quantity if self._share is None else quantity / self._share[state.bar]
+        return (shares / self.max_shares).clamp(-1, 1)
 
 
 @checked
@@ -228,7 +232,7 @@ class Positions(TargetScheme):
 class Signals(TargetScheme):
     """The action is 0 to hold, 1 to buy a stake, 2 to sell one or 3 to close, per asset.
 
-    A position grows to at most `max_stakes` stakes. `stake` is in units of the asset; by default
+    A position grows to at most `max_stakes` stakes. `stake` is in real shares; by default
     it is sized at each decision so that `max_stakes` of them use the asset's whole allowance.
     """
 
@@ -238,7 +242,7 @@ class Signals(TargetScheme):
     def prepare(self, market: Market, account: AccountConfig) -> TensorSpec:
         assets = market.bars.assets
         self._leverage = account.leverage
-        self._units = None
+        self._units, self._share = None, _units_per_share(market)
         if self.stake is not None:
             self._units = market.tensor(per_asset("stake", self.stake, market.bars)).double()
         stake = Kind.STAKE if self.stake is None else Kind.UNIT_STAKE
@@ -250,7 +254,7 @@ class Signals(TargetScheme):
         if self._units is None:
             most = self._leverage * _equal_share(tradable)
         else:
-            most = self._units * self.max_stakes
+            most = self._units * self.max_stakes * (1 if self._share is None else self._share[bar])
         choice = action.long()
         return Targets(self._sides[choice] * most, self._kinds[choice], stakes=self.max_stakes)
 
@@ -301,6 +305,16 @@ def _on_grid(action: Tensor, steps: int) -> Tensor:
     scaled = action.double() * steps
     whole = scaled.round()
     return torch.where((whole / steps).float() == action.float(), whole, scaled)
+
+
+def _units_per_share(market: Market) -> Tensor | None:
+    """`[time, asset]`: the ledger's units in one real share; None if they are the same."""
+    return None if market.bars.adjustment is None else market.cached(_inverse_adjustment)
+
+
+def _inverse_adjustment(bars: Bars) -> np.ndarray:
+    assert bars.adjustment is not None
+    return 1 / bars.adjustment
 
 
 def _equal_share(tradable: Tensor) -> Tensor:

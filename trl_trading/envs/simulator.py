@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from trl_trading.ledger import Ledger, State
 
 _TERMS = """min_fee impact leverage maintenance_margin min_trade no_trade_band delist_haircut short
     on_margin futures"""
+_LEAST_SPLIT = math.log(1.2)
+_SPLIT_TOLERANCE = 0.02  # for rounded prices, and a dividend on the day of a split
 
 
 def make_ledger(
@@ -41,17 +44,39 @@ def make_ledger(
         if account.sell_fee is None
         else ("sell_fee", account.sell_fee),
         "lot": ("lot_size", account.lot_size or float(whole_shares)),
-        "borrow_rate": ("borrow_rate", account.borrow_rate),
         "roll_cost": ("roll_cost", account.roll_cost),
     }
     asset_terms: dict[str, Any] = {
         name: per_asset(*each, market.bars) for name, each in options.items()
     }
     tables = market.tables._replace(schedule=_schedule(market, account, rules))
+    if any(lot := asset_terms["lot"]) and market.bars.adjustment is not None:
+        lots = np.ascontiguousarray(lot / market.adjustment)
+        tables = tables._replace(lots=lots, payout=_payouts(market.adjustment, account.futures))
     constants = market.constants
+    asset_terms["borrow"] = constants.get("borrow", 0)
     asset_terms["funding"] = constants.get("funding", 0)
     asset_terms["half_spread"] = constants.get("spread", 0) / 2
     return Ledger(tables, terms, asset_terms)
+
+
+def _payouts(adjustment: np.ndarray, futures: bool) -> np.ndarray:
+    """Return the fraction of a position that each change of the adjustment pays out in cash.
+
+    A split pays nothing, since it changes the real shares instead. Futures roll, and never split.
+    """
+    growth = np.vstack([np.ones_like(adjustment[:1]), adjustment[1:] / adjustment[:-1]])
+    split = np.ones_like(growth)
+    for place in zip(
+        *np.nonzero((abs(np.log(growth)) > _LEAST_SPLIT) & (not futures)), strict=True
+    ):
+        size = max(growth[place], 1 / growth[place])
+        ratio = float(Fraction(size).limit_denominator(4))  # as in 2:1, 3:2 or 5:4
+        if abs(size / ratio - 1) < _SPLIT_TOLERANCE:
+            split[place] = ratio if growth[place] > 1 else 1 / ratio
+        elif growth[place] < 1:  # no dividend is negative
+            split[place] = growth[place]
+    return np.ascontiguousarray(1 - split / growth)
 
 
 def _schedule(market: Market, account: AccountConfig, rules: Sequence[Rule]) -> np.ndarray:
@@ -67,7 +92,7 @@ def _schedule(market: Market, account: AccountConfig, rules: Sequence[Rule]) -> 
 
 
 def starting_holdings(market: Market, account: AccountConfig) -> np.ndarray:
-    """Return the `[asset]` units that an account starts with."""
+    """Return the `[asset]` real shares that an account starts with."""
     return np.array(per_asset("holdings", account.holdings or {}, market.bars, 0.0), float)
 
 
@@ -79,7 +104,8 @@ def open_accounts(
     cash, position = torch.full_like(price[:, :1], account.cash), torch.zeros_like(price)
     equity = cash.clone()
     if account.holdings:
-        position += market.tensor(starting_holdings(market, account))
+        real = market.adjustment[bar.numpy(force=True)]
+        position += market.tensor(starting_holdings(market, account) / real)
         if not account.futures:
             equity += (position * price).sum(-1, keepdim=True)
         if (equity <= 0).any():

@@ -140,6 +140,7 @@ class TradingEnv(EnvBase):
         self.histories: list[tuple[History, Tensor | None]] = []
         self.needs = Needs(stops=self.scheme.brackets)
         self.carries_over = False  # a reset then observes the accounts as they are
+        self.starts_new = True  # false if an episode continues an account that is older
         self.has_traded = False
         self._seed, self._is_reseeded = seed, False
         self._generator = torch.Generator().manual_seed(seed)
@@ -246,6 +247,16 @@ class TradingEnv(EnvBase):
             self._apply_own_rules()
         return self.state
 
+    def places_orders(self, bar: Tensor) -> Tensor:
+        """`[..., B, 1]`: whether a decision on these `[..., B]` rows counts.
+
+        On a calendar schedule, it does at the end of a period and on a new account's first bar.
+        """
+        if not isinstance(self.schedule, CalendarSchedule):
+            return torch.ones_like(bar, dtype=torch.bool).unsqueeze(-1)
+        is_first = (bar == self.state.end - self.plan.length) & self.starts_new
+        return (self.market.tensor(self.schedule.due[bar.numpy(force=True)]) | is_first)[..., None]
+
     def _trade_to_period_end(self, targets: Targets | None, schedule: CalendarSchedule) -> State:
         """Move each account to its own next decision, since months differ in their bars."""
         rows, ends = (each.numpy(force=True) for each in self.state[:2])
@@ -253,7 +264,7 @@ class TradingEnv(EnvBase):
         if not left.any():
             raise UserError(_OUT_OF_BARS)
         if targets is not None:
-            targets = targets.where(self.market.tensor(schedule.due[rows, None]))
+            targets = targets.where(self.places_orders(self.state.bar))
         while left.any():
             bars = 1 if self._own_rules else int(left[left > 0].min())
             if left.all():

@@ -1,7 +1,7 @@
 """Running the baselines and the placebo portfolios, at the agent's costs."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from trl_trading.envs import AccountConfig, TradingEnv
 from trl_trading.envs.blotter import Blotter, TrackRecord
 from trl_trading.envs.simulator import open_accounts
 from trl_trading.errors import UserError
+from trl_trading.evaluation.result import MARKET
 from trl_trading.ledger import History, Kind, Ledger, Reason, Targets, types
 from trl_trading.ledger.lanes import WIDTH
 from trl_trading.process import isolated
@@ -38,7 +39,7 @@ class Totals(NamedTuple):
 
     @classmethod
     def of(cls, track: TrackRecord) -> "Totals":
-        orders, steps = track.orders, len(track.equity) - 1
+        orders, steps = track.placed, len(track.equity) - 1
         traded = np.bincount(orders["step"], orders["value"], minlength=steps)
         return cls(track.equity, track.gross, traded, float(orders["cost"].sum()))
 
@@ -48,14 +49,24 @@ class _Accounts:
 
     The agent's no-trade band and its rules that end an account are part of its strategy, so they
     are left out. An order that lapses in a gap, or that the volume cap cuts, is placed again.
+
+    Args:
+        in_fractions: also leave out lots and the minimum trade.
     """
 
-    def __init__(self, env: TradingEnv, rows: slice, obeys_schedule: bool) -> None:
+    def __init__(
+        self, env: TradingEnv, rows: slice, obeys_schedule: bool, in_fractions: bool = False
+    ) -> None:
         own, market = env.ledger, env.market
         free = {"no_trade_band": 0.0, "largest_first": False}
         free |= {"max_drawdown": math.inf, "profit_target": math.inf}
-        tables = own.market if obeys_schedule else market.tables
-        self._ledger = Ledger(tables, {**own.terms, **free}, own.asset_terms)
+        tables, asset_terms = own.market, own.asset_terms
+        if in_fractions:
+            tables, asset_terms = market.tables, {**asset_terms, "lot": 0.0}
+            free["min_trade"] = 0.0
+        elif not obeys_schedule:
+            tables = tables._replace(schedule=market.tables.schedule)
+        self._ledger = Ledger(tables, {**own.terms, **free}, asset_terms)
         self._listed, self._steps = market.listed[rows][:-1], rows.stop - rows.start - 1
         first = market.tensor([rows.start])
         self.start = open_accounts(market, env.account, first, self._steps, False).map(Tensor.cpu)
@@ -70,11 +81,18 @@ class _Accounts:
 
 
 def run_baselines(
-    env: TradingEnv, rows: slice, baselines: Mapping[str, Strategy]
+    env: TradingEnv,
+    rows: slice,
+    baselines: Mapping[str, Strategy],
+    benchmarks: Collection[str] = (),
 ) -> dict[str, TrackRecord]:
-    """Run each strategy over `rows`. One that learns is fitted on all the bars before those."""
-    accounts, tracks = _Accounts(env, rows, obeys_schedule=False), {}
-    bars = env.market.known_bars
+    """Run each strategy over `rows`. One that learns is fitted on all the bars before those.
+
+    Buy-and-hold and the other `benchmarks` trade fractions. In whole lots, a small account could
+    hold little of them, and the rest of their return would count as the agent's alpha.
+    """
+    kinds = {exact: _Accounts(env, rows, False, in_fractions=exact) for exact in (False, True)}
+    bars, tracks = env.market.known_bars, {}
     seen = bars.head(rows.stop) if 2 <= rows.stop < len(bars) else bars
     for name, strategy in baselines.items():
         with isolated(0) if strategy.learns else nullcontext():
@@ -84,6 +102,7 @@ def run_baselines(
             Allocation(*(each[rows][:-1] for each in whole)), env.account
         )
         due = (is_new | (np.arange(len(latest)) == 0)[:, None]) & ~np.isnan(latest)
+        accounts = kinds[name == MARKET or name in benchmarks]
         blotter = Blotter(env.market, accounts.start)
         blotter.add(accounts.run(np.nan_to_num(latest)[:, None], due[:, None], record=True))
         tracks[name] = blotter.track()
@@ -101,7 +120,10 @@ def run_placebos(env: TradingEnv, track: TrackRecord, positions: np.ndarray) -> 
     solvent = np.where(track.equity > 0, track.equity, np.inf)[:-1, None]
     # Each step's target, as the agent sized it, and whether it traded for it.
     weights = positions[1:] * env.market.tables.close[track.rows][:-1] / solvent
-    traded = positions[1:] != positions[:-1]
+    held, payout = positions[:-1], env.ledger.market.payout[track.rows][1:]
+    traded = positions[1:] != held
+    if len(payout):
+        traded = ~np.isclose(positions[1:], held * (1 - payout), 1e-12, 0)
 
     def totals(history: History) -> list[Totals]:
         rows = [types.EQUITY, types.GROSS, types.TRADED, types.COSTS]
@@ -153,7 +175,7 @@ def _forced_exits(
     env: TradingEnv, track: TrackRecord, positions: np.ndarray
 ) -> torch.Tensor | None:
     """Return the `[step, 1, asset]` prices at which the agent was forced out, and NaN elsewhere."""
-    orders = track.orders[track.orders["reason"].isin(_FORCED) & (track.orders["quantity"] != 0)]
+    orders = track.placed[track.placed["reason"].isin(_FORCED) & (track.placed["quantity"] != 0)]
     if orders.empty:
         return None
     step = orders["step"].to_numpy(int)
@@ -185,7 +207,8 @@ def run_index(env: TradingEnv, track: TrackRecord, index: Bars) -> TrackRecord:
     terms = vars(env.account)
     names = ("fee", "spread", "cash_rate")
     flat = {n: terms[n] for n in names if isinstance(terms[n], int | float)}
-    account = AccountConfig(cash=float(track.equity[0]), fill=env.account.fill, **flat)
+    flat |= {"fill": env.account.fill, "check_rates": False}
+    account = AccountConfig(cash=float(track.equity[0]), **flat)
     bars = aligned_index(index, env.bars, track.rows)
     own = TradingEnv(bars, Period.whole(bars), account=account, device=env.device)
     held = EqualWeight()  # which buys a month later, if the first bar is missing

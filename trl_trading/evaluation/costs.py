@@ -3,6 +3,7 @@
 import numpy as np
 
 from trl_trading.envs import AccountConfig
+from trl_trading.envs.account import LOAN_SPREAD
 from trl_trading.envs.blotter import ACCRUALS, TrackRecord
 from trl_trading.stats.metrics import finite_or_none
 
@@ -29,16 +30,20 @@ def describe_costs(account: AccountConfig) -> str:
     rates = {"cash_rate": f"{'Collateral' if account.futures else 'Cash'} earns"}
     if account.short and not account.futures:
         rates["short_rate"] = "short proceeds earn"
-    if account.leverage > 1 and not account.futures:
+    if account.on_margin and not account.futures:
         rates["loan_rate"] = "loans cost"
     interest = [
-        f"{text} {_amount(name, v)} a year" if (v := vars(account)[name]) else f"{text} nothing"
+        f"{text} nothing"
+        if (v := vars(account)[name]) == 0
+        else f"{text} {_amount(name, v)} a year"
         for name, text in rates.items()
     ]
     return f"Costs in force: {', '.join(paid) or 'none'}. {', '.join(interest)}."
 
 
-def _amount(name: str, value: float | dict[str, float] | str) -> str:
+def _amount(name: str, value: float | dict[str, float] | str | None) -> str:
+    if value is None:
+        return f"the cash rate plus {LOAN_SPREAD:.1%}"
     if isinstance(value, str):
         return f"the column {value}"
     values = sorted(value.values()) if isinstance(value, dict) else [value]

@@ -96,7 +96,7 @@ def _planned(env: EnvBase, agent: Agent, bars: int) -> Targets | None:
     else:  # the steps find and name the cause of the NaN
         return None
     if isinstance(base.schedule, CalendarSchedule):
-        return targets.where(base.market.tensor(base.schedule.due)[bar, None])
+        return targets.where(base.places_orders(bar))
     return targets
 
 

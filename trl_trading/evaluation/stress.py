@@ -32,11 +32,11 @@ def stress_of(
 
     def drag(costs: np.ndarray) -> float:
         """By how much these costs, one for each order, would lower alpha."""
-        paid = np.bincount(track.orders["step"], costs, minlength=len(own))
+        paid = np.bincount(track.placed["step"], costs, minlength=len(own))
         equity = np.where(track.equity > 0, track.equity, np.inf)[:-1]
         return stats.regress(paid / equity, market)[0]
 
-    per_fee = drag(track.orders["value"].to_numpy())
+    per_fee = drag(track.placed["value"].to_numpy())
     fee = env.account.fee if isinstance(env.account.fee, int | float) else None
     extra_fee = alpha / per_fee if has_edge and per_fee > EPSILON else None
     capital = None
@@ -68,7 +68,7 @@ def _median(values: pd.Series) -> float | None:
 
 def _impact(env: TradingEnv, track: TrackRecord) -> np.ndarray | None:
     """Each order's cost at `env.impact` or, without one, at one bar's volatility."""
-    bars, orders = env.bars, track.orders
+    bars, orders = env.bars, track.placed
     if "volume" not in bars:
         return None
     column = pd.Index(bars.assets).get_indexer(pd.Index(orders["asset"]))

@@ -57,7 +57,7 @@ def accrue(account: Account, assets: Assets, log: Recorders) -> None:
     owed = borrow = funding = roll = 0.0
     for asset in assets:
         value = asset.position * asset.price
-        owed, borrow = owed + max(-value, 0.0), borrow + max(-value, 0.0) * asset.borrow_rate
+        owed, borrow = owed + max(-value, 0.0), borrow + max(-value, 0.0) * asset.borrow
         funding, roll = funding + value * asset.funding, roll + abs(value) * asset.roll_cost
     free = free_cash(account, assets)
     interest = free * where(free > 0, account.cash_interest, account.loan_interest)
@@ -77,6 +77,20 @@ def free_cash(account: Account, assets: Assets) -> Floats:
         value = asset.position * asset.price
         free += value if account.futures else min(value, 0.0)
     return free
+
+
+@compiled
+def pay_dividends(account: Account, assets: Assets, payout: Array, log: Recorders) -> None:
+    """Turn the dividend that an adjusted price would reinvest into cash, at the last close.
+
+    Positions and orders then stand for as many real shares as they did before.
+    """
+    for index, asset in enumerate(assets):
+        share = take(payout, account.bar, index)
+        asset.filled, asset.fill_price = -asset.position * share, asset.close
+        asset.cost, asset.fill_reason = 0.0, Reason.DIVIDEND.value
+        asset.asked -= asset.asked * share
+    _force(account, assets, log, Event.DIVIDEND)
 
 
 @compiled
@@ -279,10 +293,10 @@ def _log(account: Account, assets: Assets, fills: Array, number: int) -> None:
 def tape(account: Account, assets: Assets, log: Recorders, event: Event) -> None:
     """Name the event that is about to be booked, and keep what a backward pass needs of it."""
     account.event = event.value
-    if len(log.accounts):
+    if account.events < len(log.accounts):
         log.accounts[account.events] = account
         copy_assets(account, assets, log.assets[account.events])
-        account.events += 1
+    account.events += 1
 
 
 @compiled

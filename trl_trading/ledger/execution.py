@@ -47,7 +47,18 @@ def impact(account: Account, asset: Asset, quantity: Floats) -> Floats:
 @inlined
 def whole_lots(asset: Asset, quantity: Floats) -> Floats:
     """Round towards zero."""
-    return trunc(quantity / asset.lot * _LOT_NUDGE) * asset.lot if asset.lot else quantity
+    if not asset.lot:
+        return quantity
+    return trunc(quantity / asset.lot_units * _LOT_NUDGE) * asset.lot_units
+
+
+@inlined
+def _nearest_lots(asset: Asset, quantity: Floats) -> Floats:
+    """Round to the nearest lot, and a half towards zero. Close a position whose target is none."""
+    half = asset.lot_units * (0.5 - _SAME)
+    rounded = whole_lots(asset, quantity + sign(quantity) * half)
+    is_none = min(abs(asset.position + quantity), abs(asset.position + rounded) / _SAME) < half
+    return where(is_none & (quantity * asset.position < 0), -asset.position, rounded)
 
 
 @inlined
@@ -126,13 +137,13 @@ def execute(account: Account, assets: Assets) -> None:
         asset.wanted = asset.allowed - asset.base
     if covers_from_cash(account):
         _cover_within_cash(account, assets)
-    buying_power = leverage * worth
-    for asset in assets:
-        cost = trading_cost(account, asset, asset.base, asset.price)
-        buying_power -= abs(asset.position + asset.base) * asset.price + leverage * cost
-    # What is left after an earlier cut is rounding noise too.
-    buying_power = where(buying_power < DUST * worth, 0.0, buying_power)
-    account.open_share = share = _ration(account, assets, buying_power, leverage)
+    buying_power = _buying_power(account, assets, worth)
+    if account.has_lots and not account.largest_first:
+        _ration_lots(account, assets, worth, buying_power)
+        share = 1.0
+    else:
+        share = _ration(account, assets, buying_power, leverage)
+    account.open_share = share
     limit = Reason.LEVERAGE if account.short or leverage != 1 else Reason.CASH
     for asset in assets:
         _cut(account, asset, asset.base + whole_lots(asset, asset.wanted * share), limit)
@@ -141,6 +152,17 @@ def execute(account: Account, assets: Assets) -> None:
             _cut(account, asset, where(drops, 0.0, asset.filled), Reason.MIN_TRADE)
         asset.fill_price = asset.price
         asset.cost = trading_cost(account, asset, asset.filled, asset.price)
+
+
+@inlined
+def _buying_power(account: Account, assets: Assets, worth: Floats) -> Floats:
+    """Return the gross exposure that may be added once each asset's `base` has filled."""
+    left = account.leverage * worth
+    for asset in assets:
+        cost = trading_cost(account, asset, asset.base, asset.price)
+        left -= abs(asset.position + asset.base) * asset.price + account.leverage * cost
+    # What is left after an earlier cut is rounding noise too.
+    return where(left < DUST * worth, 0.0, left)
 
 
 @inlined
@@ -186,8 +208,7 @@ def _apply_limits(account: Account, asset: Asset, worth: Floats) -> None:
     if not account.short:
         _cut(account, asset, max(asset.filled, whole), Reason.NO_SHORT)
     if asset.lot:
-        rounded = where(asset.filled == whole, whole, whole_lots(asset, asset.filled))
-        _cut(account, asset, rounded, Reason.LOT_SIZE)
+        _cut(account, asset, _nearest_lots(asset, asset.filled), Reason.LOT_SIZE)
     if account.limits_size:
         _cut(account, asset, within_volume(account, asset, asset.filled), Reason.VOLUME)
         value = where(asset.filled == whole, np.inf, abs(asset.filled) * asset.price * _AT_LEAST)
@@ -234,9 +255,38 @@ def _ration(account: Account, assets: Assets, buying_power: Floats, leverage: fl
     """
     share = _affordable_share(account, assets, buying_power, leverage)
     if account.largest_first and any_of(share < 1):
-        _ration_largest_first(account, assets, buying_power, leverage, share == 1)
+        for asset in assets:
+            asset.wanted = whole_lots(asset, asset.wanted)
+            asset.unserved = abs(asset.wanted) / asset.lot_units * asset.lot  # in real shares
+        _ration_by_priority(account, assets, buying_power, leverage, share == 1)
         return 1.0
     return share
+
+
+@compiled
+def _ration_lots(account: Account, assets: Assets, worth: Floats, buying_power: Floats) -> None:
+    """Move the lots of each `wanted` that the account can afford into `base`.
+
+    The lots that were asked for in full are cut pro rata. What buying power is then left buys one
+    more lot of each order, starting with the order that lacks the most lots.
+    """
+    leverage = account.leverage
+    all_fit = _affordable_share(account, assets, buying_power, leverage) == 1
+    if not any_of(~all_fit):
+        return
+    for asset in assets:
+        asset.unserved = whole_lots(asset, asset.wanted)
+        in_full = whole_lots(asset, asset.asked - asset.base)
+        is_rounded_up = ~all_fit & (abs(in_full) < abs(asset.unserved))
+        asset.wanted = where(is_rounded_up, in_full, asset.wanted)
+    share = _affordable_share(account, assets, buying_power, leverage)
+    for asset in assets:
+        taken = whole_lots(asset, asset.wanted * share)
+        asset.base += taken
+        is_short_of = abs(taken) < abs(asset.unserved)
+        asset.wanted = where(is_short_of, sign(asset.unserved) * asset.lot_units, 0.0)
+        asset.unserved = where(is_short_of, abs(asset.asked - asset.base) / asset.lot_units, 0.0)
+    _ration_by_priority(account, assets, _buying_power(account, assets, worth), leverage, all_fit)
 
 
 @compiled
@@ -261,15 +311,13 @@ def _affordable_share(
     return where(required <= buying_power, 1.0, where(is_possible, share * (1 - _SHORTFALL), 0.0))
 
 
-@expanded
-def _ration_largest_first(
+@compiled
+def _ration_by_priority(
     account: Account, assets: Assets, buying_power: Floats, leverage: float, all_fit: Mask
 ) -> None:
-    """Fill from the most units down. A small order may still fit after a large one was cut."""
+    """Fill from the highest `unserved` down. An order may still fit after another was cut."""
     low = high = 0.0
     for asset in assets:
-        asset.wanted = whole_lots(asset, asset.wanted)
-        asset.unserved = abs(asset.wanted)
         asset.required = _margin_required(account, asset, asset.wanted, leverage)
         high = max(asset.unserved, high)
     # All the orders above some size fit together, and need no turn of their own.
@@ -283,7 +331,8 @@ def _ration_largest_first(
     for asset in assets:
         buying_power -= where(asset.unserved > high, asset.required, 0.0)
         asset.unserved = where(asset.unserved > high, 0.0, asset.unserved)
-        asset.required = _margin_required(account, asset, sign(asset.wanted) * asset.lot, leverage)
+        one_lot = sign(asset.wanted) * asset.lot_units
+        asset.required = _margin_required(account, asset, one_lot, leverage)
     while True:
         largest = chosen = 0.0
         for index, asset in enumerate(assets):

@@ -60,12 +60,15 @@ def run_backward(
     tape: Recorders,
     out: GradientArrays,
     numbers: tuple[int, int],
-) -> None:
+) -> bool:
+    """Return whether the tape had room for the events of every bar."""
     account, every, (d_totals, d_holdings, d_targets) = accounts[0], targets.every, out
     for first in range(numbers[0], numbers[1], WIDTH):
         block = first, min(first + WIDTH, numbers[1])
         for step in range(history.totals.shape[1] - 2, -1, -1):
             run(accounts, assets, market, targets, history, tape, block, (step, step + 1))
+            if account.events > len(tape.accounts):
+                return False
             d_cash = _mark_backward(account, assets, tape.accounts[0].peak, d_totals, d_holdings)
             for event in range(account.events - 1, -1, -1):
                 then = tape.accounts[event]
@@ -78,6 +81,7 @@ def run_backward(
                     d_cash = _exit_backward(then, assets, d_cash)
             _add(d_totals[types.CASH, step], account.number, 0, d_cash)
             _decision_backward(tape.accounts[0], assets, every, d_totals, d_holdings, d_targets)
+    return True
 
 
 @entry_point("the backward pass of order sizes")
@@ -208,7 +212,7 @@ def _accrual_backward(account: Account, assets: Assets, d_cash: Floats) -> Float
     for asset in assets:
         is_short = asset.position < 0
         earned = rate if account.futures else where(is_short, rate, 0.0)
-        earned += where(is_short, asset.borrow_rate * account.years - account.short_interest, 0.0)
+        earned += where(is_short, asset.borrow * account.years - account.short_interest, 0.0)
         paid = (asset.funding + sign(asset.position) * asset.roll_cost) * account.years
         asset.d_position += d_cash * asset.price * (earned - paid)
     return d_cash * (1 + rate)

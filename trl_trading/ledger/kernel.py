@@ -45,7 +45,7 @@ def run(
     than `log` could hold.
     """
     opens, highs, lows, closes, live, volume, spread, funding = market[:8]
-    delisted, members, schedule, accrual = market[8:]
+    borrow, lots, payout, delisted, members, schedule, accrual = market[8:]
     values, kinds, reasons, stops, takes, exits, bounds, max_gross, stakes, every, retry, reopen = (
         targets
     )
@@ -84,6 +84,10 @@ def run(
             # The time that the market is shut, and then the bar from its open.
             for is_open in range(0 if account.fills_at_close or len(accrual) else 1, 2):
                 account.bar = bar = row + is_open
+                if is_open and len(payout):
+                    events.pay_dividends(account, assets, payout, log)
+                for index in range(len(assets) if len(lots) else 0):
+                    assets[index].lot_units = take(lots, bar, index)
                 for index, asset in enumerate(assets):
                     asset.price = take(opens, bar, index) if is_open else asset.close
                 for index in range(len(assets) if is_open or account.fills_at_close else 0):
@@ -94,6 +98,8 @@ def run(
                     assets[index].half_spread = take(spread, bar, index) * 0.5
                 for index in range(len(assets) if len(funding) else 0):
                     assets[index].funding = take(funding, row, index)
+                for index in range(len(assets) if len(borrow) else 0):
+                    assets[index].borrow = take(borrow, row, index)
                 if is_open and account.has_stops:
                     events.exit_gapped(account, assets, log)
                 if is_open and len(schedule):

@@ -176,6 +176,7 @@ class Ledger:
         for records, values in (account, terms), (assets, self.asset_terms):
             for name, value in values.items():
                 records[name].T[:] = value
+        assets["lot_units"].T[:], account["has_lots"] = assets["lot"], assets["lot"].any()
         nonlinear = account["nonlinear"] = terms["min_fee"] or terms["impact"]
         # A spread is below 1, so only at such a fee can a sale cost more than it brings.
         is_dear = assets["sell_fee"].max() > 0.5
@@ -217,7 +218,9 @@ class Ledger:
 
         def call(numbers: tuple[int, int]) -> None:
             scratch, inputs = self._scratch(), (self.market, targets, history)
-            jit.call(gradient.run_backward, *scratch.records, *inputs, scratch.tape, out, numbers)
+            arguments = (*scratch.records, *inputs, scratch.tape, out, numbers)
+            if not jit.call(gradient.run_backward, *arguments):
+                raise RuntimeError("A bar has more events than the tape holds. Raise MAX_EVENTS.")
             self._idle.append(scratch)
 
         _over_accounts(call, history)

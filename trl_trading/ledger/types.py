@@ -1,7 +1,8 @@
 """What the ledger takes and returns.
 
 B is the number of accounts and A the number of assets. Every amount is float64, in the account's
-currency. Quantities are in units of the asset, and positive for a buy or a long position.
+currency. Quantities are in units of the asset at adjusted prices, and positive for a buy or a long
+position.
 """
 
 import math
@@ -47,6 +48,7 @@ class Reason(IntEnum):
     PROFIT_TARGET = 27
     RUIN = 28
     UNIVERSE = 29
+    DIVIDEND = 30  # no trade: units become cash, so that the real shares stay whole
 
 
 class Kind(IntEnum):
@@ -148,6 +150,9 @@ class MarketTables(NamedTuple):
     volume: np.ndarray  # units
     spread: np.ndarray  # the full spread, as a fraction of the price
     funding: np.ndarray  # the yearly rate from this close to the next
+    borrow: np.ndarray  # the yearly fee on shorts from this close to the next
+    lots: np.ndarray  # the units in a lot, where adjustments make that differ from `lot`
+    payout: np.ndarray  # the fraction of a position that is paid in cash before this bar's open
     delisted: np.ndarray  # bool
     members: np.ndarray  # bool, whether the asset is in the universe
     # [time, 3 * asset] int8: the `Reason` for which a rule wants no position after this bar's
@@ -207,9 +212,10 @@ class Event(IntEnum):
     LIQUIDATION = 4
     CLOSE_OUT = 5
     DELISTING = 6
+    DIVIDEND = 7
 
 
-MAX_EVENTS = 12  # in one bar
+MAX_EVENTS = 16  # the length of the tape, which holds one bar
 
 
 class Recorders(NamedTuple):
@@ -235,17 +241,17 @@ ACCOUNT = record_dtype(
     int64="count step stakes event events fills",
     bool="""
         short on_margin futures largest_first fills_at_close nonlinear limits_size
-        has_stops explains previews
+        has_stops has_lots explains previews
     """,
 )
 ASSET = record_dtype(
     floats="""
         position entry stop take stopped_at
-        close price volume half_spread funding worst trigger trigger_price
+        close price volume half_spread funding borrow lot_units worst trigger trigger_price
         target kind reason new_stop new_take weight wanted_value asked
         allowed base wanted unserved required filled fill_price fill_reason cost
         d_position d_entry d_stop d_take d_new_stop d_new_take d_asked d_base d_wanted d_price
     """,
     masks="tradable live forced takes_orders exited pending",
-    float64="buy_fee sell_fee lot borrow_rate roll_cost",
+    float64="buy_fee sell_fee lot roll_cost",
 )

@@ -18,7 +18,7 @@ from trl_trading.ledger import History, Kind, Ledger, State, Targets, types
 from trl_trading.live import store
 from trl_trading.live.books import TRANSFERS
 from trl_trading.live.journal import Entry, Journal, OrderRecord
-from trl_trading.live.orders import Decision, real_units
+from trl_trading.live.orders import Decision
 from trl_trading.live.session import TradingSession
 
 RECORDED = ("bars", "decisions", "positions", "equity")
@@ -34,7 +34,8 @@ class _BookedLedger(Ledger):
     """
 
     def __init__(self, ledger: Ledger, first: int, cash: np.ndarray, units: np.ndarray) -> None:
-        unused = {k: getattr(ledger.market, k)[:0] for k in ("delisted", "schedule", "accrual")}
+        simulated = ("payout", "delisted", "schedule", "accrual")
+        unused = {name: getattr(ledger.market, name)[:0] for name in simulated}
         terms = {**ledger.terms, "on_margin": False}
         super().__init__(ledger.market._replace(**unused), terms, ledger.asset_terms)
         self.first, self.cash, self.units, self.scale = first, cash, units, np.ones(len(cash))
@@ -240,7 +241,7 @@ class BrokerUpdate:
     ) -> np.ndarray:
         """Return `[row, asset]`: the price that was really paid on a bar, over the data's."""
         bars, market = self.bars, self.env.market
-        factor = 1 / real_units(bars, rows)
+        factor = 1 / market.adjustment[rows]
         if seen is None or not (old := self.first_new - self._start):
             return factor
         closes = seen[seen["time"] >= bars.times[rows[0]]].pivot(index="time", columns="asset")
@@ -285,7 +286,7 @@ class BrokerUpdate:
         table = {
             "time": self.bars.times[-1],
             "asset": list(self.bars.assets),
-            "quantity": _array(orders.quantity) * real_units(self.bars, len(self.bars) - 1),
+            "quantity": _array(orders.quantity) * self.env.market.adjustment[-1],
             "target_weight": _array(target),
         }
         return pd.DataFrame(table)[: len(self.bars.assets) * self.decides]

@@ -10,14 +10,13 @@ from trl_trading.data.readers.files import ReadOptions, find_files
 from trl_trading.data.readers.tables import read_tables
 from trl_trading.data.readers.values import parse_numbers
 from trl_trading.errors import UserError
-from trl_trading.live.orders import real_units
 from trl_trading.options import suggest
 
 _FORM = "It should have the columns asset and quantity, and a row named cash."
 
 
 def read_holdings(path: Path, bars: Bars, short: bool) -> tuple[float, dict[str, float]]:
-    """Read the cash, and the positions in units that match the newest bar's adjusted prices."""
+    """Read the cash, and the real shares of each position."""
     held = _quantities(path)
     is_cash = (held.index.str.lower() == "cash") & ~held.index.isin(bars.assets)
     if not is_cash.any():
@@ -38,10 +37,9 @@ def read_holdings(path: Path, bars: Bars, short: bool) -> tuple[float, dict[str,
         raise UserError(
             f"{path} is short of {held.idxmin()}, but this account cannot be. Close that first."
         )
-    units = held / pd.Series(real_units(bars, len(bars) - 1), bars.assets)[held.index]
-    if cash <= 0 and units.empty:
+    if cash <= 0 and held.empty:
         raise UserError(f"{path} has nothing to trade with. Add cash.")
-    return cash, {str(asset): float(value) for asset, value in units.items()}
+    return cash, {str(asset): float(value) for asset, value in held.items()}
 
 
 def _quantities(path: Path) -> pd.Series:

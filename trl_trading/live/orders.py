@@ -8,9 +8,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from trl_trading.data.bars import ADJUSTMENT, Bars
 from trl_trading.envs import Orders, TradingEnv
-from trl_trading.envs.blotter import reason_names
+from trl_trading.envs.blotter import reason_names, without_noise
 from trl_trading.ledger import Ledger, Reason, State
 from trl_trading.ledger.types import FILL_COLUMNS, MarketTables
 
@@ -24,7 +23,7 @@ def order_sheet(env: TradingEnv, decisions: Sequence[Decision]) -> pd.DataFrame:
     shape = states[0].position.shape
     orders = Orders(*(_joined(field, shape) for field in zip(*placed, strict=True)))  # type: ignore[arg-type]
     rows = state.bar.numpy()
-    real = torch.from_numpy(real_units(env.bars, rows))
+    real = torch.from_numpy(env.market.adjustment[rows])
     state = state._replace(position=state.position * real, price=state.price / real)
     orders = orders._replace(quantity=orders.quantity * real)
     at_rows = state._replace(bar=torch.arange(len(rows)))
@@ -53,7 +52,7 @@ def order_sheet(env: TradingEnv, decisions: Sequence[Decision]) -> pd.DataFrame:
         {
             "decided_at": np.repeat([env.bars.label(row) for row in rows], shape[1]),
             "asset": np.tile(env.bars.assets, len(rows)),
-            **{name: values.ravel() + 0.0 for name, values in columns.items()},
+            **{name: without_noise(values.ravel()) + 0.0 for name, values in columns.items()},
             "reason": reason_names(reasons.ravel().astype(int)),
         }
     )
@@ -70,18 +69,12 @@ def _joined(parts: Sequence[Tensor | None], shape: torch.Size | None = None) -> 
 def previewer(ledger: Ledger, rows: np.ndarray, real: np.ndarray) -> Ledger:
     """Return a ledger of these rows alone, that fills at the close and logs every order.
 
-    It has no volume cap, because the volume of the next bar is not known yet.
+    It counts in real shares. It has no volume cap, because the next bar's volume is not known yet.
     """
     rows, real = np.append(rows, rows[-1]), np.vstack([real, real[-1]])  # a step needs a next bar
     market = MarketTables(*(table[rows] if len(table) else table for table in ledger.market))
+    market = market._replace(lots=market.lots[:0], payout=market.payout[:0])
     if len(market.volume):
         market = market._replace(volume=real * np.where(market.volume > 0, market.volume, np.inf))
     changes = {"max_volume_share": np.inf, "fills_at_close": True, "previews": True}
     return Ledger(market, {**ledger.terms, **changes}, ledger.asset_terms)
-
-
-def real_units(bars: Bars, rows: int | np.ndarray) -> np.ndarray:
-    """Return, by asset, the real shares that one unit at adjusted prices stands for on `rows`."""
-    if ADJUSTMENT not in bars:
-        return np.ones_like(bars.priced[rows], float)
-    return np.array(bars[ADJUSTMENT].ffill().fillna(1.0).to_numpy()[rows])

@@ -156,13 +156,14 @@ class TradingSession:
     @property
     def places_orders(self) -> bool:
         """Whether that decision counts, which it does not between the ends of two months."""
-        return self.decides and self.base.schedule.is_due(int(self.base.state.bar))
+        return self.decides and bool(self.base.places_orders(self.base.state.bar))
 
     def snapshot(self) -> Snapshot:
         assert self.decides
         parts = {
             "state": self.base.get_state()["accounts"],
             "step": self.step.to_dict(),
+            "places_orders": torch.tensor([self.places_orders]),
             "decided": self._decided.to_dict(),
             "attributes": torch.tensor([*self._attributes.dumps().encode()], dtype=torch.uint8),
             "transforms": {number: dict(each.state_dict()) for number, each in self._remembering()},
@@ -197,6 +198,7 @@ class TradingSession:
         if owed.any():
             state = _credited(state, self.base.market.tensor(owed))
         self.base.adopt(state)
+        self.base.starts_new = bool(tensors.get("places_orders", False))
         return tensors
 
     def _begin_as_it_is(self) -> None:

@@ -6,7 +6,6 @@ from itertools import pairwise
 
 import numpy as np
 import pandas as pd
-import torch
 
 from trl_trading.envs import TradingEnv
 from trl_trading.envs.blotter import ACCRUALS, TrackRecord
@@ -144,12 +143,11 @@ class AccountHistory:
         ordered = decisions[decisions["quantity"] != 0]
         weights = ordered.pivot(index="time", columns="asset", values="target_weight")
         weights = weights.reindex(index=env.bars.times[track.rows], columns=list(env.bars.assets))
-        lots, path = market.tensor(env.ledger.asset_terms["lot"]), [track.equity[:1]]
+        path = [track.equity[:1]]
         rows = sorted({0, *np.flatnonzero(weights.notna().any(axis="columns")), len(weights) - 1})
         for row, end in pairwise(rows):
             units = state.orders_for(market.tensor(weights.to_numpy(float)[None, row]))
-            whole = (units / lots).round() * lots  # so that rounding noise costs no lot
-            units = torch.where((units - whole).abs() < 1e-6 * lots, whole, units).nan_to_num()
+            units = units.nan_to_num()
             state, history = env.ledger.run(state, Targets(units, Kind.UNITS), end - row, end - row)
             path.append(history.arrays.totals[types.EQUITY, 1:, 0, 0])
         return pd.Series(np.concatenate(path), weights.index)

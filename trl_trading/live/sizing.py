@@ -14,7 +14,7 @@ from trl_trading.live.brokers.base import Balance
 from trl_trading.live.connection import Connection
 from trl_trading.live.execution import client_id
 from trl_trading.live.journal import OrderRecord
-from trl_trading.live.orders import previewer, real_units
+from trl_trading.live.orders import previewer
 
 
 class OrderSizer:
@@ -28,7 +28,7 @@ class OrderSizer:
     def __init__(self, env: TradingEnv, link: Connection, quotes: Mapping[str, float]) -> None:
         self.env, self.link, self.assets = env, link, list(env.bars.assets)
         row, market = len(env.bars) - 1, env.market
-        self._real = real_units(env.bars, row)
+        self._real = market.adjustment[row]
         closes = market.tables.close[row] / market.multiplier / self._real
         listed = zip(self.assets, closes.tolist(), market.listed[row], strict=True)
         self.closes = {asset: close for asset, close, is_listed in listed if is_listed}

@@ -91,10 +91,10 @@ class Pathwise(Algorithm):
                     f"loss=pathwise needs a gradient, but a transform makes the {name} whole "
                     "numbers. Remove it, or use a loss such as ppo or sac."
                 )
-        if base.account.lot_size is not None:
+        if base.account.lot_size:
             raise UserError(
                 "loss=pathwise needs a gradient, which rounding to env.lot_size removes. Train "
-                "without it, and add it in the back-test."
+                "with env.lot_size=0, and set the lots in the back-test."
             )
         if type(self).utility is not Pathwise.utility:
             self._check_own_utility(env)

@@ -160,7 +160,8 @@ def stress_sentences(result: Result) -> list[str]:
         "with about its turnover and exposure.",
         f"With every fill one bar later, alpha goes from {now} to {late} {unit}.",
     ]
-    if random["median"]["turnover"] < 0.75 * result.metrics["turnover"][AGENT]:
+    within_a_bar = 2 * result.trades.duplicated(["time", "asset"]).mean()
+    if within_a_bar > 0.25:
         said = [
             "Many of the agent's trades open and close within a bar. The random and the delayed "
             "accounts cannot copy such trades, so their figures are no fair match."

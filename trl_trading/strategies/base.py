@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from trl_trading.data import Bars
+from trl_trading.data import Bars, clock
+from trl_trading.data.calendar import next_closes
 from trl_trading.errors import OptionError, UserError
 from trl_trading.options import checked, suggest
 
@@ -84,11 +85,10 @@ def _aligned(weights: Any, bars: Bars, name: str) -> np.ndarray:
         raise UserError(f"{name} gives weights for {unknown[0]!r}, which is not an asset. {hint}")
     if not weights.index.is_unique or (len(weights) and weights.index.dtype.kind != "M"):
         raise UserError(f"The weights of {name} should have one row for each time. {form}")
-    if (stray := weights.index.difference(bars.times)).size:
-        raise UserError(
-            f"{name} gives weights at {stray[0]}, which has no bar. Date each row by a bar, or "
-            "set env.decide_every=1M for a monthly rule."
-        )
+    if weights.index.tz is not None:  # type: ignore[attr-defined]
+        raise UserError(f"The weights of {name} have a time zone, which the bars lack. {form}")
+    if not weights.index.isin(bars.times).all():
+        weights = _on_bars(weights, bars)
     try:
         values = weights.reindex(bars.times, columns=list(bars.assets)).to_numpy(float)
     except (TypeError, ValueError) as error:
@@ -98,6 +98,21 @@ def _aligned(weights: Any, bars: Bars, name: str) -> np.ndarray:
         where = f"{bars.assets[asset]} at {bars.label(time)}"
         raise UserError(f"{name} gives an infinite weight for {where}. Make it finite, or NaN.")
     return values
+
+
+def _on_bars(weights: pd.DataFrame, bars: Bars) -> pd.DataFrame:
+    """Move the rows that have no bar, such as a month's last day on a Sunday, to bars.
+
+    The end of a week or a month goes to the bar before, if no other was expected in between. Any
+    other time goes to the next bar.
+    """
+    weights = weights.sort_index()
+    times = pd.DatetimeIndex(weights.index)
+    rows = bars.times.searchsorted(times)
+    is_period_end = (times == times.normalize()) & (times.is_month_end | (times.day_of_week >= 4))
+    is_last = next_closes(bars)[(rows - 1).clip(min=0)] > times + clock.DAY
+    rows = rows - (is_period_end & is_last & ~times.isin(bars.times) & (rows > 0))
+    return weights[rows < len(bars)].groupby(bars.times[rows[rows < len(bars)]]).last()
 
 
 def strategy(function: Callable[..., Any]) -> type[Strategy]:

@@ -13,11 +13,12 @@ import pandas as pd
 from trl_trading import keys, storage
 from trl_trading.artifacts.policy import SavedPolicy
 from trl_trading.artifacts.restore import limit_assets, match_assets, restore_on_period
-from trl_trading.artifacts.run import choose_folder, named_folder
+from trl_trading.artifacts.run import choose_folder, named_folder, saved_config
 from trl_trading.config.data import make_bars
-from trl_trading.config.schema import Config, run_identity
+from trl_trading.config.schema import Config, changed_keys, run_identity, upgraded_env
 from trl_trading.data import Bars, Period, clock
 from trl_trading.envs import TradingEnv, derive
+from trl_trading.envs.account import require_one_currency
 from trl_trading.envs.blotter import TrackRecord
 from trl_trading.envs.episodes import OpenEndedEpisode
 from trl_trading.envs.schedule import CalendarSchedule, RegularSchedule
@@ -76,7 +77,10 @@ def stored_settings(path: Path, run: str, takes_over: bool) -> dict[str, Any]:
     if (head := store.read(path)[0]) is None:
         return {}
     is_new = takes_over and SavedPolicy.open(run).digest != head.terms["policy"]
-    return {} if is_new else head.terms["settings"]
+    settings = head.terms["settings"]
+    return (
+        {} if is_new else settings | {"env": upgraded_env(settings["env"], saved_config(run).data)}
+    )
 
 
 def account_policy(saved: SavedPolicy, head: AccountHeader, path: Path) -> SavedPolicy:
@@ -133,7 +137,7 @@ def is_take_over(
 ) -> bool:
     """Return whether the policy or its settings are new to the account. Refuse that unasked."""
     before, now = head.terms, account_terms(saved, config)
-    changed = _changed_keys(before, now)
+    changed = changed_keys(before["identity"], now["identity"])
     if fixed := [key for key in changed if key in _FIXED]:
         was = before["identity"][fixed[0]]
         raise UserError(f"{path} has {fixed[0]}={was} for good. Keep that, or start a new account.")
@@ -165,21 +169,17 @@ def taken_over(
     said = f"The policy takes over {'at' if decides else 'after'} {bars.label(-1)}"
     changes = [
         f"{key} from {before['identity'][key]} to {now['identity'][key]}"
-        for key in _changed_keys(before, now)
+        for key in changed_keys(before["identity"], now["identity"])
         if key not in ("env.cash", "env.holdings")
     ]
     return terms, f"{said}, and changes {'; '.join(changes)}." if changes else f"{said}."
-
-
-def _changed_keys(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    old, new = before["identity"], now["identity"]
-    return sorted(key for key in old.keys() & new.keys() if old[key] != new[key])
 
 
 def new_session(
     saved: SavedPolicy, config: Config, bars: Bars, row: int, kind: type[Session]
 ) -> Session:
     """Build a trading session at `row`, for an account that has yet to begin or be restored."""
+    require_one_currency(bars)  # even for fractional futures, or the quantities would be wrong
     period = Period("newest", row, len(bars), range(row))
     policy, env = restore_on_period(saved, config, bars, period, OpenEndedEpisode())
     _require_due(trading_env(env).schedule, config, bars, row)
@@ -251,8 +251,6 @@ def make_ticket(
         *warn_of_empty_columns(session.env),
         *warn_if_out_of_range(session.env, session.step),
     ]
-    for warning in base.account.warnings():  # a result's verdict has these too
-        log.warning(warning)
     state = base.state
     notes.append(
         f"At the close of {base.bars.close_label(-1)} the account is worth "
@@ -269,7 +267,9 @@ def make_ticket(
         notes.append("A rule or ruin has ended it, so it only closes what it holds.")
     if len(idle := orders["asset"][(orders["reason"] == "no_price") & orders["price"].notna()]):
         notes.append(f"No price on that bar, so untradable: {', '.join(idle)}.")
-    fills = "at that close" if base.account.fill == "close" else "at the next open"
+    fills = "at the next open" if base.market.has_opens[-1] else "at the next close"
+    if base.account.fill == "close":
+        fills = "at that close"
     return OrderTicket(orders, fills, notes, warnings)
 
 
@@ -315,8 +315,7 @@ def write_account(
     config: Config, path: Path, result: Result, report: Report, tables: dict[str, pd.DataFrame]
 ) -> None:
     """Write an account's result, and `tables` by file name. The caller holds the folder's lock."""
-    storage.finish_move(folder := named_folder(config))
-    result_folder(config, path)  # another account may have written first
+    folder = result_folder(config, path)  # another account may have written first
     storage.write_text(folder / _OWNER, os.path.relpath(path.resolve(), folder.resolve()))
     write_result(result, folder, config, report, RESULT_FILES if replaceable_files(folder) else ())
     for name, table in tables.items():

@@ -94,7 +94,7 @@ def _observations(episode: TensorDictBase, specs: Specs) -> pd.DataFrame:
 
 def _orders(env: TradingEnv, decided: Tensor) -> pd.DataFrame:
     assert env.blotter is not None
-    orders = env.blotter.track().orders
+    orders = env.blotter.track().real_orders(env.market)
     decision = (decided - decided[0]).numpy().searchsorted(orders["step"], "right") - 1
     orders = orders.assign(decision=decision, filled=orders["quantity"])
     orders = orders.set_index(orders["time"].astype(str))

@@ -160,6 +160,7 @@ def _orders_for_holdings(saved: SavedPolicy, config: Config, holdings: Path | No
         cash, held = read_holdings(holdings, bars, config.env["short"])
         config = replace(config, env=config.env | {"cash": cash, "holdings": held or None})
     session = new_session(saved, config, bars, len(bars) - 1, TradingSession)
+    session.base.starts_new = holdings is None or not config.env["holdings"]
     session.begin()
     if holdings is None:
         notes.append("With no holdings= or account=, these are the first orders of a new account.")

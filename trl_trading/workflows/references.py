@@ -16,6 +16,7 @@ from trl_trading.config.strategies import SHIPPED, is_strategy_name, make_strate
 from trl_trading.data import Bars
 from trl_trading.data.readers.factors import factor_returns, read_factors
 from trl_trading.envs import TradingEnv
+from trl_trading.envs.account import RATES
 from trl_trading.envs.blotter import TrackRecord
 from trl_trading.errors import UserError
 from trl_trading.evaluation.baselines import INDEX, aligned_index
@@ -65,13 +66,15 @@ def _rerun(
     """Trade another run with its own scheme and limits, at the costs of `config`."""
     saved, first = policies[0].members[0], env.bars.times[rows.start]
     own = saved.config.env
-    shared = {key: config.env[key] for key in ("cash", *COST_KEYS)}
+    shared = {key: config.env[key] for key in ("cash", "check_rates", *COST_KEYS)}
     if not own["short"] or own["futures"]:
-        shared |= {"short_rate": 0.0, "borrow_rate": 0.0}
+        shared |= {"short_rate": None, "borrow_rate": None}
     if not own["futures"] or not config.env["futures"]:
         shared |= {"roll_cost": own["roll_cost"]}
     if own["futures"] or not (own["short"] or own["leverage"] > 1):
-        shared |= {"loan_rate": 0.0}
+        shared |= {"loan_rate": None}
+    if not any(isinstance(shared[name], str) for name in RATES):
+        shared |= {"rate_unit": None}
     bars = match_assets(env.bars.head(rows.stop), saved)
     traded = stitch_folds(policies, replace(saved.config, env=own | shared), bars, rows.start)
     if traded.blotter is None or (track := traded.blotter.track()).rows != rows:

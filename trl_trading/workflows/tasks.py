@@ -16,6 +16,7 @@ from trl_trading.artifacts.policy import SavedPolicy
 from trl_trading.artifacts.restore import policy_for, restored_transforms
 from trl_trading.artifacts.strategy import load_strategy
 from trl_trading.config.builders import (
+    account_in_force,
     gym_env,
     make_device,
     make_gym,
@@ -28,7 +29,7 @@ from trl_trading.config.instantiate import config_prefix
 from trl_trading.config.schema import Config
 from trl_trading.config.strategies import SHIPPED, is_strategy_name, make_strategy, strategy_node
 from trl_trading.data import Bars, Periods
-from trl_trading.envs.market import RATES
+from trl_trading.envs.account import RATES
 from trl_trading.envs.transformed import pipeline, trading_env, untrained_clones
 from trl_trading.errors import UserError
 from trl_trading.evaluation import Result, Validation
@@ -74,7 +75,8 @@ def checked_market(
 ) -> tuple[Bars, Periods, list[str], References]:
     """Load a config's market and what it is judged against, with the warnings of its audit."""
     panel = make_bars(config, bars)
-    if config.data.get("series") and not (config.data.get("features") or _reads_a_series(config)):
+    is_read = config.data.get("features") or _reads_a_series(config, panel)
+    if config.data.get("series") and not is_read:
         log.warning("The policy sees a series from data.series once data.features names it.")
     periods, references = make_periods(config, panel), make_references(config, transforms)
     check_references(references, panel, slice(periods.test.start, periods.test.stop))
@@ -88,8 +90,9 @@ def checked_market(
     return panel, periods, warnings, references
 
 
-def _reads_a_series(config: Config) -> bool:
-    return bool(config.strategy) or any(isinstance(config.env[key], str) for key in RATES)
+def _reads_a_series(config: Config, bars: Bars) -> bool:
+    account = vars(account_in_force(config, bars))
+    return bool(config.strategy) or any(isinstance(account[key], str) for key in RATES)
 
 
 def describe_periods(bars: Bars, periods: Periods) -> dict[str, Any]:
@@ -168,8 +171,6 @@ class MarketTask:
             _check_start(start, bars, periods)
             start.restore(pipeline)
         self.env = market_env(config, bars, periods.train, pipeline)
-        for warning in trading_env(self.env).account.warnings():
-            log.warning(warning)
         self.passed = [type(each).__name__ for each in transforms]
         self.data_hash: str | None = bars.fingerprint()
         self._tested = periods.test.start < len(bars)

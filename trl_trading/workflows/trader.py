@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from trl_trading.artifacts.policy import SavedPolicy
+from trl_trading.config.builders import account_in_force
 from trl_trading.config.instantiate import config_prefix
 from trl_trading.config.schema import Config
 from trl_trading.data import Bars
@@ -166,7 +167,8 @@ class Trader:
         if journal.facts.get("broker") == "Manual" and not (self.head or journal.orders):
             journal.clear()  # its opening balance is the config's, which may have been corrected
         with config_prefix("env"):
-            multipliers = per_asset("multiplier", env["multiplier"], bars, 1.0)
+            multiplier = account_in_force(self.config, bars).multiplier
+            multipliers = per_asset("multiplier", multiplier, bars, 1.0)
             holdings = per_asset("holdings", env["holdings"] or {}, bars, 0.0)
         start = {"cash": env["cash"], "holdings": dict(zip(bars.assets, holdings, strict=True))}
         if env["futures"]:  # as if the contracts had been bought at the last close

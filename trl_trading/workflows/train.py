@@ -312,8 +312,8 @@ def resume_run(
     """Continue a run from its newest checkpoint. Returns None if its budget is spent already."""
     device = make_device(config.device)
     with storage.locked(folder), isolated(config.seed, config.threads, device):
-        storage.finish_move(folder)
         saved = saved_config(folder)
+        config = config.continuing(saved)
         if saved.strategy:
             now = run_identity(with_absolute_paths(without_network(config)), None, [])
             check_same(run_identity(saved, None, []), now, folder)

@@ -76,8 +76,8 @@ def run_walkforward(config: Config, schedule: WalkForwardConfig) -> WalkForwardO
     """Run a walk-forward, or resume the one in `config.out`. Returns None if that is finished."""
     folder = Path(config.out or "").expanduser()
     if config.out is not None and (folder / WALKFORWARD_FILE).is_file():
-        if config.selection is None and (folder / "config.yaml").is_file():
-            config = replace(config, selection=saved_config(folder).selection)
+        if (folder / "config.yaml").is_file():
+            config = config.continuing(saved_config(folder))
         return WalkForward(config, schedule, folder).run()
     written = ("folds", FOLDS_FILE, EARLIER_POLICIES, *RESULT_FILES)
     with output_folder(config, "walkforward", written) as folder:
@@ -150,7 +150,6 @@ class WalkForward:
         config, folder = self.config, self.folder
         advice = f"Go on with: trl-trading resume {shlex.quote(f'run={folder}')}"
         with storage.locked(folder), SignalHandler(advice):
-            storage.finish_move(folder)
             if (folder / WALKFORWARD_FILE).is_file():
                 before = walkforward_info(folder)
                 check_same(before["identity"], self._identity(), folder)
