@@ -129,10 +129,14 @@ class Sweep:
             statuses.add(status)
         if any(rows.values()):
             table = pd.DataFrame(rows, dtype=float).T
+            is_slowed = (table["speed"] < 1).any()
+            table = table if is_slowed else table.drop(columns="speed")
             by = "sharpe" if "sharpe" in table else "score"  # scores may be in different units
             ranked = table.sort_values(by, ascending=False)
             console.say(f"\nValidation figures of the runs in {self.folder}, by {by}:")
             console.table(ranked.map(lambda value: "n/a" if math.isnan(value) else f"{value:.4g}"))
+            if is_slowed:
+                console.say("The selection slowed the runs whose speed is below 1.")
         if rows and self.command in ("train", "walkforward"):
             console.say(f"For a verdict: trl-trading compare {shlex.quote(f'runs={self.folder}')}")
         if self._is_search and "No trials are completed" in (self._crash or ""):
@@ -165,7 +169,7 @@ class Sweep:
         figures = {"score": self._score(name)}
         if (path := self.folder / name / "valid" / "metrics.json").exists():
             figures |= _read(path, _shown)
-        return figures
+        return figures | {"speed": _read(self.folder / name / "run.json", _speed)}
 
 
 def _read(path: Path, take: Callable[[Any], Read]) -> Read:
@@ -185,6 +189,10 @@ def _outcome(saved: Any) -> tuple[int, str | None]:
 
 def _shown(metrics: Any) -> dict[str, float]:
     return {name: _number(metrics["agent"][name]) for name in _SHOWN if name in metrics["agent"]}
+
+
+def _speed(info: Any) -> float:
+    return min(map(float, info.get("speeds", ())), default=1.0)
 
 
 def _number(value: Any) -> float:

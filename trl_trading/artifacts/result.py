@@ -19,7 +19,7 @@ from trl_trading.stats.verdict import Caveats, Verdict
 
 
 def load_result(path: str | os.PathLike[str]) -> Result:
-    """Load a result folder, or the test result of a run. Its verdict is the stored one."""
+    """Load a result folder, or the test result of a run. Its figures are the stored ones."""
     folder = Path(path).expanduser()
     if not (folder / "equity.csv").is_file():
         folder = folder / "test"
@@ -31,7 +31,7 @@ def load_result(path: str | os.PathLike[str]) -> Result:
     homes = [each for each in (folder, folder.parent) if (each / "config.yaml").is_file()]
     terms = saved_config(homes[0]).env if homes else {}
     costs = folder / "costs.txt"
-    doubts = {each.name: getattr(verdict, each.name) for each in fields(Caveats) if verdict}
+    caveats = Caveats.of(vars(verdict) if verdict else {})
     stress = folder / "stress.json"
     result = Result(
         equity=equity,
@@ -43,7 +43,7 @@ def load_result(path: str | os.PathLike[str]) -> Result:
         benchmarks=_benchmarks(folder),
         excess=read_excess(folder, terms),
         terms=costs.read_text(encoding="utf-8").strip() if costs.is_file() else "",
-        caveats=Caveats(**doubts),
+        caveats=caveats,
         prices=pd.DataFrame(index=equity.index),  # a result folder holds none
         judged=verdict is not None,
         stress=storage.read_json(stress, None) if stress.is_file() else None,
@@ -51,7 +51,7 @@ def load_result(path: str | os.PathLike[str]) -> Result:
         folds=read_folds(folder),
     )
     if verdict is not None:
-        vars(result)["verdict"] = verdict
+        vars(result)["verdict"] = verdict if verdict.withheld else caveats.on(verdict)
     return result
 
 

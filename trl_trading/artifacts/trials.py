@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from itertools import chain
 from pathlib import Path
@@ -106,10 +106,13 @@ class Trial:
         """Return `Result.excess`, averaged over these result folders."""
         env = {key.removeprefix("env."): value for key, value in self.settings.items()}
         tables = [read_excess(result, env) for result in results]
-        mean = sum(tables[1:], tables[0]) / len(tables)
+        return self.resampled(sum(tables[1:], tables[0]) / len(tables), results[0])
+
+    def resampled(self, returns: pd.DataFrame, result: Path) -> pd.DataFrame:
+        """Compound a result folder's returns from each of the times `at` to the next."""
         if self.at is None:
-            return mean
-        growth = 1 + mean.reindex(read_by_time(results[0] / "equity.csv").index, fill_value=0)
+            return returns
+        growth = 1 + returns.reindex(read_by_time(result / "equity.csv").index, fill_value=0)
         values = self._at_closes(growth.cumprod())
         return pd.DataFrame(simple_returns(values.to_numpy().T).T, values.index[1:], values.columns)
 
@@ -132,9 +135,12 @@ class Trial:
     @property
     def caveats(self) -> Caveats | None:
         """The caveats of the test result; None if its `verdict.json` has none stored."""
-        if "warnings" not in (stored := self._verdict):
-            return None
-        return Caveats(**{each.name: stored[each.name] for each in fields(Caveats)})
+        return Caveats.of(self._verdict) if "warnings" in self._verdict else None
+
+    @property
+    def has_doubts(self) -> bool:
+        """Whether the test result is of a release that stores its doubts with its returns."""
+        return "trusted" in self._verdict
 
     @property
     def verdict(self) -> str:

@@ -23,6 +23,7 @@ class DataOptions:
     test_start: str | None = None
     index: str | None = None
     features: tuple[str, ...] = ()
+    trusted: tuple[str, ...] = ()
 
 
 @checked

@@ -1,6 +1,6 @@
 """A back-test: one account's deterministic rollout, beside the baselines."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,14 +20,10 @@ from trl_trading.envs.transformed import trading_env
 from trl_trading.errors import UserError
 from trl_trading.evaluation.attribution import profit_by_asset
 from trl_trading.evaluation.baselines import INDEX, Totals, run_baselines, run_index, run_placebos
-from trl_trading.evaluation.caveats import (
-    agent_caveats,
-    data_caveats,
-    market_caveats,
-    record_caveats,
-    strategy_caveats,
-)
+from trl_trading.evaluation.caveats import agent_caveats, record_caveats, strategy_caveats
 from trl_trading.evaluation.costs import describe_costs, itemize
+from trl_trading.evaluation.doubts import Doubts
+from trl_trading.evaluation.leakage.findings import as_caveats, check_trusted, strategy_findings
 from trl_trading.evaluation.references import References
 from trl_trading.evaluation.result import AGENT, BENCHMARK, MARKET, Result, excess_returns
 from trl_trading.evaluation.runner import trade_episode
@@ -40,8 +36,6 @@ from trl_trading.strategies.actions_file import ActionsFile
 from trl_trading.strategies.agents import StrategyAgent
 from trl_trading.strategies.base import as_strategy
 
-_UNAUDITED = "The strategy was not checked for look-ahead. tt.backtest(strategy, ...) does that."
-
 
 def evaluate(
     agent: Agent | Strategy,
@@ -52,6 +46,7 @@ def evaluate(
     judged: bool = True,
     baselines: Mapping[str, Any] | None = None,
     benchmark: Mapping[str, Any] | None = None,
+    trusted: Sequence[str] = (),
 ) -> Result:
     """Back-test `agent` on `period`, by default `env`'s own, with its account and transforms.
 
@@ -63,21 +58,24 @@ def evaluate(
         judged: false for a period that the agent was chosen on, which can have no verdict.
         baselines: strategies by name, in place of the usual ones.
         benchmark: strategies by name, for the verdict's alpha in place of buy-and-hold.
+        trusted: the columns that you vouch for, as with `data.trusted`.
     """
-    base = trading_env(env)
+    base, caveats = trading_env(env), Caveats(trusted=tuple(trusted))
+    check_trusted(trusted, base.bars)
     period = period or base.period
     if isinstance(agent, Strategy) or (isinstance(agent, type) and issubclass(agent, Strategy)):
         strategy, stop = as_strategy(agent), period.fit.stop
         record = TrainingRecord.until(base.bars, stop) if strategy.learns else TrainingRecord()
-        if strategy.is_user_defined:
-            record |= TrainingRecord(warnings=(_UNAUDITED,))
         fitted = strategy.fitted(base.market.known_bars.head(stop))
         agent = StrategyAgent(fitted, base.replace(period=period), record)
+        if judged:
+            caveats |= as_caveats(strategy_findings(fitted, base, stop))
     beside, against = (
         {k: as_strategy(v) for k, v in (m or {}).items()} for m in (baselines, benchmark)
     )
     references = References(None if baselines is None else beside, against, index=index)
-    return backtest_agent(agent, env, period, references, judged)
+    result = backtest_agent(agent, env, period, references, judged)
+    return replace(result, caveats=result.caveats | caveats)
 
 
 def backtest_agent(
@@ -113,7 +111,7 @@ def build_result(
 ) -> Result:
     """The result of an account in `env` that held these `[bar, asset]` units."""
     placebos = run_placebos(env, own, positions) if judged and len(positions) > 1 else {}
-    tracks, doubts = _all_tracks(env, own, references)
+    tracks, caveats = _all_tracks(env, own, references)
     times, assets = env.bars.times[own.rows], list(env.bars.assets)
     close = env.market.close[own.rows].numpy(force=True)
     interest = {name: env.market.interest(name, own.rows) for name in RATES}
@@ -146,13 +144,14 @@ def build_result(
         excess = excess.join(
             _benchmark_returns(references, equity, interest["cash_rate"], env, own.rows)
         )
-    alpha = 0.0
     if pd.notna(plain := metrics["alpha"][AGENT]):  # the placebos have the same cheap loans
         alpha = stats.regress(excess[AGENT].to_numpy(), excess[MARKET].to_numpy())[0]
         edge = alpha * bars_per_year
         metrics.loc[metrics.index.isin([AGENT, *placebos]), "alpha"] += edge - plain
     if judged:
-        doubts |= market_caveats(env, own, weights, alpha) | data_caveats(env, own, positions)
+        doubts = Doubts(env, own, weights.to_numpy(), excess)
+        excess, suspects = excess.join(doubts.table()), map(env.bars.label, doubts.suspect_rows)
+        caveats |= Caveats(env.bars.warnings, suspect_bars=tuple(suspects))
     result = Result(
         equity=equity,
         trades=trades.reset_index(drop=True),
@@ -162,7 +161,7 @@ def build_result(
         bars_per_year=bars_per_year,
         benchmarks=benchmarks,
         excess=excess,
-        caveats=record_caveats(record, env.bars, own.rows.start) | doubts,
+        caveats=record_caveats(record, env.bars, own.rows.start) | caveats,
         prices=env.bars["close"].iloc[own.rows],
         judged=judged,
         terms=describe_costs(env.account),
@@ -174,18 +173,18 @@ def build_result(
 def _all_tracks(
     env: TradingEnv, own: TrackRecord, references: References
 ) -> tuple[dict[str, TrackRecord], Caveats]:
-    """Return the agent's track record and each baseline's, with any doubts about the baselines."""
-    accounts, doubts = references.accounts(env), Caveats()
+    """Return the agent's track record and each baseline's, with any caveats about the baselines."""
+    accounts, caveats = references.accounts(env), Caveats()
     rules = {name: each for name, each in accounts.items() if isinstance(each, Strategy)}
     tracks, ran = {AGENT: own}, run_baselines(env, own.rows, rules)
     for name, each in accounts.items():
         tracks[name], found = (
             (ran[name], Caveats()) if isinstance(each, Strategy) else each(env, own.rows)
         )
-        doubts |= found
+        caveats |= found
     if references.index is not None:
         tracks[INDEX] = run_index(env, own, references.index)
-    return tracks, doubts
+    return tracks, caveats
 
 
 def _benchmark_returns(
@@ -236,7 +235,10 @@ def _closed(track: TrackRecord, held: pd.Series, close: np.ndarray) -> pd.DataFr
 
 
 def replay_actions(
-    actions: str | Path, env: EnvBase, references: References | None = None
+    actions: str | Path,
+    env: EnvBase,
+    references: References | None = None,
+    audit: Callable[[ActionsFile], Caveats] = lambda _: Caveats(),
 ) -> Result:
     """Run an actions file through `env`, from its first row's bar to the data's last."""
     base = trading_env(env)
@@ -253,4 +255,5 @@ def replay_actions(
             "starts before that. Start it later."
         )
     trade_episode(single, agent)
-    return result_of(base, TrainingRecord(), references or References())
+    result = result_of(base, TrainingRecord(), references or References())
+    return replace(result, caveats=result.caveats | audit(agent))

@@ -28,6 +28,7 @@ class Comparison:
 
     Attributes:
         runs: the `run`, `config`, `rank` and validation `sharpe` of each, from the best down.
+            `compare` adds its `speed`, which is below 1 if the selection slowed its trading.
         seeds: the `sharpe` ratio and the `edge` in the test period, of each run of the best config.
         best_by_luck: the validation Sharpe ratio that the search alone would be expected to find.
         pbo: the probability of back-test overfitting.
@@ -102,7 +103,8 @@ def compare_returns(
     luck = expected_max_sharpe(trials, float(np.var(runs["sharpe"], ddof=int(len(runs) > 1))))
     best = valid[runs["run"][0]][AGENT].to_numpy()
     picked = {run: test(run) for run in runs["run"][runs["rank"] == 1]}
-    mean = pd.concat(excess for excess, _ in picked.values()).groupby(level=0).mean()
+    # A seed has no column for a doubt from which it earned nothing.
+    mean = pd.concat(excess for excess, _ in picked.values()).fillna(0.0).groupby(level=0).mean()
     caveats = reduce(or_, (each for _, each in picked.values()))
     seeds = {
         run: {"sharpe": sharpe(excess, tested), "edge": _edges(excess).mean() * tested}

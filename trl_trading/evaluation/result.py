@@ -4,7 +4,7 @@ import html
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,22 @@ from trl_trading import stats, storage
 from trl_trading.data import clock
 from trl_trading.errors import UserError
 from trl_trading.evaluation.csv_files import significant, write_csv
-from trl_trading.stats.metrics import AT_LISTINGS, MIN_YEARS, drawdown
+from trl_trading.stats.metrics import AT_LISTINGS, MIN_RETURNS, MIN_YEARS, drawdown
 from trl_trading.stats.verdict import Caveats, Verdict
 
 AGENT, MARKET = "agent", "buy_and_hold"
 BENCHMARK = "benchmark: "  # starts the columns of `excess` that replace buy-and-hold in the verdict
+DOUBT = "doubt: "  # starts those that hold a part of the agent's return which may be no skill
+_DOUBTS = {  # what an edge rests on, and the remedy
+    "suspect bars": ("suspect bars", "`trl-trading data` lists them."),
+    "interest": ("the interest of cash-like assets", "Set env.cash_rate to what cash earns."),
+    "stale prices": ("stale prices", "Leave a price empty where the asset did not trade."),
+    "closing hours": (
+        "fills at the last close, in markets that seem to close at different hours",
+        "Use real opens or none, with env.fill=next_open.",
+    ),
+    "bounce": ("a bid-ask bounce, which cannot be traded", "Use mid prices, or set env.spread."),
+}
 RESULT_FILES = (
     *("equity.csv", "trades.csv", "unfilled.csv", "weights.csv", "benchmarks.csv"),
     *(
@@ -45,7 +56,7 @@ class Result:
         weights: its positions at each close, as fractions of equity.
         metrics: a row for the agent and for each baseline; NaN where a figure is undefined.
         benchmarks: the value of 1 in each way to hold the whole market at no cost.
-        excess: what the edge is measured on; see `excess_returns`.
+        excess: what the edge is measured on; see `excess_returns`, `BENCHMARK` and `DOUBT`.
         caveats: what the policy has seen, and every warning about the result.
         prices: each asset's closes.
         judged: false for a period that the agent was chosen on, which can have no verdict.
@@ -82,6 +93,8 @@ class Result:
     def _repr_html_(self) -> str:
         lines = [repr(self), *(str(self.verdict).splitlines() if self.stress is not None else ())]
         shown = self.metrics[["total_return", "volatility", "sharpe", "max_drawdown", "turnover"]]
+        if len(self.excess) < MIN_RETURNS:
+            shown = shown.drop(columns=["volatility", "sharpe"])
         table = shown.to_html(float_format="{:.3g}".format, na_rep="")
         return "".join(f"<p>{html.escape(line)}</p>" for line in lines) + table
 
@@ -169,27 +182,28 @@ def replaceable_files(folder: Path) -> Sequence[str]:
 
 
 def verdict_on(excess: pd.DataFrame, bars_per_year: float, caveats: Caveats) -> Verdict:
-    """The verdict on a table from `excess_returns`."""
+    """The verdict on a `Result.excess`. An edge must survive each doubt, and all of them."""
     from trl_trading.stats.significance import alpha_test  # slow to import
 
-    def test(returns: pd.DataFrame) -> Verdict:
-        is_chosen = returns.columns.str.startswith(BENCHMARK)
-        own, market, *benchmarks = returns.loc[:, ~is_chosen].to_numpy().T
-        chosen = benchmark_returns(returns).items() if is_chosen.any() else ()
-        factors = {str(name): each.to_numpy() for name, each in chosen}
-        return alpha_test(own, market, bars_per_year, benchmarks, AT_LISTINGS in excess, factors)
+    is_chosen, is_doubt = (excess.columns.str.startswith(each) for each in (BENCHMARK, DOUBT))
+    own, market, *benchmarks = excess.loc[:, ~is_chosen & ~is_doubt].to_numpy().T
+    chosen = benchmark_returns(excess).items() if is_chosen.any() else ()
+    factors = {str(name): each.to_numpy() for name, each in chosen}
 
-    found = test(excess)
-    if found.verdict == "edge" and caveats.suspect_bars:
-        rows = excess.index.searchsorted(pd.to_datetime(caveats.suspect_bars, format="ISO8601"))
-        clean = test(excess.drop(excess.index[rows[rows < len(excess)]]))
-        if clean.verdict != "edge":
-            said = (
-                "No evidence of an edge: what looks like one rests on suspect bars. Without them,"
-            )
-            rest = clean.sentence.partition(":")[2]
-            found = replace(clean, verdict="no_evidence", sentence=f"{said}{rest}")
-    return caveats.on(found)
+    def without(names: Sequence[str]) -> Verdict:
+        rest = own - excess[[DOUBT + name for name in names]].to_numpy().sum(1)
+        return alpha_test(rest, market, bars_per_year, benchmarks, AT_LISTINGS in excess, factors)
+
+    raised = [name for name in _DOUBTS if DOUBT + name in excess]
+    if (found := without([])).verdict != "edge" or not raised:
+        return caveats.on(found)
+    fatal = [name for name in raised if without([name]).verdict != "edge"]
+    clean = without(fatal or raised)
+    if not fatal and clean.verdict == "edge":
+        return caveats.on(found)
+    causes, remedies = zip(*(_DOUBTS[name] for name in fatal or raised), strict=True)
+    said = f"what looks like one rests on {', and on '.join(causes)}. Without that,"
+    return caveats.on(clean.doubted(" ".join([said + clean.sentence.partition(":")[2], *remedies])))
 
 
 def benchmark_returns(excess: pd.DataFrame) -> pd.DataFrame:

@@ -150,7 +150,11 @@ def comparison_report(
         Section("Learning curves of the best config", details=charts.learning(best.curves)),
     ]
     own = metrics.T[_SEEDS_MEAN if has_seeds else agents.columns[0]]
-    top = sections.headline(found.verdict, own, metrics.T[MARKET], metrics["years"].iloc[0])
-    command = shlex.join(["trl-trading", "orders", f"run={found.best_run}"])
-    trade = Code("The run to trade is the best config's best run on validation:", command)
-    return Report(title, [*top, trade], parts)
+    length = metrics[["years", "returns"]].iloc[0]
+    top = sections.headline(found.verdict, own, metrics.T[MARKET], *length)
+    if found.verdict.verdict == "edge":
+        command = shlex.join(["trl-trading", "orders", f"run={found.best_run}"])
+        top.append(Code("The run to trade is the best config's best run on validation:", command))
+    else:
+        top.append(Text([f"The run that was selected on validation is {found.best_run}."]))
+    return Report(title, top, parts)

@@ -12,24 +12,26 @@ from trl_trading.reporting import charts, sentences, tables
 from trl_trading.reporting.blocks import Block, KeyFigures, Notice, Section, Text, Timeline
 from trl_trading.reporting.sentences import AgentKind
 from trl_trading.reporting.tables import RETURN, Column, format_value
-from trl_trading.stats.metrics import MIN_YEARS
+from trl_trading.stats.metrics import MIN_RETURNS, MIN_YEARS
 from trl_trading.stats.verdict import Verdict
 
 
-def headline(verdict: Verdict, own: pd.Series, market: pd.Series, years: float) -> list[Block]:
+def headline(
+    verdict: Verdict, own: pd.Series, market: pd.Series, years: float, returns: int
+) -> list[Block]:
     """Describe the verdict, and the main metrics of the agent and of buy-and-hold."""
     scale, name = (1, "Alpha a year") if years >= MIN_YEARS else (years, "Alpha in all")
     figures = {
         "Total return": format_value(own["total_return"], RETURN),
         "Buy-and-hold's return": format_value(market["total_return"], RETURN),
         name: format_value(verdict.edge and verdict.edge * scale, RETURN),
-        "Sharpe ratio": format_value(own["sharpe"], "{:z.2f}"),
+        "Sharpe ratio": format_value(own["sharpe"] if returns >= MIN_RETURNS else None, "{:z.2f}"),
         "Max drawdown": format_value(own["max_drawdown"], "{:.1%}"),
     }
     return [
         KeyFigures({name: text for name, text in figures.items() if text != "n/a"}),
         Notice(verdict.verdict, verdict.sentence),
-        *warning_notices(verdict.warnings),
+        *warning_notices(verdict.other_warnings),
     ]
 
 
@@ -39,7 +41,8 @@ def warning_notices(warnings: Sequence[str], is_logged: bool = False) -> list[Bl
 
 def result_headline(result: Result, kind: AgentKind = "policy") -> list[Block]:
     own, market = (result.metrics.T[name] for name in (AGENT, MARKET))
-    return [*headline(result.verdict, own, market, result.years), *sentences.advice(result, kind)]
+    top = headline(result.verdict, own, market, result.years, len(result.excess))
+    return [*top, *sentences.advice(result, kind)]
 
 
 def summary(heading: str, result: Result, is_preface: bool = False) -> Section:

@@ -68,6 +68,7 @@ _ORDER_COLUMNS = {
     "take": Column("Take-profit", "{:.1%}"),
 }
 _YEARLY_RETURNS = ("annual_return", "alpha", "calmar")
+_YEARLY_RISKS = ("volatility", "sharpe", "sortino", "calmar")
 _MIN_TRIPS = 20
 _MAX_FILLS_A_TRIP = 100  # beyond which the agent rebalances, and hardly ever closes a position
 _TERMINAL_CONFIGS = 20
@@ -90,9 +91,10 @@ def format_table(values: pd.DataFrame, columns: Columns, **words: Any) -> Table:
     return Table(pd.DataFrame(cells, values.index).assign(**words), meanings)
 
 
-def _for_length(columns: Columns, years: float) -> Columns:
-    """Drop the annualised returns from `columns` if the period is under `MIN_YEARS`."""
-    return {k: v for k, v in columns.items() if years >= MIN_YEARS or k not in _YEARLY_RETURNS}
+def _for_length(columns: Columns, years: float, returns: int) -> Columns:
+    """Drop the annualised figures that the period is too short for."""
+    hidden = _YEARLY_RETURNS * int(years < MIN_YEARS) + _YEARLY_RISKS * int(returns < MIN_RETURNS)
+    return {name: column for name, column in columns.items() if name not in hidden}
 
 
 def metrics_table(result: Result, columns: Columns = MAIN_COLUMNS) -> Table:
@@ -100,7 +102,8 @@ def metrics_table(result: Result, columns: Columns = MAIN_COLUMNS) -> Table:
     if stress := reportable_stress(result):
         table.loc["random (median)"] = pd.Series(stress["random"]["median"], dtype=float)
     table["cost_share"] = table["costs"] / result.equity[AGENT].iloc[0]
-    return format_table(table.reindex(columns=list(columns)), _for_length(columns, result.years))
+    shown = _for_length(columns, result.years, len(result.excess))
+    return format_table(table.reindex(columns=list(columns)), shown)
 
 
 def copies_of_market(result: Result) -> list[str]:
@@ -171,24 +174,32 @@ def folds_table(folds: pd.DataFrame, equity: pd.DataFrame) -> Table:
     return Table(pd.DataFrame(words).join(figures.cells), {**meaning, **figures.meanings})
 
 
+def _speed(found: Comparison) -> Columns:
+    meaning = "the lowest share of the way to its target that a policy trades; at 0 it holds cash"
+    is_slowed = (found.runs["speed"] < 1).any()
+    return {"speed": Column("Slowed to", "{:.3g}", meaning)} if is_slowed else {}
+
+
 def ranking_table(found: Comparison) -> Table:
     table = found.runs.groupby("config", sort=False)["sharpe"].agg(["count", "mean", "min", "max"])
     names = {"mean": "Mean Sharpe", "min": "Lowest", "max": "Highest"}
     columns = {name: Column(heading, "{:z.2f}") for name, heading in names.items()}
-    shown = format_table(table, {"count": Column("Seeds", "{:.0f}"), **columns})
+    table["speed"] = found.runs.groupby("config")["speed"].min()
+    shown = format_table(table, {"count": Column("Seeds", "{:.0f}"), **columns, **_speed(found)})
     return replace(shown, terminal_rows=_TERMINAL_CONFIGS)
 
 
 def runs_table(found: Comparison, links: Mapping[str, str]) -> Table:
     runs = found.runs.set_index("run")
-    columns = {"sharpe": Column("Validation Sharpe", "{:z.2f}")}
+    columns = {"sharpe": Column("Validation Sharpe", "{:z.2f}"), **_speed(found)}
     return replace(format_table(runs, columns, Config=runs["config"]), links=links)
 
 
 def seeds_table(found: Comparison, capital: float, links: Mapping[str, str]) -> Table:
     """Format the test metrics of the best config's seeds, beside the baselines."""
     table = found.test_metrics.assign(cost_share=found.test_metrics["costs"] / capital)
-    shown = _for_length(MAIN_COLUMNS | {"alpha": EXTRA_COLUMNS["alpha"]}, table["years"].iloc[0])
+    length = table[["years", "returns"]].iloc[0]
+    shown = _for_length(MAIN_COLUMNS | {"alpha": EXTRA_COLUMNS["alpha"]}, *length)
     return replace(format_table(table, shown, Verdict=table["verdict"].fillna("")), links=links)
 
 

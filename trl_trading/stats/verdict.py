@@ -1,12 +1,18 @@
 """The outcome of a test for skill, and what qualifies it."""
 
-from dataclasses import dataclass, field, replace
-from typing import Literal
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
 from trl_trading.stats.metrics import EPSILON, regress
+
+# Policies and results store their warnings as text, so the words tell which ones doubt an edge.
+_DOUBT = re.compile("look-ahead|out of sample|probably interest|bounce cannot be traded")
+_SUSPECTED = re.compile(r"data\.trusted=\[(.*)\]|^The column '(.*?)' may hold")
 
 
 @dataclass(frozen=True)
@@ -18,10 +24,11 @@ class Verdict:
         p_value: the one-sided p-value against an edge of zero.
         probabilistic_sharpe: the probability that the true Sharpe ratio is above zero.
         years_needed: the whole length of test that has 80% power against an edge of this size.
-        warnings: reasons to doubt the result, a sentence or two each.
+        warnings: a sentence or two each. One about look-ahead rules out an edge.
         seen_until: the first time that was used neither to fit the policy nor to choose it.
-        withheld: why no test was made, if the result cannot be trusted to be out of sample.
+        withheld: why no test was made, or why a significant alpha is no edge.
         suspect_bars: the times of the period's suspect bars. An edge must also show without them.
+        trusted: the columns, or "actions", that the user has vouched for.
         exposures: the beta to each benchmark, if there are others than buy-and-hold.
     """
 
@@ -38,6 +45,12 @@ class Verdict:
     withheld: str | None = None
     suspect_bars: tuple[str, ...] = ()
     exposures: dict[str, float] = field(default_factory=dict, hash=False)
+    trusted: tuple[str, ...] = ()
+
+    def doubted(self, reason: str) -> "Verdict":
+        """Return these figures as "no_evidence", for this reason."""
+        said = f"No evidence of an edge: {reason}"
+        return replace(self, verdict="no_evidence", sentence=said, withheld=reason)
 
     def __repr__(self) -> str:
         figures = {
@@ -49,7 +62,12 @@ class Verdict:
         return f"Verdict({', '.join([repr(self.verdict), *shown])})"
 
     def __str__(self) -> str:
-        return "\n".join([self.sentence, *(f"Warning: {each}" for each in self.warnings)])
+        return "\n".join([self.sentence, *(f"Warning: {each}" for each in self.other_warnings)])
+
+    @property
+    def other_warnings(self) -> list[str]:
+        """The warnings that the sentence does not already hold."""
+        return [each for each in self.warnings if each not in self.sentence]
 
 
 @dataclass(frozen=True)
@@ -60,21 +78,40 @@ class Caveats:
     seen_until: str | None = None
     withheld: str | None = None
     suspect_bars: tuple[str, ...] = ()
+    trusted: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, verdict: Mapping[str, Any]) -> "Caveats":
+        """Read them from a stored verdict. One that has figures was tested, and not withheld."""
+        stored = {each.name: verdict[each.name] for each in fields(cls) if each.name in verdict}
+        stored = {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()}
+        return cls(**stored | ({} if verdict.get("edge") is None else {"withheld": None}))
 
     def __or__(self, other: "Caveats") -> "Caveats":
         ends = [each.seen_until for each in (self, other) if each.seen_until]
+        trusted = tuple(sorted({*self.trusted, *other.trusted}))
+        warnings = dict.fromkeys((*self.warnings, *other.warnings))
         return Caveats(
-            tuple(dict.fromkeys((*self.warnings, *other.warnings))),
+            tuple(each for each in warnings if not is_vouched_for(each, trusted)),
             max(ends, key=pd.Timestamp, default=None),
             self.withheld or other.withheld,
             tuple(sorted({*self.suspect_bars, *other.suspect_bars})),
+            trusted,
         )
 
     def on(self, verdict: Verdict) -> Verdict:
-        """Attach these caveats to `verdict`. A withheld verdict becomes "no_evidence"."""
+        """Attach these caveats to `verdict`. A withheld or doubted edge becomes "no_evidence"."""
         if self.withheld:
-            verdict = Verdict("no_evidence", f"No evidence of an edge: {self.withheld}")
-        return replace(verdict, **vars(self))
+            verdict = Verdict("no_evidence", "").doubted(self.withheld)
+        elif verdict.verdict == "edge" and (doubts := [*filter(_DOUBT.search, self.warnings)]):
+            verdict = verdict.doubted(f"the alpha is significant, but in doubt. {doubts[0]}")
+        return replace(verdict, **vars(self) | {"withheld": verdict.withheld})
+
+
+def is_vouched_for(warning: str, trusted: Collection[str]) -> bool:
+    """Whether a warning only suspects columns or actions that are all `trusted`."""
+    found = _SUSPECTED.search(warning)
+    return found is not None and all(name in trusted for name in (found[1] or found[2]).split(","))
 
 
 def tracks_market(excess: np.ndarray, market: np.ndarray) -> bool:

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
 
@@ -10,15 +10,14 @@ import numpy as np
 from torchrl.envs import Transform
 
 from trl_trading import storage
-from trl_trading.artifacts.policy import SavedPolicy, code_edits
+from trl_trading.artifacts.policy import SavedPolicy
 from trl_trading.config.builders import (
     make_device,
     make_transforms,
     market_env,
     named_transforms,
-    own_classes,
 )
-from trl_trading.config.data import make_bars, make_periods, make_source
+from trl_trading.config.data import data_options, make_bars, make_periods, make_source
 from trl_trading.config.instantiate import find_class
 from trl_trading.config.schema import Config
 from trl_trading.config.strategies import named_strategies
@@ -29,28 +28,24 @@ from trl_trading.envs.transformed import independent_clone, trading_env
 from trl_trading.errors import UserError
 from trl_trading.evaluation.leakage.audit import Audit, FeatureTable, Finding, part_label
 from trl_trading.evaluation.leakage.correlation import check_leakage
+from trl_trading.evaluation.leakage.findings import (
+    ACTIONS,
+    SIGNAL,
+    as_caveats,
+    as_feature,
+    check_trusted,
+    column_tables,
+    output_tables,
+    strategy_columns,
+)
 from trl_trading.evaluation.leakage.probe import SCHEME, is_external, leaves
 from trl_trading.process import isolated
-from trl_trading.stats.verdict import Caveats
-from trl_trading.strategies import Strategy
-from trl_trading.transforms import Columns, MarketFeature, ScaledReturns
+from trl_trading.stats.verdict import Caveats, is_vouched_for
+from trl_trading.strategies.actions_file import ActionsFile
+from trl_trading.transforms import Columns, ScaledReturns
 
 log = logging.getLogger(__name__)
-_SIGNAL = "signal"  # the signal column of a synthetic market
-
-
-def _as_feature(strategy: Strategy, fit: Callable[[], Strategy], name: str) -> MarketFeature:
-    """Present a strategy's weights as a feature, so that the audit treats them alike."""
-
-    class Weights(MarketFeature):
-        standardized = False
-
-        def compute(self, bars: Bars) -> np.ndarray:
-            latest, is_new = fit().allocation(bars)
-            return np.where(is_new[..., None], np.stack([latest, latest * 0 + 1], -1), np.nan)
-
-    Weights.__module__, Weights.__name__ = strategy.source.__module__, strategy.name
-    return Weights(name)
+_UNCHECKED = "Not checked for look-ahead, since {}: {}."
 
 
 def _refuse_leaks(config: Config, bars: Bars, passed: Sequence[Transform]) -> list[str]:
@@ -84,8 +79,9 @@ def audit_findings(
 def _findings(
     config: Config, bars: Bars, passed: Sequence[Transform], cuts: int, shipped: bool
 ) -> list[Finding]:
-    findings = []
+    findings, tables, trusted = [], [], _trusted(config, bars)
     with isolated(config.seed, config.threads, make_device(config.device)):
+        columns = _columns(config, bars, passed)
         if cuts:
             train = make_periods(config, bars).train
             rules = named_strategies(config, passed)
@@ -93,7 +89,7 @@ def _findings(
             fits = {k: cache(partial(v.fitted, bars.head(train.stop))) for k, v in rules.items()}
 
             def pipeline() -> dict[str, Transform]:
-                own = {k: _as_feature(v, fits[k], f"weights of {k}") for k, v in rules.items()}
+                own = {k: as_feature(v, fits[k], f"weights of {k}") for k, v in rules.items()}
                 return own | _pipeline(config, passed)
 
             env = market_env(config, bars, train, list(pipeline().values()))
@@ -101,15 +97,18 @@ def _findings(
             with warnings.catch_warnings(action="ignore"):
                 audit = Audit(trading_env(env), pipeline)
                 findings = audit.run(cuts, shipped)
-                if _own_code(config, passed) and not _is_made_predictable(config, bars):
-                    fitted = [part_label(k, v.source) for k, v in rules.items() if v.learns]
-                    tables = list(audit.tables())
-                    for each in (each for each in tables if each.name in fitted):
-                        each.values[: train.stop] = np.nan  # it may well know what it was fitted on
-                    findings += check_leakage(bars, tables)
-        if columns := _columns(config, bars, passed):
-            findings += check_leakage(bars, _tables(bars, columns))
-    return findings
+                if _own_code(config, passed):
+                    columns = _unexempt(config, bars, [*columns, *audit.columns_in_use()])
+                    tables = (
+                        [] if _is_made_predictable(config, bars) else output_tables(audit, rules)
+                    )
+        findings += check_leakage(bars, column_tables(bars, columns) + tables, config.env["fill"])
+    return [each for each in findings if not is_vouched_for(each.message, trusted)]
+
+
+def _trusted(config: Config, bars: Bars) -> tuple[str, ...]:
+    check_trusted(trusted := data_options(config).trusted, bars)
+    return trusted
 
 
 def _pipeline(config: Config, passed: Sequence[Transform]) -> dict[str, Transform]:
@@ -133,10 +132,15 @@ def _columns(config: Config, bars: Bars, passed: Sequence[Transform]) -> list[st
     transforms = [leaf for each in make_transforms(config, passed) for leaf in leaves(each)]
     names = dict.fromkeys(n for each in transforms if isinstance(each, Columns) for n in each.names)
     carries = [each.carry for each in transforms if isinstance(each, ScaledReturns)]
-    names |= {
-        name: None for name in (*carries, config.strategy.get("column")) if name in bars.fields
-    }
-    return [name for name in names if not (name == _SIGNAL and _is_generated(config, bars))]
+    names |= dict.fromkeys(name for name in carries if name in bars.fields)
+    rule = named_strategies(config, passed).get("strategy")
+    if rule is not None and not (rule.is_user_defined or rule.learns):
+        names |= dict.fromkeys(strategy_columns(rule, bars))
+    return _unexempt(config, bars, list(names))
+
+
+def _unexempt(config: Config, bars: Bars, names: Sequence[str]) -> list[str]:
+    return [n for n in dict.fromkeys(names) if not (n == SIGNAL and _is_generated(config, bars))]
 
 
 def _is_generated(config: Config, bars: Bars) -> bool:
@@ -146,78 +150,69 @@ def _is_generated(config: Config, bars: Bars) -> bool:
     made = make_bars(config)
     return all(
         name in bars and np.array_equal(made.array(name), bars.array(name), equal_nan=True)
-        for name in ("close", _SIGNAL)
+        for name in ("close", SIGNAL)
     )
 
 
 def _is_made_predictable(config: Config, bars: Bars) -> bool:
     """Whether the market is a synthetic one on which a causal feature can look like a leak."""
-    return _is_generated(config, bars) and bool(check_leakage(bars, _tables(bars, [_SIGNAL])))
-
-
-def _tables(bars: Bars, columns: Sequence[str]) -> list[FeatureTable]:
-    return [FeatureTable(f"The column {name!r}", bars.array(name)) for name in columns]
+    if not _is_generated(config, bars):
+        return False
+    return bool(check_leakage(bars, column_tables(bars, [SIGNAL]), config.env["fill"]))
 
 
 def audit_before_training(config: Config, bars: Bars, passed: Sequence[Transform]) -> list[str]:
     """Refuse a leak, and return the warnings to store with the policy."""
+    _trusted(config, bars)
     if config.audit:
         return _refuse_leaks(config, bars, passed)
     return _unaudited(config, bars, passed, "audit=false")
 
 
 def audit_before_verdict(
-    saved: SavedPolicy | None,
-    config: Config,
-    bars: Bars,
-    passed: Sequence[Transform] = (),
-    data_hash: str | None = None,
+    saved: SavedPolicy | None, config: Config, bars: Bars, passed: Sequence[Transform] = ()
 ) -> Caveats:
-    """Audit again, unless these bars were audited before training and no code is the user's.
+    """Audit again, since the data, the fills or what the user's code reads may have changed.
 
-    The user's code is audited each time, since what it calls or reads may have changed unseen.
-
-    Args:
-        data_hash: the hash of the bars that were audited, if that is known.
+    A leak withholds the verdict instead of raising. The warnings stored in `saved` still stand.
     """
-    classes = own_classes(config, passed)
-    classes += [v.source for v in named_strategies(config, passed).values() if v.is_user_defined]
-    if saved is None:
-        return _audit_caveats(config, bars, passed)
-    runs_own_code = any(not each.__module__.startswith("torchrl.") for each in classes)
-    if not runs_own_code and saved.warnings is not None and bars.fingerprint() == data_hash:
-        return Caveats()
-    return Caveats(tuple(code_edits(saved.code, classes))) | _audit_caveats(config, bars, passed)
+    stored = Caveats(saved.record.warnings if saved else (), trusted=_trusted(config, bars))
+    why = "audit=false"
+    if config.audit:
+        try:
+            return stored | as_caveats(_quick_findings(config, bars, passed))
+        except UserError as error:
+            why = f"the audit cannot run on this data ({str(error).rstrip('.')})"
+    return stored | Caveats(tuple(_unaudited(config, bars, passed, why)))
+
+
+def audit_actions(config: Config, actions: ActionsFile) -> Caveats:
+    """Correlate the rows of an actions file with later returns."""
+    bars = actions.env.bars
+    vouched = Caveats(trusted=_trusted(config, bars))
+    if not config.audit:
+        return vouched | Caveats((_UNCHECKED.format("audit=false", "the actions file"),))
+    values = np.where(actions.given.numpy(force=True), actions.actions.numpy(force=True), np.nan)
+    tables = [FeatureTable("The actions file", values, (ACTIONS,))]
+    if _is_made_predictable(config, bars):
+        return vouched
+    return vouched | as_caveats(check_leakage(bars, tables, config.env["fill"]))
 
 
 def audit_before_resuming(
     config: Config, bars: Bars, passed: Sequence[Transform], run: Path
 ) -> list[str]:
-    """Run `audit_before_training`, and add the run's stored warnings and any code edits."""
+    """Run `audit_before_training`, and add the run's stored warnings."""
     found = (
         storage.read_json(run / "run.json", None).get("warnings", [])
         if (run / "run.json").exists()
         else []
     )
-    if (run / "policy" / "policy.json").exists():
-        found += code_edits(SavedPolicy.open(run).code, own_classes(config, passed))
+    found = [each for each in found if not is_vouched_for(each, _trusted(config, bars))]
     return [*dict.fromkeys([*found, *audit_before_training(config, bars, passed)])]
-
-
-def _audit_caveats(config: Config, bars: Bars, passed: Sequence[Transform]) -> Caveats:
-    """Return the audit's findings as caveats. A leak withholds the verdict instead of raising."""
-    if not config.audit:
-        return Caveats(tuple(_unaudited(config, bars, passed, "audit=false")))
-    try:
-        findings = _quick_findings(config, bars, passed)
-    except UserError:
-        return Caveats(tuple(_unaudited(config, bars, passed, "the audit cannot run on this data")))
-    leaks = any(finding.kind == "leak" for finding in findings)
-    withheld = "the policy can see the future, so its result shows nothing." if leaks else None
-    return Caveats(tuple(finding.message for finding in findings), withheld=withheld)
 
 
 def _unaudited(config: Config, bars: Bars, passed: Sequence[Transform], why: str) -> list[str]:
     if not (names := _own_parts(config, bars, passed)):
         return []
-    return [f"Not checked for look-ahead, since {why}: {', '.join(names)}."]
+    return [_UNCHECKED.format(why, ", ".join(names))]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -40,11 +41,11 @@ from trl_trading.reporting.sentences import AgentKind
 from trl_trading.stats.verdict import Caveats
 from trl_trading.strategies.agents import StrategyAgent
 from trl_trading.transforms.overlays import Overlay
-from trl_trading.workflows.audit import audit_before_verdict
+from trl_trading.workflows.audit import audit_actions, audit_before_verdict
 from trl_trading.workflows.folds import combined_record, load_fold_policies, stitch_folds
 from trl_trading.workflows.references import make_references
 
-_CHANGED = Caveats(("The data has changed since this run was trained.",))
+_CHANGED = Caveats(("The data has changed since this run was trained. This is on the new data.",))
 
 
 @contextmanager
@@ -72,7 +73,7 @@ def backtest_run(
         policy, env = restore_for_test(saved, config, bars, transforms)
         panel = trading_env(env).bars
         data_hash = Run(run).info["data_hash"] if (run / "run.json").is_file() else None
-        caveats = audit_before_verdict(saved, config, panel, transforms, data_hash)
+        caveats = audit_before_verdict(saved, config, panel, transforms)
         # A fold's hash covers only the bars before its test period.
         hashes = (each.fingerprint() for each in (panel, panel.head(env.period.start)))
         if bars is None and config.data == saved.config.data and data_hash not in (None, *hashes):
@@ -93,7 +94,7 @@ def _backtest_walkforward(
         first = first_test_row(config, panel, fold_policies[0].start)
         env = stitch_folds(fold_policies, config, panel, first, transforms)
         outcome = result_of(env, combined_record(fold_policies), make_references(config))
-        caveats = audit_before_verdict(saved, config, panel, transforms, data_hash)
+        caveats = audit_before_verdict(saved, config, panel, transforms)
     if bars is None and config.data == saved.config.data and panel.fingerprint() != data_hash:
         caveats |= _CHANGED
     folds = read_folds(run).assign(test_start=[each.start for each in fold_policies])
@@ -130,7 +131,7 @@ def backtest_actions(path: Path, config: Config) -> Result:
         if idle := [each for each in overlays if not isinstance(each, Overlay)]:
             raise UserError(f"{type(idle[0]).__name__} has no effect on given actions. Drop it.")
         env = market_env(config, bars, Period.whole(bars), overlays, SequentialEpisodes())
-        return replay_actions(path, env, make_references(config))
+        return replay_actions(path, env, make_references(config), partial(audit_actions, config))
 
 
 def backtest_strategy(

@@ -1,7 +1,6 @@
 """Ranking a sweep's runs on validation, and testing whether the best is more than luck."""
 
 import json
-import logging
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,6 +11,7 @@ from urllib.parse import quote
 import pandas as pd
 
 from trl_trading import storage
+from trl_trading.artifacts.policy import SavedPolicy
 from trl_trading.artifacts.provenance import provenance
 from trl_trading.artifacts.run import read_folds, saved_config
 from trl_trading.artifacts.trials import Trial, at_common_times, find_trials
@@ -19,13 +19,12 @@ from trl_trading.config.schema import COST_KEYS, Config
 from trl_trading.config.strategies import strategy_name
 from trl_trading.errors import UserError
 from trl_trading.evaluation.comparison import Comparison, compare_returns
-from trl_trading.evaluation.result import AGENT
+from trl_trading.evaluation.result import AGENT, DOUBT, verdict_on
 from trl_trading.reporting.pages import BestConfig, comparison_report
 from trl_trading.reporting.report import Report
 from trl_trading.stats.verdict import Caveats
 from trl_trading.workflows.backtest import backtest_run, write_result
-
-log = logging.getLogger(__name__)
+from trl_trading.workflows.folds import load_fold_policies
 
 FILES = ("compare.json", "test")
 
@@ -54,11 +53,20 @@ def compare_runs(
         trials = at_common_times(trials)
         valid = {name: trial.excess(*trial.valid) for name, trial in trials.items()}
         _check_alike(trials, valid)
+        _check_costs(trials)
+
+        verdicts: dict[str, str] = {}
 
         def test(name: str) -> tuple[pd.DataFrame, Caveats]:
+            trial = trials[name]
             if retest is not None:
-                trials[name] = _retested(trials[name], retest, stage / "test" / name)
-            return trials[name].excess(trials[name].test), _caveats(trials[name])
+                trial = trials[name] = _retested(trial, retest, stage / "test" / name)
+            if trial.has_doubts:
+                verdicts[name] = trial.verdict
+                return trial.excess(trial.test), trial.caveats or Caveats()
+            excess, caveats = _with_doubts(trial)
+            verdicts[name] = verdict_on(excess, trial.bars_per_year(trial.test), caveats).verdict
+            return excess, caveats
 
         one = next(iter(trials.values()))
         per_year, tested = one.bars_per_year(one.valid[0]), one.bars_per_year(one.test)
@@ -66,7 +74,11 @@ def compare_runs(
         picked = {name: trials[name] for name in found.seeds.index}
         best = next(iter(picked.values()))
         found = replace(
-            found, unfinished=unfinished, best_run=best.folder, test_metrics=_test_metrics(picked)
+            found,
+            runs=found.runs.assign(speed=[_speed(trials[name]) for name in found.runs["run"]]),
+            unfinished=unfinished,
+            best_run=best.folder,
+            test_metrics=_test_metrics(picked, verdicts),
         )
         overrides = [] if retest is None else list(retest.overrides)
         links = {name: _link(trial.folder, folder) for name, trial in trials.items()}
@@ -100,17 +112,27 @@ def _retested(trial: Trial, retest: Retest, out: Path) -> Trial:
     return replace(trial, test=out)
 
 
-def _caveats(trial: Trial) -> Caveats:
-    """Read the caveats of the test. A result that was stored without any is back-tested again."""
-    if (stored := trial.caveats) is not None:
-        return stored
+def _with_doubts(trial: Trial) -> tuple[pd.DataFrame, Caveats]:
+    """Back-test again for the doubts and the audit that a stored result lacks."""
+    excess, stored = trial.excess(trial.test), trial.caveats
     try:
-        return backtest_run(trial.folder, saved_config(trial.folder)).caveats
+        again = backtest_run(trial.folder, saved_config(trial.folder))
     except UserError as error:
-        return Caveats((f"{trial.folder} was not checked for look-ahead or bad data. {error}",))
+        unchecked = f"{trial.folder} was not checked for look-ahead or bad data. {error}"
+        return excess, (stored or Caveats()) | Caveats((unchecked,))
+    doubts = trial.resampled(again.excess.filter(regex=f"^{DOUBT}"), trial.test)
+    return excess.join(doubts).fillna(0.0), again.caveats
 
 
-def _test_metrics(picked: dict[str, Trial]) -> pd.DataFrame:
+def _speed(trial: Trial) -> float:
+    """Return the lowest `Policy.speed` among the policies that traded."""
+    policies = [SavedPolicy.open(trial.folder)]
+    if trial.test == trial.folder:
+        policies = [saved for fold in load_fold_policies(trial.folder) for saved in fold.members]
+    return min((speed for saved in policies for speed in saved.speeds), default=1.0)
+
+
+def _test_metrics(picked: dict[str, Trial], verdicts: dict[str, str]) -> pd.DataFrame:
     """Collect the test metrics and the verdict of each seed, their mean, and the baselines."""
     table = pd.DataFrame({name: t.metrics[AGENT] for name, t in picked.items()}, dtype=float).T
     if len(table) > 1:
@@ -118,8 +140,9 @@ def _test_metrics(picked: dict[str, Trial]) -> pd.DataFrame:
     first = next(iter(picked.values()))
     rows = {k: row for k, row in first.metrics.items() if k not in (AGENT, "bars_per_year")}
     return pd.concat([table, pd.DataFrame(rows, dtype=float).T]).assign(
-        verdict=pd.Series({name: trial.verdict for name, trial in picked.items()}),
-        years=(len(first.equity(first.test)) - 1) / first.bars_per_year(first.test),
+        verdict=pd.Series(verdicts),
+        returns=(returns := len(first.equity(first.test)) - 1),
+        years=returns / first.bars_per_year(first.test),
     )
 
 
@@ -142,15 +165,33 @@ def _check_alike(trials: dict[str, Trial], valid: dict[str, pd.DataFrame]) -> No
         )
 
 
+def _check_costs(trials: dict[str, Trial]) -> None:
+    """Refuse a ranking that the lowest costs would win. A cost counts only where it is paid."""
+    envs = {name: saved_config(trial.folder).env for name, trial in trials.items()}
+    for key in COST_KEYS:
+        paid = [(name, env.get(key)) for name, env in envs.items() if _pays(env, key)]
+        for name, value in paid[1:]:
+            first, usual = paid[0]
+            if value != usual and (
+                value or usual or key in ("loan_rate", "borrow_rate", "sell_fee")
+            ):
+                raise UserError(
+                    f"{first} has env.{key}={_text(usual)} and {name} has {_text(value)}, so the "
+                    "ranking would favour the cheaper one. Name runs with the same costs, as in "
+                    f"'runs=[a,b]'. To test the best at another cost, add env.{key}= to compare."
+                )
+
+
+def _pays(env: dict[str, Any], key: str) -> bool:
+    if key in ("loan_rate", "borrow_rate", "short_rate"):
+        return not env["futures"] and (env["short"] or (key == "loan_rate" and env["leverage"] > 1))
+    return env["futures"] or key != "roll_cost"
+
+
 def _configs(trials: dict[str, Trial]) -> dict[str, list[str]]:
     """Group the runs by config, and name each config by the settings that set it apart."""
     table = pd.DataFrame({name: _described(trial) for name, trial in trials.items()}).T
     varied = table.loc[:, table.nunique(dropna=False) > 1]
-    for key in varied.columns.intersection([f"env.{name}" for name in COST_KEYS]):
-        log.warning(
-            f"The runs differ in {key}, which favours the runs with the lowest costs or the best "
-            "rates."
-        )
     groups: dict[tuple[Any, ...], list[str]] = {}
     for name, row in varied.fillna("").iterrows():
         groups.setdefault(tuple(row), []).append(str(name))

@@ -18,12 +18,14 @@ from trl_trading.envs.rules import Rule
 from trl_trading.envs.transformed import TransformedTradingEnv
 from trl_trading.evaluation.leakage.perturbation import (
     altered,
+    columns_read,
     covering_cuts,
     cropped,
     disguised,
     holed,
     prices_alone,
     rare_cuts,
+    winning_cuts,
 )
 from trl_trading.evaluation.leakage.probe import (
     SCHEME,
@@ -56,12 +58,12 @@ class FeatureTable(NamedTuple):
     """`[time, asset or 1]` feature values to correlate with later returns.
 
     Attributes:
-        search: whether to test every horizon and subset, not only the next bar.
+        sources: the columns, or "actions", that alone can have put look-ahead into the values.
     """
 
     name: str
     values: np.ndarray
-    search: bool = True
+    sources: tuple[str, ...] = ()
 
 
 Shown = dict[str, np.ndarray]  # `[time, asset or 1, feature]` values by key
@@ -92,6 +94,7 @@ class Audit:
         self._are_tables = all(is_table(self.parts[name]) for name in self._own)
         self._real = cache(partial(self._shown, bars=env.bars))
         self._ignores_fields = cache(self._stays_the_same)
+        self.columns = cache(self._columns)
         self._findings: dict[str, Finding] = {}
         self._settled: set[str] = set()  # parts that leak or are random, left out from then on
 
@@ -122,14 +125,23 @@ class Audit:
         for name in self._own:
             if name in self._findings and self._findings[name].kind == "leak":
                 continue
-            part, shown = self.parts[name], self._real(name)
-            from_prices = self._is_from_prices(name, shown)
-            if isinstance(part, MarketFeature) or not from_prices:
-                for values in shown.values():
-                    for column in np.moveaxis(values, -1, 0):
-                        yield FeatureTable(
-                            part_label(name, type(part)), column.astype(float), not from_prices
-                        )
+            shown, read = self._real(name), self.columns(name)
+            is_from_bars = self._is_from_bars(name, read)
+            label = part_label(name, type(self.parts[name]))
+            for values in shown.values() if read or not is_from_bars else ():
+                for column in np.moveaxis(values, -1, 0):
+                    yield FeatureTable(label, column.astype(float), read if is_from_bars else ())
+
+    def columns_in_use(self) -> list[str]:
+        """List the columns that the user's parts read."""
+        return [*dict.fromkeys(column for name in self._own for column in self.columns(name))]
+
+    def _columns(self, name: str) -> tuple[str, ...]:
+        if name in self._settled or not (real := self._real(name)):
+            return ()
+        return tuple(
+            columns_read(self.env.bars, lambda bars: _equal(real, self._shown(name, bars)))
+        )
 
     @cached_property
     def _lean(self) -> Probe:
@@ -205,14 +217,16 @@ class Audit:
         features = [leaf for part in self.parts.values() for leaf in leaves(part)]
         warm_ups = [int(f.known.argmax()) for f in features if isinstance(f, MarketFeature)]
         length = max([self._first, *warm_ups]) + 2 * _MARGIN + 8 * self.env.decide_every
-        cuts = []
+        cuts, wins = [], []
         for name in (name for name in self._own if name not in self._settled):
             shown = self._real(name)
             cuts += [cut for values in shown.values() for cut in rare_cuts(values, low, high)]
+            wins += [cut for v in shown.values() for cut in winning_cuts(v, bars, low, high)]
             if self._are_tables and self._ignores_fields(name):
                 lean = lean.without(name)  # cuts show nothing, and it may cache a cropped panel
         budget = _CELLS
-        for count, cut in enumerate(dict.fromkeys([*cuts[:8], *covering_cuts(bars, low, high)])):
+        cuts = [*cuts[:8], *wins[:4], *covering_cuts(bars, low, high)]
+        for count, cut in enumerate(dict.fromkeys(cuts)):
             probe = self._active(lean)
             if (budget <= 0 and count >= _MIN_CUTS) or not set(probe.names) & set(self._own):
                 return
@@ -245,7 +259,8 @@ class Audit:
                 message = (
                     f"{part_label(name, type(self.parts[name]))} is not fully audited for "
                     "look-ahead, since its values stay the same when the bars change. If it keeps "
-                    "them in a cache, remove the cache."
+                    "them in a cache, remove the cache. If it reads a file, give that file as "
+                    "data.fields.NAME."
                 )
                 self._findings[name] = Finding("note", message)
 
@@ -253,10 +268,10 @@ class Audit:
         """Whether a part's outputs stay the same when every field of every bar is altered."""
         return _agree(self._real(name), self._shown(name, altered(self.env.bars, -1, up=True)))
 
-    def _is_from_prices(self, name: str, shown: Shown) -> bool:
-        """Whether a part computes its values from prices and times alone, with no cache."""
-        bars = self.env.bars
-        if not _agree(shown, self._shown(name, prices_alone(bars))):
+    def _is_from_bars(self, name: str, columns: tuple[str, ...]) -> bool:
+        """Whether a part computes its values from prices, times and `columns`, with no cache."""
+        bars, shown = self.env.bars, self._real(name)
+        if not _agree(shown, self._shown(name, prices_alone(bars, columns))):
             return False
         if not self._ignores_fields(name):
             return True
@@ -316,6 +331,13 @@ def _agree(one: Shown, other: Shown) -> bool:
         return False
     pairs = ((values, other[key][: len(values)]) for key, values in one.items())
     return all(a.shape == b.shape and (np.isclose(a, b) | np.isnan(a + b)).all() for a, b in pairs)
+
+
+def _equal(one: Shown, other: Shown) -> bool:
+    """Like `_agree`, and with the same values missing."""
+    return _agree(one, other) and all(
+        (np.isnan(v) == np.isnan(other[k])).all() for k, v in one.items()
+    )
 
 
 def _spread_cuts(bars: Bars, low: int, fitted: int, count: int) -> Iterator[tuple[Bars, int]]:

@@ -18,10 +18,14 @@ from trl_trading.evaluation.leakage.lead_search import (
     Window,
 )
 
-_NEAR = (0.2, 0.6)  # the correlations with the next bar's return for a note, and for a leak
+_NEAR = (
+    0.2,
+    0.6,
+)  # the correlations with the return that an order earns, for a note, and for a leak
 _FAR = (0.5, 0.9)  # the same, for any other return
 _ONE_TEST = 3.3  # standard errors that chance exceeds once in a thousand times
 _MANY_TESTS = 5.5  # exceeded once in 26 million: a Bonferroni bound for the search
+_EARNED = "the return that its bar's order earns"
 
 
 class _Reading(NamedTuple):
@@ -29,7 +33,7 @@ class _Reading(NamedTuple):
 
     Attributes:
         subject: what a message calls it.
-        near: the limits for its correlation with the next bar's return.
+        near: the limits for its correlation with the return that an order earns.
         where: the rows that it is confined to, if any.
     """
 
@@ -43,37 +47,73 @@ class _Evidence(NamedTuple):
     severity: int  # 0 for none, 1 for a note and 2 for a leak
     lead: Lead
     subject: str
+    target: str  # what a message calls the return
 
     @property
     def rank(self) -> tuple[int, float]:
         return self.severity, abs(self.lead.correlation)
 
 
-def check_leakage(bars: Bars, tables: Iterable[FeatureTable]) -> list[Finding]:
+def check_leakage(bars: Bars, tables: Iterable[FeatureTable], fill: str) -> list[Finding]:
     """Correlate tables with later returns.
 
     Altering the bars cannot reveal look-ahead in values that were computed elsewhere. Tables
     with the same name share one finding.
+
+    Args:
+        fill: the account's, which decides what return an order can earn.
     """
-    returns, worst = FutureReturns(bars), dict[str, _Evidence]()
-    for name, values, search in tables:
-        for evidence in _evidence(returns, np.broadcast_to(values, bars.priced.shape), search):
-            if evidence.severity and (name not in worst or evidence.rank > worst[name].rank):
-                worst[name] = evidence
-    return [_finding(name, evidence) for name, evidence in worst.items()]
+    if not (tables := list(tables)):
+        return []
+    closes, worst = FutureReturns(bars), dict[str, tuple[_Evidence, FeatureTable]]()
+    fills = _fill_prices(bars, fill)
+    is_close = np.allclose(fills[:-1], closes.prices[:-1], rtol=1e-9, equal_nan=True)
+    earned = closes if is_close else FutureReturns(bars, fills)
+    for table in tables:
+        for found in _evidence(closes, earned, np.broadcast_to(table.values, fills.shape)):
+            if found.severity and (
+                table.name not in worst or found.rank > worst[table.name][0].rank
+            ):
+                worst[table.name] = found, table
+    return [_finding(*each) for each in worst.values()]
 
 
-def _evidence(returns: FutureReturns, values: np.ndarray, search: bool) -> Iterator[_Evidence]:
+def _fill_prices(bars: Bars, fill: str) -> np.ndarray:
+    """Return the `[time, asset]` prices at which the orders that are decided at each close fill."""
+    prices = bars.array("close")
+    if fill == "close":
+        return prices
+    if "open" in bars:  # as in the ledger, a bar has opens only if all its assets do
+        has_opens = ~(bars.priced & np.isnan(bars.array("open"))).any(1, keepdims=True)
+        prices = np.where(has_opens & bars.priced, bars.array("open"), prices)
+    return np.vstack([prices[1:], np.full_like(prices[:1], np.nan)])
+
+
+def _evidence(
+    closes: FutureReturns, earned: FutureReturns, values: np.ndarray
+) -> Iterator[_Evidence]:
     """Yield the strongest evidence for each reading, stopping at the first reading that leaks."""
-    close = returns.bars.array("close")
-    linear = _pearson(values[:-1], close[1:] / close[:-1] - 1)
-    yield _Evidence(_severity(linear, _NEAR, _ONE_TEST), linear, "it")
-    for reading in _readings(returns, values) if search else ():
+
+    def graded(
+        lead: Lead, returns: FutureReturns, near: tuple[float, float], errors: float, subject: str
+    ) -> _Evidence:
+        limits = near if returns is earned and lead.window == NEXT_BAR else _FAR
+        target = _describe(lead.window) if returns is closes else _EARNED
+        return _Evidence(_severity(lead, limits, errors), lead, subject, target)
+
+    both = dict.fromkeys([closes, earned])
+    for returns in both:
+        coming = returns.prices[1:] / returns.prices[:-1] - 1
+        yield graded(_pearson(values[:-1], coming), returns, _NEAR, _ONE_TEST, "it")
+    yield graded(_picks(values[:-1], coming), earned, _FAR, _MANY_TESTS, "it")
+    to_close = closes.prices[1:] / earned.prices[:-1] - 1  # from the open, if orders fill there
+    yield graded(_pearson(values[:-1], to_close), earned, _NEAR, _ONE_TEST, "it")
+    for reading in _readings(closes, values):
         found = []
-        for lead in returns.leads(reading.values):
-            lead = lead._replace(where=f"{lead.where} {reading.where}".strip())
-            limits = reading.near if lead.window == NEXT_BAR else _FAR
-            found.append(_Evidence(_severity(lead, limits, _MANY_TESTS), lead, reading.subject))
+        for returns in both:
+            for lead in returns.leads(reading.values):
+                lead = lead._replace(where=f"{lead.where} {reading.where}".strip())
+                found.append(graded(lead, returns, reading.near, _MANY_TESTS, reading.subject))
         if found:
             yield (best := max(found, key=lambda e: (e.severity, e.lead.bound(_MANY_TESTS))))
             if best.severity == 2:
@@ -143,19 +183,38 @@ def _pearson(values: np.ndarray, coming: np.ndarray) -> Lead:
     return Lead(correlation if math.isfinite(correlation) else 0.0, times, NEXT_BAR, "")
 
 
-def _finding(name: str, evidence: _Evidence) -> Finding:
-    lead = evidence.lead
-    fact = f"a correlation of {lead.correlation:+.2f} with {_describe(lead.window)}"
+def _picks(values: np.ndarray, coming: np.ndarray) -> Lead:
+    """Return the uncentred correlation with the next return, where sparse values are not zero.
+
+    A table that picks tomorrow's best of many assets has hardly any correlation over all cells.
+    """
+    picked = np.isfinite(values + coming) & (values != 0)
+    if not 0 < picked.sum() < 0.2 * (known := np.isfinite(coming)).sum():
+        return Lead(0.0, 0, NEXT_BAR, "")
+    one, other = (
+        values[picked],
+        (coming - pd.DataFrame(coming).where(known).mean().to_numpy())[picked],
+    )
+    correlation = one @ other / max(np.linalg.norm(one) * np.linalg.norm(other), 1e-300)
+    return Lead(float(correlation), int(picked.any(1).sum()), NEXT_BAR, "where it is not zero")
+
+
+def _finding(evidence: _Evidence, table: FeatureTable) -> Finding:
+    lead, name = evidence.lead, table.name
+    fact = f"a correlation of {lead.correlation:+.2f} with {evidence.target}"
     fact = f"{lead.where} {evidence.subject} has {fact}".strip()
     if evidence.severity == 2:
         return Finding(
             "leak",
             f"{name} leaks: {fact}. Shift it so that each row holds only what was known then.",
         )
+    remedy = "give its input as a column, with data.fields.NAME=FILE, and vouch for that"
+    if table.sources:
+        remedy = f"set data.trusted=[{','.join(table.sources)}]"
     return Finding(
         "note",
-        f"{name} may hold look-ahead: {fact}, which real signals seldom have. Check that each "
-        "row holds only what was known then.",
+        f"{name} may hold look-ahead: {fact}, which real signals seldom have. If each row holds "
+        f"only what was known then, {remedy}.",
     )
 
 

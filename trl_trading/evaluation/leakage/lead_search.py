@@ -64,14 +64,17 @@ class FutureReturns:
     """The returns of `bars`, precomputed for correlating with many feature tables.
 
     Assets that accrue like cash are left out: their own yield predicts them, with no look-ahead.
+
+    Args:
+        fills: `[time, asset]` prices to use in place of the closes, for the next return alone.
     """
 
-    def __init__(self, bars: Bars) -> None:
-        self.bars = bars
-        self._log_price = np.log(bars["close"].ffill().to_numpy())
-        self._priced = bars.priced & ~_accrues(self._log_price, bars.bars_per_year)
+    def __init__(self, bars: Bars, fills: np.ndarray | None = None) -> None:
+        self.bars, self.prices = bars, bars.array("close") if fills is None else fills
+        self._log_price = np.log(pd.DataFrame(self.prices).ffill().to_numpy())
+        self._priced = ~np.isnan(self.prices) & ~_accrues(self._log_price, bars.bars_per_year)
         steps = np.diff(self._log_price, axis=0, prepend=np.nan)
-        self._leads = max(min(len(bars) // 3, _MAX_LEADS), 1)
+        self._leads = max(min(len(bars) // 3, _MAX_LEADS), 1) if fills is None else 1
         scores = _scores(np.where(self._priced, steps, np.nan))
         size = np.sqrt(np.square(scores).sum(0) / np.maximum(self._priced.sum(0), 1))
         scores /= np.maximum(size, 1e-9).astype(np.float32)

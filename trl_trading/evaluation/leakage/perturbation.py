@@ -1,7 +1,7 @@
 """Where an audit cuts the bars, and how it alters them after the cut."""
 
 import calendar
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import ClassVar
 
 import numpy as np
@@ -27,19 +27,29 @@ class _Copy(Bars):
 
 
 def altered(bars: Bars, cut: int, up: bool) -> Bars:
-    """Perturb the bars after `cut`: prices jump and wander; other fields are redrawn at random."""
-    rng = np.random.default_rng(cut + 1 + up)
+    """Perturb the bars after `cut`: prices jump and wander; other fields are redrawn at random.
+
+    Each asset ends further up, or down, than any real price ever was. The assets end in a random
+    order, and in its reverse for `up=False`, so one of the two changes any rank, sign or threshold.
+    """
+    order = np.random.default_rng(cut + 1).permutation(len(bars.assets)) / len(bars.assets)
+    rng, side = np.random.default_rng([cut + 1, up]), 1 if up else -1
     shape = (len(bars) - cut - 1, len(bars.assets))
-    factor = rng.uniform(1.5, 3, shape[1]) * rng.uniform(0.9, 1.1, shape)
+    log_close = np.log(bars["close"].ffill().bfill().fillna(1.0).to_numpy())
+    jump, reach = side * np.log(1.5 + 1.5 * order), np.ptp(log_close, axis=0).max() + 1
+    drift = side * reach * (1 + order) - (log_close[-1] - log_close[0]) - jump
+    trend = jump + drift * np.linspace(0, 1, shape[0])[:, None]
+    roughness = rng.uniform(0.2, 1, shape[1]) * (np.arange(shape[0]) < shape[0] - 1)[:, None]
     fields = {name: bars.array(name).copy() for name in bars.fields}
     for name, values in fields.items():
         future = values[cut + 1 :]
         if name in PRICES:
-            # Each price field also gets its own noise, or the ratios within a bar would not change.
-            own = factor * rng.uniform(0.8, 1.25, shape) * _TILT[name]
-            future *= own if up else 1 / own
+            # Each price field gets its own noise, or the ratios within a bar would not change.
+            future *= (
+                np.exp(trend + roughness * rng.uniform(-0.3, 0.3, shape)) * _TILT[name] ** side
+            )
         elif len(known := values[~np.isnan(values)]):
-            others = rng.choice(known, shape)
+            others = (np.max if up else np.min)(rng.choice(known, (2, *shape)), 0)
             others[0] = known.max() if up else known.min()
             future[...] = np.where(np.isnan(future), np.nan, others)
         if not up and shape[1] > 1:
@@ -63,10 +73,24 @@ def cropped(bars: Bars, start: int, stop: int) -> Bars:
     return _copy(bars, slice(start, stop))
 
 
-def prices_alone(bars: Bars) -> Bars:
-    """Keep the prices, but shift the times and redraw every other field at random."""
-    prices = {name: bars.array(name) for name in (*PRICES, MEMBER) if name in bars}
+def prices_alone(bars: Bars, kept: Collection[str] = ()) -> Bars:
+    """Keep the prices and the `kept` fields, but shift the times and redraw the other fields."""
+    prices = {name: bars.array(name) for name in (*PRICES, MEMBER, *kept) if name in bars}
     return disguised(altered(bars, -1, up=True).with_fields(prices), 5)
+
+
+def columns_read(bars: Bars, is_same: Callable[[Bars], bool]) -> list[str]:
+    """Find the columns, other than prices, that an output depends on, by shuffling their rows."""
+    rows = np.random.default_rng(0).permutation(len(bars))
+
+    def search(names: list[str]) -> list[str]:
+        shuffled = {name: np.roll(bars.array(name)[rows], 1, 1) for name in names}
+        if not names or is_same(_copy(bars, slice(None), shuffled)):
+            return []
+        half = len(names) // 2
+        return search(names[:half]) + search(names[half:]) if half else names
+
+    return search([name for name in bars.fields if name not in (*PRICES, MEMBER)])
 
 
 def disguised(bars: Bars, number: int) -> Bars:
@@ -154,6 +178,26 @@ def rare_cuts(values: np.ndarray, low: int, high: int) -> list[int]:
             rows = np.flatnonzero((known & (table != np.median(table[known]))).any(1))
             if 0 < len(rows) < known.any(1).sum() / 2:
                 cuts += [low + int(rows[0]), low + int(rows[-1])]
+    return cuts
+
+
+def winning_cuts(values: np.ndarray, bars: Bars, low: int, high: int) -> list[int]:
+    """Find the rows on which a feature that predicts returns well gains the most from one.
+
+    A feature of the prices alone may honestly predict them, and a cut there tells.
+
+    Args:
+        values: `[time, asset or 1, feature]`.
+    """
+    cuts, moves = [], bars["close"].ffill().pct_change()
+    for coming in (moves.shift(-lead).fillna(0.0).to_numpy()[low : high + 1] for lead in (1, 2)):
+        for table in np.moveaxis(values[low : high + 1], -1, 0):
+            centred = np.nan_to_num(
+                table - pd.DataFrame(table).mean().to_numpy(), posinf=0, neginf=0
+            )
+            gains = (centred * coming).sum(1)
+            if abs(gains.sum()) > 3 * np.linalg.norm(gains):
+                cuts.append(low + int((gains * gains.sum()).argmax()))
     return cuts
 
 
