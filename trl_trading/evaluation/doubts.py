@@ -150,7 +150,8 @@ class Doubts:
         # An order that fills at the next close earns nothing in its own step.
         is_early = self.env.market.has_opens[self.rows][1:] | (self.env.account.fill == "close")
         weights = self.weights[:-1] + is_early * self._trades / self._equity[:, None]
-        return ((weights - stats.regress(self.own, self.market)[1] * held) * returns).sum(1)
+        own, market = ((each * returns).sum(1) for each in (weights, held))
+        return own - stats.regress(self.own - own, self.market - market)[1] * market
 
     @cached_property
     def _stale(self) -> np.ndarray:
