@@ -1,4 +1,4 @@
-"""How often `compare` finds an edge in simulated sweeps, with and without one.
+"""How often the verdict is `edge` in simulated sweeps and back-tests, with and without one.
 
 python -m benchmarks.calibration
 """
@@ -8,11 +8,18 @@ from collections import Counter
 import numpy as np
 import pandas as pd
 
+from trl_trading.data import Bars
+from trl_trading.envs import AccountConfig, TradingEnv
+from trl_trading.evaluation.backtest import backtest_agent
 from trl_trading.evaluation.comparison import compare_returns
+from trl_trading.evaluation.references import References
 from trl_trading.evaluation.result import BENCHMARK
+from trl_trading.policies.policy import TrainingRecord
 from trl_trading.stats import simple_returns
 from trl_trading.stats.metrics import market_benchmarks
 from trl_trading.stats.verdict import Caveats
+from trl_trading.strategies import strategy
+from trl_trading.strategies.agents import StrategyAgent
 
 BARS, CONFIGS, SEEDS, ASSETS = 1000, 10, 3, 10
 VOLATILITY, OWN = 0.01, 0.004
@@ -92,12 +99,67 @@ def sweep(seed, errors, make_market):
     ).verdict.verdict
 
 
-def verdicts(errors, make_market=one_asset, sweeps=300):
-    return Counter(sweep(seed, errors, make_market) for seed in range(sweeps))
+def forward_filled(returns, common):
+    """Two assets are priced on every fifth bar. The rule buys them when the rest have risen."""
+    close = (1 + returns).cumprod()
+    is_fresh = pd.Series(np.arange(len(close)) % 5 == 0, close.index)
+    close[["A", "B"]] = close[["A", "B"]].where(is_fresh, axis="index").ffill()
+    rest = close.iloc[:, 2:].mean(axis="columns")
+    lag = np.sign(rest - rest.where(is_fresh).ffill())
+    return {"close": close}, pd.DataFrame({"A": lag, "B": lag})
+
+
+def closing_hours(returns, common):
+    """Two assets close before half of the day's common move, and each open is the last close.
+
+    The rule buys them when the rest have risen.
+    """
+    late = common / 2
+    returns[["A", "B"]] = returns[["A", "B"]].add(late.shift(fill_value=0) - late, axis="index")
+    close, lead = (1 + returns).cumprod(), np.sign(returns.iloc[:, 2:].mean(axis="columns"))
+    fields = {"close": close, "open": close.shift(fill_value=1)}
+    return fields, pd.DataFrame({"A": lead, "B": lead})
+
+
+def cash_like(returns, common):
+    """One more asset earns 4% a year at a volatility of 0.3%. The rule holds it."""
+    noise = np.random.default_rng(0).permutation(common.to_numpy()) / 30
+    close = (1 + returns.assign(bills=0.04 / 252 + noise)).cumprod()
+    return {"close": close}, pd.DataFrame({"bills": 6.0}, close.index)
+
+
+FLAWS = (forward_filled, closing_hours, cash_like)
+
+
+def backtest(seed, errors, add_flaw):
+    """The verdict on a rule that exploits a flaw of the prices, and follows a slow signal.
+
+    The signal is worth so many standard errors at the true prices.
+    """
+    rng, assets = np.random.default_rng(seed), [*"ABCDEF"]
+    noise = shocks(rng, 1 + len(assets))[: BARS + 1] * VOLATILITY * 0.5**0.5
+    common = pd.Series(noise[:, 0], TIMES)
+    signal = pd.DataFrame(rng.choice([-1.0, 1.0], (BARS // 50 + 1, len(assets))), columns=assets)
+    signal = signal.loc[np.arange(BARS + 1) // 50].set_axis(TIMES)
+    drift = 0.0004 + errors * VOLATILITY / (BARS * len(assets)) ** 0.5 * signal.shift(2).fillna(0)
+    fields, exploit = add_flaw(drift + noise[:, 1:] + noise[:, :1], common)
+    # With a signal, a full bet on the flaw would only add risk, which lowers any test's power.
+    size = 0.2 if errors else rng.uniform(0.2, 2)
+    weights = (signal + rng.uniform(0, 1)).add(size * exploit, fill_value=0) / 12
+    bars = Bars(TIMES, fields["close"].columns, {k: v.to_numpy() for k, v in fields.items()})
+    free = AccountConfig(fee=0, short=True, leverage=3, loan_rate=0, borrow_rate=0)
+    env = TradingEnv(bars, account=free, num_envs=1)
+    agent = StrategyAgent(strategy(lambda bars: weights)(), env, TrainingRecord())
+    return backtest_agent(agent, env, env.period, References({})).verdict.verdict
+
+
+def verdicts(errors, market=one_asset, sweeps=300):
+    judge = backtest if market in FLAWS else sweep
+    return Counter(judge(seed, errors, market) for seed in range(sweeps))
 
 
 if __name__ == "__main__":
-    for market in MARKETS:
+    for market in *MARKETS, *FLAWS:
         for errors in 0, 3:
             found = dict(verdicts(errors, market))
             print(f"{market.__name__}, an edge of {errors} standard errors: {found}", flush=True)

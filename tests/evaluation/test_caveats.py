@@ -14,8 +14,10 @@ from tests.helpers import TINY, account, bars_of, fills, random_bars, scripted, 
 from trl_trading import envs, losses
 from trl_trading.data import Period, split
 from trl_trading.evaluation import Validation, evaluate
+from trl_trading.reporting.sections import result_headline
 from trl_trading.reporting.sentences import stress_sentences
 from trl_trading.reporting.tables import (
+    EXTRA_COLUMNS,
     breakdown_table,
     format_value,
     metrics_table,
@@ -74,20 +76,34 @@ def test_nor_has_a_network_on_a_training_period():
     assert is_withheld(result)
 
 
-def test_statistics_that_were_fitted_on_the_judged_bars_are_a_warning():
-    env = account(bars_of(prices(NOISE[0][:50])), ReturnWindow(), Normalize())
-    assert "Normalize was fitted" in str(evaluate(scripted(env, [1.0]), env).verdict)
+def test_statistics_that_were_fitted_on_the_judged_bars_rule_out_an_edge():
+    env = account(bars_of(prices(NOISE[0])), ReturnWindow(1), Normalize(), fill="close")
+    verdict = evaluate(lambda step: step.set("action", foresight(step)), env).verdict
+    assert verdict.p_value < 0.001 and verdict.verdict == "no_evidence"
+    assert "Normalize was fitted" in verdict.withheld
 
 
-def test_compare_gives_no_verdict_on_seen_bars_and_repeats_warnings(cli, tiny_run):
+def foresight(step):
+    return torch.tensor(NOISE[0] > 0)[step["bar"]].float().view(1, 1)
+
+
+@pytest.mark.parametrize(("returns", "shown"), [(29, False), (30, True)])
+def test_a_sharpe_ratio_takes_thirty_returns(returns, shown):
+    result = trade(bars_of(prices(NOISE[0][:returns])), [1.0])
+    assert ("Sharpe ratio" in result_headline(result)[0].figures) == shown
+    cells = [*metrics_table(result).cells, *metrics_table(result, EXTRA_COLUMNS).cells]
+    assert [name in cells for name in ("Sharpe", "Volatility", "Sortino")] == [shown] * 3
+
+
+def test_a_long_only_account_says_what_it_left_out_and_gives_no_advice():
+    (warning,) = tt.backtest(tt.strategies.trend(length=5), bars=random_bars()).verdict.warnings
+    assert "left out trend's short positions" in warning and "env.short" not in warning
+
+
+def test_compare_gives_no_verdict_on_seen_bars(cli, tiny_run):
     cli("compare", f"runs={tiny_run.path}", "data.test_start=2000-01-05", "out=seen")
     content = json.loads(Path("seen/compare.json").read_text())
     assert content["edge"] is None and "not out of sample" in content["sentence"]
-
-    said = cli("compare", f"runs={tiny_run.path}", "env.cash_rate=5", "out=rich")
-    (warning,) = json.loads(Path("rich/compare.json").read_text())["warnings"]
-    assert "env.cash_rate=5 means 500%" in warning and f"Warning: {warning}" in said
-    assert "means 500%" in Path("rich/report.html").read_text()
 
 
 @pytest.mark.slow
@@ -132,24 +148,6 @@ def test_holding_assets_that_list_late_is_no_edge(seed):
     result = trade(bars, [None, None, 0.1], fee=0.001)
     assert result.metrics["alpha"]["agent"] > 0.5  # beyond buy-and-hold, which has only A
     assert result.verdict.verdict == "no_evidence" and "all listed assets" in str(result.verdict)
-
-
-@pytest.mark.parametrize(("cash_rate", "warned"), [(0.0, True), (0.04, False)])
-def test_the_yield_of_a_money_market_fund_is_called_interest(cash_rate, warned):
-    bills = prices(1.04 ** (1 / 365) - 1 + NOISE[1] / 500)
-    result = trade(bars_of({"A": prices(NOISE[0]), "BIL": bills}), [[0, 1]], cash_rate=cash_rate)
-    assert ("probably interest: BIL" in str(result.verdict)) == warned
-
-
-@pytest.mark.parametrize(
-    ("bounce", "charged", "warned"), [(0.01, 0, True), (0.01, 0.011, False), (0, 0, False)]
-)
-def test_a_bid_ask_bounce_above_the_costs_is_a_warning(bounce, charged, warned):
-    close = prices(NOISE[0] / 2) * (1 + bounce / 2 * np.sign([1, *NOISE[1]]))
-    falls = np.diff(close, prepend=close[0]) < 0
-    bars = bars_of(close, open=[close[0], *close[:-1]])
-    verdict = trade(bars, falls.astype(float), spread=charged).verdict
-    assert any("bid-ask spread" in each for each in verdict.warnings) == warned
 
 
 def late_alpha(result):

@@ -75,8 +75,47 @@ def test_runs_on_other_data_or_periods_are_refused(cli, sweep, typed, differ):
     assert f"have different {differ}," in cli("compare", "runs=mixed", status=2)
 
 
-def test_it_names_the_run_to_trade(cli, sweep):
-    assert f"run={sweep / compared(cli, sweep)['best']}\n" in cli("compare", f"runs={sweep}")
+def test_it_names_a_run_to_trade_only_with_an_edge(cli, sweep):
+    said = " ".join(cli("compare", f"runs={sweep}").split())
+    assert "run to trade" not in said and f"is {sweep / compared(cli, sweep)['best']}." in said
+    market = ("data=planted", "data.bars=600", "data.strength=0.01", "env.short=true")
+    cli(
+        "train",
+        *market,
+        "strategy=carry",
+        "strategy.column=signal",
+        "strategy.length=1",
+        "out=rule",
+    )
+    assert f"orders run={Path('rule')}\n" in cli("compare", "runs=rule")
+
+
+def test_runs_with_other_costs_are_refused_unless_they_cannot_pay_them(cli, sweep):
+    shutil.copytree(sweep, "mixed")
+    rule = ("train", f"data.path={sweep.parent}/prices.csv", "strategy=cash")
+    cli(*rule, "env.short=true", "env.borrow_rate=0.02", "env.fee=0.001", "out=mixed/short")
+    assert compared(cli, "mixed")["trials"] == 5
+    cli(*rule, "env.fee=0", "out=mixed/free")
+    assert "differ in env.fee" in cli("compare", "runs=mixed", status=2)
+
+
+def test_a_slowed_run_shows_its_speed(cli, sweep):
+    assert "Slowed" not in cli("compare", f"runs={sweep}")
+    kept = Path(__file__).parents[1] / "formats" / "v2" / "slowed"
+    speed = min(json.loads((kept / "run.json").read_text())["speeds"])
+    said = cli("compare", f"runs={kept}", "out=found")
+    assert speed < 1 and "Slowed to" in said and f"{speed:.3g}" in said
+    assert json.loads(Path("found/compare.json").read_text())["validation"][0]["speed"] == speed
+    assert "Slowed to" in Path("found/report.html").read_text()
+
+
+@pytest.mark.slow
+def test_a_sweeps_table_shows_which_runs_were_slowed(cli):
+    # Nothing pays a fee of 2% on noise, so `profitable` holds cash.
+    grid = ("-m", "selection=best,profitable", "env.fee=0.02", "data.strength=0")
+    rows = cli("train", *grid, *TINY, "frames=256", "out=sweep").split("Validation figures")[1]
+    speeds = {row.split()[0]: row.split()[-1] for row in rows.splitlines() if "selection-" in row}
+    assert speeds == {"selection-best": "1", "selection-profitable": "0"}
 
 
 def test_a_folder_without_runs_is_refused(cli):

@@ -45,7 +45,6 @@ from trl_trading.strategies.actions_file import ActionsFile
 from trl_trading.transforms import Columns, ScaledReturns
 
 log = logging.getLogger(__name__)
-_UNCHECKED = "Not checked for look-ahead, since {}: {}."
 
 
 def _refuse_leaks(config: Config, bars: Bars, passed: Sequence[Transform]) -> list[str]:
@@ -187,16 +186,16 @@ def audit_before_verdict(
 
 
 def audit_actions(config: Config, actions: ActionsFile) -> Caveats:
-    """Correlate the rows of an actions file with later returns."""
+    """Correlate the rows of an actions file with later returns, even with `audit=false`."""
     bars = actions.env.bars
-    vouched = Caveats(trusted=_trusted(config, bars))
-    if not config.audit:
-        return vouched | Caveats((_UNCHECKED.format("audit=false", "the actions file"),))
     values = np.where(actions.given.numpy(force=True), actions.actions.numpy(force=True), np.nan)
-    tables = [FeatureTable("The actions file", values, (ACTIONS,))]
-    if _is_made_predictable(config, bars):
-        return vouched
-    return vouched | as_caveats(check_leakage(bars, tables, config.env["fill"]))
+    tables = (
+        []
+        if _is_made_predictable(config, bars)
+        else [FeatureTable("The actions file", values, (ACTIONS,))]
+    )
+    findings = check_leakage(bars, tables, config.env["fill"])
+    return Caveats(trusted=_trusted(config, bars)) | as_caveats(findings)
 
 
 def audit_before_resuming(
@@ -215,4 +214,6 @@ def audit_before_resuming(
 def _unaudited(config: Config, bars: Bars, passed: Sequence[Transform], why: str) -> list[str]:
     if not (names := _own_parts(config, bars, passed)):
         return []
-    return [_UNCHECKED.format(why, ", ".join(names))]
+    return [
+        f"Not checked for look-ahead, since {why}: {', '.join(names)}. An edge needs the audit."
+    ]

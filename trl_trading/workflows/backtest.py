@@ -162,5 +162,7 @@ def backtest_strategy(
             )
         period = replace(period, start=max(period.start, agent.first))
         outcome = backtest_agent(agent, env, period, make_references(config, passed))
+        # `audit=false` saves the time of an audit only where there is no edge to check.
+        config = replace(config, audit=config.audit or outcome.verdict.verdict == "edge")
         caveats = audit_before_verdict(None, config, panel, passed)
     return replace(outcome, caveats=outcome.caveats | caveats)

@@ -27,6 +27,9 @@ from trl_trading.workflows.backtest import backtest_run, write_result
 from trl_trading.workflows.folds import load_fold_policies
 
 FILES = ("compare.json", "test")
+_DEFAULT_COSTS = {"fee": 0.001} | dict.fromkeys(
+    ("spread", "roll_cost", "funding_rate", "cash_rate", "short_rate"), 0.0
+)
 
 
 class Retest(NamedTuple):
@@ -167,25 +170,34 @@ def _check_alike(trials: dict[str, Trial], valid: dict[str, pd.DataFrame]) -> No
 
 def _check_costs(trials: dict[str, Trial]) -> None:
     """Refuse a ranking that the lowest costs would win. A cost counts only where it is paid."""
-    envs = {name: saved_config(trial.folder).env for name, trial in trials.items()}
-    for key in COST_KEYS:
-        paid = [(name, env.get(key)) for name, env in envs.items() if _pays(env, key)]
-        for name, value in paid[1:]:
-            first, usual = paid[0]
-            if value != usual and (
-                value or usual or key in ("loan_rate", "borrow_rate", "sell_fee")
-            ):
+    (first, usual), *others = ((name, _costs(trial)) for name, trial in trials.items())
+    setters = dict.fromkeys(usual, first)
+    for name, costs in others:
+        for key, value in costs.items():
+            setter = setters.setdefault(key, name)
+            if value != usual.setdefault(key, value):
                 raise UserError(
-                    f"{first} has env.{key}={_text(usual)} and {name} has {_text(value)}, so the "
-                    "ranking would favour the cheaper one. Name runs with the same costs, as in "
-                    f"'runs=[a,b]'. To test the best at another cost, add env.{key}= to compare."
+                    f"{setter} and {name} differ in env.{key}, so the ranking would favour the "
+                    "cheaper one. Name runs with the same costs, as in 'runs=[a,b]'. To test the "
+                    f"best of those at another cost, give env.{key}= to compare."
                 )
 
 
-def _pays(env: dict[str, Any], key: str) -> bool:
-    if key in ("loan_rate", "borrow_rate", "short_rate"):
-        return not env["futures"] and (env["short"] or (key == "loan_rate" and env["leverage"] > 1))
-    return env["futures"] or key != "roll_cost"
+def _costs(trial: Trial) -> dict[str, Any]:
+    """Return the costs and the rates that a run's account can pay, with their defaults."""
+    config = saved_config(trial.folder)
+    env, idle = config.env, {"rate_unit", "delist_after"}
+    if env["futures"] or not env["short"]:
+        idle |= {"borrow_rate", "short_rate"}
+    if env["futures"] or not (env["short"] or env["leverage"] > 1):
+        idle.add("loan_rate")
+    if not env["futures"]:
+        idle.add("roll_cost")
+    # Beside a file of costs, null means its column.
+    defaults = {} if any(map(config.data.get, ("info", "fields", "series"))) else _DEFAULT_COSTS
+    return {
+        k: defaults.get(k) if env.get(k) is None else env[k] for k in COST_KEYS if k not in idle
+    }
 
 
 def _configs(trials: dict[str, Trial]) -> dict[str, list[str]]:
