@@ -14,8 +14,8 @@ info: null    # a file with a row for each asset, such as its sector, cost or mu
 universe: null  # a file of membership spells: asset, start, end
 values: prices  # what the file holds: prices, returns as fractions, or returns in percent
 calendar: null  # an exchange's sessions, holidays and early closes, such as XNYS; or one per asset
-repair: true    # adjust for a column of splits, merge a last quote into its bar, and merge names that differ only in case
-drop_suspects: false  # turn suspect bars, such as glitches and missed splits, into gaps
+repair: true    # apply a column of splits, merge a last quote into its bar and names that differ in case, and make forward-filled prices gaps
+drop_suspects: null  # null makes spikes gaps and refuses lasting jumps; true takes jumps for splits; false keeps every bar; or by asset
 
 # For a file that leaves a doubt. The message then says which to set.
 columns: {}        # a column's name or number by role, such as {close: Last}

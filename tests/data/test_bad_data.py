@@ -1,8 +1,5 @@
 """Bad vendor data never becomes profit. The prices in `tests/cases` are made up."""
 
-import json
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -29,23 +26,18 @@ def replayed(cli, name, *overrides, data=None):
     return said, pd.read_csv("result/equity.csv")["agent"].iloc[-1]
 
 
-def test_a_suspect_bar_that_was_held_is_a_warning_with_its_share_of_the_profit(cli):
-    said, equity = replayed(cli, "pence")
-    (warning,) = json.loads(Path("result/verdict.json").read_text())["warnings"]
-    assert "pence (-99% at 2023-05-11), which made 99,000, or 100% of the profit" in warning
-    assert equity == pytest.approx(100_000) and warning in said
-
-
 @pytest.mark.parametrize(
     ("name", "overrides", "expected"),
     [
+        ("pence", [], 1000),
+        ("pence", ["data.drop_suspects=false"], 100_000),
         ("pence", ["data.drop_suspects=true"], 1000),
         ("reverse_split", [], 1000),
         ("suspended", [], 1000),
         ("stock_with_coin", [], 800),
     ],
 )
-def test_it_makes_no_profit(cli, name, overrides, expected):
+def test_only_what_is_called_real_makes_a_profit(cli, name, overrides, expected):
     assert replayed(cli, name, *overrides)[1] == pytest.approx(expected)
 
 
@@ -57,10 +49,10 @@ def split_at(row, ratio, seed=0):
 
 
 @pytest.mark.parametrize("ratio", [1 / 35, 1 / 2, 2 / 3, 1.7, 3, 13, 20])
-def test_a_missed_split_is_a_warning_whatever_its_ratio_and_can_be_dropped(ratio):
+def test_a_missed_split_is_refused_whatever_its_ratio_and_can_be_dropped(ratio):
     table = split_at(50, ratio)
-    (warning,) = trade(tt.load_bars(table), [1.0]).verdict.warnings
-    assert "suspect bar, A (" in warning and "2021-02-23" in warning
+    with pytest.raises(tt.UserError, match=r"A \(.* at 2021-02-23\)"):
+        tt.load_bars(table)
     close = tt.load_bars(table, drop_suspects=True)["close"]["A"]
     assert np.isnan(close.iloc[50]) and close.dropna().pct_change().abs().max() < 0.05
 
@@ -79,22 +71,23 @@ def test_a_crash_with_heavy_trading_or_of_the_whole_market_is_not_suspect():
     assert [find_suspects(tt.load_bars(each)) for each in (news, market)] == [[], []]
 
 
-def test_a_fill_at_a_bad_open_is_a_warning_and_a_bar_that_was_not_held_is_none():
+def test_a_bad_open_is_never_filled_at():
     table = split_at(0, 1)
     table.loc[50, ["open", "low"]] /= 10
     bars = tt.load_bars(table)
-    assert trade(bars, [1.0]).verdict.warnings == ()
-    assert "suspect bar, A (-90%" in trade(bars, [0.0] * 49 + [1.0]).verdict.warnings[0]
+    assert np.isnan(bars.array("open")[50, 0]) and bars.priced.all()
+    assert trade(bars, [0.0] * 49 + [1.0]).trades["price"].tolist() == [table["close"][50]]
 
 
 def test_an_edge_that_rests_on_suspect_bars_is_none(cli):
     # A quote that is 40% too low every 25 bars, and an account that buys just those.
     close = 100 * np.random.default_rng(0).normal(1, 0.005, 500).cumprod()
     is_glitch = np.arange(500) % 25 == 12
-    result = trade(bars_of(close * (1 - 0.4 * is_glitch)), is_glitch[1:] * 1.0)
+    table = frame(close * (1 - 0.4 * is_glitch))
+    assert trade(tt.load_bars(table), is_glitch[1:] * 1.0).metrics["total_return"]["agent"] == 0
+    result = trade(tt.load_bars(table, drop_suspects=False), is_glitch[1:] * 1.0)
     assert result.metrics["total_return"]["agent"] > 500  # 40% of equity, 20 times
     assert result.verdict.verdict == "no_evidence" and "rests on suspect" in result.verdict.sentence
-    assert "17 more" in result.verdict.warnings[-1]
 
 
 def test_a_file_without_any_volume_still_trades():
@@ -238,7 +231,7 @@ def test_the_dow_30_has_no_suspect_bar():
 @needs_shared
 def test_the_sp_500_loads_from_its_two_files():
     close, opening = (SHARED / f"markets/sp500_pit_2013_2018_{n}.csv.gz" for n in ("close", "open"))
-    bars = tt.load_bars(close, fields={"open": opening})
+    bars = tt.load_bars(close, fields={"open": opening}, drop_suspects=False)
     expected = pd.read_csv(opening, index_col="date", parse_dates=True).dropna(axis=1, how="all")
     assert np.nansum(bars.array("open")) == pytest.approx(expected.sum().sum())
 
@@ -284,13 +277,14 @@ def test_a_live_row_on_the_last_bars_own_day():
 )
 def test_a_splits_column_repairs_only_the_move_that_it_names(given, row, move, left):
     table = split_at(row, move).assign(splits=[given * (each == 50) for each in range(100)])
-    close = tt.load_bars(table)["close"]["A"]
+    close = tt.load_bars(table, drop_suspects=False)["close"]["A"]
     assert close.iloc[row] / close.iloc[row - 1] == pytest.approx(left, abs=0.03)
 
 
-def test_dropping_a_jump_is_itself_a_warning_and_spares_a_real_collapse():
+def test_dropping_a_jump_is_a_note_and_spares_a_real_collapse(caplog):
     table = split_at(50, 0.15)
-    assert "took these moves" in str(trade(tt.load_bars(table, drop_suspects=True), [1.0]).verdict)
+    assert tt.load_bars(table, drop_suspects=True).warnings == ()
+    assert "Taken for splits, by data.drop_suspects: A (-85% at 2021-02-23)" in caplog.text
     table.loc[50, "volume"] = 200_000
     assert tt.load_bars(table, drop_suspects=True)["close"]["A"].pct_change().min() < -0.8
 
@@ -298,7 +292,7 @@ def test_dropping_a_jump_is_itself_a_warning_and_spares_a_real_collapse():
 def test_a_glitch_in_all_assets_at_once_is_suspect():
     table = random_frame(bars=100, assets=2, volatility=0.01)[["time", "asset", "close"]]
     table.loc[table["time"] == "2021-02-23", "close"] *= 0.6
-    assert [each.kind for each in find_suspects(tt.load_bars(table))] == ["spike"] * 2
+    assert np.flatnonzero(~tt.load_bars(table).priced.any(1)).tolist() == [50]
 
 
 def test_a_halt_may_repeat_the_whole_bar_before():

@@ -26,12 +26,16 @@ def test_every_container_gives_the_same_bars(tmp_path):
         pd.testing.assert_frame_equal(loaded, expected, check_like=True, check_dtype=False)
 
 
-def test_an_adjusted_close_of_an_unknown_name_is_pointed_out(tmp_path, caplog):
+def test_an_adjusted_close_of_an_unknown_name_is_used_or_refused(tmp_path, caplog):
     rows = "\n2020-01-02,100,96,50\n2020-01-03,101,99,51\n"
     known = tt.load_bars(written(tmp_path, f"Date,Close,Day Low,Adjusted Price{rows}"))
     assert known["low"]["prices"].iloc[0] == 48 and not caplog.text
-    other = tt.load_bars(written(tmp_path, f"Date,Close,Bottom,Last (adj.){rows}"))
-    assert "'Last (adj.)'" in caplog.text and "data.columns.adj_close=NAME" in caplog.text
+    path = written(tmp_path, f"Date,Close,Bottom,Last (adj.){rows}")
+    with pytest.raises(tt.UserError, match=r"'Last \(adj.\)' may be an adjusted close"):
+        tt.load_bars(path)
+    assert tt.load_bars(path, adjust=False)["close"]["prices"].tolist() == [100, 101]
+    other = tt.load_bars(written(tmp_path, path.read_text().replace(",51", ",50.5")))
+    assert other["close"]["prices"].tolist() == [50, 50.5]
     with pytest.raises(tt.UserError, match=r"data\.columns\.low=NAME"):
         other["low"]
 

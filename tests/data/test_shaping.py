@@ -64,9 +64,9 @@ def test_an_adjusted_close_beside_raw_prices_is_used_alone(caplog):
     assert not {"open", "high", "low"} & set(bars.fields) and "only closes" in caplog.text
 
 
-def test_a_raw_split_is_named(caplog):
-    tt.load_bars(frame({"X": [100, 101, 50.7, 51], "Y": [100, 101, 58, 59]}))
-    assert "X (-50% at 2021-01-06)" in caplog.text and "Y" not in caplog.text
+def test_a_raw_split_is_named():
+    with pytest.raises(tt.UserError, match=r"stays there: X \(-50% at 2021-01-06\)\. "):
+        tt.load_bars(frame({"X": [100, 101, 50.7, 51], "Y": [100, 101, 58, 59]}))
 
 
 def test_a_panel_too_large_is_refused_with_its_size(monkeypatch):
@@ -89,7 +89,7 @@ def test_the_data_command(cli):
         "120 bars of 3 assets, 2021-01-04 to 2021-05-03",
         "Bar size: 1d; 365 bars per year",
         "Listed late: C (2021-02-03)",
-        "Gaps: A (4 bars)",
+        "Gaps: A (4 bars), B (1 bar)",
         "% at 2021-03-25)",
         "Stale prices: B (11 bars to 2021-01-25)",
     ):

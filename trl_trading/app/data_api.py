@@ -12,7 +12,7 @@ from trl_trading.workflows.data import download_bars
 
 def check_data(bars: Bars) -> list[str]:
     """Say what is odd in the bars, as the `data` command does: a sentence for each kind."""
-    return [str(issue) for issue in quality_issues(bars) if issue.cases]
+    return [*bars.repairs, *(str(issue) for issue in quality_issues(bars) if issue.cases)]
 
 
 def download(path: str | os.PathLike[str], *overrides: str) -> Bars:

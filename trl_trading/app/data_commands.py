@@ -23,7 +23,7 @@ def data(config: Config) -> None:
     out = None if config.out is None else Path(config.out).expanduser()
     if out is not None and (out.suffix != ".parquet" or out.exists()):
         raise UserError(f"out={out} should be a new file, named like clean.parquet. Choose one.")
-    bars, columns = describe_source(config)
+    bars, columns, refusal = describe_source(config)
     assets = ", ".join(bars.assets[:_NAMED_ASSETS])
     if (more := len(bars.assets) - _NAMED_ASSETS) > 0:
         assets += f" and {more:,} more"
@@ -38,6 +38,10 @@ def data(config: Config) -> None:
         *(issues or ["No gaps, late listings, suspicious jumps or stale prices."]),
     ]
     console.say("\n".join(lines))
+    if refusal and out is not None:
+        raise refusal
+    if refusal:
+        console.say(f"Other commands refuse this data. {refusal}")
     if out is not None:
         write_bars(bars, out)
         advice = " Read it with data.stamp=end." if bars.stamp == "end" else ""
@@ -49,7 +53,8 @@ def download(config: Config, vendor: str) -> None:
         raise UserError("Name the file to write or extend, as in out=prices.csv.")
     path = Path(config.out).expanduser()
     added = download_bars(config, path, str(vendor), _progress_bar())
-    console.say(f"Added {added:,} rows. {path} has {describe_bars(load_bars(path))}.")
+    bars = load_bars(path, drop_suspects=False)
+    console.say(f"Added {added:,} rows. {path} has {describe_bars(bars)}.")
 
 
 @contextmanager

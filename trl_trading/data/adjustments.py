@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from trl_trading.data import clock
-from trl_trading.data.bars import ADJUSTMENT, PRICES
+from trl_trading.data.bars import ADJUSTMENT, PRICES, VENDOR_SPLITS
 from trl_trading.data.quality import QualityIssue
 from trl_trading.data.readers import names
 from trl_trading.data.readers.files import ReadOptions
@@ -66,12 +66,17 @@ def merge_live_row(rows: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
     return pd.concat([rows[~is_last], merged.assign(time=bar).reset_index()])
 
 
-def adjust_for_splits(rows: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
-    """Adjust for each split listed in a split column, if the prices still show its jump."""
+def adjust_for_splits(rows: pd.DataFrame, notes: list[str], adjust: bool) -> pd.DataFrame:
+    """Apply the splits that a column lists.
+
+    With `adjust`, prices that still show a split's jump are adjusted for it. If no price shows the
+    jump, the vendor has adjusted them all, and `VENDOR_SPLITS` leads back to the traded prices.
+    """
     column = next((name for name in rows if names.plain(name) in _SPLIT_COLUMNS), None)
     if column is None or not (is_split := (rows[column] > 0) & (rows[column] != 1)).any():
         return rows
-    scale, cases = np.ones(len(rows)), []
+    scale, hidden, cases = np.ones(len(rows)), np.ones(len(rows)), []
+    known = np.log(rows[ADJUSTMENT].fillna(1).to_numpy()) if ADJUSTMENT in rows else 0 * scale
     for time, asset, ratio in rows.loc[is_split, ["time", "asset", column]].itertuples(index=False):
         own = np.flatnonzero(rows["asset"] == asset)
         own = own[np.argsort(rows["time"].to_numpy()[own], kind="stable")]
@@ -92,7 +97,12 @@ def adjust_for_splits(rows: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
                 scale[own[:row]] *= factor
                 cases.append(f"{asset} ({ratio:g} at {clock.label(time)})")
                 break
-    if not cases:
+        else:
+            if np.ptp(known[own[max(at - 2, 0) : at + 2]]) < size / 2:
+                hidden[own[:at]] /= ratio
+    if VENDOR_SPLITS not in rows and (hidden != 1).any():
+        rows = rows.assign(**{VENDOR_SPLITS: hidden})
+    if not (cases and adjust):
         return rows
     notes.append(
         str(QualityIssue(f"Adjusted for splits that only the column {column!r} gives", cases))

@@ -19,7 +19,11 @@ UNLAGGED = " (unlagged)"
 YEARLY = " a year"  # precedes UNLAGGED in a field of payments spread into yearly rates
 MEMBER = "universe_member"  # the field that is 1 where an asset is in the universe, and 0 elsewhere
 CURRENCY = "currency"  # the column of `info` that the assets have if their currencies differ
-_ABOUT = ("stamp", "seed", "warnings", "zone", "calendars", "info", "market_zone")
+# The factor of the listed splits that the vendor has adjusted every price for. It tells the future.
+VENDOR_SPLITS = "split adjustment" + UNLAGGED
+EMPTY_ROWS = "times without prices"  # in the `attrs` of a stored frame
+_ABOUT: tuple[str, ...] = ("stamp", "seed", "warnings", "zone", "calendars", "info", "market_zone")
+_ABOUT += ("unscreened", "repairs")
 
 
 class Bars:
@@ -38,6 +42,8 @@ class Bars:
         calendars: the name of each asset's exchange calendar, where one was given.
         info: a row for each asset, with such columns as its sector or its costs.
         market_zone: the time zone of the market's own clock, if it was given.
+        unscreened: the assets whose suspect bars count as real, by `drop_suspects=False`.
+        repairs: a sentence for each kind of bar that the loader made a gap.
     """
 
     def __init__(
@@ -52,11 +58,14 @@ class Bars:
         calendars: Mapping[str, str | None] | None = None,
         info: pd.DataFrame | None = None,
         market_zone: str | None = None,
+        unscreened: Sequence[str] = (),
+        repairs: Sequence[str] = (),
     ) -> None:
         self.times = times.as_unit("us").rename("time")
         self.assets = tuple(assets)
         self.stamp, self.seed, self.warnings = stamp, seed, tuple(warnings)
         self.zone, self.market_zone, self.calendars = zone, market_zone, dict(calendars or {})
+        self.unscreened, self.repairs = tuple(unscreened), tuple(repairs)
         self.info = (pd.DataFrame() if info is None else info).reindex(list(self.assets))
         self._shared: dict[str, Any] = {}
         self._adopt(fields)
@@ -124,9 +133,12 @@ class Bars:
 
         None if the prices are the traded ones throughout.
         """
-        if ADJUSTMENT not in self:
+        if not (
+            parts := [self._fields[n] for n in (ADJUSTMENT, VENDOR_SPLITS) if n in self._fields]
+        ):
             return None
-        factor = self[ADJUSTMENT].where(self.priced).ffill().bfill().fillna(1.0).to_numpy()
+        tables = [pd.DataFrame(part).where(self.priced).ffill().bfill() for part in parts]
+        factor = np.prod([table.fillna(1.0) for table in tables], axis=0)
         factor.flags.writeable = False
         return None if (factor == 1).all() else factor
 
@@ -218,9 +230,11 @@ class Bars:
     def to_stored_frame(self) -> pd.DataFrame:
         """Return `to_frame` plus the unlagged series, so that it loads as the same panel."""
         table = self._long(tuple(self._fields))
-        return (
-            table.assign(time=table["time"].dt.tz_localize("UTC")) if self.zone == "UTC" else table
-        )
+        if self.zone == "UTC":
+            table["time"] = table["time"].dt.tz_localize("UTC")
+        empty = self.times[np.flatnonzero(~self.priced.any(1))]
+        table.attrs[EMPTY_ROWS] = " ".join(time.isoformat() for time in empty)
+        return table
 
     def _long(self, names: Sequence[str]) -> pd.DataFrame:
         row, column = np.nonzero(self.priced)

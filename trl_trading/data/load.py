@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import pandas as pd
 import pyarrow
@@ -18,12 +18,7 @@ from trl_trading.data.adjustments import (
 )
 from trl_trading.data.bars import Bars
 from trl_trading.data.calendar import filter_sessions
-from trl_trading.data.quality import (
-    QualityIssue,
-    find_suspects,
-    mixed_scale_assets,
-    without_suspects,
-)
+from trl_trading.data.quality import QualityIssue, Suspect, mixed_scale_assets
 from trl_trading.data.readers.assets import with_asset_tables, with_currencies
 from trl_trading.data.readers.files import ReadOptions, find_files
 from trl_trading.data.readers.panel import (
@@ -37,8 +32,21 @@ from trl_trading.data.readers.panel import (
     select_rows,
     to_panel,
 )
-from trl_trading.data.readers.series import with_fields, with_price_fields, with_series
+from trl_trading.data.readers.series import (
+    with_fields,
+    with_price_fields,
+    with_series,
+    with_traded_prices,
+)
 from trl_trading.data.readers.tables import from_frame, read_tables
+from trl_trading.data.screening import (
+    check_bar_size,
+    check_clocks,
+    jump_error,
+    screen_suspects,
+    with_gaps,
+    without_filled_prices,
+)
 from trl_trading.data.source import DataSource
 from trl_trading.data.synthetic import random_walk
 from trl_trading.errors import UserError
@@ -46,6 +54,8 @@ from trl_trading.options import checked
 
 log = logging.getLogger(__name__)
 SAMPLE = Path(__file__).parent / "sample" / "stocks.csv.gz"
+_DATED = "bars by date"
+_CARRIED = ("info", "seed", "warnings", "market_zone", "unscreened")  # what a frame does not hold
 
 
 def load_bars(source: str | Path | pd.DataFrame | None = None, **options: Any) -> Bars:
@@ -62,7 +72,9 @@ def load_bars(source: str | Path | pd.DataFrame | None = None, **options: Any) -
             return {key: as_text(each) for key, each in value.items()}
         return str(value) if isinstance(value, Path) else value
 
-    return read_bars(source, ReadOptions(**as_text(options)))[0]
+    reading = read_bars(source, ReadOptions(**as_text(options)))
+    # Raw prices have their splits. Those are refused only once the bars are given to a command.
+    return (reading if reading.options.adjust else reading._replace(jumps=[])).settled()
 
 
 @checked
@@ -74,7 +86,7 @@ class Files(ReadOptions, DataSource):
     sample: Literal["stocks", "fx", "crypto"] = "stocks"
 
     def load(self) -> Bars:
-        bars = read_bars(self.origin(), self)[0]
+        bars = read_bars(self.origin(), self).settled()
         pyarrow.default_memory_pool().release_unused()  # several times the size of the bars
         return bars
 
@@ -87,31 +99,51 @@ class Files(ReadOptions, DataSource):
     def applied_to(self, given: Bars | pd.DataFrame) -> Bars:
         """Read the caller's own data with these options, in place of the file."""
         if isinstance(given, pd.DataFrame):
-            return read_bars(given, self)[0]
+            bars = read_bars(given, self).settled()
+            return with_gaps(bars, ~bars.priced)  # as they load from a run's folder
         if self.timezone:
             zone = given.zone or (None if clock.are_dates(given.times) else self.timezone)
             given = given.replace(zone=zone, market_zone=self.timezone)
-        names = ("bar", "assets", "start", "end", "series", "fields", "calendar", "drop_suspects")
-        chosen = {name: getattr(self, name) for name in names}
-        if not any(chosen.values()):
-            return with_asset_tables(given, self)
-        chosen |= {"adjust": False, "repair": False, "stamp": given.stamp}
-        bars = load_bars(given.to_stored_frame(), **chosen)
-        bars = bars.replace(
-            info=given.info,
-            seed=given.seed,
-            warnings=[*dict.fromkeys(given.warnings + bars.warnings)],
-            zone=bars.zone or given.zone,
-            calendars=bars.calendars or given.calendars,
-            market_zone=given.market_zone,
-        )
-        return with_asset_tables(bars, self)
+        names = ("bar", "assets", "start", "end", "series", "fields", "calendar")
+        bars = given
+        if any(chosen := [getattr(self, name) for name in names]):
+            kept = ("date_format", "decimal", "encoding")  # for the side files
+            options = dict(zip(names, chosen, strict=True)) | {n: getattr(self, n) for n in kept}
+            options |= {"adjust": False, "repair": False, "drop_suspects": False}
+            bars = load_bars(given.to_stored_frame(), stamp=given.stamp, **options)
+            bars = bars.replace(
+                **{name: getattr(given, name) for name in _CARRIED},
+                zone=bars.zone or given.zone,
+                calendars=bars.calendars or given.calendars,
+            )
+        bars, jumps = screen_suspects(bars, self.drop_suspects, given.assets)
+        check_bar_size(bars)
+        bars = with_asset_tables(with_gaps(bars, ~bars.priced), self)
+        return Reading(bars, [], jumps, self).settled(given.repairs)
 
 
-def read_bars(
-    source: str | Path | pd.DataFrame | None, options: ReadOptions
-) -> tuple[Bars, list[str]]:
-    """Read the bars, and describe each distinct mapping of columns to roles in one line."""
+class Reading(NamedTuple):
+    """Bars as they were read, which may still have jumps that the user must explain.
+
+    Attributes:
+        columns: a line for each distinct mapping of columns to roles.
+    """
+
+    bars: Bars
+    columns: list[str]
+    jumps: list[Suspect]
+    options: ReadOptions
+
+    def settled(self, noted: tuple[str, ...] = ()) -> Bars:
+        """Return the bars and note the repairs that are not `noted` yet, or refuse the jumps."""
+        if self.jumps:
+            raise jump_error(self.bars, self.jumps, self.options.drop_suspects)
+        if notes := [note for note in self.bars.repairs if note not in noted]:
+            log.warning(" ".join(notes))
+        return self.bars
+
+
+def read_bars(source: str | Path | pd.DataFrame | None, options: ReadOptions) -> Reading:
     if isinstance(source, pd.DataFrame):
         parts = [read_rows(from_frame(source, options), options)]
     else:
@@ -120,7 +152,7 @@ def read_bars(
             read_rows(table, options) for file in files for table in read_tables(file, options)
         ]
     ticks, utc = parts[0].columns.ticks, any(part.utc for part in parts)
-    _check_alike(parts)
+    parts = _alike(parts, options)
     rows = _repaired(_joined(parts, options), parts, options)
     if options.calendar and options.bar:
         if ticks and not clock.duration(options.bar) % clock.duration("1min"):
@@ -132,20 +164,28 @@ def read_bars(
     if ticks and not options.bar:
         log.warning("These are ticks, so each time is a bar. data.bar=1min would make minute bars.")
     rows = select_rows(rows, options)
-    bars = _stamped(to_panel(rows, "start"), options, ticks)
+    bars = to_panel(rows, "start")
+    bars = without_filled_prices(bars) if options.repair and not ticks else bars
+    if parts[0].table.gaps and not options.bar:
+        gaps = pd.Series(pd.to_datetime(list(parts[0].table.gaps), format="ISO8601"))
+        gaps = gaps[is_wanted(gaps, gaps, replace(options, assets=None))]
+        bars = bars.with_times(bars.times.union(pd.DatetimeIndex(gaps)))
+    check_bar_size(bars)
+    bars = _stamped(bars, options, ticks)
     utc = utc and not clock.are_dates(bars.times)
     bars = with_currencies(bars, rows)
     bars = bars.replace(zone="UTC" if utc else None, market_zone=options.timezone)
     if options.calendar and not (options.bar and bars.bar_size > clock.DAY):
         bars = filter_sessions(bars, options.calendar)
-    bars = _screened(bars, options)
+    known = {str(asset) for part in parts for asset in part.frame["asset"].unique()}
+    bars, jumps = screen_suspects(bars, options.drop_suspects, known)
     known_at = bars.closed_at
     if LAST_DAY in rows:  # a week that ends on Friday does not see its weekend
-        known_at = pd.DatetimeIndex(rows.groupby("time")[LAST_DAY].max()) + clock.DAY
+        known_at = pd.DatetimeIndex(rows.groupby("time")[LAST_DAY].max()[bars.times]) + clock.DAY
     if options.series:
         bars = with_series(bars, options, utc, known_at)
     bars = with_asset_tables(with_fields(bars, options, utc, known_at), options)
-    return bars, list(dict.fromkeys(str(part.columns) for part in parts))
+    return Reading(bars, list(dict.fromkeys(str(part.columns) for part in parts)), jumps, options)
 
 
 def _repaired(rows: pd.DataFrame, parts: list[Rows], options: ReadOptions) -> pd.DataFrame:
@@ -160,13 +200,13 @@ def _repaired(rows: pd.DataFrame, parts: list[Rows], options: ReadOptions) -> pd
     if options.values != "prices":
         rows = compound_returns(rows)
     elif options.repair and not ticks:
-        rows = adjust_for_splits(rows, notes) if options.adjust else rows
+        rows = adjust_for_splits(rows, notes, options.adjust)
         rows = merge_live_row(rows, notes) if options.stamp != "end" else rows
     if any(part.columns.is_crsp for part in parts):
         notes.append("As in CRSP's files, a negative price is read as the mid quote.")
     if notes:
         log.warning(" ".join(notes))
-    return rows
+    return with_traded_prices(rows, options)
 
 
 def _in_session(rows: pd.DataFrame, options: ReadOptions, utc: bool) -> pd.DataFrame:
@@ -178,63 +218,52 @@ def _in_session(rows: pd.DataFrame, options: ReadOptions, utc: bool) -> pd.DataF
     return rows.merge(kept[["time", "asset"]], on=["time", "asset"])
 
 
-def _screened(bars: Bars, options: ReadOptions) -> Bars:
-    """Warn of suspect bars, and drop them if `options.drop_suspects` is set."""
-    if not (suspects := find_suspects(bars)):
-        return bars
-    cases = [each.describe(bars) for each in suspects]
-    if options.drop_suspects:
-        log.warning(str(QualityIssue("Suspect bars, which are made gaps", cases)))
-        clean = without_suspects(bars, suspects)
-        if not (jumps := [each.describe(bars) for each in suspects if each.kind == "jump"]):
-            return clean
-        taken = QualityIssue("data.drop_suspects took these moves for splits", jumps)
-        doubt = f"{taken} If one was real, the result lacks that gain or loss."
-        return clean.replace(warnings=[*bars.warnings, doubt])
-    log.warning(
-        f"{QualityIssue('Suspect bars, such as glitches or missed splits', cases)} They count "
-        "as gains or losses. Correct them, or make them gaps with data.drop_suspects=true."
-    )
-    return bars
-
-
 def _stamped(bars: Bars, options: ReadOptions, ticks: bool) -> Bars:
     """Set `stamp`, which says whether the bars' times mark their start or their end."""
     if options.bar and clock.duration(options.bar) > clock.DAY:
         return bars  # resampled bars are dated by their first day
     if (ticks and not options.bar) or options.stamp == "end":
         return bars.replace(stamp="end")
-    if not clock.are_period_ends(bars.times):
+    if options.stamp or not clock.are_period_ends(bars.times):
         return bars
-    found = f"The bars seem to be dated by their last days, such as {bars.times[0]:%A %Y-%m-%d}"
-    if options.stamp is None:
-        log.warning(f"{found}, so they are read as with data.stamp=end. If not, set it to start.")
-        return bars.replace(stamp="end")
-    if options.series is None:
-        return bars
-    warning = (
-        f"{found}. With data.stamp=start, each then sees values of data.series from after its "
-        "close. If so, set data.stamp=end and train again."
+    log.warning(
+        f"The bars are dated by their last days, such as {bars.times[0]:%A %Y-%m-%d}, so they are "
+        "read as with data.stamp=end."
     )
-    log.warning(warning)
-    return bars.replace(warnings=[warning])
+    return bars.replace(stamp="end")
 
 
-def _check_alike(parts: list[Rows]) -> None:
-    """Refuse a mix of dates, zoned times and naive times, or of ticks and bars."""
+def _alike(parts: list[Rows], options: ReadOptions) -> list[Rows]:
+    """Refuse a mix of bar sizes, of dates, zoned times and naive times, or of ticks and bars.
 
-    def kind(part: Rows) -> str:
-        if pd.DatetimeIndex(part.frame["time"]).is_normalized:
-            return "bars by date"
-        return f"{'ticks' if part.columns.ticks else 'bars'} {'in' if part.utc else 'with no'} zone"
-
-    kinds = {kind(part): part.table.origin for part in parts if len(parts) > 1 < len(part.frame)}
+    Dates go with other times if all are resampled to days. They are then put on the same clock.
+    """
+    if len(parts) == 1:
+        return parts
+    to_days = bool(options.bar and clock.duration(options.bar) >= clock.DAY)
+    kinds, clocks, is_utc = {}, {}, any(part.utc for part in parts)
+    for number, part in enumerate(parts):
+        times = pd.DatetimeIndex(part.frame["time"])
+        wanted = times[is_wanted(part.frame["time"], part.frame["asset"], options)]
+        clocks[part.table.origin] = wanted.unique().sort_values()
+        if to_days and times.is_normalized and is_utc and not part.utc and options.timezone:
+            frame = part.frame.assign(time=clock.in_utc(times, options.timezone))
+            parts[number] = replace(part, frame=frame)
+        if len(times) > 1 and not (to_days and times.is_normalized):
+            kind = (
+                f"{'ticks' if part.columns.ticks else 'bars'} with {'a' if part.utc else 'no'} zone"
+            )
+            kinds[_DATED if times.is_normalized else kind] = part.table.origin
     if len(kinds) > 1:
         said = " but ".join(f"{origin} has {kind}" for kind, origin in list(kinds.items())[:2])
+        key = "data.bar=1d" if _DATED in kinds else "data.timezone"
         raise UserError(
-            f"The files do not go together: {said.replace(' in zone', ' with a zone')}. Set "
-            "data.timezone, or choose files of one kind with a glob."
+            f"The files do not go together: {said}. Set {key}, or choose files of one kind with a "
+            "glob."
         )
+    if not (options.bar or parts[0].columns.ticks):
+        check_clocks(clocks)
+    return parts
 
 
 def _joined(parts: list[Rows], options: ReadOptions) -> pd.DataFrame:

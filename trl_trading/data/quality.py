@@ -21,6 +21,7 @@ _SMALLEST = 0.02
 _SPLIT, _DOUBLING, _ABSURD = np.log([1.4, 1.8, 5])
 _WIDEST_MARKET = np.log([0.45, 1.4])  # the most that a whole market falls or rises in a bar
 _SMALL_SPLITS = np.log([5 / 4, 4 / 3, 3 / 2])
+_WHOLE_SPLITS = np.log([2, 3, 4, 5])
 _SURGE = 3  # real news multiplies the turnover, or the moves after it, by this much
 _MAX_PER_ASSET = 500  # how many of an asset's largest moves are examined
 
@@ -153,11 +154,13 @@ class _Asset:
         self.bars, self.asset, self.rows = bars, asset, np.flatnonzero(bars.priced[:, asset])
         self.close = np.log(self._field("close"))
         self.moves = np.diff(self.close, prepend=self.close[:1])
-        # The fallback for the usual move where prices hardly move: 1% a day.
-        self.typical = 0.01 * (bars.bar_size / clock.DAY) ** 0.5
+        # The fallback for the usual move where prices hardly move: 1% a day. A few bars do not
+        # show that a shorter bar moves less.
+        shortest = 1.0 if np.count_nonzero(self.moves) < _NEIGHBOURS else 0.0
+        self.typical = 0.01 * max(bars.bar_size / clock.DAY, shortest) ** 0.5
 
     def suspects(self) -> list[Suspect]:
-        if len(self.rows) < 2:
+        if len(self.rows) < 3:  # a lone move has no other to stand out from
             return []
         sizes = np.abs(self.moves)
         least = np.clip(_JUMP * self._median(sizes), _SMALLEST, 0.2)
@@ -197,6 +200,7 @@ class _Asset:
             after = np.abs(self.moves[at + 1 : at + 6])
             is_turmoil = len(after) > 2 and after.mean() > _SURGE * self._usual(at, ahead=0)
             likely = not is_turmoil and (size > _DOUBLING or is_round[-1])
+            likely |= (np.abs(size - _WHOLE_SPLITS) < 0.03).any()
         else:
             likely = size > _SPLIT or is_round.any()
         return self._suspect("jump", at, at, gap) if likely else None

@@ -147,5 +147,6 @@ def test_suffixes_and_volume_in_money(tmp_path):
 def test_an_actions_file_from_a_european_spreadsheet(cli, tmp_path):
     frame({"A": [10.0, 10, 20, 20], "B": [5.0] * 4}).to_csv("p.csv")
     (tmp_path / "a.csv").write_text("time;A;B\r\n04.01.2021;0,5;0,25\r\n;;\r\n", "utf-8-sig")
-    cli("backtest", "actions=a.csv", "data.path=p.csv", "env.fee=0", "env.cash=100", "out=r")
+    data = ("data.path=p.csv", "data.drop_suspects=false")
+    cli("backtest", "actions=a.csv", *data, "env.fee=0", "env.cash=100", "out=r")
     assert pd.read_csv("r/equity.csv")["agent"].tolist() == [100, 100, 150, 150]

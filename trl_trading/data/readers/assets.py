@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -11,9 +12,10 @@ from trl_trading.data import clock
 from trl_trading.data.bars import CURRENCY, MEMBER, Bars
 from trl_trading.data.quality import QualityIssue
 from trl_trading.data.readers import names
-from trl_trading.data.readers.files import ReadOptions, find_files
+from trl_trading.data.readers.files import ReadOptions
 from trl_trading.data.readers.panel import QUOTED_IN
-from trl_trading.data.readers.tables import Table, read_tables
+from trl_trading.data.readers.side import assets_named, side_options, side_tables
+from trl_trading.data.readers.tables import Table
 from trl_trading.data.readers.values import parse_numbers, read_times
 from trl_trading.errors import OptionError, UserError
 
@@ -25,7 +27,7 @@ _MINOR_UNITS = ("GBp", "ZAc")  # pence and cents, which only their case tells fr
 
 def with_asset_tables(bars: Bars, options: ReadOptions) -> Bars:
     """Add `options.info` as the bars' `info`, and `options.universe` as a field."""
-    own = ReadOptions(encoding=options.encoding, timezone=options.timezone)
+    own = side_options(options)
     if options.info:
         info = _read_info(options.info, own, bars)
         bars = bars.replace(info=_merged_currencies(info, bars, options.info))
@@ -72,29 +74,36 @@ def _merged_currencies(info: pd.DataFrame, bars: Bars, path: str) -> pd.DataFram
 
 
 def _read(option: str, path: str, options: ReadOptions, bars: Bars) -> tuple[Table, pd.Series]:
-    """Read a table with a column of assets. Return the rest of it, and that column."""
-    tables = read_tables(find_files(path)[0], options, names.ASSET)
-    labels = [each for table in tables[:1] for each in table.frame if names.role(each) == "asset"]
-    if not labels:
+    """Read a table with a column of assets. Return the rest, and the assets of the known rows."""
+    found = [
+        t for t in side_tables(path, options, names.ASSET) if "asset" in map(names.role, t.frame)
+    ]
+    if not found:
         raise OptionError(option, f"={path} has no column of assets. Name one 'asset'.")
-    frame = tables[0].frame.dropna(how="all")
-    assets = {label: frame[label].astype("str").str.strip() for label in labels}
-    label = max(sorted(labels, key=names.ranked), key=lambda c: assets[c].isin(bars.assets).any())
-    if not (known := assets[label].isin(bars.assets)).any():
+    # Several files or sheets under one header are one table.
+    frames = [table.frame for table in found if set(table.frame) == set(found[0].frame)]
+    frame = pd.concat(frames, ignore_index=len(frames) > 1)
+    labels = sorted((label for label in frame if names.role(label) == "asset"), key=names.ranked)
+    cells = {label: frame[label].astype("str").str.strip() for label in labels}
+    label = max(labels, key=lambda c: bool(names.match_assets(cells[c].dropna(), bars.assets)))
+    meant = assets_named(cells[label].dropna(), bars.assets, f"data.{option}={path}")
+    if not (known := cells[label].isin(meant)).any():
         problem = f"={path} names none of the data's assets, such as {bars.assets[0]}. Check it."
         raise OptionError(option, problem)
-    return replace(tables[0], frame=frame[known].drop(columns=label)), assets[label][known]
+    return replace(found[0], frame=frame.drop(columns=label)), cells[label][known].map(meant)
 
 
 def _read_info(path: str, options: ReadOptions, bars: Bars) -> pd.DataFrame:
     """Return a row for each asset. A column is numeric if all its filled cells are."""
     table, assets = _read("info", path, options, bars)
     columns = {}
-    for label, cells in table.frame.items():
+    for label, cells in table.frame.loc[assets.index].items():
         numbers, is_text = parse_numbers(cells, table.decimal)
         text = cells.astype("str").str.strip()
+        if names.plain(label) not in names.CURRENCY_COLUMNS:  # Tech and TECH are one group
+            text = text.groupby(text.str.casefold().str.split().str.join("")).transform("first")
         columns[str(label)] = text.mask(text == "") if is_text.any() else numbers
-    rows = pd.DataFrame(columns, table.frame.index).assign(**{" asset": assets}).drop_duplicates()
+    rows = pd.DataFrame(columns, assets.index).assign(**{" asset": assets}).drop_duplicates()
     if (again := rows[" asset"].duplicated()).any():
         asset = rows[" asset"][again].iloc[0]
         raise OptionError("info", f"={path} has two rows for {asset}. Delete one.")
@@ -104,8 +113,8 @@ def _read_info(path: str, options: ReadOptions, bars: Bars) -> pd.DataFrame:
 def _read_members(path: str, options: ReadOptions, bars: Bars) -> np.ndarray:
     """Return `[time, asset]`: 1 from the first close of a spell's start until that of its end."""
     table, assets = _read("universe", path, options, bars)
-    start = _spell_times(table, _STARTS, options, path).fillna(pd.Timestamp("0001-01-01"))
-    end = _spell_times(table, _ENDS, options, path).fillna(pd.Timestamp("9999-12-31"))
+    start, end = _spell_times(table, assets.index, options, path)
+    start, end = start.fillna(pd.Timestamp("0001-01-01")), end.fillna(pd.Timestamp("9999-12-31"))
     if (bad := end < start).any():
         place = table.place(bad.idxmax())
         raise OptionError("universe", f": in {place}, the spell ends before it starts. Correct it.")
@@ -123,19 +132,27 @@ def _read_members(path: str, options: ReadOptions, bars: Bars) -> np.ndarray:
     return np.where(bars.priced, members, np.nan)  # like every field of stored bars
 
 
-def _spell_times(
-    table: Table, known: Collection[str], options: ReadOptions, path: str
-) -> pd.Series:
-    """Read the starts or the ends of the spells; NaT where a cell is empty."""
-    if not (labels := [label for label in table.frame if names.plain(label) in known]):
+def _spell_times(table: Table, rows: pd.Index, options: ReadOptions, path: str) -> list[pd.Series]:
+    """Read the starts and the ends of the spells in `rows`; NaT where a cell is empty."""
+    labels = [c for known in (_STARTS, _ENDS) for c in _named(table, known)[:1]]
+    if len(labels) < 2:
         raise OptionError(
             "universe", f"={path} should have the columns asset, start and end. Rename its columns."
         )
-    cells = table.frame[labels[0]]
-    filled = cells.notna() & ~cells.astype("str").str.strip().isin(names.EMPTY)
-    times = pd.Series(pd.NaT, cells.index, "datetime64[us]")
-    if filled.any():
-        times[filled] = read_times(replace(table, frame=table.frame[filled]), labels[:1], options)[
-            0
-        ]
-    return times
+
+    def read(cells: pd.Series) -> pd.Series:
+        filled = cells.notna() & ~cells.astype("str").str.strip().isin(names.EMPTY)
+        times = pd.Series(pd.NaT, cells.index, "datetime64[us]")
+        if filled.any():
+            part = replace(table, frame=cells[filled].to_frame())
+            times[filled] = read_times(part, [cells.name], options)[0]
+        return times
+
+    with suppress(UserError):  # any date in the file can tell day from month for all
+        both = read(pd.concat([table.frame[label] for label in labels], keys=labels).rename("time"))
+        return [both[label].loc[rows] for label in labels]
+    return [read(table.frame.loc[rows, label]) for label in labels]
+
+
+def _named(table: Table, known: Collection[str]) -> list[str]:
+    return [str(label) for label in table.frame if names.plain(label) in known]

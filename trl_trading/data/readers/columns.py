@@ -10,6 +10,7 @@ import pandas as pd
 
 from trl_trading.data.bars import PRICES
 from trl_trading.data.readers import names
+from trl_trading.data.readers.files import ReadOptions
 from trl_trading.data.readers.tables import Table
 from trl_trading.data.readers.values import parse_numbers
 from trl_trading.errors import OptionError, UserError
@@ -48,12 +49,13 @@ class ColumnRoles:
         return ", ".join([time, *known])
 
 
-def detect_columns(table: Table, given: dict[str, str], returns: bool = False) -> ColumnRoles:
+def detect_columns(table: Table, options: ReadOptions) -> ColumnRoles:
     """Detect the role of each column.
 
-    `given` fixes some roles, by label or by column number from 1. With `returns`, a column of
-    returns takes the role of the close.
+    `options.columns` fixes some roles, by label or by column number from 1. In a file of returns,
+    their column takes the role of the close.
     """
+    given, returns = options.columns or {}, options.values != "prices"
     chosen = {role: _label(table, role, name) for role, name in given.items()}
     whole, table = table, replace(table, frame=table.frame.iloc[:: len(table.frame) // _SAMPLE + 1])
     time, chosen = find_time(table, chosen), _special_roles(table, returns) | chosen
@@ -76,7 +78,8 @@ def detect_columns(table: Table, given: dict[str, str], returns: bool = False) -
     columns.ticks &= not (returns or columns.is_crsp)
     if not table.named and "close" not in chosen:
         log.warning(f"{table.origin} has no header. Read: {columns}. data.columns changes that.")
-    _warn_of_unused_adjustment(table, roles)
+    if options.adjust and not returns and "close" in roles:
+        _find_adjusted(whole, roles)
     return columns
 
 
@@ -93,13 +96,21 @@ def _special_roles(table: Table, returns: bool) -> dict[str, Any]:
     return found
 
 
-def _warn_of_unused_adjustment(table: Table, roles: dict[str, Any]) -> None:
+def _find_adjusted(table: Table, roles: dict[str, Any]) -> None:
+    """Give a column such as "Adj Last" the role of the adjusted close, if it moves like one."""
     adjusted = [name for name in roles if names.ADJUSTED.fullmatch(names.plain(name))]
-    if adjusted and "adj_close" not in roles and "adj" not in names.plain(roles.get("close")):
-        log.warning(
-            f"{table.origin} has the column {adjusted[0]!r}, which is not used to adjust the "
-            "prices. If it is the adjusted close, say so with data.columns.adj_close=NAME."
+    if not adjusted or "adj_close" in roles or "adj" in names.plain(roles["close"]):
+        return
+    close = _numbers(table, roles["close"])
+    drift, move = (
+        c.pct_change().abs().median() for c in (_numbers(table, adjusted[0]) / close, close)
+    )
+    if not drift <= 0.2 * move:
+        raise UserError(
+            f"In {table.origin}, the column {adjusted[0]!r} may be an adjusted close. If so, set "
+            "data.columns.adj_close to its name. If not, set data.adjust=false."
         )
+    roles["adj_close"] = roles.pop(adjusted[0])
 
 
 def find_time(table: Table, chosen: dict[str, Any]) -> list[Any]:
@@ -270,9 +281,10 @@ def _is_bar(four: list[pd.Series], any_order: bool = False) -> bool:
     most, least = prices.max(axis="columns"), prices.min(axis="columns")
     highs, lows = (prices.eq(end, axis=0).mean().to_numpy() > 0.9 for end in (most, least))
     if any_order:
-        return bool(
-            highs.any() and lows.any() and len(prices) > 9 and (most / least).median() < 1.1
-        )
+        # A bar's range is about as wide as its moves. Calm assets lie many moves apart.
+        is_narrow = (most - least).median() < 5 * prices.diff().abs().mean().mean()
+        is_narrow &= len(prices) > 9 and (most / least).median() < 1.1
+        return bool(highs.any() and lows.any() and is_narrow)
     return bool(highs[1] and lows[2] and (most / least).median() < 2)
 
 

@@ -55,7 +55,7 @@ class ReadOptions:
     values: Literal["prices", "returns", "percent"] = "prices"
     calendar: str | dict[str, str] | None = None
     repair: bool = True
-    drop_suspects: bool = False
+    drop_suspects: bool | dict[str, bool | None] | None = None
     columns: dict[str, str] | None = field(default_factory=dict)
     date_format: str | None = None
     timezone: str | None = None
@@ -69,6 +69,11 @@ class ReadOptions:
         except LookupError:
             problem = f"={self.encoding} is not an encoding. Write one such as cp1252 or gbk."
             raise OptionError("encoding", problem) from None
+
+    @property
+    def has_side_files(self) -> bool:
+        """Whether `date_format` and `decimal` may be meant for another of the files."""
+        return bool(self.series or self.fields or self.info or self.universe)
 
 
 @dataclass(frozen=True)

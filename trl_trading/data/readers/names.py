@@ -1,6 +1,7 @@
 """What columns are called, and what their cells look like."""
 
 import re
+from collections.abc import Collection, Iterable
 
 # For each role, its names in groups from most to least certain, in `plain` form.
 _NAMES = {
@@ -95,6 +96,27 @@ def ranked(label: object) -> tuple[str, int]:
 
 def role(label: object) -> str:
     return ranked(label)[0]
+
+
+def words(name: str) -> tuple[str, ...]:
+    """Split an asset's name at its punctuation, without case or a suffix such as "US Equity"."""
+    bare = re.sub(r"((\s+\w\w)?\s+equity|\s+(comdty|curncy|index))\s*$", "", name.casefold())
+    return tuple(re.findall(r"[^\W_]+", bare)) or (name,)
+
+
+def match_assets(labels: Iterable[str], assets: Collection[str]) -> dict[str, str]:
+    """Map each label that can mean only one asset to it, as BRK.B and brk/b mean BRK-B."""
+    labels, exact = list(labels), set(assets)
+    alike: dict[tuple[str, ...] | str, set[str]] = {}
+    for asset in exact:
+        alike.setdefault(words(asset), set()).add(asset)
+    for asset in exact.difference(labels):  # BTCUSDT is BTC/USDT, unless the labels have both
+        alike.setdefault("".join(words(asset)), set()).add(asset)
+    found = {
+        label: exact & {label} or alike.get(words(label)) or alike.get("".join(words(label)), set())
+        for label in labels
+    }
+    return {label: min(meant) for label, meant in found.items() if len(meant) == 1}
 
 
 def number_pattern(decimal: str) -> str:

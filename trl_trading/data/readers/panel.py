@@ -1,5 +1,6 @@
 """From a table to long rows of `time`, `asset` and fields, and from those to the panel."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from trl_trading.data import clock
-from trl_trading.data.bars import PRICES, UNLAGGED, Bars
+from trl_trading.data.bars import PRICES, UNLAGGED, VENDOR_SPLITS, Bars
 from trl_trading.data.readers.columns import ColumnRoles, detect_columns
 from trl_trading.data.readers.files import ReadOptions
 from trl_trading.data.readers.names import CURRENCY_COLUMNS, EMPTY, ROLES, plain
@@ -20,7 +21,8 @@ from trl_trading.options import suggest
 SPREAD = "spread"
 _TOTAL_LOSS = 1e-8  # the fraction of a price left after a return of -100%
 _MONDAY = pd.Timestamp("1970-01-05")
-_MERGES = {"open": "first", "high": "max", "low": "min", SPREAD: "mean"}
+_MERGES = {"open": "first", "high": "max", "low": "min", SPREAD: "mean", VENDOR_SPLITS: "last"}
+_DATABENTO_PRICE = re.compile(r"open|high|low|close|price|(bid|ask)px\d\d")
 _SUMS = ["volume", "money_volume"]
 LAST_DAY = " last day"  # for a bar resampled from daily bars: the date of the last one
 QUOTED_IN = " currency"  # the currency of a row's prices
@@ -46,7 +48,8 @@ def read_rows(table: Table, options: ReadOptions) -> Rows:
     nothing = UserError(f"There is no row with a close in {table.origin}. Check the file.")
     if table.frame.empty:
         raise nothing
-    columns = detect_columns(table, options.columns or {}, options.values != "prices")
+    table = _without_fixed_point(table)
+    columns = detect_columns(table, options)
     labels = [roles.get("close", roles.get("bid")) for roles in columns.assets.values()]
     cells = table.frame[labels]
     blank = cells.select_dtypes(exclude="number").isin(EMPTY)
@@ -65,6 +68,19 @@ def read_rows(table: Table, options: ReadOptions) -> Rows:
     if columns.ticks and pd.DatetimeIndex(times).is_normalized:
         columns = replace(columns, ticks=False)
     return Rows(frame, replace(table, frame=pd.DataFrame()), columns, utc)
+
+
+def _without_fixed_point(table: Table) -> Table:
+    """Scale Databento's prices, if they are whole billionths. The largest int64 is no price."""
+    labels = {plain(label): label for label in table.frame if isinstance(label, str)}
+    if not labels.keys() & {"tsevent", "tsrecv", "publisherid"}:
+        return table
+    priced = [label for name, label in labels.items() if _DATABENTO_PRICE.fullmatch(name)]
+    prices = pd.DataFrame({c: parse_numbers(table.frame[c], table.decimal)[0] for c in priced})
+    prices = prices.mask(prices > 9.2e18)
+    if not prices.abs().median().max() > 1e6 or (prices % 1).any(axis=None):
+        return table
+    return replace(table, frame=table.frame.assign(**{str(c): prices[c] / 1e9 for c in priced}))
 
 
 def is_wanted(times: pd.Series, assets: pd.Series, options: ReadOptions) -> pd.Series:
@@ -242,7 +258,7 @@ def resample(rows: pd.DataFrame, options: ReadOptions, ticks: bool, utc: bool) -
     groups = rows.assign(time=times).groupby(["time", "asset"], observed=True, sort=False)
     fields = rows.columns.drop(["time", "asset"])
     merges: dict[Any, Any] = {
-        name: "mean" if name.endswith(UNLAGGED) else _MERGES.get(name, "last") for name in fields
+        name: _MERGES.get(name, "mean" if name.endswith(UNLAGGED) else "last") for name in fields
     }
     merged = groups.agg(merges)
     for name in fields.intersection(_SUMS):

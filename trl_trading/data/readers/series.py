@@ -1,6 +1,5 @@
 """Joining further files to the bars: series that belong to no asset, and a field per file."""
 
-import logging
 from dataclasses import replace
 from typing import Any
 
@@ -8,16 +7,17 @@ import numpy as np
 import pandas as pd
 
 from trl_trading.data import clock
-from trl_trading.data.bars import ADJUSTMENT, UNLAGGED, YEARLY, Bars
+from trl_trading.data.bars import ADJUSTMENT, UNLAGGED, VENDOR_SPLITS, YEARLY, Bars
 from trl_trading.data.readers import names
 from trl_trading.data.readers.columns import find_time
-from trl_trading.data.readers.files import ReadOptions, find_files
-from trl_trading.data.readers.tables import Table, read_tables
+from trl_trading.data.readers.files import ReadOptions
+from trl_trading.data.readers.side import assets_named, side_options, side_tables
+from trl_trading.data.readers.tables import Table
 from trl_trading.data.readers.values import parse_numbers, read_numbers, read_times
 from trl_trading.errors import OptionError, UserError
 
-log = logging.getLogger(__name__)
 _OF_A_BAR = ("open", "high", "low", "volume")
+_UNADJUSTED = "unadjusted"  # the field of traded prices
 
 
 def with_series(bars: Bars, options: ReadOptions, utc: bool, known_at: pd.DatetimeIndex) -> Bars:
@@ -30,13 +30,13 @@ def with_series(bars: Bars, options: ReadOptions, utc: bool, known_at: pd.Dateti
         known_at: for each bar, the latest time whose values it may see.
     """
     assert options.series is not None
-    own = ReadOptions(timezone=options.timezone, encoding=options.encoding)
-    for table in (each for file in find_files(options.series) for each in read_tables(file, own)):
-        values, is_utc = read_series(table, own, bars)
+    for table in side_tables(options.series, options):
+        values, is_utc = read_series(table, side_options(options), bars)
         starts, known = _periods(values, is_utc, table.origin, options, bars, utc)
         for name, column in values.items():
             if str(name) in bars:
                 raise UserError(f"{table.origin} has {name!r}, as the data has. Rename one.")
+            _check_end(column.to_frame(), f"{name!r} in {table.origin}", bars)
             seen, during = (
                 _as_of(column, known, known_at),
                 _mean_during(column.set_axis(starts), bars),
@@ -52,16 +52,7 @@ def with_price_fields(rows: pd.DataFrame, options: ReadOptions) -> pd.DataFrame:
             remedy = "Give it another name, or put it into the file of data.path."
             raise OptionError("fields", f".{name} is a column of the prices themselves. {remedy}")
         if name in _OF_A_BAR:
-            times = pd.DatetimeIndex(rows["time"].unique())
-            table, _ = _read_field(name, path, options, list(rows["asset"].unique()), times)
-            if (table < 0).any(axis=None):
-                raise OptionError("fields", f".{name}={path} has a value below zero. Correct it.")
-            row = table.index.get_indexer(pd.Index(rows["time"]))
-            values = table.to_numpy()[row, table.columns.get_indexer(pd.Index(rows["asset"]))]
-            if np.isnan(values := np.where(row < 0, np.nan, values)).all():
-                raise OptionError(
-                    "fields", f".{name}={path} has none of the bars' times. Check it."
-                )
+            values = _by_row(name, path, rows, options)
             if ADJUSTMENT in rows:
                 values = values * rows[ADJUSTMENT].fillna(1).to_numpy() ** (
                     -1 if name == "volume" else 1
@@ -70,19 +61,75 @@ def with_price_fields(rows: pd.DataFrame, options: ReadOptions) -> pd.DataFrame:
     return rows
 
 
+def with_traded_prices(rows: pd.DataFrame, options: ReadOptions) -> pd.DataFrame:
+    """Set the rows' adjustment from the field `unadjusted`, for the assets that it has."""
+    if (path := (options.fields or {}).get(_UNADJUSTED)) is None:
+        return rows
+    traded = _by_row(_UNADJUSTED, path, rows, options)
+    factor = rows["close"] / np.where(traded > 0, traded, np.nan)
+    is_given = rows["asset"].isin(rows["asset"][traded > 0].unique())
+    if VENDOR_SPLITS in rows:
+        rows = rows.assign(**{VENDOR_SPLITS: rows[VENDOR_SPLITS].mask(is_given, 1.0)})
+    return rows.assign(**{ADJUSTMENT: factor.where(is_given, rows.get(ADJUSTMENT, 1.0))})
+
+
+def _by_row(name: str, path: str, rows: pd.DataFrame, options: ReadOptions) -> np.ndarray:
+    """Read a field's value for each of the rows, at exactly its time."""
+    times = pd.DatetimeIndex(rows["time"].unique())
+    table, _ = _read_field(name, path, options, list(rows["asset"].unique()), times)
+    if (table < 0).any(axis=None):
+        raise OptionError("fields", f".{name}={path} has a value below zero. Correct it.")
+    row = table.index.get_indexer(pd.Index(rows["time"]))
+    values = table.to_numpy()[row, table.columns.get_indexer(pd.Index(rows["asset"]))]
+    if np.isnan(values := np.where(row < 0, np.nan, values)).all():
+        raise OptionError("fields", f".{name}={path} has none of the bars' times. Check it.")
+    return values
+
+
+def _check_end(table: pd.DataFrame, origin: str, bars: Bars, is_paid: bool = False) -> None:
+    """Refuse a series, or a `[time, asset]` field, that ends well before the prices do.
+
+    A value lasts for a few steps of its file, or as long as its column has paused before. In a
+    large panel, a few assets may lose their coverage, unless the values are payments.
+    """
+    ends = {}
+    for name, column in table.items():
+        if (times := pd.DatetimeIndex(column.dropna().index)).empty:
+            continue
+        is_priced = bars.priced[:, bars.assets.index(name)] if name in bars.assets else slice(None)
+        step = clock.bar_size(times)
+        pause = (times[1:] - times[:-1]).max() if len(times) > 1 else step
+        lasts = 2 * step if is_paid else max(4 * step, pause, 7 * clock.DAY)
+        if bars.times[is_priced].max() > times[-1] + lasts:
+            ends[name] = times[-1]
+    if len(ends) > (0 if is_paid else table.shape[1] // 10):
+        name = min(ends, key=lambda name: ends[name])
+        whose = f" for {name}" if 1 <= len(ends) < table.shape[1] else ""
+        end = clock.label(ends[name])
+        shorter = f", or set data.end={end.replace(' ', 'T')}" if ends[name] > bars.times[0] else ""
+        raise UserError(
+            f"{origin} ends at {end}{whose}, but the prices go on to {bars.label(-1)}. "
+            f"Extend it{shorter}."
+        )
+
+
 def with_fields(bars: Bars, options: ReadOptions, utc: bool, known_at: pd.DatetimeIndex) -> Bars:
     """Add the remaining `options.fields` as `with_series` does, but with a series per asset.
 
     Exchanges stamp a funding rate when it is paid, so it is charged for the period before that.
     """
     for name, path in (options.fields or {}).items():
-        if name in _OF_A_BAR:
+        origin = f"data.fields.{name}={path}"
+        if name in (*_OF_A_BAR, _UNADJUSTED):
+            if (joined := ADJUSTMENT if name == _UNADJUSTED else name) in bars:
+                _check_end(bars[joined], origin, bars)
             continue
         table, is_utc = _read_field(name, path, options, list(bars.assets), bars.times)
         starts, known = _periods(table, is_utc, path, options, bars, utc)
         oldest = max(10 * clock.bar_size(pd.DatetimeIndex(table.index)), 14 * clock.DAY)
         seen = np.stack([_as_of(table[asset], known, known_at, oldest) for asset in table], 1)
         is_paid = "funding" in name.lower() and not clock.are_dates(pd.DatetimeIndex(table.index))
+        _check_end(table, origin, bars, is_paid)
         own = [table[asset].set_axis(starts).dropna() for asset in table]
         bars = _with_field(
             bars, name, seen, np.stack([_mean_during(s, bars) for s in own], 1), path
@@ -90,8 +137,6 @@ def with_fields(bars: Bars, options: ReadOptions, utc: bool, known_at: pd.Dateti
         if is_paid:
             rates = np.stack([_mean_during(_yearly(each), bars) for each in own], 1)
             bars = bars.with_fields({name + YEARLY + UNLAGGED: rates})
-            if known[-1] < bars.closed_at[-1]:
-                log.warning(f"{path} ends at {starts[-1]}, so no later funding is charged.")
     return bars
 
 
@@ -145,21 +190,19 @@ def _read_field(
     name: str, path: str, options: ReadOptions, assets: list[str], among: pd.DatetimeIndex
 ) -> tuple[pd.DataFrame, bool]:
     """Read a `[time, asset]` field from wide or long tables, and whether its times are UTC."""
-    own = ReadOptions(
-        timezone=options.timezone, encoding=options.encoding, date_format=options.date_format
-    )
-    parts, is_utc = [], False
-    for table in (each for file in find_files(path) for each in read_tables(file, own)):
-        table = replace(table, frame=table.frame.dropna(how="all"))
+    parts, is_utc, own = [], False, side_options(options)
+    for table in side_tables(path, options):
         time = find_time(table, {})
         times, is_utc = read_times(table, time, own, among)
         rest = [label for label in table.frame if label not in time and label != "column_1"]
-        if wide := [label for label in rest if label in assets]:
-            values = pd.DataFrame({asset: read_numbers(table, asset) for asset in wide})
-            parts.append(values.assign(time=times).melt("time", var_name="asset"))
+        numeric = [c for c in rest if parse_numbers(table.frame[c], table.decimal)[0].notna().any()]
+        if wide := names.match_assets(map(str, rest), assets):
+            columns = {
+                c: read_numbers(table, c) if c in wide else np.nan for c in (*wide, *numeric)
+            }
+            parts.append(pd.DataFrame(columns).assign(time=times).melt("time", var_name="asset"))
             continue
         who = [label for label in rest if names.role(label) == "asset"]
-        numeric = [c for c in rest if parse_numbers(table.frame[c], table.decimal)[0].notna().any()]
         numeric = [label for label in numeric if label not in who]
         named = [label for label in numeric if names.plain(name) in names.plain(label)] or numeric
         if len(named) != 1:
@@ -173,8 +216,10 @@ def _read_field(
         parts.append(
             pd.DataFrame({"time": times, "asset": whose, "value": read_numbers(table, named[0])})
         )
-    rows = pd.concat(parts).dropna().drop_duplicates()
-    if (rows := rows[rows["asset"].isin(assets)]).empty:
+    rows = pd.concat(parts)
+    labels = map(str, rows["asset"].dropna().unique())
+    meant = assets_named(labels, assets, f"data.fields.{name}={path}", every=True)
+    if (rows := rows.assign(asset=rows["asset"].map(meant)).dropna().drop_duplicates()).empty:
         raise OptionError("fields", f".{name}={path} has no value for any of the assets. Check it.")
     if (again := rows[rows.duplicated(["time", "asset"])]).size:
         where = f"{again['asset'].iloc[0]} at {clock.label(again['time'].iloc[0])}"
@@ -214,6 +259,12 @@ def _periods(
     """Return when each row's period starts and when its value is known, in the bars' zone."""
     stamps = pd.DatetimeIndex(values.index)
     size = clock.bar_size(stamps)
+    is_alike = size > 0.8 * bars.bar_size and clock.are_period_ends(stamps)
+    if bars.stamp == "start" and clock.are_period_ends(bars.times) and not is_alike:
+        raise UserError(
+            f"The bars are dated by their last days, such as {bars.times[0]:%A %Y-%m-%d}. With "
+            f"data.stamp=start, each would see {origin} from after its close. Set data.stamp=end."
+        )
     if not clock.are_dates(stamps):
         if is_utc != utc and not clock.are_dates(bars.times):
             raise UserError(f"Of {origin} and the bars, one has no time zone. Set data.timezone.")

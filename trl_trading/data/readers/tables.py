@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import logging
 import re
 import warnings
 from collections import Counter
@@ -17,6 +16,7 @@ import pandas as pd
 from pyarrow import ArrowException
 from python_calamine import CalamineError
 
+from trl_trading.data.bars import EMPTY_ROWS
 from trl_trading.data.readers import names
 from trl_trading.data.readers.files import (
     COLUMNAR,
@@ -30,8 +30,6 @@ from trl_trading.data.readers.files import (
 from trl_trading.data.readers.names import EMPTY, NUMBER, TIME, number_pattern, plain, role
 from trl_trading.errors import UserError
 from trl_trading.limits import explained_memory
-
-log = logging.getLogger(__name__)
 
 Row = list[str]
 _FIRST_LINES = 200
@@ -157,6 +155,7 @@ class Table:
         stem: what to call its asset if no column says.
         decimal: the decimal mark of the numbers that are still text.
         named: whether it had a header.
+        gaps: the times at which stored bars have a row without any price.
     """
 
     frame: pd.DataFrame
@@ -165,6 +164,7 @@ class Table:
     unit: str = "row"
     decimal: str = "."
     named: bool = True
+    gaps: tuple[str, ...] = ()
 
     def place(self, row: object) -> str:
         return f"{self.origin}, {self.unit} {row}"
@@ -227,7 +227,8 @@ def from_frame(
     whole = pd.concat([pd.DataFrame(levels, rows), frame.set_axis(rows)], axis="columns")
     whole.columns = _distinct([*levels, *labels])
     cells = [c for row in whole.head(_FIRST_LINES).to_numpy() for c in row if isinstance(c, str)]
-    return Table(whole, origin, stem, decimal=options.decimal or decimal_mark(cells, None, origin))
+    decimal, gaps = decimal_mark(cells, None, origin, options), frame.attrs.get(EMPTY_ROWS, "")
+    return Table(whole, origin, stem, decimal=decimal, gaps=tuple(gaps.split()))
 
 
 def _columnar(file: File) -> pd.DataFrame:
@@ -268,7 +269,7 @@ def _text(file: File, options: ReadOptions, header: Collection[str]) -> list[Tab
         if (layout := find_header(lines, header) if header else find_layout(lines)) is None:
             return []
     cells = [cell for row in layout.rows for cell in row]
-    decimal = options.decimal or decimal_mark(cells, layout.separator, file.origin)
+    decimal = decimal_mark(cells, layout.separator, file.origin, options)
     labels = _distinct([*layout.labels, *[""] * (layout.width - len(layout.labels))])
     # Text stays as written: 000001 and NA are names of assets, and 093000 is a time.
     kept = [
@@ -334,18 +335,23 @@ def _distinct(labels: list[Any]) -> pd.Index:
     return pd.Index(distinct, tupleize_cols=False, dtype=object)
 
 
-def decimal_mark(cells: list[str], separator: str | None, origin: str) -> str:
+def decimal_mark(cells: list[str], separator: str | None, origin: str, options: ReadOptions) -> str:
     """Infer the decimal mark from what most cells need. 1,234 and 1.234 are ambiguous."""
+    if options.decimal and not options.has_side_files:
+        return options.decimal
     numbers = (cell for cell in cells if NUMBER.fullmatch(cell) and not TIME.fullmatch(cell))
     marked = [re.sub(r"[^\d.,]|[eE].*", "", cell) for cell in numbers if re.search("[.,]", cell)]
     fits = {mark: sum(bool(re.fullmatch(number_pattern(mark), c)) for c in marked) for mark in ".,"}
-    if fits["."] != fits[","] or not marked:
+    if fits["."] != fits[","]:
         return max(fits, key=lambda mark: fits[mark])
-    has_comma = any("," in cell for cell in marked)
-    if separator == "," or (separator != ";" and not has_comma):
+    marks = set("".join(marked)) & set(".,")
+    if options.decimal and (separator != "," or marks != {"."}):
+        return options.decimal
+    if not marks or separator == "," or (separator != ";" and marks == {"."}):
         return "."
-    doubt = f"In {origin}, the mark in numbers such as {marked[0]} could separate thousands"
-    if separator != ";" or (has_comma and any("." in cell for cell in marked)):
-        raise UserError(f"{doubt} or decimals. Name the decimal mark: data.decimal=. or ,")
-    log.warning(f"{doubt}. It is read as the decimal mark; data.decimal changes that.")
-    return "," if has_comma else "."
+    if separator == ";" and marks == {","}:  # which is why the cells are not separated by commas
+        return ","
+    raise UserError(
+        f"In {origin}, the mark in numbers such as {marked[0]} could separate thousands or "
+        "decimals. Name the decimal mark: data.decimal=. or ,"
+    )

@@ -1,8 +1,9 @@
 """Parsing numbers and times as people write them."""
 
-import logging
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,6 @@ from trl_trading.data.readers.names import CURRENCY, EMPTY, SPACES, number_patte
 from trl_trading.data.readers.tables import Table
 from trl_trading.errors import OptionError, UserError
 
-log = logging.getLogger(__name__)
 _SUFFIXES = {"K": "e3", "k": "e3", "M": "e6", "B": "e9", "%": "e-2"}
 _ZONE = r"(:\d\d(?:\.\d+)?(?: ?[AP]M)?) ?(Z|UTC|GMT|(?:GMT|UTC)?[+-]\d\d?(?::?\d\d)?)$"
 _ORDERS = ("%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y", "%y %m %d")
@@ -106,9 +106,12 @@ def read_times(
         whole = Table(column.to_frame(labels[0]), table.origin, table.stem, table.unit)
         return whole.bad(row, labels[0], problem)
 
-    local, offset = _parse(
-        pd.Series(distinct), options, f"{table.origin}, column {labels[0]!r}", among
-    )
+    cells, where = pd.Series(distinct), f"{table.origin}, column {labels[0]!r}"
+    local, offset = _parse(cells, options, where, among)
+    if options.date_format and options.has_side_files and local.isna().any():
+        with suppress(UserError):  # the format is for another file, if this one needs none
+            own = _parse(cells, replace(options, date_format=None), where, among)
+            local, offset = (local, offset) if own[0].isna().any() else own
     if local.isna().any():
         like = (
             f"like data.date_format={options.date_format}"
@@ -247,7 +250,7 @@ def _by_trial(text: pd.Series, where: str, among: pd.DatetimeIndex | None) -> pd
             raise UserError(
                 f"In {where}, day and month cannot be told apart: {text[row]!r} is ambiguous "
                 f"between {times[row]:%Y-%m-%d} and {rival[row]:%Y-%m-%d}. Set "
-                f"data.date_format={one} or data.date_format={other}."
+                f"data.date_format={one} or data.date_format={other}, or write dates as 2020-12-31."
             )
     return times
 
