@@ -22,6 +22,7 @@ needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the shared data i
 # A run that takes about a second.
 TINY = ("data=planted", "data.bars=400", "data.num_assets=2", "env.num_envs=8", "frames=1024")
 TINY = (*TINY, "collector.frames_per_batch=256", "policy.hidden=[8]", "validate_every=512")
+FREE = {"fee": 0, "loan_rate": 0, "borrow_rate": 0, "check_rates": False}
 
 
 def frame(close, start="2021-01-04", freq="D", times=None, **fields):
@@ -80,11 +81,11 @@ def with_desk_data(bars, universe=True):
 
 
 def account(bars, *transforms, scheme=None, rules=(), decide_every=1, num_envs=1, **terms):
-    """Accounts of 1,000 that pay no fee unless told to, and run through all the bars."""
+    """Accounts of 1,000 that pay nothing unless told to, and run through all the bars."""
     base = TradingEnv(
         bars,
         scheme=scheme,
-        account=AccountConfig(**{"cash": 1000, "fee": 0, **terms}),
+        account=AccountConfig(**{"cash": 1000, **FREE, **terms}),
         rules=rules,
         episodes=SequentialEpisodes(),
         decide_every=decide_every,

@@ -91,6 +91,20 @@ def test_a_move_that_was_cut_short_is_finished(tmp_path, monkeypatch):
         assert files(tmp_path) == ["a", "b"]
 
 
+def test_a_walk_forward_goes_on_after_a_kill_within_a_strategys_result(cli, monkeypatch):
+    replace = Path.replace
+    command = ("walkforward", "data=noise", "data.bars=100", "strategy=equal_weight", "out=walk")
+    with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
+        patched.setattr(
+            Path,
+            "replace",
+            lambda old, new: 1 / 0 if old.name == "metrics.json" else replace(old, new),
+        )
+        tt.walkforward(tt.compose(*command[1:]), quiet=True)
+    assert Path("walk/folds/001/equal_weight/valid/benchmarks.csv").exists()
+    cli(*command)
+
+
 @pytest.mark.parametrize("name", ["weights", "transforms"])
 def test_tensors_that_have_changed_on_the_disk_are_refused(cli, run, name):
     file = run / "policy" / f"{name}.safetensors"

@@ -58,16 +58,16 @@ def write(cli):
 
 
 @pytest.mark.slow
-def test_a_transform_that_is_edited_after_training_is_named(cli, write):
+def test_a_transform_that_is_edited_after_training_is_refused(cli, write):
     named = (f"+transforms.{n}._target_=own_parts.{n}" for n in ("change", "Fall"))
     cli("train", *TINY, *named, "audit=false", "out=run")
     write(f"# The rest of the file does not count.{MINE}")
     assert "edited" not in cli("backtest", "run=run")
     write(MINE.replace("pct_change(2)", "pct_change(2).shift(-1)"))
-    assert "own_parts.change has been edited" in cli("backtest", "run=run")
+    assert "own_parts.change, or code" in cli("backtest", "run=run", status=2)
     write(MINE.replace("state.peak)", "state.peak - 1)"))
-    said = cli("orders", "run=run")
-    assert "own_parts.Fall has been edited" in said and "own_parts.change" not in said
+    said = cli("orders", "run=run", status=2)
+    assert "own_parts.Fall, or code" in said and "own_parts.change" not in said
 
 
 @pytest.mark.parametrize(

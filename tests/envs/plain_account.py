@@ -81,6 +81,13 @@ class PlainAccount:
     def lots(self, quantity):
         return math.trunc(quantity / self.lot * (1 + 1e-11)) * self.lot if self.lot else quantity
 
+    def nearest(self, order, held):
+        if not self.lot:
+            return order
+        if order * held < 0 and abs(held + order) < self.lot / 2:
+            return -held
+        return sign(order) * math.ceil(abs(order) / self.lot - 0.5 - 1e-9) * self.lot
+
     def capped(self, t, a, quantity):
         if self.b.max_volume_share is None:
             return quantity
@@ -93,7 +100,7 @@ class PlainAccount:
         if not self.live(t, a) or (q != -held and abs(q) * price < 1e-10 * worth):
             return 0.0
         q = q if b.short else max(q, -held)
-        q = self.capped(t, a, q if q == -held else self.lots(q))
+        q = self.capped(t, a, self.nearest(q, held))
         if q != -held and abs(q) * price < max(b.min_trade, b.no_trade_band * worth):
             return 0.0
         sold = max(min(-q, held), 0)
@@ -114,6 +121,21 @@ class PlainAccount:
             share *= share > 1e-9
             base = plus(base, [self.lots(each * share) for each in group], 1)
         return base
+
+    def ration_lots(self, base, wanted, asked, fits):
+        """`base` plus the nearest lots if they fit; else the full lots, and then one more each."""
+        nearest = [b + self.lots(w) for b, w in zip(base, wanted, strict=True)]
+        if fits([b + w for b, w in zip(base, wanted, strict=True)]):
+            return nearest
+        full = [
+            min(w, self.lots(q - b), key=abs) for b, w, q in zip(base, wanted, asked, strict=True)
+        ]
+        taken = self.ration(base, full, fits)
+        for a in sorted(self.assets, key=lambda a: -abs(asked[a] - taken[a])):
+            more = [t + sign(wanted[a]) * self.lot * (a == i) for i, t in enumerate(taken)]
+            if abs(nearest[a] - taken[a]) > self.lot / 2 and fits(more):
+                taken = more
+        return taken
 
     def execute(self, t, orders, prices, stops, takes):
         b, worth = self.b, self.equity(prices)
@@ -138,7 +160,11 @@ class PlainAccount:
             paid = self.ration([min(c, 0) for c in closing], [max(c, 0) for c in closing], has_cash)
             opening = [o * (p == c) for o, p, c in zip(opening, paid, closing, strict=True)]
             closing = paid
-        for a, q in enumerate(self.ration(closing, opening, has_room)):
+        if self.lot and not self.whole_shares:
+            filled = self.ration_lots(closing, opening, orders, has_room)
+        else:
+            filled = self.ration(closing, opening, has_room)
+        for a, q in enumerate(filled):
             before = self.held[a]
             if q == 0 or (q * before >= 0 and abs(q) * prices[a] < b.min_trade):
                 continue

@@ -108,12 +108,12 @@ def test_cash_earns_its_rate_over_a_calendar_year_of_weekdays():
         (-1.0, {"short": True, "borrow_rate": 0.365}, -3),
         (-1.0, {"short": True, "cash_rate": 0.1}, 1000 * (1.1 ** (3 / 365) - 1)),
         (1.0, {"funding_rate": 0.0001}, -0.9),
-        (-1.0, {"short": True, "funding_rate": "funding", "funding_hours": 24}, 6),
+        (-1.0, {"short": True, "funding_rate": "paid", "funding_hours": 24}, 6),
     ],
 )
 def test_charges_run_through_the_weekend(weight, terms, change):
     times = pd.bdate_range("2021-01-08", periods=2)
-    bars = bars_of([10, 10], times=times, funding=[0.002, 0.5])
+    bars = bars_of([10, 10], times=times, paid=[0.002, 0.5])
     assert values(trade(bars, [weight], fill="close", **terms)) == [1000, 1000 + change]
 
 
@@ -137,7 +137,7 @@ def test_a_short_opened_on_monday_does_not_pay_for_the_weekend():
 )
 def test_terms_that_cannot_work_are_refused_by_name(terms, named):
     with pytest.raises(tt.UserError, match=named):
-        AccountConfig(**terms)
+        AccountConfig(**terms).on(bars_of([10, 10]))
 
 
 def test_the_proceeds_of_a_short_do_not_repay_a_loan():

@@ -68,7 +68,8 @@ def test_a_rebate_above_the_cash_rate_is_no_edge():
 def test_a_cash_rate_from_a_series_applies_to_its_own_period(tmp_path):
     prices = frame([10] * 4)
     prices[["time"]].assign(rf=[0.1, 0.2, 0.3, 0.4]).to_csv(tmp_path / "rf.csv", index=False)
-    result = trade(tt.load_bars(prices, series=tmp_path / "rf.csv"), [0], cash_rate="rf")
+    bars = tt.load_bars(prices, series=tmp_path / "rf.csv")
+    result = trade(bars, [0], cash_rate="rf", rate_unit="fraction")
     assert values(result) == (1000 * np.cumprod([1, 1.2, 1.3, 1.4]) ** (1 / 365)).tolist()
     assert result.excess["agent"].abs().max() < 1e-15
     result.save(tmp_path / "out")
@@ -84,6 +85,13 @@ def test_every_result_states_the_fee_that_was_not_typed(cli):
     )
     for text in said, Path("o/costs.txt").read_text(), Path("o/report.html").read_text():
         assert stated in text
+
+
+def test_trades_within_a_bar_are_not_claimed_of_a_single_fill(cli):
+    frame(np.linspace(10, 12, 60)).to_csv("prices.csv", index=False)
+    Path("mine.csv").write_text("time,A\n2021-01-04,0\n2021-03-03,0.5\n")
+    said = cli("backtest", "actions=mine.csv", "data.path=prices.csv")
+    assert "after 1 fill" in said and "within a bar" not in said
 
 
 def decided(times, every, **options):
@@ -111,10 +119,10 @@ def test_a_market_that_never_shuts_decides_on_sundays_and_last_days():
     assert decided(hours, "1w")[-2:] == ["06-13 23:00:00", "06-20 23:00:00"]
 
 
-def test_an_account_waits_for_the_months_end_and_fills_on_the_next_bar():
+def test_an_account_decides_on_its_first_bar_and_then_at_the_ends_of_months():
     bars = bars_of([10.0] * 45, start="2021-01-27", freq="B")  # row 2 is 29 January
     result = trade(bars, [0.9, 0.5, 0.2], decide_every="1M")
-    assert fills(result) == [(3, 50, 10, "order"), (23, -30, 10, "order")]
+    assert fills(result) == [(1, 90, 10, "order"), (3, -40, 10, "order"), (23, -30, 10, "order")]
 
 
 def test_accounts_in_months_of_other_lengths_step_as_they_would_alone():

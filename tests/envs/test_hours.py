@@ -33,11 +33,29 @@ def test_a_short_last_bar_is_not_held_overnight(cli, more):
     assert replayed(cli, "short_last_bar", "env.flatten_at=16:00", *more)[1] == 1000
 
 
-@pytest.mark.parametrize(("more", "expected"), [([], 1100), ([f"env.timezone={NEW_YORK}"], 1000)])
-def test_flatten_at_goes_by_the_datas_clock_unless_given_another(cli, more, expected):
+@pytest.mark.parametrize(("more", "expected"), [([], 1000), (["env.timezone=UTC"], 1100)])
+def test_flatten_at_goes_by_the_markets_clock_unless_given_another(cli, more, expected):
     zone = f"data.timezone={NEW_YORK}"
-    said, equity = replayed(cli, "dst_new_york", zone, "env.flatten_at=16:00", *more)
-    assert equity == pytest.approx(expected) and ("is in UTC" in said) == (not more)
+    _, equity = replayed(cli, "dst_new_york", zone, "env.flatten_at=16:00", *more)
+    assert equity == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    "known",
+    [{"timezone": NEW_YORK}, {"calendar": "XNYS"}, {"timezone": "UTC", "calendar": "XNYS"}, {}],
+)
+def test_a_session_is_on_the_markets_clock_or_is_refused(known):
+    # From 09:30 to 16:00 in New York is from 14:30 to 21:00 in UTC, in winter.
+    bars = flat(
+        pd.date_range("2021-01-04 08:00", "2021-01-04 23:00", freq="30min", tz="UTC"), **known
+    )
+    if not known:
+        with pytest.raises(tt.UserError, match=r"session is a time of day.*Set env\.timezone"):
+            trade(bars, [1.0], rules=[Session("09:30-16:00")])
+        return
+    trades = trade(bars, [1.0] * len(bars), rules=[Session("09:30-16:00")]).trades
+    first = "15:00" if "calendar" in known else "14:30"  # which drops the bars before the open
+    assert trades["time"].dt.strftime("%H:%M").tolist() == [first, "20:30"]
 
 
 def test_one_action_a_day_keeps_its_time_of_day(cli):

@@ -60,3 +60,13 @@ def test_orders_of_any_type_and_layout_fill_alike(orders):
     env = account(random_bars(), num_envs=2).base_env
     env.reset()
     assert env.trade(Orders(orders)).position.tolist() == [[1, 1, 1]] * 2
+
+
+def test_a_bar_with_more_events_than_the_tape_holds_is_an_error(monkeypatch):
+    monkeypatch.setattr(tensors.types, "MAX_EVENTS", 2)  # a decision, a trade and interest are 3
+    env = account(random_bars(), cash_rate=0.05).base_env
+    env.reset()
+    weights = torch.full((1, 3), 0.2, requires_grad=True)
+    state, _ = env.ledger.step(env.state, env.scheme.targets(weights, None, None))
+    with pytest.raises(RuntimeError, match="more events than the tape holds"):
+        state.equity.sum().backward()

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import trl_trading as tt
-from tests.helpers import ROOT
+from tests.helpers import ROOT, random_frame
 from tests.live.desk import FIRST, TIMES, table
 
 
@@ -15,6 +15,18 @@ def orders_for_the_same_holdings(run, positions):
     """What `orders` says for these positions, which is what a policy without memory must order."""
     positions[["asset", "quantity"]].to_csv("held.csv", index=False)
     return tt.orders(run, "data.path=so_far.parquet", "holdings=held.csv")["quantity"].tolist()
+
+
+def test_doubts_about_a_policy_stay_with_its_returns(cli):
+    prices = random_frame(bars=60)
+    prices.to_csv("p.csv", index=False)
+    Path("unchecked.py").write_text("def rule(bars):\n    return bars['close'] * 0 + 0.2\n")
+    cli("train", "strategy=unchecked.rule", "data.path=p.csv", "audit=false", "out=first")
+    cli("train", "strategy=equal_weight", "data.path=p.csv", "out=second")
+    tt.paper("first", "paper.db", "start=2021-01-10")
+    for more in ["take_over=true"], []:
+        verdict = tt.paper("second", "paper.db", *more).result.verdict
+        assert "Not checked for look-ahead, since audit=false: strategy (rule)" in str(verdict)
 
 
 @pytest.mark.slow

@@ -39,7 +39,7 @@ _TEXT = {
     "broker.fills",
     "broker.orders",
 }
-_LISTS = {"data.features", "data.assets", "baselines", "benchmark"}
+_LISTS = {"data.features", "data.trusted", "data.assets", "baselines", "benchmark"}
 _GROUPS = {
     "preset",
     "data",
@@ -53,7 +53,7 @@ _GROUPS = {
 }
 _NO_NAME = re.compile(r"(?i)null|true|false|[-+.\d]+|\[\w*\]|\{.*\}")
 _DELETED = re.compile(r"~(?!hydra\.)(\w+\.[\w.-]+)")
-_PER_ASSET = re.compile(r"env\.\w+")
+_PER_ASSET = re.compile(r"env\.\w+|data\.drop_suspects")
 log = logging.getLogger(__name__)
 _BUDGET = (
     "frames",
@@ -106,7 +106,7 @@ _UNUSED = {
 _USE = ("data.valid_start", "data.test_start", "data.features")
 _IGNORED = {
     "backtest actions=": (*_USE, *_EPISODES, "env.num_envs"),
-    "data": (*_USE, "data.index"),
+    "data": (*_USE, "data.index", "data.trusted"),
     "inspect": ("data.index", "env.num_envs"),
     "audit": (*_EPISODES, "data.index", "env.num_envs"),
 }

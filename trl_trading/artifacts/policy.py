@@ -1,13 +1,9 @@
 """A policy on disk: JSON and safetensors, with all that it needs to act."""
 
 import hashlib
-import inspect
-import logging
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +13,10 @@ from torch.nn.parameter import is_lazy
 from torchrl.envs import EnvBase, Transform
 
 from trl_trading import storage
+from trl_trading.artifacts.code import code_digests, config_parts, named_parts, refuse_edits
 from trl_trading.config.builders import make_algorithm, make_encoder
 from trl_trading.config.schema import Config, Node
-from trl_trading.envs import TradingEnv
-from trl_trading.envs.transformed import frozen_clone, load_state, pipeline, unwrap
+from trl_trading.envs.transformed import frozen_clone, load_state, pipeline
 from trl_trading.errors import UserError
 from trl_trading.policies import Networks, Policy, Specs
 from trl_trading.policies.module import ModuleDescription, ModulePolicy
@@ -31,7 +27,6 @@ FORMAT = 2  # which has a `module`, a strategy or `speeds`. Other policies are w
 BEFORE_REFIT = "before_refit"  # in a run folder: the policy that the validation result is of
 EARLIER_POLICIES = "earlier_policies"  # in a run folder: policies replaced by further training
 WEIGHTS = "weights.safetensors"
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -45,7 +40,7 @@ class SavedPolicy:
         passed: the classes of the transforms that were passed in Python, after the config's.
         members: for an ensemble, the `loss` node of each.
         speeds: each network's `Policy.speed`; empty if all trade at full speed.
-        code: hashes of the user's own transforms and scheme, as they were in training.
+        code: digests of the user's own parts, as they were in training.
         module: for a policy from `save_run`, how it is built and what it reads.
         warnings: those raised before and during training; None if the folder does not record them.
     """
@@ -119,8 +114,8 @@ class SavedPolicy:
             name: _state(frozen_clone(each)) for name, each in zip(names, transforms, strict=True)
         }
         _save(TensorDict(states).flatten_keys("/").to_dict(), folder / "transforms.safetensors")
-        scheme = [base.scheme] if isinstance(base := unwrap(env), TradingEnv) else []
-        code = code_digests(map(type, [*transforms, *scheme])) | self.code
+        parts = [*map(type, transforms), *config_parts(self.config), *self._rebuilders()]
+        code = code_digests(parts) | self.code
         speeds = [each.speed for each in policy.networks]
         replace(self, code=code, speeds=speeds if min(speeds) < 1 else []).write_description(folder)
 
@@ -147,6 +142,14 @@ class SavedPolicy:
 
     def policy(self, specs: Specs | None = None) -> Policy:
         """Load the network on the CPU, for its training specs or for compatible `specs`."""
+        losses = self.members or [self.config.loss]
+        # What a loss optimises no longer matters, but one that has its own `build` makes the actor.
+        builders = [
+            kind
+            for kind in named_parts(*losses)
+            if hasattr(kind, "build") and not kind.build.__module__.startswith("trl_trading.")
+        ]
+        refuse_edits(self.code, [*named_parts(self.config.policy), *builders, *self._rebuilders()])
         if self.module is not None:
             weights = _load(self.folder / WEIGHTS)
             with isolated(), storage.reading(self.folder / "policy.json"):
@@ -158,7 +161,7 @@ class SavedPolicy:
                 make_algorithm(replace(self.config, loss=loss))
                 .build(Networks(specs or self.specs, make_encoder(self.config)))
                 .policy
-                for loss in self.members or [self.config.loss]
+                for loss in losses
             ]
             for network, speed in zip(built, self.speeds, strict=False):
                 network.speed, network.leverage = speed, self.config.env["leverage"]
@@ -173,9 +176,12 @@ class SavedPolicy:
         policy.record = self.record
         return policy.eval()
 
+    def _rebuilders(self) -> list[Any]:
+        return list(named_parts({"_target_": self.module and self.module.rebuild}))
+
     def restore(self, transforms: Sequence[Transform]) -> None:
         """Give new transforms the statistics that were fitted in training."""
-        warn_if_edited(self.code, map(type, transforms))
+        refuse_edits(self.code, map(type, transforms))
         states: dict[str, Any] = {}
         for key, value in _load(self.folder / "transforms.safetensors").items():
             name, entry, *inner = key.split("/", 2)
@@ -210,39 +216,3 @@ def _save(state: dict[str, Any], path: Path) -> None:
 def _load(path: Path) -> dict[str, Tensor]:
     with storage.reading(path):
         return storage.unpack_tensors(path.read_bytes(), path)
-
-
-def code_digests(classes: Iterable[type]) -> dict[str, str]:
-    """Hash the source of each user-defined class or function, keyed by its full name.
-
-    The hash does not cover the code that the class or function calls.
-    """
-    found = {}
-    for kind in classes:
-        if not kind.__module__.startswith(("trl_trading.", "torchrl.")):
-            with suppress(OSError, TypeError):  # code typed at a prompt has no source
-                text = inspect.getsource(vars(kind).get("_function", kind))
-                digest = hashlib.sha256(text.encode()).hexdigest()
-                found[f"{kind.__module__}.{kind.__qualname__}"] = digest
-    return found
-
-
-def code_edits(trained: Mapping[str, str], classes: Iterable[type]) -> list[str]:
-    """Return a warning for each class whose digest differs from the one in `trained`."""
-    return [
-        f"{name} has been edited since the policy was trained. If its values differ, the policy "
-        "misreads them. Restore it, or train again."
-        for name, digest in code_digests(classes).items()
-        if trained.get(name, digest) != digest
-    ]
-
-
-def warn_if_edited(trained: Mapping[str, str], classes: Iterable[type]) -> None:
-    for kind in classes:
-        for warning in code_edits(trained, [kind]):
-            _warn(warning, kind)
-
-
-@cache  # a walk-forward loads a policy for each fold
-def _warn(warning: str, kind: type) -> None:
-    log.warning(warning)

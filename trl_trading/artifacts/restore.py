@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 from torchrl.envs import EnvBase, Transform, TransformedEnv
 
+from trl_trading.artifacts.code import named_parts, refuse_edits
 from trl_trading.artifacts.policy import SavedPolicy
 from trl_trading.artifacts.run import Run, saved_config
 from trl_trading.artifacts.strategy import load_strategy
@@ -150,6 +151,7 @@ def restored_transforms(
                 f"{name} cannot change for a trained policy: the change would alter its "
                 "observations, or have no effect. Change an overlay instead, or train a new policy."
             )
+    refuse_edits(saved.code, named_parts(config.env, config.transforms))
     if saved.config.strategy:
         return overlays_of(config, untrained_clones(passed))
     pipeline = make_transforms(config, untrained_clones(passed))

@@ -14,7 +14,8 @@ import torch
 from torchrl.envs import Transform
 
 from trl_trading import storage
-from trl_trading.artifacts.policy import WEIGHTS, SavedPolicy, code_digests, warn_if_edited
+from trl_trading.artifacts.code import code_digests, config_parts, named_parts, refuse_edits
+from trl_trading.artifacts.policy import WEIGHTS, SavedPolicy
 from trl_trading.config.strategies import make_strategy
 from trl_trading.data import Bars
 from trl_trading.process import isolated
@@ -42,14 +43,14 @@ def write_strategy(saved: SavedPolicy, fitted: Strategy, training: Bars) -> Save
             (folder / _TRAINING).write_bytes(_packed(training))
         (folder / WEIGHTS).write_bytes(storage.pack_tensors(tensors))
         (folder / "transforms.safetensors").write_bytes(storage.pack_tensors({}))
-        replace(saved, code=code_digests([fitted.source])).write_description(folder)
+        replace(saved, code=code_digests(config_parts(saved.config))).write_description(folder)
     return SavedPolicy.open(saved.folder)
 
 
 def load_strategy(saved: SavedPolicy, passed: Sequence[Transform] = ()) -> Strategy:
     """Build the strategy of a policy folder, and fit it as it was fitted then."""
     strategy = make_strategy(saved.config.strategy, saved.config, passed=passed)
-    warn_if_edited(saved.code, [strategy.source])
+    refuse_edits(saved.code, named_parts(saved.config.strategy))
     if not strategy.learns:
         return strategy
     training = _unpacked(saved.folder / _TRAINING)

@@ -127,6 +127,8 @@ class Config:
         data, env = self.data, self.env
         if data.get("_target_") == "trl_trading.data.Files":
             data = data | {k: v for k, v in _NEWER_DATA_KEYS.items() if k not in data}
+        if data:
+            data = data | {"trusted": data.get("trusted", [])}
         return replace(self, data=data, env=upgraded_env(env, data))
 
     def continuing(self, stored: "Config") -> "Config":
@@ -198,7 +200,7 @@ def run_identity(config: Config, data_hash: str | None, passed: list[str]) -> di
     Files are identified by their content, so they may move.
     """
     settings = dict(flattened({name: getattr(config, name) for name in _GROUPS}))
-    for key in (*DATA_FILES, "fields", "repair"):
+    for key in (*DATA_FILES, "fields", "repair", "trusted"):
         settings.pop(f"data.{key}", None)
     for key, usual in _OPTIONAL.items():
         if settings.get(key, usual) == usual:

@@ -69,7 +69,7 @@ def make_strategy(
     is_marked = is_class and issubclass(found, Strategy)
     is_plain = inspect.isfunction(found) or (is_class and hasattr(found, "weights"))
     if not (
-        is_marked or (is_plain and _is_own(found))
+        is_marked or (is_plain and is_own(found))
     ):  # a stored config must not call just anything
         raise UserError(
             f"{key} names {node['_target_']}, which is not a strategy. Name a function or a class "
@@ -88,11 +88,12 @@ def make_strategy(
         return as_strategy(found, **options)
 
 
-def _is_own(part: Any) -> bool:
-    """Whether a function or a class is from the user's own files, and not from a library."""
-    file = getattr(sys.modules.get(part.__module__), "__file__", None)
+def is_own(part: Any) -> bool:
+    """Whether a function, a class or a module is from the user's own files, not from a library."""
+    module = part.__name__ if inspect.ismodule(part) else part.__module__
+    file = getattr(sys.modules.get(module), "__file__", None)
     homes = (sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-    if part.__module__.partition(".")[0] in {*sys.stdlib_module_names, "trl_trading"}:
+    if module.partition(".")[0] in {*sys.stdlib_module_names, "trl_trading"}:
         return False
     return file is None or not any(map(Path(file).is_relative_to, homes))
 

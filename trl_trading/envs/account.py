@@ -139,7 +139,8 @@ class AccountConfig:
         for name in (*_PER_ASSET, *_PER_BAR_TOO):
             if isinstance(value := found[name], str) and (name in _PER_ASSET or value not in bars):
                 found[name] = dict(zip(bars.assets, per_asset(name, value, bars), strict=True))
-        settled = replace(self, **found | {"cash_rate": found["cash_rate"] or 0.0})
+        found["cash_rate"] = found["cash_rate"] or 0.0
+        settled = replace(self, **found)
         settled._check_in_force(bars)
         return settled
 
@@ -178,9 +179,6 @@ class AccountConfig:
                 "If not, set env.check_rates=false.",
             )
 
-    def warnings(self) -> list[str]:
-        return []  # TEMP
-
     @property
     def on_margin(self) -> bool:
         """Whether the account can lose more than it has."""
@@ -191,7 +189,7 @@ def require_one_currency(bars: Bars) -> None:
     """Refuse assets in several currencies, whose prices would be added up as they are."""
     if CURRENCY not in bars.info:
         return
-    currencies = bars.info[CURRENCY][bars.priced.any(0)].dropna()
+    currencies = bars.info[CURRENCY].loc[np.asarray(bars.priced.any(0))].dropna()
     if len(firsts := currencies.drop_duplicates()) > 1:
         said = " and ".join(f"{asset} is in {code}" for asset, code in firsts[:2].items())
         alike = ",".join(currencies.index[currencies == currencies.mode()[0]])
@@ -210,7 +208,7 @@ def _supplied_column(option: str, bars: Bars) -> str | None:
         fields = [n for n in fields if bars.unlagged(n) is not None or _is_fraction(bars.array(n))]
     facts = [
         name
-        for name in (() if option in RATES else bars.info)
+        for name in (() if option in RATES else map(str, bars.info))
         if name != "cost" and plain(re.sub(r"(?i)_bps?$", "", name)) in names
     ]
     if len(found := fields or facts) > 1:
@@ -248,7 +246,7 @@ def info_column(option: str, name: str, bars: Bars) -> pd.Series:
 
 
 def per_asset(
-    option: str, value: float | dict[str, float] | str, bars: Bars, rest: float | None = None
+    option: str, value: float | dict[str, float] | str | None, bars: Bars, rest: float | None = None
 ) -> list[float]:
     """One number per asset. `rest` stands in where a dict has no "default".
 
@@ -271,7 +269,7 @@ def per_asset(
             )
         return (numbers.astype(float) * unit).tolist()
     if not isinstance(value, dict):
-        return [value] * len(assets)
+        return [value or 0.0] * len(assets)
     if unknown := [name for name in value if name not in (*assets, "default")]:
         name = unknown[0]
         raise OptionError(option, f" names {name!r}, which the data lacks. {suggest(name, assets)}")

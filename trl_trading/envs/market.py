@@ -283,7 +283,7 @@ def _rate_unit(option: str, name: str, values: np.ndarray) -> str:
     # Low rates in percent, such as 0.03 and 0.11, have few decimals.
     decimals = 3 if _IN_PERCENT.fullmatch(name) else 2
     is_coarse = np.allclose(values, values.round(decimals), 0, 1e-9)
-    if peak >= _HIGH_RATE or (peak and is_coarse and (decimals == 3 or len(values) > 3)):
+    if peak >= _HIGH_RATE or (peak and is_coarse and (decimals == 3 or len(values) >= 8)):
         raise OptionError(
             option,
             f"={name} reaches {peak:g}, which could be {peak:g}% or {100 * peak:g}% a year. Set "

@@ -58,15 +58,18 @@ class Needs:
         history: the number of bars that must come before the first decision.
         cause: the option that needs that history, for messages.
         stops: whether accounts must keep entry prices, stop-losses and take-profits.
+        volatility: a yearly target, which a result must meet or say why it does not.
     """
 
     history: int = 0
     cause: str = ""
     stops: bool = False
+    volatility: float | None = None
 
     def __or__(self, other: "Needs") -> "Needs":
         longer = other if other.history > self.history else self
-        return Needs(longer.history, longer.cause, self.stops or other.stops)
+        stops, volatility = self.stops or other.stops, self.volatility or other.volatility
+        return Needs(longer.history, longer.cause, stops, volatility)
 
 
 @checked

@@ -1,11 +1,12 @@
-"""The costs and rates in force, and what each did to an account."""
+"""The costs, rates and limits in force, and what each did to an account."""
 
 import numpy as np
+import pandas as pd
 
-from trl_trading.envs import AccountConfig
+from trl_trading.envs import AccountConfig, TradingEnv
 from trl_trading.envs.account import LOAN_SPREAD
 from trl_trading.envs.blotter import ACCRUALS, TrackRecord
-from trl_trading.stats.metrics import finite_or_none
+from trl_trading.stats.metrics import MIN_RETURNS, finite_or_none
 
 _COSTS = {
     "fee": "a fee of {} on each side",
@@ -18,6 +19,7 @@ _COSTS = {
     "funding_rate": "funding of {} a period",
     "delist_haircut": "a loss of {} on delisting",
 }
+_NEAR = 0.1  # a volatility within this fraction of its target has met it
 
 
 def describe_costs(account: AccountConfig) -> str:
@@ -49,6 +51,37 @@ def _amount(name: str, value: float | dict[str, float] | str | None) -> str:
     values = sorted(value.values()) if isinstance(value, dict) else [value]
     ends = dict.fromkeys((values[0], values[-1]))
     return " to ".join(f"{v:,g}" if name == "min_fee" else f"{100 * v:.3g}%" for v in ends)
+
+
+def limit_notes(env: TradingEnv, weights: pd.DataFrame) -> tuple[str, ...]:
+    """Say what kept an account with these weights at each close from its target volatility."""
+    if not (target := env.needs.volatility) or len(weights) <= MIN_RETURNS:
+        return ()
+    rows = slice(*env.bars.times.slice_locs(*weights.index[[0, -1]]))
+    close, held = env.market.tables.close[rows], weights.to_numpy()
+    gains = held[:-1] * (close[1:] / close[:-1] - 1)
+    volatility = gains.sum(1).std() * env.bars.bars_per_year_in(rows) ** 0.5
+    if abs(volatility / target - 1) <= _NEAR:
+        return ()
+    (_, highest), most = env.scheme.weight_limits(env.account, held.shape[1])
+    gross, drifted = abs(held).sum(1), (held[:-1] + gains) / (1 + gains.sum(1, keepdims=True))
+    trades = abs(held[1:] - drifted).sum(1) > 1e-3 * gross[1:]
+    key = "leverage" if most == env.account.leverage else "max_gross"
+    lower = {
+        f"it was at its limit of env.{key}={most:g}": gross > 0.9 * most,
+        "a position was at its limit of env.max_weight": (abs(held) > 0.9 * highest).any(1),
+        "it held no position": gross == 0,
+    }
+    limit = max(lower, key=lambda name: lower[name].mean())
+    if volatility < target and lower[limit].mean() > _NEAR:
+        why = f"{limit} on {lower[limit].mean():.0%} of the bars"
+    elif volatility < target and env.account.lot_size:
+        why = "its positions are whole multiples of env.lot_size"
+    elif trades.mean() < 0.5:
+        why = f"its weights are scaled only when it trades, on {trades.mean():.0%} of the bars"
+    else:
+        why = "the estimate over env.volatility_bars lagged the market, or another limit acted"
+    return (f"The volatility was {volatility:.1%}, not env.target_volatility={target:g}: {why}.",)
 
 
 def itemize(track: TrackRecord) -> dict[str, float | None]:

@@ -122,6 +122,8 @@ def strategy(function: Callable[..., Any]) -> type[Strategy]:
     bars, *options = parameters.values()
 
     class Rule(Strategy):
+        _function = staticmethod(function)
+
         def __init__(self, *args: Any, **given: Any) -> None:
             self._args, self._given = args, given
 

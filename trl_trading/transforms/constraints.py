@@ -13,6 +13,7 @@ from trl_trading import keys
 from trl_trading.data import Bars, indicators
 from trl_trading.envs import Orders, State
 from trl_trading.envs.account import info_column
+from trl_trading.envs.trading import Needs
 from trl_trading.errors import OptionError
 from trl_trading.ledger import Reason
 from trl_trading.options import NonNegative, Positive, checked
@@ -127,6 +128,9 @@ class VolatilityScaling(_Constraint):
         super().__init__()
         self.target_volatility, self.volatility_bars = target_volatility, volatility_bars
         self.lookback = volatility_bars + 1
+
+    def env_needs(self) -> Needs:
+        return Needs(volatility=self.target_volatility)
 
     def prepare(self) -> None:
         super().prepare()

@@ -37,6 +37,7 @@ from trl_trading.live.checks import (
 from trl_trading.live.session import TradingSession
 from trl_trading.live.store import AccountHeader
 from trl_trading.options import counted
+from trl_trading.policies.policy import TrainingRecord
 from trl_trading.reporting.pages import account_report
 from trl_trading.reporting.report import Report
 from trl_trading.reporting.sections import orders_section
@@ -48,6 +49,7 @@ Session = TypeVar("Session", bound=TradingSession)
 log = logging.getLogger(__name__)
 _OWNER = ".account"  # in a result folder: the path of the account that may overwrite it
 _FIXED = ("env.futures", "env.multiplier")  # these say what the account's numbers mean
+_UNRECORDED = "The account does not record whether its earlier policy was checked for look-ahead."
 
 
 class OrderTicket(NamedTuple):
@@ -128,8 +130,15 @@ def first_terms(
     saved: SavedPolicy, config: Config, bars: Bars, row: int, start: str | None = None
 ) -> dict[str, Any]:
     """Return the terms of an account that starts at `row`."""
-    first = {"assets": bars.assets, "start": start, "first": bars.label(row)}
-    return account_terms(saved, config) | first | {"trained_until": saved.record.end_on(bars)}
+    first: dict[str, Any] = {"assets": bars.assets, "start": start, "first": bars.label(row)}
+    first |= {"trained_until": saved.record.end_on(bars), "warnings": saved.record.warnings}
+    return account_terms(saved, config) | first
+
+
+def kept_terms(saved: SavedPolicy, head: AccountHeader) -> dict[str, Any]:
+    """Return the terms of an account that goes on with `saved`, with that policy's warnings."""
+    earlier = [_UNRECORDED] if "earlier" in head.terms else []
+    return {"warnings": [*earlier, *saved.record.warnings]} | head.terms
 
 
 def is_take_over(
@@ -160,6 +169,9 @@ def taken_over(
     """
     before, now = head.terms, account_terms(saved, config)
     terms = before | now | {"assets": bars.assets}
+    # The returns so far stay in the account's result, and so do the doubts about them.
+    doubts = before.get("warnings", [_UNRECORDED] if before["policy"] != now["policy"] else [])
+    terms["warnings"] = [*dict.fromkeys([*doubts, *saved.record.warnings])]
     terms["handover"] = str(bars.times[-1] + pd.Timedelta(0 if decides else 1, "us"))
     terms["earlier"] = [*before.get("earlier", ()), [before["policy"], bars.label(-1)]]
     # The account's past stays out of sample if the new policy has seen none of the bars it trades.
@@ -306,7 +318,8 @@ def account_result(
     """Return the result of an account's track record and positions."""
     record = saved.record
     if "earlier" in terms:
-        record = replace(record, end=terms["trained_until"], data_seed=None)
+        warnings = tuple(terms.get("warnings", [_UNRECORDED]))
+        record = TrainingRecord(terms["trained_until"], warnings=warnings)
     result = build_result(env, *track, record, references)
     return replace(result, caveats=result.caveats | audit_before_verdict(saved, config, env.bars))
 

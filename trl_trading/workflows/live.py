@@ -36,6 +36,7 @@ from trl_trading.workflows.accounts import (
     account_result,
     first_terms,
     is_take_over,
+    kept_terms,
     make_ticket,
     new_session,
     positions_table,
@@ -228,7 +229,9 @@ def _advance(
     if config.out is not None and pd.Timestamp(first) not in session.base.bars.times:
         raise UserError(f"The baselines of out= need the bars from {first}. Use data with those.")
     update = PaperUpdate(session, head, tables, takes_over)
-    terms, said = taken_over(saved, config, head, bars) if takes_over else (head.terms, "")
+    terms, said = kept_terms(saved, head), ""
+    if takes_over:
+        terms, said = taken_over(saved, config, head, bars)
     update.save(path, terms)
     return update, [said] if said else []
 

@@ -236,7 +236,7 @@ class Trader:
             self.terms, said = accounts.taken_over(self.saved, self.config, head, bars, decides)
             self.notes.append(said)
         else:
-            self.terms = head.terms
+            self.terms = accounts.kept_terms(self.saved, head)
         if not update.new_bars:
             self.notes.append("There is no new bar, so there is no new decision.")
         return update

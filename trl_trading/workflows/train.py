@@ -15,6 +15,7 @@ import pandas as pd
 from torchrl.envs import EnvBase, Transform
 
 from trl_trading import progress, storage
+from trl_trading.artifacts.code import code_digests, config_parts, refuse_edits
 from trl_trading.artifacts.policy import BEFORE_REFIT, EARLIER_POLICIES, SavedPolicy
 from trl_trading.artifacts.provenance import provenance
 from trl_trading.artifacts.run import (
@@ -39,6 +40,7 @@ from trl_trading.config.schema import Config, check_same, run_identity
 from trl_trading.config.strategies import strategy_label
 from trl_trading.data.bars import Bars
 from trl_trading.envs.copying import is_builtin
+from trl_trading.envs.transformed import pipeline
 from trl_trading.errors import UserError
 from trl_trading.losses.auxiliary import StudentLoss
 from trl_trading.policies.policy import Policy, TrainingRecord
@@ -92,6 +94,8 @@ class TrainingJob:
             replace(config, frames=fits.budget, selection=fits.selection, out=str(folder))
         )
         self._checkpoints = Checkpoints(folder / "checkpoint")
+        # Taken now, since the user may edit a file while the run trains.
+        self._code = code_digests([*config_parts(config), *map(type, pipeline(task.env))])
         if own_classes(config) or self.passed or not is_builtin(self._encoder):
             self._try_saving()
 
@@ -133,7 +137,14 @@ class TrainingJob:
         count, market = len(policy.networks), self.task.market
         members = [self.config.loss] * count if count > 1 else []
         saved = SavedPolicy(
-            folder, self.config, policy.specs, market, self.passed, members, warnings=self.warnings
+            folder,
+            self.config,
+            policy.specs,
+            market,
+            self.passed,
+            members,
+            self._code,
+            self.warnings,
         )
         saved.write(policy, self.env)
         return SavedPolicy.open(saved.folder)
@@ -267,6 +278,7 @@ class TrainingJob:
             "speeds": [fit.speed for fit in finished[-self.config.members :]],
             "valid_score": score if math.isfinite(score) else None,
             "warnings": self.warnings,
+            "code": self._code,
             "data_hash": self.task.data_hash,
             "versions": library_versions(),
         }
@@ -314,16 +326,19 @@ def resume_run(
     with storage.locked(folder), isolated(config.seed, config.threads, device):
         saved = saved_config(folder)
         config = config.continuing(saved)
+        info = Run(folder).info if (folder / "run.json").exists() else {}
+        has_policy = (folder / "policy" / "policy.json").exists()
+        code = SavedPolicy.open(folder).code if has_policy else info.get("code", {})
+        refuse_edits(code, [*config_parts(saved), *map(type, transforms)])
         if saved.strategy:
             now = run_identity(with_absolute_paths(without_network(config)), None, [])
             check_same(run_identity(saved, None, []), now, folder)
-            if not (folder / "run.json").exists():
+            if not info:
                 return _strategy_run(config, folder, None, transforms)
             progress.say(f"{folder} is finished. A strategy has no training to go on with.")
             return None
         make_algorithm(saved)  # which refuses a run from `save_run`
         config = replace(config, selection=config.selection or saved.selection)
-        info = Run(folder).info if (folder / "run.json").exists() else {}
         # Check before building anything, or a changed network would fail with an obscure error.
         now = run_identity(with_absolute_paths(config), None, [])
         check_same(run_identity(saved, None, []), now, folder)

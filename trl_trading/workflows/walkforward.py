@@ -18,6 +18,7 @@ import pandas as pd
 from torchrl.envs import Transform
 
 from trl_trading import progress, storage
+from trl_trading.artifacts.code import code_digests, config_parts, refuse_edits
 from trl_trading.artifacts.policy import EARLIER_POLICIES, SavedPolicy
 from trl_trading.artifacts.provenance import provenance
 from trl_trading.artifacts.run import (
@@ -112,6 +113,8 @@ class WalkForward:
             schedule, candidates={name: candidate_node(c) for name, c in self.configs.items()}
         )
         self.folder = folder
+        self._parts = [part for each in self.configs.values() for part in config_parts(each)]
+        self._code = code_digests(self._parts)
         self.bars = make_bars(config)
         test = make_periods(config, self.bars).test
         check_references(self.references, self.bars, slice(test.start, test.stop))
@@ -153,6 +156,7 @@ class WalkForward:
             if (folder / WALKFORWARD_FILE).is_file():
                 before = walkforward_info(folder)
                 check_same(before["identity"], self._identity(), folder)
+                refuse_edits(before.get("code", {}), self._parts)
                 if before["finished"]:
                     progress.say(f"{folder} is finished. Open {folder / 'report.html'}.")
                     return None
@@ -280,6 +284,7 @@ class WalkForward:
             "finished": finished,
             "settings": vars(self.schedule),
             "identity": self._identity(),
+            "code": self._code,
             "first_choice": self._chosen(0) if finished else None,
             "data_hash": self.bars.fingerprint(),
             "versions": library_versions(),
