@@ -134,18 +134,20 @@ FLAWS = (forward_filled, closing_hours, cash_like)
 def backtest(seed, errors, add_flaw):
     """The verdict on a rule that exploits a flaw of the prices, and follows a slow signal.
 
-    The signal is worth so many standard errors at the true prices.
+    At the true prices, the signal gives the account an alpha of so many standard errors.
     """
     rng, assets = np.random.default_rng(seed), [*"ABCDEF"]
     noise = shocks(rng, 1 + len(assets))[: BARS + 1] * VOLATILITY * 0.5**0.5
     common = pd.Series(noise[:, 0], TIMES)
     signal = pd.DataFrame(rng.choice([-1.0, 1.0], (BARS // 50 + 1, len(assets))), columns=assets)
     signal = signal.loc[np.arange(BARS + 1) // 50].set_axis(TIMES)
-    drift = 0.0004 + errors * VOLATILITY / (BARS * len(assets)) ** 0.5 * signal.shift(2).fillna(0)
-    fields, exploit = add_flaw(drift + noise[:, 1:] + noise[:, :1], common)
-    # With a signal, a full bet on the flaw would only add risk, which lowers any test's power.
-    size = 0.2 if errors else rng.uniform(0.2, 2)
-    weights = (signal + rng.uniform(0, 1)).add(size * exploit, fill_value=0) / 12
+    returns = 0 * signal + 0.0004 + noise[:, 1:] + noise[:, :1]
+    bets = signal + rng.uniform(0, 1)
+    bets = bets.add(rng.uniform(0.2, 2) * add_flaw(returns.copy(), common)[1], fill_value=0)
+    earned, market = (bets.shift(2) * returns).sum(axis="columns"), returns.mean(axis="columns")
+    error = (earned - earned.cov(market) / market.var() * market).std() / BARS**0.5
+    returns += errors * error / len(assets) * signal.shift(2).fillna(0)
+    fields, weights = add_flaw(returns, common)[0], bets / 12
     bars = Bars(TIMES, fields["close"].columns, {k: v.to_numpy() for k, v in fields.items()})
     free = AccountConfig(fee=0, short=True, leverage=3, loan_rate=0, borrow_rate=0)
     env = TradingEnv(bars, account=free, num_envs=1)

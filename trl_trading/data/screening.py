@@ -180,11 +180,12 @@ def check_clocks(clocks: Mapping[str, pd.DatetimeIndex]) -> None:
     if longer.empty or _BLOCK * longer.sum() < 0.02 * (times[-1] - times[0]):
         return
     size = longer.max().round("D") if longer.max() > 0.8 * clock.DAY else longer.max()
+    where = clock.label(longer.index[int(longer.argmax())])
     length, remedy = clock.format_duration(size), "choose bars of one size with data.start"
     if not clock.whole_months(size):
         remedy = f"make them all alike with data.bar={length}, or {remedy}"
     raise UserError(
-        f"{name} has bars of {length} at {clock.label(longer.index[longer.argmax()])}, but other bars are of "
+        f"{name} has bars of {length} at {where}, but other bars are of "
         f"{clock.format_duration(shortest)}. To trade them, {remedy}, data.end or data.assets."
     )
 

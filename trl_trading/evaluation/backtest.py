@@ -21,7 +21,7 @@ from trl_trading.errors import UserError
 from trl_trading.evaluation.attribution import profit_by_asset
 from trl_trading.evaluation.baselines import INDEX, Totals, run_baselines, run_index, run_placebos
 from trl_trading.evaluation.caveats import agent_caveats, record_caveats, strategy_caveats
-from trl_trading.evaluation.costs import describe_costs, itemize
+from trl_trading.evaluation.costs import describe_costs, itemize, limit_notes
 from trl_trading.evaluation.doubts import Doubts
 from trl_trading.evaluation.leakage.findings import as_caveats, check_trusted, strategy_findings
 from trl_trading.evaluation.references import References
@@ -135,9 +135,13 @@ def build_result(
     equity = pd.DataFrame({name: tracks[name].equity for name in shown}, times)
     solvent = np.where(own.equity > 0, own.equity, np.inf)[:, None]
     weights = pd.DataFrame(positions * close / solvent, times, assets)
-    filled = own.orders["quantity"] != 0
-    trades = own.orders.loc[filled, ["time", "asset", "quantity", "price", "cost", "reason"]]
-    unfilled = own.orders.loc[~filled, ["time", "asset", "ordered", "reason"]]
+    orders, prices = own.real_orders(env.market), env.bars["close"].iloc[own.rows]
+    if env.bars.adjustment is not None:
+        prices = prices / env.bars.adjustment[own.rows]
+    filled = orders["quantity"] != 0
+    trades = orders.loc[filled, ["time", "asset", "quantity", "price", "cost", "reason"]]
+    unfilled = orders.loc[~filled, ["time", "asset", "ordered", "reason"]]
+    caveats |= Caveats(limit_notes(env, weights))
     benchmarks = _benchmarks(env, own.rows)
     excess = excess_returns(equity, benchmarks, weights * (not env.account.futures), **interest)
     if not references.is_plain:
@@ -162,7 +166,7 @@ def build_result(
         benchmarks=benchmarks,
         excess=excess,
         caveats=record_caveats(record, env.bars, own.rows.start) | caveats,
-        prices=env.bars["close"].iloc[own.rows],
+        prices=prices,
         judged=judged,
         terms=describe_costs(env.account),
         profits=profit_by_asset(env, own, positions),
@@ -176,7 +180,7 @@ def _all_tracks(
     """Return the agent's track record and each baseline's, with any caveats about the baselines."""
     accounts, caveats = references.accounts(env), Caveats()
     rules = {name: each for name, each in accounts.items() if isinstance(each, Strategy)}
-    tracks, ran = {AGENT: own}, run_baselines(env, own.rows, rules)
+    tracks, ran = {AGENT: own}, run_baselines(env, own.rows, rules, references.benchmarks)
     for name, each in accounts.items():
         tracks[name], found = (
             (ran[name], Caveats()) if isinstance(each, Strategy) else each(env, own.rows)

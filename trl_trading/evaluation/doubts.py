@@ -79,7 +79,11 @@ class Doubts:
         deviation = np.sqrt(self._mean((excess - mean) ** 2))
         is_steady = np.abs(mean) * self.listed.sum(0) ** 0.5 > 3 * deviation
         is_calm = deviation * self.env.bars.bars_per_year_in(self.rows) ** 0.5 < _CASH_LIKE
-        return self._active_return(np.where(is_steady, excess, mean) * is_calm * self.listed)
+        # An order that fills at the next close earns nothing in its own step.
+        is_early = self.env.market.has_opens[self.rows][1:] | (self.env.account.fill == "close")
+        weights = self.weights[:-1] + is_early * self._trades / self._equity[:, None]
+        interest = np.where(is_steady, excess, mean) * is_calm * self.listed
+        return self._active_return(weights, interest)
 
     def _stale_prices(self) -> np.ndarray:
         """The gain from fills at a repeated price, and the market risk that such prices hide."""
@@ -94,7 +98,8 @@ class Doubts:
         others /= (fresh.sum(1, keepdims=True) - fresh).clip(min=1)
         missed = _since_last_price(others, stale) * fresh
         beta = (missed * self.returns).sum(0) / (missed**2).sum(0).clip(min=EPSILON)
-        hidden = self._active_return(beta * (missed - others) * self.listed)
+        weights = np.take_along_axis(self.weights, _last_new_price(stale), 0)
+        hidden = self._active_return(weights, beta * (missed - others) * self.listed)
         return gains.sum(1) / self._equity + hidden
 
     def _closing_hours(self) -> np.ndarray:
@@ -130,7 +135,7 @@ class Doubts:
         alpha = stats.regress(self.own, self.market)[0]
         lives_on_it = alpha > EPSILON and reversals > _MATERIAL * alpha and scores[0].min() < -2
         bounces = is_clear[:-1] | (is_clear[-1] and suspect.mean() > 0.5) | lives_on_it
-        traded = self._by_step(self.track.orders["value"])
+        traded = self._by_step(self.track.placed["value"])
         return traded @ (unpaid * bounces / 2) / self._equity
 
     def _round_trip_costs(self) -> np.ndarray:
@@ -140,16 +145,13 @@ class Doubts:
         stated = np.sum([per_asset("fee", each, bars, 0.0) for each in fees], 0)
         if (spread := self.env.market.spread) is not None:
             stated = stated + spread[self.rows].mean(0).numpy(force=True)
-        cost, value = (self._by_step(self.track.orders[name]).sum(0) for name in ("cost", "value"))
+        cost, value = (self._by_step(self.track.placed[name]).sum(0) for name in ("cost", "value"))
         return np.maximum(stated, 2 * cost / value.clip(min=EPSILON))
 
-    def _active_return(self, returns: np.ndarray) -> np.ndarray:
+    def _active_return(self, weights: np.ndarray, returns: np.ndarray) -> np.ndarray:
         """What `[step, asset]` returns add to the account, beyond its exposure to buy-and-hold."""
         held = self.close[:-1] / self.close[0] * self.env.market.investable[self.rows.start]
         held /= held.sum(1, keepdims=True).clip(min=EPSILON)
-        # An order that fills at the next close earns nothing in its own step.
-        is_early = self.env.market.has_opens[self.rows][1:] | (self.env.account.fill == "close")
-        weights = self.weights[:-1] + is_early * self._trades / self._equity[:, None]
         own, market = ((each * returns).sum(1) for each in (weights, held))
         return own - stats.regress(self.own - own, self.market - market)[1] * market
 
@@ -176,7 +178,7 @@ class Doubts:
     @cached_property
     def _trades(self) -> np.ndarray:
         """`[step, asset]`: the value bought less the value sold, by the agent's own decisions."""
-        orders = self.track.orders
+        orders = self.track.placed
         is_decided = ~orders["reason"].isin(_FORCED)
         return self._by_step(np.sign(orders["quantity"]) * orders["value"] * is_decided)
 
@@ -193,18 +195,22 @@ class Doubts:
 
     def _by_step(self, values: pd.Series) -> np.ndarray:
         """Sum a value of each order into a `[step, asset]` table."""
-        orders, table = self.track.orders, np.zeros((self.steps + 1, len(self.env.bars.assets)))
+        orders, table = self.track.placed, np.zeros((self.steps + 1, len(self.env.bars.assets)))
         asset = pd.Index(self.env.bars.assets).get_indexer(pd.Index(orders["asset"]))
         np.add.at(table, (orders["step"].to_numpy(int), asset), values.to_numpy(float))
         return table[:-1]
 
 
+def _last_new_price(stale: np.ndarray) -> np.ndarray:
+    """Return the `[step, asset]` bar of the last new price at the start of each step."""
+    is_stale = np.vstack([np.zeros_like(stale[:1]), stale[:-1]])
+    return np.maximum.accumulate(np.where(is_stale, 0, np.arange(len(stale))[:, None]))
+
+
 def _since_last_price(values: np.ndarray, stale: np.ndarray) -> np.ndarray:
-    """Accumulate `[step, asset]` values, starting again after each step that is not stale."""
-    totals = np.vstack([np.zeros_like(values[:1]), values.cumsum(0)])
-    starts = np.maximum.accumulate(np.where(stale, 0, np.arange(1, len(totals))[:, None]))
-    starts = np.vstack([np.zeros_like(starts[:1]), starts[:-1]])
-    return totals[1:] - np.take_along_axis(totals, starts, 0)
+    """Accumulate `[step, asset]` values, starting again at each new price."""
+    totals = values.cumsum(0)
+    return totals - np.take_along_axis(totals - values, _last_new_price(stale), 0)
 
 
 def _standardized(values: np.ndarray) -> np.ndarray:

@@ -18,10 +18,7 @@ from trl_trading.evaluation.leakage.lead_search import (
     Window,
 )
 
-_NEAR = (
-    0.2,
-    0.6,
-)  # the correlations with the return that an order earns, for a note, and for a leak
+_NEAR = (0.2, 0.6)  # a note and a leak, by the correlation with the return that an order earns
 _FAR = (0.5, 0.9)  # the same, for any other return
 _ONE_TEST = 3.3  # standard errors that chance exceeds once in a thousand times
 _MANY_TESTS = 5.5  # exceeded once in 26 million: a Bonferroni bound for the search
