@@ -40,7 +40,7 @@ def frame(close, start="2021-01-04", freq="D", times=None, **fields):
 
 
 def bars_of(close, **fields):
-    return tt.load_bars(frame(close, **fields))
+    return tt.load_bars(frame(close, **fields), drop_suspects=False)
 
 
 def random_frame(seed=0, bars=120, assets=3, volatility=0.02, holes=False, freq="D"):
@@ -67,7 +67,7 @@ def random_frame(seed=0, bars=120, assets=3, volatility=0.02, holes=False, freq=
 
 
 def random_bars(**options):
-    return tt.load_bars(random_frame(**options))
+    return tt.load_bars(random_frame(**options), drop_suspects=False)
 
 
 def with_desk_data(bars, universe=True):

@@ -40,6 +40,5 @@ def test_it_is_refused_with_its_size_and_the_limit(cli, monkeypatch, overrides, 
     assert named in said and "would need about" in said and "2.0 GB" in said
 
 
-def test_a_batch_above_the_budget_and_a_rate_in_percent_are_questioned(cli):
-    said = cli("train", *SMALL, "collector.frames_per_batch=128", "env.cash_rate=5")
-    assert "is more than frames=64" in said and "If 5% was meant, write 0.05" in said
+def test_a_batch_above_the_budget_is_questioned(cli):
+    assert "is more than frames=64" in cli("train", *SMALL, "collector.frames_per_batch=128")

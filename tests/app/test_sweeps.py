@@ -54,7 +54,7 @@ def test_a_sweep_skips_what_is_finished_and_resumes_what_is_not(cli, one_by_one)
         )
         assert f"{valid:.4g}" in said and f"{test:.4g}" not in said
     changed = cli(*SWEEP, "env.fee=0", "out=sweep", status=2)
-    assert changed.count("env.fee was 0.001") == 4
+    assert changed.count("env.fee was null") == 4
 
 
 @pytest.mark.slow

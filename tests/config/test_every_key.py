@@ -71,7 +71,12 @@ ENV = {
         "true env.leverage=2 env.cash_rate=0.1 env.fill=close", YEAR, [2.0], "cash", [1100],
     ),
     "roll_cost": ("0.01 env.futures=true env.fill=close", YEAR, [0.5], "equity", [995]),
-    "short_rate": ("0.1 env.short=true env.fill=close", YEAR, [-0.5], "equity", [1050]),
+    "short_rate": ("0.1 env.short=true env.fill=close", YEAR, [-0.5], "equity", [1050 - 2.5]),
+    "check_rates": ("false env.cash_rate=0.6", YEAR, [0.0], "equity", [1600]),
+    "rate_unit": (
+        "percent env.cash_rate=r", bars_of([10, 10], freq="365D", r=[0.25] * 2), [0.0], "equity",
+        [1002.5],
+    ),
     "max_net": ("0.2", PAIR, [[0.5, 0.4]], "position", [15, 5]),
     "max_group": ("{sector:0.3}", SECTORS, [[0.5, 0.2]], "position", [30, 20]),
     # With too few returns a beta is 1. With two, A's is 2 and B's is 0.
@@ -104,8 +109,8 @@ ENV = {
         "0.3 env.delist_after=2", DELISTED, [[0, 0.5], None, None], "cash", [500, 500, 850],
     ),
     # The four actions fill on the bars from 09:00, 10:00, 11:00 and 12:00.
-    "flatten_at": ("11:00", HOURS, ALL_IN, "position", [100, 0, 100, 100]),
-    "session": ("10:00-12:00", HOURS, ALL_IN, "position", [0, 100, 0, 0]),
+    "flatten_at": ("11:00 env.timezone=UTC", HOURS, ALL_IN, "position", [100, 0, 100, 100]),
+    "session": ("10:00-12:00 env.timezone=UTC", HOURS, ALL_IN, "position", [0, 100, 0, 0]),
     "timezone": ("Asia/Tokyo env.flatten_at=20:00", HOURS, ALL_IN, "position", [100, 0, 100, 100]),
     "max_drawdown": ("0.2", MOVES, ALL_IN, "terminated", [False, False, True]),
     "profit_target": ("0.15", MOVES, ALL_IN, "terminated", [False, True]),

@@ -161,7 +161,8 @@ def members(tmp_path):
     spells = "A,2020-01-01,2021-01-07\nB,2021-01-06,\nC,2020-01-01,\nGONE,2001-01-01,2002-01-01\n"
     (tmp_path / "spells.csv").write_text(f"ticker,start_date,end_date\n{spells}")
     close = {"A": [10] * 6, "B": [8, 9, 10, 10, 10, 10], "C": [20, 10, 10, 10, 10, 10]}
-    return tt.load_bars(frame(close | {"D": 2.0 ** np.arange(6)}), universe=tmp_path / "spells.csv")
+    table = frame(close | {"D": 2.0 ** np.arange(6)})
+    return tt.load_bars(table, universe=tmp_path / "spells.csv", drop_suspects=False)
 
 
 def test_only_members_are_opened_and_one_that_leaves_is_sold_at_the_next_fill(members):

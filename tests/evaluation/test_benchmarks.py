@@ -70,18 +70,18 @@ def test_a_file_of_factors_is_a_benchmark(trending, tmp_path):
     found = tt.backtest(imitation, *terms, f"benchmark={file}", bars=trending).verdict
     assert found.verdict == "no_evidence" and list(found.exposures) == ["TSMOM"]
     trend[:500].to_frame("TSMOM").to_csv(file)
-    with pytest.raises(tt.UserError, match="lacks TSMOM"):
+    with pytest.raises(tt.UserError, match="ends at 2023-01-25"):
         tt.backtest(imitation, *terms, f"benchmark={file}", bars=trending)
 
 
 def test_daily_factors_compound_over_longer_bars(tmp_path):
     days = pd.date_range("2021-01-04", periods=21, name="date")
-    pd.Series([0.0] * 7 + [0.1, 0.1] + [0.0] * 11 + [0.5], days, name="f").to_csv(
+    pd.Series([0.0] * 7 + [0.01, 0.01] + [0.0] * 11 + [0.05], days, name="f").to_csv(
         tmp_path / "f.csv"
     )
     weekly = bars_of([1, 1, 1], freq="7D")
     found = factor_returns(read_factors(str(tmp_path / "f.csv")), weekly, slice(0, 3), "f.csv")
-    assert found["f"].tolist() == pytest.approx([0.21, 0.5])
+    assert found["f"].tolist() == pytest.approx([0.0201, 0.05])
     Path(tmp_path / "f.csv").write_text("date,f\n2021-01-04,1.5\n2021-01-05,0.3\n")
-    with pytest.raises(tt.UserError, match="as fractions"):
+    with pytest.raises(tt.UserError, match="not clearly all fractions or all percent"):
         read_factors(str(tmp_path / "f.csv"))

@@ -9,7 +9,7 @@ from tests.live.desk import CLOSES, FIRST, TIMES, table
 
 slow = pytest.mark.slow
 A, DAY = CLOSES["A"].to_numpy()[FIRST:], [each.date() for each in TIMES[FIRST:]]
-SHARES = int(50_000 / A[0])
+SHARES = round(50_000 / A[0])
 
 
 @pytest.fixture

@@ -94,7 +94,8 @@ def test_a_split_that_is_adjusted_late_gives_the_units_that_were_due(cli, run, l
     # A splits in four on bar 92, which the vendor first shows as a fall.
     raw, before = TABLE.copy(), (TABLE["asset"] == "A") & (TABLE["time"] < TIMES[92])
     raw.loc[before, PRICES] *= 4
-    cli("paper", run, ACCOUNT, START, upto(91 + late, raw))
+    assert "A price jumps" in cli("paper", run, ACCOUNT, START, upto(91 + late, raw), status=2)
+    cli("paper", run, ACCOUNT, START, upto(91 + late, raw), "data.drop_suspects=false")
     equity, positions = records("paper.db", "equity", "positions")
     held = positions.set_index(["asset", "time"])["quantity"]["A", str(TIMES[91])]
     assert "Past bars" not in cli("paper", run, ACCOUNT, upto(91 + late))

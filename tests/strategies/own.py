@@ -45,8 +45,8 @@ class Memorises:
         return 0.3 * self.later.reindex(bars.times).fillna(np.sign(bars["close"].diff()))
 
 
-def on_month_ends(bars):
-    return bars["close"].resample("ME").last() * 0
+def at_noon(bars):
+    return bars["close"].shift(12, freq="h") * 0
 
 
 def in_words(bars):

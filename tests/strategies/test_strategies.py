@@ -42,7 +42,7 @@ def prices(cli):
 )
 def test_the_published_table_of_online_portfolio_selection(market, wealth):
     terms = (f"data.path={MARKETS}/olps_{market}.csv.gz", "env.fee=0", "env.fill=close")
-    terms += ("env.cash=1", "audit=false", "baselines=[]")
+    terms += ("env.cash=1", "audit=false", "baselines=[]", "data.drop_suspects=false")
     rules = S.BuyAndHold(), lambda bars: bars["close"] * 0 + 1 / len(bars.assets), S.pamr
     found = [tt.backtest(rule, *terms).equity["agent"].iloc[-1] for rule in rules]
     assert found == pytest.approx(wealth, rel=1e-3)
@@ -276,7 +276,7 @@ def test_a_sweep_mixes_policies_and_strategies(cli):
         ("backtest strategy=os.getcwd", "not a strategy"),
         ("backtest strategy=pandas.read_pickle", "not a strategy"),
         (f"backtest strategy={MINE}.plain +strategy.lenth=3", "Did you mean 'length'?"),
-        (f"backtest strategy={MINE}.on_month_ends", "which has no bar"),
+        (f"backtest strategy={MINE}.at_noon", "which has no bar"),
         (f"backtest strategy={MINE}.in_words", "one number per asset"),
         (f"backtest strategy={MINE}.blind", "takes no argument"),
         ("backtest strategy=cash baselines=[momentm]", "Did you mean 'momentum'?"),

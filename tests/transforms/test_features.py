@@ -42,7 +42,7 @@ def test_scaling_the_test_period_changes_no_statistic_and_no_earlier_feature():
     prices = 100 + np.random.default_rng(0).normal(size=200).cumsum()
 
     def fitted(close):
-        env = tt.make_env(tt.compose(), bars=frame(close))
+        env = tt.make_env(tt.compose("data.drop_suspects=false"), bars=frame(close))
         window, indicators, *_ = env.transform
         rows = torch.arange(180)
         statistics = env.transform[-2].statistics.values()

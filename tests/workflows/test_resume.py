@@ -168,7 +168,7 @@ def test_a_checkpoint_cannot_run_code(cli, stopped):
         ("policy.hidden=[4]", "policy.hidden was [8] and is now [4]"),
         ("loss.lr=0.1", "loss.lr was 0.0005 and is now 0.1"),
         ("loss=sac", "cannot be changed"),
-        ("env.fee=0", "env.fee was 0.001"),
+        ("env.fee=0", "env.fee was null"),
         ("transforms.window=null", "transforms.window"),
     ],
 )

@@ -231,7 +231,8 @@ def check_same(before: dict[str, Any], now: dict[str, Any], folder: Path) -> Non
     changed = changed_keys(before, now)
     changed += [key for key in before.keys() ^ now.keys() if key.endswith("_target_")]
     if changed:
-        said = "; ".join(f"{k} was {before.get(k)} and is now {now.get(k)}" for k in changed[:4])
+        was, new = ({k: "null" if v is None else v for k, v in e.items()} for e in (before, now))
+        said = "; ".join(f"{k} was {was.get(k)} and is now {new.get(k)}" for k in changed[:4])
         back = "the data that it was trained on" if changed == [_DATA] else "what it had"
         raise UserError(
             f"The run in {folder} cannot be resumed: {said}. Go back to {back}, or train a new run."
