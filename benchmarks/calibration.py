@@ -96,7 +96,7 @@ def sweep(seed, errors, make_market):
     valid = {name: run[:BARS] for name, run in runs.items()}
     return compare_returns(
         configs, valid, lambda name: (runs[name][BARS:], Caveats()), 252
-    ).verdict.verdict
+    ).verdict
 
 
 def forward_filled(returns, common):
@@ -134,12 +134,13 @@ FLAWS = (forward_filled, closing_hours, cash_like)
 def backtest(seed, errors, add_flaw):
     """The verdict on a rule that exploits a flaw of the prices, and follows a slow signal.
 
-    At the true prices, the signal gives the account an alpha of so many standard errors.
+    The signal is market-neutral. At the true prices, its alpha is so many standard errors.
     """
     rng, assets = np.random.default_rng(seed), [*"ABCDEF"]
     noise = shocks(rng, 1 + len(assets))[: BARS + 1] * VOLATILITY * 0.5**0.5
     common = pd.Series(noise[:, 0], TIMES)
-    signal = pd.DataFrame(rng.choice([-1.0, 1.0], (BARS // 50 + 1, len(assets))), columns=assets)
+    sides = np.tile([-1.0, 1.0], (BARS // 50 + 1, len(assets) // 2))
+    signal = pd.DataFrame(rng.permuted(sides, axis=1), columns=assets)
     signal = signal.loc[np.arange(BARS + 1) // 50].set_axis(TIMES)
     returns = 0 * signal + 0.0004 + noise[:, 1:] + noise[:, :1]
     bets = signal + rng.uniform(0, 1)
@@ -152,12 +153,12 @@ def backtest(seed, errors, add_flaw):
     free = AccountConfig(fee=0, short=True, leverage=3, loan_rate=0, borrow_rate=0)
     env = TradingEnv(bars, account=free, num_envs=1)
     agent = StrategyAgent(strategy(lambda bars: weights)(), env, TrainingRecord())
-    return backtest_agent(agent, env, env.period, References({})).verdict.verdict
+    return backtest_agent(agent, env, env.period, References({})).verdict
 
 
 def verdicts(errors, market=one_asset, sweeps=300):
     judge = backtest if market in FLAWS else sweep
-    return Counter(judge(seed, errors, market) for seed in range(sweeps))
+    return Counter(judge(seed, errors, market).verdict for seed in range(sweeps))
 
 
 if __name__ == "__main__":

@@ -64,7 +64,8 @@ ENV = {
     "leverage": ("2", FLAT, [2.0], "position", [200]),
     # 50 shares on a loan of 4,000: equity 50 p - 4000 meets 10% of 50 p at p = 4000 / 45.
     "maintenance_margin": (
-        "0.1 env.leverage=5", wick(low=85), [5.0, None], "equity", [1000, 50 * 4000 / 45 - 4000],
+        "0.1 env.leverage=5 env.loan_rate=0", wick(low=85), [5.0, None], "equity",
+        [1000, 50 * 4000 / 45 - 4000],
     ),
     # 200 contracts on a collateral of 1,000, which earns 10%. Their value of 2,000 costs nothing.
     "futures": (

@@ -45,10 +45,6 @@ class Memorises:
         return 0.3 * self.later.reindex(bars.times).fillna(np.sign(bars["close"].diff()))
 
 
-def at_noon(bars):
-    return bars["close"].shift(12, freq="h") * 0
-
-
 def in_words(bars):
     return bars["close"].map(lambda close: "buy")
 

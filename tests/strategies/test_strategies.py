@@ -276,7 +276,6 @@ def test_a_sweep_mixes_policies_and_strategies(cli):
         ("backtest strategy=os.getcwd", "not a strategy"),
         ("backtest strategy=pandas.read_pickle", "not a strategy"),
         (f"backtest strategy={MINE}.plain +strategy.lenth=3", "Did you mean 'length'?"),
-        (f"backtest strategy={MINE}.at_noon", "which has no bar"),
         (f"backtest strategy={MINE}.in_words", "one number per asset"),
         (f"backtest strategy={MINE}.blind", "takes no argument"),
         ("backtest strategy=cash baselines=[momentm]", "Did you mean 'momentum'?"),

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -198,8 +199,7 @@ def bootstrap_estimates(excess: np.ndarray, factors: np.ndarray) -> tuple[Estima
     factors = factors.reshape(len(excess), -1)
     columns = np.column_stack([np.ones_like(excess), excess, factors])
     sums = np.stack([aggregate_rows(columns * each[:, None]) for each in columns.T], 1)
-    block, flat = block_size(len(sums)), sums.reshape(len(sums), -1)
-    draws = CircularBlockBootstrap(block, flat, seed=0).apply(lambda rows: rows.sum(0), _DRAWS)
+    block, draws = block_size(len(sums)), _resamples(len(sums)) @ sums.reshape(len(sums), -1)
     values = _figures(sums.sum(0)[None])[:, 0]
     errors = _figures(draws.reshape(-1, *sums.shape[1:])).std(1, ddof=1)
     # Blocks understate the error of a strategy that buys dips, and so does hindsight.
@@ -212,6 +212,13 @@ def bootstrap_estimates(excess: np.ndarray, factors: np.ndarray) -> tuple[Estima
         for value, error in zip(values, errors, strict=True)
     )
     return sharpe, alpha
+
+
+@lru_cache(maxsize=16)
+def _resamples(rows: int) -> np.ndarray:
+    """Return `[draw, row]`: how often each resample holds each row."""
+    draws = CircularBlockBootstrap(block_size(rows), np.arange(rows), seed=0).bootstrap(_DRAWS)
+    return np.array([np.bincount(drawn, minlength=rows) for (drawn,), _ in draws], np.uint8)
 
 
 def _beta_hindsight_bias(sums: np.ndarray) -> float:
