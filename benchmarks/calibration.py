@@ -14,7 +14,7 @@ from trl_trading.evaluation.backtest import backtest_agent
 from trl_trading.evaluation.comparison import compare_returns
 from trl_trading.evaluation.references import References
 from trl_trading.evaluation.result import BENCHMARK
-from trl_trading.policies.policy import TrainingRecord
+from trl_trading.policies.agent import TrainingRecord
 from trl_trading.stats import simple_returns
 from trl_trading.stats.metrics import market_benchmarks
 from trl_trading.stats.verdict import Caveats
@@ -94,9 +94,7 @@ def sweep(seed, errors, make_market):
     }
     configs = {str(config): list(runs)[config::CONFIGS] for config in range(CONFIGS)}
     valid = {name: run[:BARS] for name, run in runs.items()}
-    return compare_returns(
-        configs, valid, lambda name: (runs[name][BARS:], Caveats()), 252
-    ).verdict
+    return compare_returns(configs, valid, lambda name: (runs[name][BARS:], Caveats()), 252).verdict
 
 
 def forward_filled(returns, common):

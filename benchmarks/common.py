@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import trl_trading as tt
-from trl_trading.config.builders import make_device
-from trl_trading.config.schema import Config
-from trl_trading.process import isolated
-from trl_trading.workflows.tasks import make_task
-from trl_trading.workflows.train import TrainingJob
+from trl_trading.experiment.build import make_device
+from trl_trading.experiment.config import Config
+from trl_trading.experiment.experiment import Experiment
+from trl_trading.runs.training import TrainingJob
+from trl_trading.tasks.base import make_task
+from trl_trading.utils.process import isolated
 
 ROOT = Path(__file__).parents[1]
 
@@ -37,4 +38,4 @@ def job(*overrides):
     """What `train` builds, to be run without back-tests or a folder."""
     config = Config.of(tt.compose(*overrides))
     with isolated(config.seed, config.threads, make_device(config.device)):
-        yield TrainingJob(config, Path("unwritten"), make_task(config, None, ()))
+        yield TrainingJob(make_task(Experiment(config).configured(out="unwritten")))

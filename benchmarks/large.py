@@ -19,7 +19,7 @@ MINUTES, FEWER, TRAINED = 500_000, 25_000, 3_000
 TIMED = """
 import resource, sys, time
 import arch.bootstrap, trl_trading.app.commands
-from trl_trading.app.cli import main
+from trl_trading.cli.main import main
 started = time.perf_counter()
 assert main(sys.argv[1:]) == 0
 print(time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6)

@@ -15,10 +15,10 @@ import numpy as np
 
 from benchmarks import planted
 from benchmarks.common import job, peers
-from trl_trading.config.schema import CONF
 from trl_trading.data import Planted
 from trl_trading.envs import Gym
 from trl_trading.evaluation.validation import EpisodeReturn
+from trl_trading.experiment.config import CONF
 
 SEEDS = (0, 1, 2)
 MARKET = ("data=planted", "env.short=true", "env.fee=0.001")

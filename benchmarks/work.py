@@ -13,8 +13,8 @@ from benchmarks.common import job
 from trl_trading.envs import SequentialEpisodes, TradingEnv, derive
 from trl_trading.evaluation import evaluate
 from trl_trading.evaluation.runner import trade_episode
-from trl_trading.process import isolated
 from trl_trading.strategies.actions_file import ActionsFile
+from trl_trading.utils.process import isolated
 
 NOISE = ("data=noise", "data.bars=3400", "data.features=[]")
 ONE_ASSET = (*NOISE, "transforms.window.size=10")

@@ -9,6 +9,7 @@ hydra:
   output_subdir: null
   job:
     chdir: false
+    name: launch  # by which a sweep knows its own multirun.yaml
   run:
     dir: .
   sweep:

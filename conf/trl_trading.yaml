@@ -17,6 +17,8 @@ defaults:
   - optional tuned/policy: ${preset}/${policy}
   - optional tuned/loss: ${preset}/${loss}
 
+task:  # builds the env, and validates and tests a policy; the env's option chooses it
+  _target_: trl_trading.tasks.TradingTask
 seed: 0  # the random seed of the initial weights, the episodes and exploration
 device: cpu  # cpu, cuda or cuda:N
 threads: 1            # torch's CPU threads; the same seed gives the same weights at the same count

@@ -13,10 +13,10 @@ from pydantic import ConfigDict, TypeAdapter
 import trl_trading as tt
 from docs import reference
 from trl_trading import envs, transforms
-from trl_trading.config.builders import ACCOUNT_PARTS, make_algorithm, make_encoder
-from trl_trading.config.data import DataOptions
-from trl_trading.config.schema import CONF, Config
 from trl_trading.data.source import DataSource
+from trl_trading.experiment.build import ACCOUNT_PARTS, make_algorithm, make_encoder
+from trl_trading.experiment.config import CONF, Config
+from trl_trading.experiment.data import DataOptions
 from trl_trading.policies import Specs
 
 _CONSTRAINTS = (transforms.ExposureLimits.__init__, transforms.VolatilityScaling.__init__)

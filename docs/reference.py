@@ -9,9 +9,9 @@ from torchrl.objectives import LossModule
 
 import trl_trading as tt
 from docs import surface
-from trl_trading import aliases, keys
-from trl_trading.app.usage import COMMANDS
-from trl_trading.config.schema import CONF, Config
+from trl_trading import keys
+from trl_trading.cli.usage import COMMANDS, read_help
+from trl_trading.experiment.config import CONF, Config
 from trl_trading.losses import Algorithm
 from trl_trading.losses.torchrl import algorithm_class
 
@@ -38,17 +38,14 @@ def page(schemas):
         parts += [f"### `{module}`\n", _module(module)]
     entries = ", ".join(f"`{name}`" for name in keys.__all__)
     parts += ["### `trl_trading.keys`\n", f"The names of TensorDict entries: {entries}.\n"]
-    renamed = [*(p for names in aliases.NAMES.values() for p in names.items())]
-    renamed += [(f"{old}=", f"{new}=") for old, new in aliases.ARGUMENTS.items()]
-    rows = [[f"`{old}`", f"`{new}`"] for old, new in renamed]
-    parts += ["### Aliases\n", "These names work too.\n", _table(["alias", "for"], rows)]
     return "\n".join(parts)
 
 
 def _commands():
+    found = {name: read_help(name) for name in COMMANDS}
     rows = [
-        [f"`{name}`", command.does, ", ".join(f"`{key}=`" for key in command.arguments)]
-        for name, command in COMMANDS.items()
+        [f"`{name}`", each.summary, ", ".join(f"`{key}=`" for key in each.keys)]
+        for name, each in found.items()
     ]
     return _table(["command", "does", "its own keys"], rows)
 
@@ -145,7 +142,9 @@ def _module(module):
         stars = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
         taken = [stars.get(each.kind, "") + each.name for each in surface.parameters(part)]
         summary = " ".join(inspect.getdoc(part).partition("\n\n")[0].split())
-        members = ", ".join(f"`.{each}`" for each in surface.MEMBERS.get(name, "").split())
+        listed = surface.MEMBERS.get(name, "").split()
+        assert all(surface.has(part, each) for each in listed), f"{name} has lost a member"
+        members = ", ".join(f"`.{each}`" for each in listed)
         if inspect.isclass(part) and issubclass(part, Algorithm):
             taken = ["its keys under `loss`"]
         rows.append([f"`{name}`", ", ".join(taken), summary, members])

@@ -14,7 +14,7 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from trl_trading.config.schema import CONF
+from trl_trading.experiment.config import CONF
 
 plain_compose = hydra.compose
 _composed = {}

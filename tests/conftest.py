@@ -11,7 +11,7 @@ import trl_trading as tt
 from tests import composing
 from tests.helpers import TINY
 from tests.live.fakes.venue import KEY, SECRET, Server
-from trl_trading.app.cli import main
+from trl_trading.cli.main import main
 from trl_trading.live import connection
 
 # The same examples every time. `--hypothesis-profile=random` draws them from a given seed.

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,11 @@ import torch
 from torchrl.envs import Compose, TransformedEnv
 
 import trl_trading as tt
+from tests import forking
 from trl_trading.envs import AccountConfig, SequentialEpisodes, TradingEnv
+from trl_trading.envs.transformed import trading_env
 from trl_trading.evaluation import evaluate
+from trl_trading.strategies.actions_file import ActionsFile
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
@@ -135,14 +139,22 @@ def values(result):
     return pytest.approx(result.equity["agent"].tolist())
 
 
-def python(*arguments, cwd=None, check=True):
-    """Run Python in a new process, with warnings as errors."""
-    done = subprocess.run(
-        [sys.executable, "-W", "error", *map(str, arguments)],
-        cwd=cwd,
-        env=os.environ | {"PYTHONPATH": str(ROOT)},
-        capture_output=True,
-        text=True,
-    )
+def python(*arguments, cwd=None, check=True, fresh=False):
+    """Run Python in a new process, with warnings as errors.
+
+    Unless it is `fresh`, it is forked from one that has imported our libraries, but not us.
+    """
+    words = ["-W", "error", *map(str, arguments)]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    if fresh:
+        options = {"cwd": cwd, "env": environment, "capture_output": True, "text": True}
+        done = subprocess.run([sys.executable, *words], **options)
+    else:
+        done = forking.run(words, str(cwd or Path.cwd()), environment)
     assert done.returncode == 0 or not check, done.stderr
     return done
+
+
+def replay_actions(path, env):
+    agent = ActionsFile(path, base := trading_env(env))
+    return evaluate(agent, env, replace(base.period, name="replay", start=agent.first))

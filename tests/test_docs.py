@@ -14,8 +14,8 @@ import pytest
 from docs import generate
 from tests.helpers import ROOT, bars_of, random_frame, trade
 from tests.live.fakes.alpaca import FakeAlpaca
-from trl_trading.app.cli import main
-from trl_trading.app.usage import COMMANDS
+from trl_trading.cli.main import main
+from trl_trading.cli.usage import COMMANDS, read_help
 from trl_trading.data import vendors
 from trl_trading.stats.significance import alpha_test
 
@@ -27,7 +27,7 @@ BLOCKS = {
 BLOCKS["--help"] = [
     ("sh", f"trl-trading {line}")
     for name in sorted(COMMANDS, key=lambda name: name == "orders")  # it reads paper's account
-    for line in COMMANDS[name].examples
+    for line in read_help(name).examples
 ]
 NOT_OURS = ("make ", "pip ", "source ", "pytest ", "python -m benchmarks.")
 # What is added to a command that has this in it. The last value for a key counts.

@@ -17,7 +17,9 @@ EXAMPLES = ROOT / "examples"
 
 @pytest.mark.slow
 def test_composing_modules(tmp_path):
-    assert "buy_and_hold" in python(EXAMPLES / "compose_modules.py", cwd=tmp_path).stdout
+    assert (
+        "buy_and_hold" in python(EXAMPLES / "compose_modules.py", cwd=tmp_path, fresh=True).stdout
+    )
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from torch import nn
 from torchrl.modules import QValueActor
 from torchrl.objectives import DQNLoss
 
-from trl_trading import internals
+from trl_trading.utils import internals
 
 
 def test_an_unchecked_tensordict_equals_a_checked_one():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from trl_trading import limits
+from trl_trading.utils import limits
 
 SMALL = ("data=planted", "data.bars=400", "data.num_assets=2", "env.num_envs=8", "frames=64")
 HUGE = 10**10

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import trl_trading as tt
 from tests.helpers import TINY, account, bars_of, fills, frame, python, trade
-from trl_trading.training.workers import torchrl_collectors
+from trl_trading.collectors.workers import torchrl_collectors
 
 
 def test_a_late_listing_runs_from_the_first_day_and_is_not_traded_before_it():

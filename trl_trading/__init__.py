@@ -1,90 +1,56 @@
 """Reinforcement learning on markets, with numbers that can be believed."""
 
 from importlib import import_module
+from pkgutil import iter_modules
 from typing import TYPE_CHECKING, Any
 
-from trl_trading.errors import UserError
+from trl_trading.errors import UserError as UserError
 
 if TYPE_CHECKING:
-    from trl_trading.app.api import (
-        audit,
-        backtest,
-        compare,
-        explain,
-        export,
-        inspect,
-        orders,
-        paper,
-        resume,
-        save_run,
-        trade,
-        train,
-        walkforward,
-    )
-    from trl_trading.app.compose import compose
-    from trl_trading.app.data_api import check_data, download
-    from trl_trading.artifacts.restore import make_env
-    from trl_trading.artifacts.result import load_result
-    from trl_trading.artifacts.run import Run, load_policy
-    from trl_trading.config.builders import make_learner
-    from trl_trading.data import Bars, load_bars
-    from trl_trading.evaluation.result import verdict
-
-__all__ = [
-    "Bars",
-    "Run",
-    "UserError",
-    "audit",
-    "backtest",
-    "check_data",
-    "compare",
-    "compose",
-    "download",
-    "explain",
-    "export",
-    "inspect",
-    "load_bars",
-    "load_policy",
-    "load_result",
-    "make_env",
-    "make_learner",
-    "orders",
-    "paper",
-    "resume",
-    "save_run",
-    "trade",
-    "train",
-    "verdict",
-    "walkforward",
-]
+    from trl_trading.commands.audit import audit as audit
+    from trl_trading.commands.backtest import backtest as backtest
+    from trl_trading.commands.compare import compare as compare
+    from trl_trading.commands.data import check_data as check_data
+    from trl_trading.commands.download import download as download
+    from trl_trading.commands.explain import explain as explain
+    from trl_trading.commands.export import export as export
+    from trl_trading.commands.inspect import inspect as inspect
+    from trl_trading.commands.orders import orders as orders
+    from trl_trading.commands.paper import paper as paper
+    from trl_trading.commands.resume import resume as resume
+    from trl_trading.commands.trade import trade as trade
+    from trl_trading.commands.train import train as train
+    from trl_trading.commands.walkforward import walkforward as walkforward
+    from trl_trading.data import Bars as Bars
+    from trl_trading.data import load_bars as load_bars
+    from trl_trading.evaluation.result import verdict as verdict
+    from trl_trading.experiment.build import make_learner as make_learner
+    from trl_trading.experiment.compose import compose as compose
+    from trl_trading.experiment.result_folder import load_result as load_result
+    from trl_trading.experiment.run_folder import Run as Run
+    from trl_trading.experiment.run_folder import load_policy as load_policy
+    from trl_trading.runs.script import save_run as save_run
+    from trl_trading.tasks.base import make_env as make_env
 
 # Importing torch takes seconds, so each name is loaded when it is first used.
 _HOMES = {
+    module.name: f"commands.{module.name}"
+    for module in iter_modules([f"{__path__[0]}/commands"])
+    if module.name not in ("_command", "data")
+} | {
     "Bars": "data",
-    "Run": "artifacts.run",
-    "audit": "app.api",
-    "backtest": "app.api",
-    "check_data": "app.data_api",
-    "compare": "app.api",
-    "compose": "app.compose",
-    "download": "app.data_api",
-    "explain": "app.api",
-    "export": "app.api",
-    "inspect": "app.api",
+    "Run": "experiment.run_folder",
+    "check_data": "commands.data",
+    "compose": "experiment.compose",
     "load_bars": "data",
-    "load_policy": "artifacts.run",
-    "load_result": "artifacts.result",
-    "make_env": "artifacts.restore",
-    "make_learner": "config.builders",
-    "orders": "app.api",
-    "paper": "app.api",
-    "resume": "app.api",
-    "save_run": "app.api",
-    "trade": "app.api",
-    "train": "app.api",
+    "load_policy": "experiment.run_folder",
+    "load_result": "experiment.result_folder",
+    "make_env": "tasks.base",
+    "make_learner": "experiment.build",
+    "save_run": "runs.script",
     "verdict": "evaluation.result",
-    "walkforward": "app.api",
 }
+__all__ = sorted(["UserError", *_HOMES])
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,6 @@
 import sys
 
-from trl_trading.app.cli import main
+from trl_trading.cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

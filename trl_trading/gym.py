@@ -6,7 +6,6 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-import pandas as pd
 import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
@@ -15,25 +14,27 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase, Transform
 
 from trl_trading import keys
-from trl_trading.app.compose import compose
-from trl_trading.app.overrides import check_keys, key_of
-from trl_trading.config.builders import config_env
-from trl_trading.config.data import make_bars, make_index
-from trl_trading.config.schema import Config
-from trl_trading.data import Bars
 from trl_trading.envs.transformed import trading_env
 from trl_trading.errors import UserError
-from trl_trading.evaluation import Result, evaluate
+from trl_trading.evaluation import Result
+from trl_trading.evaluation.backtest import backtest_agent
+from trl_trading.experiment.experiment import Data, Experiment
+from trl_trading.experiment.key_sets import ENV, JUDGING, check_keys
+from trl_trading.experiment.overrides import key_of
+from trl_trading.experiment.result_folder import write_result
+from trl_trading.experiment.run_folder import optional_output
 from trl_trading.policies import Specs
+from trl_trading.policies.agent import as_agent
+from trl_trading.reporting.pages import backtest_report
 from trl_trading.reporting.render import EpisodeRenderer
 from trl_trading.stats.verdict import Caveats
-from trl_trading.workflows.audit import audit_before_training
-from trl_trading.workflows.backtest import optional_output, write_result
+from trl_trading.tasks.base import env_of
+from trl_trading.tasks.trading.audit import audit_before_training
+from trl_trading.tasks.trading.references import make_references
 
 __all__ = ["TradingGym", "TradingVectorGym", "backtest"]
 _LARGEST = 1e30  # gymnasium wants finite bounds
 _METADATA: dict[str, Any] = {"render_modes": ["rgb_array"], "render_fps": 10}
-Data = Bars | pd.DataFrame | None
 
 
 class _View:
@@ -87,8 +88,9 @@ class _Accounts(_View):
     ) -> None:
         if render_mode not in (None, *_METADATA["render_modes"]):
             raise UserError(f"render_mode={render_mode!r} is not supported. Use 'rgb_array'.")
-        config = _config(overrides, f"env.num_envs={count}")
-        super().__init__(_audited_env(config, split, bars, transforms)[0])
+        experiment = _experiment(overrides, bars, transforms, f"env.num_envs={count}")
+        audit_before_training(experiment)
+        super().__init__(env_of(experiment, split))
         self.step = self.env.reset()
         self.renderers = [EpisodeRenderer(self.base.bars) for _ in range(count * bool(render_mode))]
 
@@ -204,35 +206,29 @@ def backtest(
     if not all(isinstance(each, str) for each in overrides):
         raise UserError("Give each override by itself, as in backtest(agent, *overrides).")
     out = [each for each in overrides if key_of(each) == "out"]
-    config = _config([each for each in overrides if each not in out], *out)
-    with optional_output(config) as folder:
-        env, warnings = _audited_env(config, "test", bars, transforms)
+    experiment = _experiment(
+        [word for word in overrides if word not in out], bars, transforms, *out
+    )
+    with optional_output(config := experiment.config) as folder:
+        warnings, env = audit_before_training(experiment), env_of(experiment, "test")
         view = _View(env)
-        outcome = evaluate(
-            lambda step: view.act(step, agent(view.observe(step)[0])),
-            env,
-            index=make_index(config),
-        )
-        outcome = replace(outcome, caveats=outcome.caveats | Caveats(tuple(warnings)))
+        acting = as_agent(lambda step: view.act(step, agent(view.observe(step)[0])))
+        outcome = backtest_agent(acting, env, view.base.period, make_references(experiment))
+        outcome = replace(outcome, caveats=outcome.caveats | Caveats(warnings))
         if folder is not None:
-            write_result(outcome, folder, config)
+            write_result(
+                outcome, folder, config, backtest_report(f"Back-test in {folder.name}", outcome)
+            )
     return outcome
 
 
-def _audited_env(
-    config: Config, split: str, bars: Data, transforms: Sequence[Transform]
-) -> tuple[EnvBase, list[str]]:
-    """Audit the config, and return its env with the audit's warnings."""
-    panel = make_bars(config, bars)
-    warnings = audit_before_training(config, panel, transforms)
-    return config_env(config, split, bars=panel, transforms=transforms), warnings
-
-
-def _config(overrides: Sequence[str], *own: str) -> Config:
+def _experiment(
+    overrides: Sequence[str], bars: Data, transforms: Sequence[Transform], *own: str
+) -> Experiment:
     if isinstance(overrides, str):
         raise UserError(f"overrides should be a list. Write overrides=[{overrides!r}].")
-    check_keys("Trading-v0", map(key_of, overrides))
-    return Config.of(compose(*overrides, *own))
+    check_keys("Trading-v0", overrides, (ENV | JUDGING | {"audit"}) - {"seed", "out"})
+    return Experiment.compose(None, [*overrides, *own], bars, transforms)
 
 
 gymnasium.register(

@@ -43,7 +43,7 @@ loan_rate: null     # the same on margin loans; null is the cash rate plus 0.015
 short_rate: null    # the annual interest rate on short proceeds, or the name of a series
 borrow_rate: null   # the annual borrow fee, on the value of shorts; null is 0.005
 funding_rate: null  # the rate that longs pay to shorts in each funding period, or a column
-funding_hours: 8.0  # the length of a funding period, in hours
+funding_hours: null  # the length of a funding period, in hours; null is 8, or what a file's times show
 rate_unit: null     # fraction or percent: the unit of a series of interest rates; null tells it from the values
 check_rates: true   # refuse a cost or a rate that looks like a percentage, and funding that starts late
 

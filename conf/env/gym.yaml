@@ -3,6 +3,8 @@ defaults:
   - override /data: null
   - override /transforms: null
 
+task:
+  _target_: trl_trading.tasks.GenericTask
 env:
   _target_: trl_trading.envs.Gym
   id: ???  # the gymnasium env

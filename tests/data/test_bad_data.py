@@ -6,10 +6,10 @@ import pytest
 
 import trl_trading as tt
 from tests.helpers import ROOT, SHARED, bars_of, frame, needs_shared, random_frame, trade
-from trl_trading.config.data import make_bars
-from trl_trading.config.schema import Config
 from trl_trading.data.quality import find_suspects
 from trl_trading.evaluation import evaluate
+from trl_trading.experiment.config import Config
+from trl_trading.experiment.data import make_bars
 from trl_trading.live.holdings import read_holdings
 
 CASES = ROOT / "tests" / "cases"

@@ -9,10 +9,10 @@ import pytest
 
 import trl_trading as tt
 from tests.helpers import SHARED, frame, needs_shared
-from trl_trading.artifacts.run import keep_bars
-from trl_trading.config.data import make_bars
-from trl_trading.config.schema import Config
 from trl_trading.data import Files
+from trl_trading.experiment.config import Config
+from trl_trading.experiment.data import make_bars
+from trl_trading.experiment.run_folder import keep_bars
 
 DAYS = pd.bdate_range("2021-01-04", periods=300)
 SPLIT = [10, 10, 10, 40, 40, 44, 44]  # a 1:4 reverse split, and then a gain of 10%

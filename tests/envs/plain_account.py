@@ -19,7 +19,7 @@ def largest(fits):
 
 
 class PlainAccount:
-    def __init__(self, bars, account, whole_shares=False):
+    def __init__(self, bars, account, whole_shares=False, max_drawdown=1e9, profit_target=1e9):
         self.b, self.whole_shares = account, whole_shares
         self.lot = account.lot_size or (1.0 if whole_shares else None)
         self.assets = range(len(bars.assets))
@@ -31,6 +31,7 @@ class PlainAccount:
         self.mark = [1.0 for _ in self.assets]
         self.mark = self.prices("close", 0)
         self.settled = self.mark  # the prices up to which futures have been paid for
+        self.peak, self.max_drawdown, self.profit_target = self.cash, max_drawdown, profit_target
         self.ruined, self.triggered = False, [False for _ in self.assets]
 
     def live(self, t, a):
@@ -187,7 +188,7 @@ class PlainAccount:
             + owed * ((1 + self.rate("short_rate")) ** years - 1)
             - sum(map(abs, values)) * b.roll_cost * years
             - owed * b.borrow_rate * years
-            - sum(values) * b.funding_rate * days * 24 / b.funding_hours
+            - sum(values) * b.funding_rate * days * 24 / (b.funding_hours or 8)
         )
 
     def liquidate(self, t, start, worst):
@@ -264,4 +265,17 @@ class PlainAccount:
                 self.held[a] = 0.0
         if self.b.futures:
             self.cash, self.settled = self.equity(self.mark), self.mark
-        self.ruined |= self.equity(self.mark) <= 1e-12 * before
+        equity = self.equity(self.mark)
+        self.peak = max(self.peak, equity)
+        self.ruined |= equity <= 1e-12 * before or equity <= self.peak * (1 - self.max_drawdown)
+        self.ruined |= equity >= self.b.cash * (1 + self.profit_target)
+
+    def orders_for(self, weights, max_weight, max_gross):
+        """The orders for target weights, which are clipped and then scaled to the gross limit."""
+        equity, low = self.equity(self.mark), -max_weight if self.b.short else 0
+        trades = [self.live(self.t, a) and self.is_member(self.t, a) for a in self.assets]
+        weights = [min(max(w, low), max_weight) * on for w, on in zip(weights, trades, strict=True)]
+        stuck = sum(abs(self.held[a]) * self.mark[a] for a in self.assets if not trades[a])
+        free, gross = max(max_gross - stuck / equity, 0), sum(map(abs, weights))
+        scale = min(1, free / gross) if gross else 1
+        return [weights[a] * scale * equity / self.mark[a] - self.held[a] for a in self.assets]

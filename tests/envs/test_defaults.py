@@ -10,8 +10,8 @@ import pytest
 
 import trl_trading as tt
 from tests.helpers import TINY, bars_of, frame, random_frame
-from trl_trading.config.schema import COST_KEYS
 from trl_trading.envs import AccountConfig
+from trl_trading.envs.account import SETTINGS
 
 YEAR = frame([10.0, 10.0], times=pd.to_datetime(["2021-01-04", "2022-01-04"]))
 
@@ -187,7 +187,9 @@ def test_the_default_keeps_the_policy_that_was_trained(tiny_run):
 def test_a_run_as_a_baseline_pays_every_cost_of_the_agent(cli):
     own_limits = {"cash", "holdings", "short", "leverage", "maintenance_margin", "futures"}
     own_limits |= {"lot_size", "multiplier", "min_trade", "no_trade_band", "check_rates"}
-    assert {each.name for each in fields(AccountConfig)} == own_limits | set(COST_KEYS)
+    assert {each.name for each in fields(AccountConfig)} == own_limits | {
+        name for name, its in SETTINGS.items() if its.is_market
+    }
     table = frame({"A": [10.0] * 40, "B": [10.0] * 34 + [np.nan] * 6})
     table.to_csv("p.csv", index=False)
     cli("train", "strategy=buy_and_hold", "data.path=p.csv", "out=run")

@@ -5,9 +5,17 @@ import pandas as pd
 import pytest
 
 import trl_trading as tt
-from tests.helpers import SHARED, account, bars_of, fills, needs_shared, trade, values
+from tests.helpers import (
+    SHARED,
+    account,
+    bars_of,
+    fills,
+    needs_shared,
+    replay_actions,
+    trade,
+    values,
+)
 from trl_trading.envs import Shares, Weights
-from trl_trading.evaluation.backtest import replay_actions
 
 NAN = np.nan
 

@@ -8,7 +8,14 @@ from hypothesis import strategies as st
 
 from tests.envs.plain_account import PlainAccount
 from tests.helpers import account, bars_of, random_bars, trade, with_desk_data
-from trl_trading.envs import Brackets, Positions, Risk, Shares, Signals, Weights
+from trl_trading.envs import (
+    Brackets,
+    Positions,
+    Risk,
+    Shares,
+    Signals,
+    Weights,
+)
 from trl_trading.transforms import ExposureLimits, VolatilityScaling
 
 BARS, RISK = 24, Risk(volatility_bars=3, position_volatility=2)

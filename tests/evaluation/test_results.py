@@ -6,11 +6,10 @@ import pytest
 from torchrl.envs import StepCounter
 
 import trl_trading as tt
-from tests.helpers import account, bars_of, fills, scripted, trade
+from tests.helpers import account, bars_of, fills, replay_actions, scripted, trade
 from trl_trading.data import Period
 from trl_trading.envs import MaxDrawdown, Shares, Weights
 from trl_trading.evaluation import Validation
-from trl_trading.evaluation.backtest import replay_actions
 from trl_trading.transforms import LogReturn
 
 NAN = np.nan

@@ -14,15 +14,16 @@ from torchrl.envs import Compose
 
 from tests.envs.test_properties import COSTS, RATES, markets, schemes, seeds, terms
 from tests.helpers import account, random_bars
-from trl_trading import envs, losses, progress
+from trl_trading import envs, losses
 from trl_trading import transforms as T
+from trl_trading.collectors.base import Collector, OpenLoopCollector
 from trl_trading.envs.rules import Rule
 from trl_trading.envs.transformed import TransformedTradingEnv
 from trl_trading.evaluation import evaluate, runner
 from trl_trading.ledger import Ledger, Reason
 from trl_trading.policies import MLP
 from trl_trading.strategies.actions_file import ActionsFile
-from trl_trading.training.collectors import Collector, OpenLoopCollector
+from trl_trading.utils import progress
 
 
 def recorded(agent, env, trade):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import trl_trading as tt
-from benchmarks.calibration import MARKETS, verdicts
+from benchmarks.calibration import FLAWS, MARKETS, verdicts
 from tests.helpers import account, bars_of, random_bars, scripted, trade
 from trl_trading.evaluation import comparison, evaluate
 from trl_trading.reporting.pages import backtest_report
@@ -26,6 +26,12 @@ def test_the_verdict_on_a_sweep_is_calibrated(monkeypatch, make_market, errors, 
     monkeypatch.setattr(comparison, "spa_test", lambda gains: None)
     monkeypatch.setattr(comparison, "pbo", lambda returns: None)
     assert least <= verdicts(errors, make_market, sweeps=200)["edge"] / 200 <= most
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("add_flaw", FLAWS)
+def test_a_rule_that_exploits_a_flaw_of_the_prices_seldom_gets_an_edge(add_flaw):
+    assert verdicts(0, add_flaw, sweeps=100)["edge"] <= 7
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from tests.helpers import account, random_bars
 from trl_trading.envs import Orders, Shares
 from trl_trading.errors import UserError
 from trl_trading.ledger import tensors
-from trl_trading.process import isolated
+from trl_trading.utils.process import isolated
 
 
 def test_threads_change_no_bit_of_a_result_or_a_gradient(monkeypatch):

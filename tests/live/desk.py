@@ -11,10 +11,9 @@ import pytest
 import trl_trading as tt
 from tests.helpers import random_frame
 from tests.live.common import SMALL, scramble
-from trl_trading.app.launch import compose_command
-from trl_trading.artifacts.policy import SavedPolicy
-from trl_trading.artifacts.run import saved_config
-from trl_trading.workflows.trade import trade_account
+from trl_trading.experiment.run_folder import saved_config
+from trl_trading.utils import progress
+from trl_trading.utils.progress import Display
 
 TABLE = random_frame(seed=1, bars=150, freq="B")
 TIMES = TABLE["time"][:150].tolist()
@@ -60,7 +59,6 @@ class Desk:
     def __init__(self, cli, server, run, venue):
         self.cli, self.run, self.venue, self.table = cli, run, venue, TABLE
         server.venue, self.broker = venue, (*venue.arguments, f"broker.url={server.url}")
-        self._composed = {}
         self.close(FIRST)
 
     def close(self, row, table=None):
@@ -91,12 +89,9 @@ class Desk:
         return tt.trade(self.run, "live.db", *self.words(*more))
 
     def call(self, *more):
-        """`send`, less the printing and the parsing of the same words again."""
-        if (words := (f"run={self.run}", *self.words("send=true", *more))) not in self._composed:
-            self._composed[words] = compose_command("trade", [*words, "account=live.db"])
-        config, given = self._composed[words]
-        settings = {key: value for key, value in given.items() if key not in ("run", "account")}
-        trade_account(SavedPolicy.open(self.run), config, Path("live.db"), settings)
+        """`send`, less the printing, the report and the result."""
+        with progress.showing(Display()):
+            self.account("send=true", *more)
 
     def day(self, *more, prints=False):
         """Trade after the next open, and move on to that bar's close."""

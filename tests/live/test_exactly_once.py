@@ -12,19 +12,23 @@ from pathlib import Path
 import pytest
 
 import trl_trading as tt
-from tests.app.interrupt import started
+from tests.cli.interrupt import started
 from tests.live.desk import CLOSES, FIRST, placed, table
 from tests.live.fakes.alpaca import FakeAlpaca
 from tests.live.fakes.binance import FakeBinance, FakePerpetuals
 from tests.live.faults import FAULTS, KILLS, LATE, Killed, injected, once
 from tests.live.own_broker import Bare
-from trl_trading.app.launch import compose_command
-from trl_trading.artifacts.policy import SavedPolicy
+from trl_trading.envs.transformed import untrained_clones
+from trl_trading.experiment.compose import compose_from, primary
+from trl_trading.experiment.config import resolved
+from trl_trading.experiment.experiment import Experiment
+from trl_trading.experiment.instantiate import instantiate
+from trl_trading.live import account as accounts
 from trl_trading.live import journal
+from trl_trading.live.brokers import Broker
 from trl_trading.live.connection import Connection
 from trl_trading.live.limits import Limits
-from trl_trading.workflows import accounts, trade
-from trl_trading.workflows.trader import Trader
+from trl_trading.live.trader import Trader
 
 slow = pytest.mark.slow
 HALF_IN_A = [("A", 50_000 / CLOSES["A"].iloc[FIRST])]
@@ -127,24 +131,25 @@ def test_seeded_schedules_of_faults(desk, server, monkeypatch, kind, seeds):
     shorts = kind in ("margin", "perpetual")
     days = [[-0.2, 0.1, 0.5], [0.3, 0.3, 0.1]] if shorts else [[0.1, 0.4, 0.4], [0.6, 0.0, 0.3]]
     desk = desk("given" if shorts else "given_long", new_venue(), day0=days[0], day1=days[1])
-    config, given = compose_command("trade", [f"run={desk.run}", "account=a", *desk.words()])
-    saved, seen, load = SavedPolicy.open(desk.run), Counter(), accounts.account_bars
-    bars = cache(lambda row: load(saved, config))
+    experiment, seen = Experiment.open(desk.run, ["data.path=so_far.parquet"]), Counter()
+    load, build, built = accounts.account_bars, accounts.market_env, {}
+    bars = cache(lambda row: load(Experiment(experiment.config, run=experiment.run)))
     monkeypatch.setattr(accounts, "account_bars", lambda *_: bars(desk.row))
-    restore, built = accounts.restore_on_period, {}
+    monkeypatch.setattr(experiment, "restored_transforms", cache(experiment.restored_transforms))
+    node = resolved(compose_from(primary({}, "broker"), list(desk.broker)))["broker"]
 
-    def restore_once(saved, config, bars, period, episodes):  # a session steps a copy of the env
+    def build_once(config, bars, period, transforms, episodes):  # a session steps a copy of it
         if (key := (period.start, period.stop)) not in built:
-            built[key] = restore(saved, config, bars, period, episodes)
+            built[key] = build(config, bars, period, untrained_clones(transforms), episodes)
         return built[key]
 
-    monkeypatch.setattr(accounts, "restore_on_period", restore_once)
+    monkeypatch.setattr(accounts, "market_env", build_once)
 
     def call():
         """`trade send=true`, less its command line, its reading of the data and its report."""
         path = Path("live.db")
-        with journal.locked(path), Connection(trade._make_broker(given["broker"]), path) as link:
-            trader = Trader(saved, config, path, link, NO_LIMITS, False, False)
+        with journal.locked(path), Connection(instantiate(node, "broker", Broker), path) as link:
+            trader = Trader(experiment, path, link, NO_LIMITS, False, False)
             trader.trade(send=True, wait=0.2)
             return trader
 

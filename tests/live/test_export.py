@@ -11,7 +11,7 @@ import trl_trading as tt
 from tests.helpers import ROOT, python
 from tests.live.common import scramble
 from tests.losses.parts import LOSSES, POLICIES, settings
-from trl_trading.artifacts.run import saved_config
+from trl_trading.experiment.run_folder import saved_config
 
 # One account through its episode, by the description alone, under both runtimes.
 ELSEWHERE = """

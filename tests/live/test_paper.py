@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import trl_trading as tt
-from tests.app.interrupt import started
+from tests.cli.interrupt import started
 from tests.helpers import python
 from tests.live.common import (
     FIRST,

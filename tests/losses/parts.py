@@ -8,7 +8,7 @@ from torchrl.envs import Compose, TransformedEnv
 
 from tests.helpers import random_bars
 from trl_trading import envs, losses, policies, transforms
-from trl_trading.config.schema import CONF
+from trl_trading.experiment.config import CONF
 from trl_trading.strategies import BuyAndHold
 from trl_trading.strategies.agents import as_teacher
 from trl_trading.training import Trainer

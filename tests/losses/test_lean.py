@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 from torchrl.envs import ExplorationType, set_exploration_type
-from torchrl.objectives import SACLoss, SoftUpdate
+from torchrl.objectives import SACLoss
 
 from tests.losses.parts import market, trainer
-from trl_trading.training.workers import torchrl_collectors
+from trl_trading.collectors.workers import torchrl_collectors
 
 
 def outputs_and_gradients(forward, loss, batch):
@@ -34,23 +34,6 @@ def test_the_lean_sac_loss_equals_torchrls(scheme, options):
     assert type(loss) is not SACLoss
     assert_close(ours, expected, rtol=1e-4, atol=1e-5)
     assert_close(lean.to_dict(), full.select(*lean.keys()).to_dict(), rtol=1e-4, atol=1e-5)
-
-
-@pytest.mark.parametrize("loss", ["sac", "td3"])
-def test_targets_follow_as_with_torchrls_updater(loss):
-    ours, theirs = (trainer(market(), loss).learner for _ in range(2))
-    updater = SoftUpdate(theirs.loss, tau=theirs.algorithm.tau)
-    for learner in ours, theirs:
-        with torch.no_grad():
-            for weight in learner.optimized():
-                weight += 1
-    ours.update_targets()
-    updater.step()
-    tensors = [
-        {k: v for k, v in each.state_dict().items() if torch.is_tensor(v)}
-        for each in (ours, theirs)
-    ]
-    assert_close(*tensors)
 
 
 @pytest.mark.parametrize("policy", ["mlp", "lstm"])

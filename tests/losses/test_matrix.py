@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 import trl_trading as tt
 from tests.helpers import python
 from tests.losses.parts import LOSSES, POLICIES, SCHEMES, market, settings, trainer
-from trl_trading.config.schema import CONF
+from trl_trading.experiment.config import CONF
 
 CONTINUOUS, DISCRETE = {"weights", "risk", "shares"}, {"positions", "signals", "brackets"}
 ONLY = {"td3": CONTINUOUS, "ddpg": CONTINUOUS, "naf": CONTINUOUS}

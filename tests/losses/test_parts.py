@@ -8,13 +8,15 @@ import torch
 from tensordict import TensorDict
 from torch.testing import assert_close
 from torchrl.envs import VecNormV2
+from torchrl.objectives import ClipPPOLoss
 
 import trl_trading as tt
 from tests.helpers import random_bars
 from tests.losses.parts import LOSSES, market, settings, small, trainer
 from trl_trading import losses
-from trl_trading.losses.off_policy import n_step
+from trl_trading.losses.batches import n_step
 from trl_trading.losses.trpo import conjugate_gradient
+from trl_trading.training import Trainer
 from trl_trading.transforms import Observation
 
 
@@ -199,3 +201,20 @@ def test_an_update_in_parts_is_the_update_of_the_whole_batch(monkeypatch, loss):
     (whole, norms), (in_parts, own) = trained(10**9), trained(40)
     assert_close(in_parts, whole, rtol=1e-4, atol=1e-6)
     assert own == pytest.approx(norms, rel=1e-4) and norms
+
+
+def test_a_subclass_that_keeps_the_objective_keeps_its_gradient_accumulation():
+    class Mine(losses.PPO):
+        pass
+
+    class Wrapped(losses.PPO):
+        def objective(self, actor, critic):
+            return ClipPPOLoss(actor, critic, functional=False)
+
+    assert [kind().learner(market())._is_frame_mean for kind in (Mine, Wrapped)] == [True, False]
+
+
+def test_a_setting_of_our_loss_is_refused_beside_a_loss_module_of_the_users():
+    built = losses.PPO().learner(env := market())
+    with pytest.raises(tt.UserError, match="clip is a setting of our own loss"):
+        Trainer(built.loss, env, actor=built.policy, algorithm=losses.PPO(clip=0.1))

@@ -17,9 +17,9 @@ import trl_trading as tt
 from tests import stock
 from tests.losses.parts import STOCK, market, settings
 from trl_trading import losses, policies
+from trl_trading.collectors.workers import torchrl_collectors
 from trl_trading.evaluation import Validation
 from trl_trading.training import Trainer
-from trl_trading.training.workers import torchrl_collectors
 
 # TorchRL's advice on how to build its losses is for those who do so themselves.
 theirs = pytest.mark.filterwarnings("ignore::UserWarning:torchrl", "ignore::UserWarning:tensordict")

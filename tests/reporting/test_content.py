@@ -13,8 +13,7 @@ import pytest
 
 import trl_trading as tt
 from tests.helpers import TINY, bars_of, random_frame, trade
-from trl_trading.app import console
-from trl_trading.reporting import charts
+from trl_trading.reporting import charts, console
 from trl_trading.reporting.pages import backtest_report
 
 PRICES = "data.path=prices.csv"

@@ -15,8 +15,8 @@ from tests.helpers import SHARED, account, bars_of, fills, needs_shared, random_
 from tests.strategies import own
 from trl_trading import strategies as S
 from trl_trading import transforms as T
-from trl_trading.config.strategies import SHIPPED
 from trl_trading.evaluation import evaluate
+from trl_trading.experiment.strategies import SHIPPED
 
 MARKETS = SHARED / "markets"
 MINE = "tests.strategies.own"

@@ -9,7 +9,7 @@ from tests.losses.parts import settings
 pytestmark = pytest.mark.slow
 CHOSEN = (*settings("ppo"), "validate_every=64")
 FRAMES = list(range(64, 513, 64))
-STOP = "import sys, tests.app.interrupt as i; i.stopped_run('run', *sys.argv[1:])"
+STOP = "import sys, tests.cli.interrupt as i; i.stopped_run('run', *sys.argv[1:])"
 
 
 def stopped_and_resumed(folder, *logger):

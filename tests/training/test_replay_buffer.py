@@ -4,7 +4,7 @@ from torch.testing import assert_close
 
 from benchmarks.common import job
 from tests.losses.parts import market, trainer
-from trl_trading.training.replay_buffer import ReplayBuffer
+from trl_trading.collectors.replay_buffer import ReplayBuffer
 
 
 def test_a_sample_has_the_market_features_that_were_not_stored():

@@ -15,10 +15,10 @@ from torch.testing import assert_close
 import trl_trading as tt
 from benchmarks import planted
 from benchmarks.common import ROOT, job
-from tests.app.interrupt import started, wait_for
+from tests.cli.interrupt import started, wait_for
 from tests.losses.parts import market, settings, trainer
-from trl_trading.process import exit_with_parent
 from trl_trading.training import Async, Sync
+from trl_trading.utils.process import exit_with_parent
 
 slow = pytest.mark.slow
 

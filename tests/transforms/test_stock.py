@@ -8,8 +8,8 @@ from torchrl.envs import ExcludeTransform
 
 import trl_trading as tt
 from tests.helpers import TINY
-from trl_trading.config.describe import describe_env, node_of
-from trl_trading.config.schema import Config
+from trl_trading.experiment.config import Config
+from trl_trading.experiment.describe import describe_env, node_of
 from trl_trading.losses import Pathwise
 
 SMALL = (*TINY, "data.bars=200", "frames=256", "audit=false", "loss.lr=0.03")

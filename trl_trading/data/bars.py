@@ -10,7 +10,7 @@ import pandas as pd
 
 from trl_trading.data import clock
 from trl_trading.errors import UserError
-from trl_trading.options import check_zone, suggest
+from trl_trading.utils.options import check_zone, suggest
 
 PRICES = ("open", "high", "low", "close")
 ADJUSTMENT = "adjustment"

@@ -10,7 +10,7 @@ import pandas as pd
 from trl_trading.data import clock
 from trl_trading.data.bars import Bars
 from trl_trading.errors import OptionError
-from trl_trading.options import suggest
+from trl_trading.utils.options import suggest
 
 log = logging.getLogger(__name__)
 _MARGIN = pd.Timedelta(days=30)  # so that the session after the newest bar is known

@@ -12,11 +12,11 @@ import numpy as np
 import pandas as pd
 from pyarrow import ArrowException
 
-from trl_trading import storage
 from trl_trading.data import clock, vendors
 from trl_trading.data.bars import PRICES
 from trl_trading.data.readers.files import ReadOptions
 from trl_trading.errors import OptionError, Stopped, UserError
+from trl_trading.utils import storage
 
 log = logging.getLogger(__name__)
 _OVERLAP = 10  # bars that are fetched again, to see how the vendor has restated them

@@ -50,7 +50,7 @@ from trl_trading.data.screening import (
 from trl_trading.data.source import DataSource
 from trl_trading.data.synthetic import random_walk
 from trl_trading.errors import UserError
-from trl_trading.options import checked
+from trl_trading.utils.options import checked
 
 log = logging.getLogger(__name__)
 SAMPLE = Path(__file__).parent / "sample" / "stocks.csv.gz"

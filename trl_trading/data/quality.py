@@ -11,7 +11,7 @@ import pandas as pd
 
 from trl_trading.data import clock
 from trl_trading.data.bars import ADJUSTMENT, PRICES, Bars
-from trl_trading.options import counted
+from trl_trading.utils.options import counted
 
 _STALE_BARS = 10
 _NAMED = 4

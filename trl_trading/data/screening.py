@@ -11,7 +11,7 @@ from trl_trading.data.bars import PRICES, Bars
 from trl_trading.data.quality import QualityIssue, Suspect, find_suspects, without_suspects
 from trl_trading.data.readers.names import match_assets
 from trl_trading.errors import OptionError, UserError
-from trl_trading.options import counted, suggest
+from trl_trading.utils.options import counted, suggest
 
 Answers = bool | Mapping[str, bool | None] | None  # the values of `data.drop_suspects`
 _LONG_RUN = 10  # repeats of a price

@@ -11,8 +11,8 @@ from pydantic import Field
 from trl_trading.data.bars import Bars
 from trl_trading.data.source import DataSource
 from trl_trading.errors import OptionError
-from trl_trading.limits import require_memory
-from trl_trading.options import Count, Fraction, Natural, Positive, checked
+from trl_trading.utils.limits import require_memory
+from trl_trading.utils.options import Count, Fraction, Natural, Positive, checked
 
 _PERSISTENCE = 0.9
 _BYTES_PER_PRICE = 200  # including the env's tables

@@ -11,7 +11,7 @@ import pandas as pd
 
 from trl_trading.data import clock
 from trl_trading.errors import OptionError, UserError
-from trl_trading.options import suggest
+from trl_trading.utils.options import suggest
 
 FIELDS = ("open", "high", "low", "close", "volume")
 _WAITS = (2, 8, 30, 60)  # seconds before each retry

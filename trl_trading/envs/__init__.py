@@ -1,6 +1,5 @@
 """The trading env and the small parts that it is made of."""
 
-from trl_trading import aliases
 from trl_trading.envs.account import AccountConfig, Orders
 from trl_trading.envs.episodes import RandomEpisodes, SequentialEpisodes
 from trl_trading.envs.gymnasium import Gym
@@ -40,5 +39,3 @@ __all__ = [
     "Weights",
     "derive",
 ]
-
-aliases.install(globals())

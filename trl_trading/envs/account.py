@@ -1,8 +1,15 @@
 """An account's settings, and its orders."""
 
+# ruff: noqa: RUF009
+
+import math
 import re
-from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
+from operator import attrgetter
+from types import SimpleNamespace
+from typing import Annotated, Any, Literal, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
@@ -16,7 +23,7 @@ from trl_trading.data.bars import CURRENCY
 from trl_trading.data.readers.names import plain
 from trl_trading.errors import OptionError, UserError
 from trl_trading.ledger import Kind, Targets
-from trl_trading.options import (
+from trl_trading.utils.options import (
     Column,
     Count,
     Fraction,
@@ -30,26 +37,51 @@ from trl_trading.options import (
 Rate = Annotated[float, Field(gt=-1)]
 RATES = ("cash_rate", "loan_rate", "short_rate")
 LOAN_SPREAD = 0.015  # what a loan costs above the cash rate, by default
-# For each option that the data can supply: its default otherwise, and other names of its column.
-_SUPPLIED: dict[str, tuple[float | None, tuple[str, ...]]] = {
-    "fee": (0.001, ("commission", "cost")),
-    "sell_fee": (None, ()),
-    "spread": (0.0, ()),
-    "roll_cost": (0.0, ()),
-    "lot_size": (None, ("lot",)),
-    "multiplier": (1.0, ("contractsize", "contractmultiplier", "pointvalue")),
-    "funding_rate": (0.0, ("funding",)),
-    "cash_rate": (None, ()),
-    "loan_rate": (0.05, ()),
-    "short_rate": (0.0, ()),
-    "borrow_rate": (0.005, ("borrow", "borrowfee")),
-}
-# From these on, a number was probably meant as a percentage.
-_PLAUSIBLE = dict.fromkeys(RATES, 0.5) | dict.fromkeys(("fee", "sell_fee", "spread"), 0.05)
-_PLAUSIBLE |= {"borrow_rate": 1.0, "funding_rate": 0.01, "roll_cost": 0.2}
-_PER_ASSET = ("fee", "sell_fee", "lot_size", "multiplier", "roll_cost")
-_PER_BAR_TOO = ("spread", "funding_rate", "borrow_rate")
+_USUAL_LOAN_RATE = 0.05  # without a cash rate
+_UNIT = re.compile(r"(?i)(?:[_ ([]+|(?=%))(bps?|pct|percent|%)[)\]]?$")
 ORDER_KEYS = (keys.ORDER, keys.ORDER_REASON, keys.ORDER_STOP, keys.ORDER_TAKE)
+
+
+class Setting(NamedTuple):
+    """What the rest of the package knows of a field of `AccountConfig`.
+
+    Attributes:
+        says: how the list of costs in force states it, if it is listed there.
+        is_market: whether the market sets it, so that accounts can be compared only if they agree.
+        per_trade: whether slower trading would save it.
+        supplied_by: what in the data can give it: a value by "asset", by "bar" too, or a "series".
+        columns: other names of the column that gives it.
+        usual: its value if it is None, and no column gives it.
+        percent_from: from this value on, it was probably meant as a percentage.
+        applies: whether it applies to an account.
+    """
+
+    says: str = ""
+    is_market: bool = True
+    per_trade: bool = False
+    supplied_by: Literal["asset", "bar", "series"] | None = None
+    columns: tuple[str, ...] = ()
+    usual: float | None = 0.0
+    percent_from: float = math.inf
+    applies: Callable[["AccountConfig"], object] = lambda account: True
+
+
+def _setting(default: Any = None, says: str = "", **more: Any) -> Any:
+    return field(default=default, metadata={"setting": Setting(says, **more)})
+
+
+_fee = partial(_setting, None, per_trade=True, supplied_by="asset", percent_from=0.05)
+_rate = partial(_setting, None, supplied_by="series", percent_from=0.5)
+_size = partial(_setting, None, is_market=False, supplied_by="asset")
+
+
+def _sells_shares_short(account: "AccountConfig") -> bool:
+    return account.short and not account.futures
+
+
+def _may_borrow(account: "AccountConfig") -> bool:
+    may_overdraw = account.on_margin or account.cash < 0 or account.funding_rate
+    return bool(may_overdraw) and not account.futures
 
 
 @checked
@@ -65,36 +97,63 @@ class AccountConfig:
 
     cash: float = 100_000.0
     holdings: dict[str, float] | None = None
-    fill: Literal["next_open", "close"] = "next_open"
+    fill: Literal["next_open", "close"] = _setting("next_open")
 
-    fee: Fraction | dict[str, Fraction] | Column | None = None
-    sell_fee: Fraction | dict[str, Fraction] | Column | None = None
-    min_fee: NonNegative = 0.0
-    spread: Fraction | dict[str, Fraction] | str | None = None
-    impact: NonNegative = 0.0
-    max_volume_share: Share | None = None
+    fee: Fraction | dict[str, Fraction] | Column | None = _fee(
+        "a fee of {} on each side", columns=("commission", "cost"), usual=0.001
+    )
+    sell_fee: Fraction | dict[str, Fraction] | Column | None = _fee(
+        "on sales a fee of {} instead", usual=None
+    )
+    min_fee: NonNegative = _setting(0.0, "a fee of at least {}", per_trade=True)
+    spread: Fraction | dict[str, Fraction] | str | None = _fee("a spread of {}", supplied_by="bar")
+    impact: NonNegative = _setting(0.0, "impact of {} at a bar's whole volume", per_trade=True)
+    max_volume_share: Share | None = _setting()
 
     short: bool = False
     leverage: Positive = 1.0
     maintenance_margin: Fraction = 0.0
     futures: bool = False
-    roll_cost: Fraction | dict[str, Fraction] | Column | None = None
-    lot_size: NonNegative | dict[str, Positive] | Column | None = None
-    multiplier: Positive | dict[str, Positive] | Column | None = None
+    roll_cost: Fraction | dict[str, Fraction] | Column | None = _setting(
+        says="{} a year for rolling",
+        supplied_by="asset",
+        percent_from=0.2,
+        applies=attrgetter("futures"),
+    )
+    lot_size: NonNegative | dict[str, Positive] | Column | None = _size(
+        columns=("lot",), usual=None
+    )
+    multiplier: Positive | dict[str, Positive] | Column | None = _size(
+        columns=("contractsize", "contractmultiplier", "pointvalue"), usual=1.0
+    )
     min_trade: NonNegative = 0.0
     no_trade_band: Fraction = 0.0
 
-    cash_rate: Rate | Column | None = None
-    loan_rate: NonNegative | Column | None = None
-    short_rate: Rate | Column | None = None
-    borrow_rate: NonNegative | dict[str, NonNegative] | Column | None = None
-    funding_rate: float | dict[str, float] | str | None = None
-    funding_hours: Positive = 8.0
-    rate_unit: Literal["fraction", "percent"] | None = None
+    cash_rate: Rate | Column | None = _rate()
+    loan_rate: NonNegative | Column | None = _rate(usual=None, applies=_may_borrow)
+    short_rate: Rate | Column | None = _rate(applies=_sells_shares_short)
+    borrow_rate: NonNegative | dict[str, NonNegative] | Column | None = _setting(
+        says="borrow fees of {} a year",
+        supplied_by="bar",
+        columns=("borrow", "borrowfee"),
+        usual=0.005,
+        percent_from=0.2,
+        applies=_sells_shares_short,
+    )
+    funding_rate: float | dict[str, float] | str | None = _setting(
+        says="funding of {} a period",
+        supplied_by="bar",
+        columns=("funding", "fundingrates"),
+        percent_from=0.01,
+    )
+    funding_hours: Positive | None = _setting(usual=8.0)
+    rate_unit: Literal["fraction", "percent"] | None = _setting(
+        applies=lambda account: any(isinstance(getattr(account, name), str) for name in RATES)
+    )
     check_rates: bool = True
 
-    delist_after: Count = 20
-    delist_haircut: Annotated[float, Field(ge=0, le=1)] = 0.0
+    delist_after: Count = _setting(20)
+    delist_haircut: Annotated[float, Field(ge=0, le=1)] = _setting(0.0, "a loss of {} on delisting")
 
     def __post_init__(self) -> None:
         if self.cash <= 0 and (self.futures or not self.holdings):
@@ -125,43 +184,42 @@ class AccountConfig:
 
         `loan_rate` stays None where it follows a series of cash rates.
         """
-        found = {name: getattr(self, name) for name in _SUPPLIED}
-        for name, (default, _) in _SUPPLIED.items():
-            if found[name] is None and self._pays(name, found):
-                found[name] = _supplied_column(name, bars) or default
-            elif found[name] is None:
-                found[name] = 0.0
-        if self.loan_rate is None and found["loan_rate"] == _SUPPLIED["loan_rate"][0]:
-            if isinstance(cash := found["cash_rate"], str):
-                found["loan_rate"] = None
-            elif cash is not None:
-                found["loan_rate"] = max(cash + LOAN_SPREAD, 0.0)
-        for name in (*_PER_ASSET, *_PER_BAR_TOO):
-            if isinstance(value := found[name], str) and (name in _PER_ASSET or value not in bars):
-                found[name] = dict(zip(bars.assets, per_asset(name, value, bars), strict=True))
-        found["cash_rate"] = found["cash_rate"] or 0.0
+        found: dict[str, Any] = {}
+        known = vars(self) | {"on_margin": self.on_margin}
+        # A loan can come from funding, so its rate is settled last.
+        for name in sorted(_SUPPLIED, key=lambda name: name == "loan_rate"):
+            value, setting = getattr(self, name), SETTINGS[name]
+            if value is None and not setting.applies(cast(Any, SimpleNamespace(**known | found))):
+                value = 0.0
+            elif value is None:
+                value = _supplied_column(name, bars) or setting.usual
+            is_fact = setting.supplied_by == "asset" or (
+                setting.supplied_by == "bar" and value not in bars.fields
+            )
+            if isinstance(value, str) and is_fact:
+                value = dict(zip(bars.assets, per_asset(name, value, bars), strict=True))
+            found[name] = value
+        if found["loan_rate"] is None and not isinstance(cash := found["cash_rate"], str):
+            is_set = self.cash_rate is not None
+            found["loan_rate"] = max(cash + LOAN_SPREAD, 0.0) if is_set else _USUAL_LOAN_RATE
         settled = replace(self, **found)
         settled._check_in_force(bars)
         return settled
 
-    def _pays(self, name: str, found: dict[str, Any]) -> bool:
-        """Whether the option `name` applies to this account."""
-        if name == "loan_rate":
-            may_borrow = self.on_margin or self.cash < 0 or found["funding_rate"]
-            return bool(may_borrow) and not self.futures
-        if name in ("short_rate", "borrow_rate"):
-            return self.short and not self.futures
-        return self.futures or name != "roll_cost"
+    def market_terms(self) -> dict[str, Any]:
+        """Return the settings that the market makes, of those that apply to this account."""
+        terms = (name for name, its in SETTINGS.items() if its.is_market and its.applies(self))
+        return {name: getattr(self, name) for name in terms}
 
     def _check_in_force(self, bars: Bars) -> None:
-        if self.loan_rate and not self._pays("loan_rate", vars(self)):
+        if self.loan_rate and not _may_borrow(self):
             raise OptionError("loan_rate", " is paid on loans. Raise env.leverage, or drop it.")
-        if self.funding_hours != 8 and not self.funding_rate:
+        if self.funding_hours not in (None, 8) and not self.funding_rate:
             raise OptionError("funding_hours", " needs env.funding_rate. Set that, or drop it.")
-        if self.rate_unit and not any(isinstance(getattr(self, name), str) for name in RATES):
+        if self.rate_unit and not SETTINGS["rate_unit"].applies(self):
             problem = " is that of a series, as in env.cash_rate=NAME. Name one, or drop it."
             raise OptionError("rate_unit", problem)
-        for name in _PLAUSIBLE:
+        for name in SETTINGS:
             given = getattr(self, name)
             for value in given.values() if isinstance(given, dict) else [given]:
                 if isinstance(value, float):
@@ -172,7 +230,7 @@ class AccountConfig:
 
     def check_plausible(self, option: str, value: float) -> None:
         """Refuse a cost or a rate so high that it was probably meant as a percentage."""
-        if self.check_rates and abs(value) >= _PLAUSIBLE[option]:
+        if self.check_rates and abs(value) >= SETTINGS[option].percent_from:
             raise OptionError(
                 option,
                 f"={value:g} means {value:,.0%}. If {value:g}% was meant, write {value / 100:g}. "
@@ -183,6 +241,12 @@ class AccountConfig:
     def on_margin(self) -> bool:
         """Whether the account can lose more than it has."""
         return self.short or self.leverage > 1
+
+
+SETTINGS: dict[str, Setting] = {
+    each.name: each.metadata["setting"] for each in fields(AccountConfig) if each.metadata
+}
+_SUPPLIED = [name for name, setting in SETTINGS.items() if setting.supplied_by]
 
 
 def require_one_currency(bars: Bars) -> None:
@@ -199,19 +263,37 @@ def require_one_currency(bars: Bars) -> None:
         )
 
 
+def unit_in(name: str) -> float | None:
+    """Return the unit that a column's name states, as `cost_bp` and `Fee (%)` do."""
+    found = _UNIT.search(name)
+    return found and (1e-4 if found[1].lower().startswith("bp") else 0.01)  # type: ignore[return-value]
+
+
+def _bare(name: str) -> str:
+    return plain(_UNIT.sub("", name))
+
+
 def _supplied_column(option: str, bars: Bars) -> str | None:
     """Find the field, the series or the column of `bars.info` that is named after `option`."""
-    names = {plain(option), *_SUPPLIED[option][1]}
-    fields = [] if option in _PER_ASSET else [name for name in bars.fields if plain(name) in names]
+    names = {plain(option), *SETTINGS[option].columns}
+    series = [name for name in bars.fields if _bare(name) in names]
+    if SETTINGS[option].supplied_by == "asset":  # such a field has one value for each asset
+        series = [
+            name for name in series if (bars[name].nunique() <= 1).all() and _bare(name) != "cost"
+        ]
     if option == "spread":
         # A vendor's own column may be in points or in money. One from bids and asks is a fraction.
-        fields = [n for n in fields if bars.unlagged(n) is not None or _is_fraction(bars.array(n))]
+        series = [
+            n
+            for n in series
+            if bars.unlagged(n) is not None or unit_in(n) or _is_fraction(bars.array(n))
+        ]
     facts = [
         name
         for name in (() if option in RATES else map(str, bars.info))
-        if name != "cost" and plain(re.sub(r"(?i)_bps?$", "", name)) in names
+        if name != "cost" and _bare(name) in names
     ]
-    if len(found := fields or facts) > 1:
+    if len(found := series or facts) > 1:
         problem = f" could be the column {found[0]} or {found[1]}. Name one, or give a number."
         raise OptionError(option, problem)
     return found[0] if found else None
@@ -227,12 +309,14 @@ def _is_fraction(spreads: np.ndarray) -> bool:
 
 def info_column(option: str, name: str, bars: Bars) -> pd.Series:
     """Return the column of `bars.info` that an option names. Each priced asset needs a cell."""
-    if name not in (info := bars.info):
+    if name not in (info := bars.info) and name in bars and (bars[name].nunique() == 1).all():
+        return bars[name].max()
+    if name not in info:
         hint = suggest(name, info.columns) if info.shape[1] else "Give one, as in data.info=FILE."
         problem = (
             f"={name!r} is not valid: it is neither a number nor a column of data.info. {hint}"
         )
-        if option in _PER_BAR_TOO:
+        if option in SETTINGS and SETTINGS[option].supplied_by == "bar":
             hint = suggest(name, [*bars.fields, *info])
             problem = f"={name} is not a number or a column of the data. {hint}"
         if option.startswith("max_group"):
@@ -250,13 +334,13 @@ def per_asset(
 ) -> list[float]:
     """One number per asset. `rest` stands in where a dict has no "default".
 
-    A string names a column of `bars.info`, which is in basis points if its name ends in "_bp".
+    A string names a column of `bars.info`, whose name may state its unit; see `unit_in`.
     """
     assets = bars.assets
     if isinstance(value, str):
         column = info_column(option, value, bars)
         numbers = pd.to_numeric(column, errors="coerce")
-        unit = 1e-4 if value.lower().endswith(("_bp", "_bps")) else 1.0
+        unit = unit_in(value) or 1.0
         is_cost = option.endswith(("fee", "spread", "cost"))
         if option != "funding_rate":
             numbers = numbers.where(numbers >= 0 if is_cost or "rate" in option else numbers > 0)

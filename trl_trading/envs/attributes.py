@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
-from trl_trading.envs.copying import is_user_defined
 from trl_trading.envs.trading import TradingEnv
 from trl_trading.envs.transformed import pipeline, unwrap
+from trl_trading.utils.parts import is_user_defined
 
 _MAX_VALUES = 100_000  # a larger array is taken for market data, not state
 _FRAMEWORK = {*vars(nn.Module()), "_container", "_parent", "env", "_arguments", "_config"}

@@ -15,7 +15,6 @@ _NAMES = np.array(
     [{int(r): r.name.lower() for r in Reason}.get(n, "") for n in range(max(Reason) + 1)]
 )
 ACCRUALS = ("interest", "borrow", "funding", "roll")
-_STEP = types.FILL_COLUMNS.index("step")
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ class Blotter:
     def add(self, history: History) -> None:
         """Append a recorded run that starts at the latest close."""
         totals, holdings, fills = history.arrays.totals, history.arrays.holdings, history.fills
-        fills[:, _STEP] += self._steps
+        fills[:, types.IN_STEP] += self._steps
         self._steps += totals.shape[1] - 1
         self._parts.append(
             (totals[:, 1:, :, 0].swapaxes(0, 1), holdings[types.POSITION, 1:, 0], fills)
@@ -89,7 +88,7 @@ class Blotter:
     def track(self, account: int = 0) -> TrackRecord:
         totals, _, fills = self._pack(0)
         if totals.shape[2] > 1:
-            fills = fills[fills[:, 0] == account]
+            fills = fills[fills[:, types.OF_ACCOUNT] == account]
         books = (totals[:, row, account].copy() for row in (types.EQUITY, types.GROSS, types.NET))
         equity, gross, net = books
         accruals = totals[1:, types.INTEREST :, account].copy()
@@ -106,8 +105,10 @@ class Blotter:
 
 def order_table(market: Market, fills: np.ndarray) -> pd.DataFrame:
     """Return rows of the ledger's log as the `orders` of a `TrackRecord`."""
-    asset, bar, step, reason = fills[:, 1:5].T.astype(np.int64, order="C")
-    ordered, quantity, price, cost = np.ascontiguousarray(fills[:, 5:].T)
+    asset, bar, step, reason = fills[:, types.OF_ASSET : types.ORDERED].T.astype(
+        np.int64, order="C"
+    )
+    ordered, quantity, price, cost = np.ascontiguousarray(fills[:, types.ORDERED :].T)
     unpriced = np.flatnonzero(reason == Reason.NO_PRICE)
     reason[unpriced[market.bars.priced[bar[unpriced], asset[unpriced]]]] = Reason.VOLUME  # a halt
     orders = {

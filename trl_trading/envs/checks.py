@@ -14,7 +14,6 @@ from torchrl.envs import (
 )
 
 from trl_trading import keys
-from trl_trading.envs.copying import is_builtin
 from trl_trading.envs.trading import TradingEnv
 from trl_trading.envs.transformed import (
     TransformedTradingEnv,
@@ -23,6 +22,7 @@ from trl_trading.envs.transformed import (
     with_base_env,
 )
 from trl_trading.errors import UserError
+from trl_trading.utils.parts import is_pure
 
 _FROM_POLICY = (
     keys.ACTION,
@@ -37,7 +37,7 @@ _FROM_POLICY = (
 def validate_transforms(env: TradingEnv, transforms: Sequence[Transform]) -> None:
     """Raise a `UserError` that names the first transform that cannot run on `env`."""
     for count, transform in enumerate(transforms, 1):
-        if is_builtin(transform):
+        if is_pure(transform):
             continue
         name = type(transform).__name__
         if isinstance(transform, FrameSkipTransform):

@@ -1,7 +1,6 @@
-"""Telling user-defined parts from built-in ones, and copying a part with all its state."""
+"""Copying a part with all its state."""
 
 import copy
-import sys
 from collections.abc import Iterable
 from multiprocessing.synchronize import SemLock
 from typing import Any, TypeVar
@@ -15,7 +14,6 @@ from trl_trading.data import Bars
 from trl_trading.envs.market import Market
 
 Part = TypeVar("Part")
-_LIBRARIES = ("trl_trading", "torchrl", "torch", "tensordict", "numpy", "pandas")
 
 
 class _Detaching(TorchFunctionMode):
@@ -51,13 +49,3 @@ def deep_copy(part: Part, shared: Iterable[object] = ()) -> Part:
                 memo[id(value)] = value
         vars(clone).update(copy.deepcopy(vars(part), memo))
     return clone
-
-
-def is_builtin(part: object) -> bool:
-    return type(part).__module__.startswith("trl_trading.")
-
-
-def is_user_defined(part: object) -> bool:
-    """Whether the part's class is from outside this package, Python and `_LIBRARIES`."""
-    package = type(part).__module__.partition(".")[0]
-    return package not in _LIBRARIES and package not in sys.stdlib_module_names

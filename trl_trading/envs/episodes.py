@@ -14,7 +14,7 @@ from trl_trading.data import Bars, clock
 from trl_trading.data.calendar import market_zone
 from trl_trading.envs.rules import clock_zone, since_midnight
 from trl_trading.errors import OptionError, UserError
-from trl_trading.options import ClockTime, Count, Duration, checked
+from trl_trading.utils.options import ClockTime, Count, Duration, checked
 
 Weekday = Literal["mon", "tue", "wed", "thu", "fri", "sat", "sun"]
 _DEFAULT_DECISIONS = 252

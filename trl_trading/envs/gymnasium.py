@@ -16,8 +16,8 @@ from gymnasium import spaces
 from torchrl.envs import EnvBase, GymWrapper, SerialEnv
 
 from trl_trading.errors import OptionError
-from trl_trading.limits import require_memory
-from trl_trading.options import Count, checked
+from trl_trading.utils.limits import require_memory
+from trl_trading.utils.options import Count, checked
 
 _BYTES_PER_COPY = 25_000  # of an env as small as CartPole, with its wrappers
 

@@ -15,15 +15,18 @@ from torch import Tensor
 from trl_trading.data import Bars, clock
 from trl_trading.data.bars import MEMBER, YEARLY
 from trl_trading.data.quality import QualityIssue
-from trl_trading.envs.account import LOAN_SPREAD, RATES, AccountConfig, per_asset
+from trl_trading.envs.account import LOAN_SPREAD, RATES, AccountConfig, per_asset, unit_in
 from trl_trading.errors import OptionError
 from trl_trading.ledger.types import MarketTables, Reason
-from trl_trading.options import suggest
+from trl_trading.utils.options import suggest
 
 log = logging.getLogger(__name__)
-_LEAST_YEARLY_RATE, _HIGH_RATE = 0.001, 0.2
-# The names of FRED's and Yahoo's series of rates, which are published in percent.
-_IN_PERCENT = re.compile(r"DTB\w+|DGS\w+|TB\dMS|DFF|EFFR|FEDFUNDS|SOFR|\^?(IRX|FVX|TNX)")
+_LEAST_YEARLY_RATE, _HIGH_RATE = 0.001, 0.12
+# The names of benchmark rates and of vendors' series, which are published in percent.
+_IN_PERCENT = re.compile(
+    r"(?i)DTB\w+|DGS\w+|TB\dMS|DFF|EFFR|FEDFUNDS|\^?(IRX|FVX|TNX)"
+    r"|\w*(SOFR|SONIA|ESTR|EONIA|IBOR|TONAR?|SARON|CORRA)\w*"
+)
 _LONGEST_CLOSURE = np.timedelta64(11, "D")  # China's exchanges shut that long for the New Year
 
 
@@ -141,7 +144,9 @@ class Market:
         rates = table.max(axis="columns").ffill().to_numpy()
         if unlagged is not None:
             rates = _until_next_close(rates[:, None], bars)[:, 0]
-        if (account.rate_unit or _rate_unit(option, value, bars.array(value))) == "percent":
+        if unit := unit_in(value):
+            rates = rates * unit
+        elif (account.rate_unit or _rate_unit(option, value, bars.array(value))) == "percent":
             rates = rates / 100
         if (bad := ~(np.abs(rates) < 1)).any():
             found, time = rates[bad.argmax()], bars.label(int(bad.argmax()))
@@ -194,14 +199,20 @@ class Market:
         name = account.funding_rate
         rates = self._series("funding_rate", account, low=-1.0, high=1.0)
         if (paid := self.bars.unlagged(f"{name}{YEARLY}")) is None:
-            per_year = clock.YEAR / pd.Timedelta(hours=account.funding_hours)
+            if account.funding_hours is None and self.bars.unlagged(str(name)) is not None:
+                raise OptionError(
+                    "funding_hours",
+                    f" is needed, since the file of {name} does not show how often it is paid. "
+                    "Set it to 24 for a day's sum, or to 8 for the rate of each payment.",
+                )
+            per_year = clock.YEAR / pd.Timedelta(hours=account.funding_hours or 8)
             return None if rates is None else rates * per_year
-        if account.funding_hours != 8:
+        if account.funding_hours not in (None, 8):
             raise OptionError(
                 "funding_hours", f" has no effect: the times of {name} give it. Drop it."
             )
         paid = _until_next_close(pd.DataFrame(paid).ffill().to_numpy(), self.bars)
-        return np.nan_to_num(paid)
+        return np.nan_to_num(paid) * (unit_in(str(name)) or 1.0)
 
     def _series(
         self, option: str, account: AccountConfig, *, low: float, high: float
@@ -215,6 +226,7 @@ class Market:
             values = pd.DataFrame(unlagged).ffill().to_numpy()
             if option == "funding_rate":
                 values = _funding_throughout(_until_next_close(values, bars), account, bars)
+        values = values * (unit_in(value) or 1.0)
         known = np.abs(values[bars.priced & ~np.isnan(values)])
         if len(known) and np.median(known) < high:
             account.check_plausible(option, float(np.median(known)))
@@ -281,9 +293,8 @@ def _rate_unit(option: str, name: str, values: np.ndarray) -> str:
     if (peak := values.max(initial=0.0)) >= 1:
         return "percent"
     # Low rates in percent, such as 0.03 and 0.11, have few decimals.
-    decimals = 3 if _IN_PERCENT.fullmatch(name) else 2
-    is_coarse = np.allclose(values, values.round(decimals), 0, 1e-9)
-    if peak >= _HIGH_RATE or (peak and is_coarse and (decimals == 3 or len(values) >= 8)):
+    is_coarse = len(values) >= 8 and np.allclose(values, values.round(2), 0, 1e-9)
+    if peak >= _HIGH_RATE or (peak and (is_coarse or _IN_PERCENT.fullmatch(name))):
         raise OptionError(
             option,
             f"={name} reaches {peak:g}, which could be {peak:g}% or {100 * peak:g}% a year. Set "

@@ -16,7 +16,7 @@ from trl_trading.data.indicators import turbulence
 from trl_trading.envs.account import AccountConfig
 from trl_trading.errors import OptionError
 from trl_trading.ledger import Reason, State
-from trl_trading.options import ClockTime, Positive, Share, checked
+from trl_trading.utils.options import ClockTime, Positive, Share, checked
 
 _TIME = r"([01]\d|2[0-3]):[0-5]\d"
 _INSTANT = pd.Timedelta(microseconds=1)

@@ -16,11 +16,13 @@ from trl_trading.envs.account import AccountConfig, Orders, per_asset
 from trl_trading.envs.market import Market
 from trl_trading.errors import OptionError, UserError
 from trl_trading.ledger import Kind, State, Targets, size_orders
-from trl_trading.options import Column, Count, Positive, checked
+from trl_trading.utils.options import Column, Count, Positive, checked
+from trl_trading.utils.parts import overrides, pure
 
 Distances = Annotated[tuple[Annotated[float, Field(gt=0, lt=1)], ...], Field(min_length=1)]
 
 
+@pure
 class ActionScheme(ABC):
     """Subclass this for a new way to trade. Each env works on a copy of its own.
 
@@ -69,6 +71,7 @@ class ActionScheme(ABC):
         return None
 
 
+@pure
 class TargetScheme(ActionScheme):
     """A scheme whose actions stand for `Targets`, which the ledger sizes.
 
@@ -86,11 +89,10 @@ class TargetScheme(ActionScheme):
 
 def gives_targets(scheme: ActionScheme) -> TypeGuard[TargetScheme]:
     """Whether the ledger may size the scheme's targets itself, and skip no code of the user's."""
-    methods = (scheme.orders, scheme.explain)
-    is_ours = all(getattr(each, "__module__", None) == __name__ for each in methods)
-    return isinstance(scheme, TargetScheme) and is_ours
+    return isinstance(scheme, TargetScheme) and not overrides(scheme, "orders", "explain")
 
 
+@pure
 @checked
 @dataclass
 class Weights(TargetScheme):
@@ -139,6 +141,7 @@ class Weights(TargetScheme):
         return self._gross / (len(self._high) + 1)
 
 
+@pure
 @checked
 @dataclass
 class Risk(Weights):
@@ -178,6 +181,7 @@ class Risk(Weights):
         return None
 
 
+@pure
 @checked
 @dataclass
 class Shares(TargetScheme):
@@ -199,6 +203,7 @@ class Shares(TargetScheme):
         return (shares / self.max_shares).clamp(-1, 1)
 
 
+@pure
 @checked
 @dataclass
 class Positions(TargetScheme):
@@ -227,6 +232,7 @@ class Positions(TargetScheme):
         return Targets(self._levels[action] * _equal_share(tradable))
 
 
+@pure
 @checked
 @dataclass
 class Signals(TargetScheme):
@@ -259,6 +265,7 @@ class Signals(TargetScheme):
         return Targets(self._sides[choice] * most, self._kinds[choice], stakes=self.max_stakes)
 
 
+@pure
 @checked
 @dataclass
 class Brackets(TargetScheme):

@@ -13,10 +13,8 @@ from trl_trading.envs.account import AccountConfig, per_asset
 from trl_trading.envs.market import Market
 from trl_trading.envs.rules import MaxDrawdown, ProfitTarget, Rule
 from trl_trading.errors import OptionError
-from trl_trading.ledger import Ledger, State
+from trl_trading.ledger import Ledger, State, types
 
-_TERMS = """min_fee impact leverage maintenance_margin min_trade no_trade_band delist_haircut short
-    on_margin futures"""
 _LEAST_SPLIT = math.log(1.2)
 _SPLIT_TOLERANCE = 0.02  # for rounded prices, and a dividend on the day of a split
 
@@ -31,7 +29,10 @@ def make_ledger(
     """
     drawdowns = (rule.max_drawdown for rule in rules if isinstance(rule, MaxDrawdown))
     targets = (rule.profit_target for rule in rules if isinstance(rule, ProfitTarget))
-    terms = {name: getattr(account, name) for name in _TERMS.split()} | {
+    # A setting reaches the kernel through the field of its name.
+    terms = {
+        name: getattr(account, name) for name in types.ACCOUNT.names or () if _is_setting(name)
+    } | {
         "max_volume_share": account.max_volume_share or math.inf,
         "max_drawdown": min(drawdowns, default=math.inf),
         "profit_target": min(targets, default=math.inf),
@@ -44,8 +45,9 @@ def make_ledger(
         if account.sell_fee is None
         else ("sell_fee", account.sell_fee),
         "lot": ("lot_size", account.lot_size or float(whole_shares)),
-        "roll_cost": ("roll_cost", account.roll_cost),
     }
+    shared = (name for name in types.ASSET.names or () if _is_setting(name))
+    options = {name: (name, getattr(account, name)) for name in shared} | options
     asset_terms: dict[str, Any] = {
         name: per_asset(*each, market.bars) for name, each in options.items()
     }
@@ -58,6 +60,10 @@ def make_ledger(
     asset_terms["funding"] = constants.get("funding", 0)
     asset_terms["half_spread"] = constants.get("spread", 0) / 2
     return Ledger(tables, terms, asset_terms)
+
+
+def _is_setting(name: str) -> bool:
+    return name != "cash" and (name == "on_margin" or name in AccountConfig.__annotations__)
 
 
 def _payouts(adjustment: np.ndarray, futures: bool) -> np.ndarray:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
-from trl_trading import aliases, keys
+from trl_trading import keys
 from trl_trading.data import Bars, Period
 from trl_trading.envs.account import ORDER_KEYS, AccountConfig, Orders
 from trl_trading.envs.blotter import Blotter
@@ -26,11 +26,11 @@ from trl_trading.envs.schedule import CalendarSchedule, make_schedule
 from trl_trading.envs.schemes import ActionScheme, Weights, gives_targets
 from trl_trading.envs.simulator import make_ledger, open_accounts, starting_holdings
 from trl_trading.errors import OptionError, UserError
-from trl_trading.internals import unchecked_tensordict
 from trl_trading.ledger import History, Kind, Ledger, State, Targets
 from trl_trading.ledger.types import HALTED, equity_divisor
-from trl_trading.limits import require_memory
-from trl_trading.options import Count, Interval, checked
+from trl_trading.utils.internals import unchecked_tensordict
+from trl_trading.utils.limits import require_memory
+from trl_trading.utils.options import Count, Interval, checked
 
 _PERIOD_NAMES = {"train": "training", "valid": "validation"}
 _BYTES_PER_POSITION = 200  # for the ledger's tensors during a step
@@ -159,7 +159,6 @@ class TradingEnv(EnvBase):
         arguments = {name: getattr(self, name) for name in names.split()}
         arguments["account"] = self.stated_account
         arguments |= {"decide_every": self.decision_interval, "scheme": self._unused_scheme}
-        changes = aliases.renamed(changes)
         if not changes.keys() & {"bars", "account", "device"}:
             is_same = not changes.keys() & {"scheme", "rules"}
             arguments["shared"] = (self.market, self.ledger if is_same else None)

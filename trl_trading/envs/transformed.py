@@ -20,12 +20,12 @@ from torchrl.envs import (
 )
 
 from trl_trading import keys
-from trl_trading.envs.copying import deep_copy, is_builtin
+from trl_trading.envs.copying import deep_copy
 from trl_trading.envs.trading import TradingEnv
 from trl_trading.errors import UserError
-from trl_trading.internals import entries_of, unchecked_tensordict
+from trl_trading.utils.internals import entries_of, unchecked_tensordict
+from trl_trading.utils.parts import is_pure, overrides
 
-_FRAMEWORKS = ("trl_trading", "torchrl", "torch")
 _HOOKS = ("_step", "_call", "inv", "_inv_call", "_apply_transform", "_inv_apply_transform")
 
 
@@ -37,21 +37,14 @@ class _FastPath(NamedTuple):
     runs_own_code: bool  # which may end an episode
 
 
-def overrides(part: object, *methods: str) -> bool:
-    """Whether any of these methods of `part` is the user's own."""
-    homes = (getattr(getattr(part, name, None), "__module__", "torch") for name in methods)
-    return any(str(home).partition(".")[0] not in _FRAMEWORKS for home in homes)
-
-
 def has_inverse(part: object) -> bool:
     """Return whether `part` is a transform that changes a step's input, as overlays do."""
     return isinstance(part, Transform) and type(part)._inv_call is not Transform._inv_call
 
 
 def is_plain(transform: Transform) -> bool:
-    """Return whether a transform extends one of ours and overrides none of TorchRL's hooks."""
-    homes = (each.__module__ for each in type(transform).__mro__)
-    return any(h.startswith("trl_trading.") for h in homes) and not overrides(transform, *_HOOKS)
+    """Return whether a transform extends a `pure` one, and overrides none of TorchRL's hooks."""
+    return not overrides(transform, *_HOOKS)
 
 
 class TransformedTradingEnv(TransformedEnv):
@@ -185,9 +178,9 @@ def with_base_env(env: EnvBase, base: EnvBase) -> TransformedTradingEnv:
 def frozen_clone(transform: Transform) -> Transform:
     """A copy for another env. Nothing that it does reaches the original's statistics or memory.
 
-    Ours keep their memory in the TensorDict, so their copies share all their tables.
+    A `pure` one keeps its memory in the TensorDict, so its copies share all its tables.
     """
-    if is_builtin(transform):
+    if is_pure(transform):
         return transform.clone()
     if hasattr(transform, "frozen_copy") and getattr(transform, "initialized", True):
         return transform.frozen_copy().clone()

@@ -1,8 +1,7 @@
 """A back-test: one account's deterministic rollout, beside the baselines."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,14 +12,12 @@ from trl_trading import stats
 from trl_trading.data import Bars, Period, clock
 from trl_trading.data.readers.factors import factor_returns
 from trl_trading.envs import SequentialEpisodes, TradingEnv, derive
-from trl_trading.envs.account import per_asset
+from trl_trading.envs.account import RATES, per_asset
 from trl_trading.envs.blotter import TrackRecord
-from trl_trading.envs.market import RATES
 from trl_trading.envs.transformed import trading_env
-from trl_trading.errors import UserError
 from trl_trading.evaluation.attribution import profit_by_asset
 from trl_trading.evaluation.baselines import INDEX, Totals, run_baselines, run_index, run_placebos
-from trl_trading.evaluation.caveats import agent_caveats, record_caveats, strategy_caveats
+from trl_trading.evaluation.caveats import agent_caveats, record_caveats
 from trl_trading.evaluation.costs import describe_costs, itemize, limit_notes
 from trl_trading.evaluation.doubts import Doubts
 from trl_trading.evaluation.leakage.findings import as_caveats, check_trusted, strategy_findings
@@ -28,17 +25,16 @@ from trl_trading.evaluation.references import References
 from trl_trading.evaluation.result import AGENT, BENCHMARK, MARKET, Result, excess_returns
 from trl_trading.evaluation.runner import trade_episode
 from trl_trading.evaluation.stress import stress_of
-from trl_trading.policies.policy import Agent, DeterministicAgent, TrainingRecord
+from trl_trading.policies.agent import Agent, AgentLike, TrainingRecord, as_agent
 from trl_trading.stats.metrics import EPSILON, market_benchmarks
 from trl_trading.stats.verdict import Caveats
 from trl_trading.strategies import Strategy
-from trl_trading.strategies.actions_file import ActionsFile
-from trl_trading.strategies.agents import StrategyAgent
+from trl_trading.strategies.agents import fitted_agent
 from trl_trading.strategies.base import as_strategy
 
 
 def evaluate(
-    agent: Agent | Strategy,
+    agent: AgentLike | Strategy,
     env: EnvBase,
     period: Period | None = None,
     *,
@@ -65,30 +61,27 @@ def evaluate(
     period = period or base.period
     if isinstance(agent, Strategy) or (isinstance(agent, type) and issubclass(agent, Strategy)):
         strategy, stop = as_strategy(agent), period.fit.stop
-        record = TrainingRecord.until(base.bars, stop) if strategy.learns else TrainingRecord()
-        fitted = strategy.fitted(base.market.known_bars.head(stop))
-        agent = StrategyAgent(fitted, base.replace(period=period), record)
+        agent = fitted_agent(strategy, base, range(stop))
         if judged:
-            caveats |= as_caveats(strategy_findings(fitted, base, stop))
+            caveats |= as_caveats(strategy_findings(agent.strategy, base, stop))
     beside, against = (
         {k: as_strategy(v) for k, v in (m or {}).items()} for m in (baselines, benchmark)
     )
     references = References(None if baselines is None else beside, against, index=index)
-    result = backtest_agent(agent, env, period, references, judged)
+    result = backtest_agent(as_agent(agent), env, period, references, judged)
     return replace(result, caveats=result.caveats | caveats)
 
 
 def backtest_agent(
     agent: Agent, env: EnvBase, period: Period, references: References, judged: bool = True
 ) -> Result:
-    """Back-test a policy, a `StrategyAgent` or a function of TensorDicts."""
+    """Trade one account through `period`, and return its result beside the baselines."""
     single = derive(env, period=period, episodes=SequentialEpisodes(), num_envs=1, record=True)
-    acting, base = DeterministicAgent(agent), trading_env(single)
-    trade_episode(single, acting)
-    result = result_of(base, acting.record or TrainingRecord(), references, judged)
-    if isinstance(agent, StrategyAgent):
-        return replace(result, caveats=strategy_caveats(agent, base) | result.caveats)
-    return replace(result, caveats=agent_caveats(acting, env, base) | result.caveats)
+    trade_episode(single, agent)
+    base = trading_env(single)
+    result = result_of(base, agent.seen or TrainingRecord(), references, judged)
+    caveats = Caveats(agent.warnings(single)) | agent_caveats(agent, env, base)
+    return replace(result, caveats=caveats | result.caveats, agent_kind=agent.kind)
 
 
 def result_of(
@@ -168,7 +161,7 @@ def build_result(
         caveats=record_caveats(record, env.bars, own.rows.start) | caveats,
         prices=prices,
         judged=judged,
-        terms=describe_costs(env.account),
+        cost_summary=describe_costs(env.account),
         profits=profit_by_asset(env, own, positions),
     )
     return replace(result, stress=stress_of(env, own, result, metrics)) if placebos else result
@@ -236,28 +229,3 @@ def _closed(track: TrackRecord, held: pd.Series, close: np.ndarray) -> pd.DataFr
     left = orders.groupby("asset")["quantity"].sum().add(held, fill_value=0)
     left = left.where((left * last).abs() > 1e-9 * track.equity.max(), 0.0)
     return pd.concat([fills(held, 0, first), orders, fills(-left, len(close) - 1, last)])
-
-
-def replay_actions(
-    actions: str | Path,
-    env: EnvBase,
-    references: References | None = None,
-    audit: Callable[[ActionsFile], Caveats] = lambda _: Caveats(),
-) -> Result:
-    """Run an actions file through `env`, from its first row's bar to the data's last."""
-    base = trading_env(env)
-    agent = ActionsFile(actions, base)
-    if agent.first == len(base.bars) - 1:
-        raise UserError(f"{actions} starts on the last bar, so nothing can fill. Start it earlier.")
-    period = replace(base.period, name="replay", start=agent.first, stop=len(base.bars))
-    single = derive(env, period=period, episodes=SequentialEpisodes(), num_envs=1, record=True)
-    single.reset()
-    base = trading_env(single)
-    if (start := int(base.plan.starts[0])) != agent.first:
-        raise UserError(
-            f"A transform needs the bars up to {base.bars.label(start)} as history, but {actions} "
-            "starts before that. Start it later."
-        )
-    trade_episode(single, agent)
-    result = result_of(base, TrainingRecord(), references or References())
-    return replace(result, caveats=result.caveats | audit(agent))

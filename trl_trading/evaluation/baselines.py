@@ -17,11 +17,11 @@ from trl_trading.envs.simulator import open_accounts
 from trl_trading.errors import UserError
 from trl_trading.evaluation.result import MARKET
 from trl_trading.ledger import History, Kind, Ledger, Reason, Targets, types
-from trl_trading.ledger.lanes import WIDTH
-from trl_trading.process import isolated
+from trl_trading.ledger.numpy_lanes import WIDTH
 from trl_trading.strategies import EqualWeight, Strategy
 from trl_trading.strategies.agents import within_limits
 from trl_trading.strategies.base import Allocation
+from trl_trading.utils.process import isolated
 
 LATE, INDEX = "late", "index"
 RANDOM = [f"random_{number}" for number in range(19)]

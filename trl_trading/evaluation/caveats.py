@@ -6,9 +6,8 @@ from torchrl.envs import EnvBase
 from trl_trading.data import Bars
 from trl_trading.envs import TradingEnv
 from trl_trading.envs.transformed import pipeline, trading_env
-from trl_trading.policies.policy import DeterministicAgent, TrainingRecord
+from trl_trading.policies.agent import Agent, TrainingRecord
 from trl_trading.stats.verdict import Caveats
-from trl_trading.strategies.agents import StrategyAgent
 from trl_trading.transforms import Normalize
 
 
@@ -23,28 +22,24 @@ def record_caveats(record: TrainingRecord, bars: Bars, first: int) -> Caveats:
     return Caveats(record.warnings, end, withheld)
 
 
-def agent_caveats(agent: DeterministicAgent, given: EnvBase, judged: TradingEnv) -> Caveats:
+def agent_caveats(agent: Agent, given: EnvBase, judged: TradingEnv) -> Caveats:
     """Return the in-sample caveats of an agent that traded `judged`, derived from `given`."""
     base, period, first = trading_env(given), judged.period, int(judged.plan.starts[0])
-    if (record := agent.record) is not None and record.end is not None:
+    if (record := agent.seen) is not None and record.end is not None:
         return record_caveats(record, judged.bars, first)
+    if agent.kind != "policy":  # it reads no observation, and its record is all that it has seen
+        return Caveats()
+    has_weights = any(True for part in agent.parts() for _ in part.parameters(recurse=False))
     in_sample = period.name in ("train", "valid")
     is_split = in_sample and period.fit.stop < len(judged.bars)
     trained_here = base.has_traded and base.period.name == "train" and first < base.period.stop - 1
-    if trained_here or (is_split and agent.has_weights):
+    if trained_here or (is_split and has_weights):
         reason = "these are the agent's training or validation bars, so this is not out of sample."
         return Caveats(withheld=f"{reason} Use the test period.")
-    if is_split or (in_sample and agent.has_weights):
+    if is_split or (in_sample and has_weights):
         doubt = "so it may not be out of sample. Use the test period from `split`."
         return Caveats((f"This is not a test period, {doubt}",))
     if first < period.fit.stop - 1 and any(isinstance(t, Normalize) for t in pipeline(given)):
         doubt = "so the agent's observations hold look-ahead. Use a period from `split`."
         return Caveats((f"Normalize was fitted on the bars that are tested, {doubt}",))
-    return Caveats()
-
-
-def strategy_caveats(agent: StrategyAgent, env: TradingEnv) -> Caveats:
-    if agent.sells_short and not env.account.short:
-        name = agent.strategy.name
-        return Caveats((f"The account is long-only, so it left out {name}'s short positions.",))
     return Caveats()

@@ -4,30 +4,20 @@ import numpy as np
 import pandas as pd
 
 from trl_trading.envs import AccountConfig, TradingEnv
-from trl_trading.envs.account import LOAN_SPREAD
+from trl_trading.envs.account import LOAN_SPREAD, SETTINGS
 from trl_trading.envs.blotter import ACCRUALS, TrackRecord
 from trl_trading.stats.metrics import MIN_RETURNS, finite_or_none
 
-_COSTS = {
-    "fee": "a fee of {} on each side",
-    "sell_fee": "on sales a fee of {} instead",
-    "min_fee": "a fee of at least {}",
-    "spread": "a spread of {}",
-    "impact": "impact of {} at a bar's whole volume",
-    "roll_cost": "{} a year for rolling",
-    "borrow_rate": "borrow fees of {} a year",
-    "funding_rate": "funding of {} a period",
-    "delist_haircut": "a loss of {} on delisting",
-}
 _NEAR = 0.1  # a volatility within this fraction of its target has met it
 
 
 def describe_costs(account: AccountConfig) -> str:
     """State every cost that the account pays, with its key, and its rates of interest."""
     paid = [
-        f"{text.format(_amount(name, value))} (env.{name})"
-        for name, text in _COSTS.items()
-        if (value := getattr(account, name)) or (name == "sell_fee" and value == 0)
+        f"{setting.says.format(_amount(name, value))} (env.{name})"
+        for name, setting in SETTINGS.items()
+        if setting.says
+        and ((value := getattr(account, name)) or (value == 0 and setting.usual is None))
     ]
     rates = {"cash_rate": f"{'Collateral' if account.futures else 'Cash'} earns"}
     if account.short and not account.futures:

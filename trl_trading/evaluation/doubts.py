@@ -21,6 +21,7 @@ _HISTORY = 1000  # a shorter period borrows earlier bars for its autocovariances
 _FALSE_BOUNCES, _FALSE_LEADS = 1e-4, 0.01  # how often chance raises each doubt
 _UNMOVED = 0.01  # a price repeats if it moves by less than this share of its usual move
 _OFTEN = 0.05  # the share of repeats from which an asset's prices are stale; chance gives 1%
+_SMOOTH = 0.35  # no traded price has returns with such an autocorrelation
 _FORCED = [each.name.lower() for each in Reason if each >= Reason.STOP_LOSS]
 
 
@@ -52,6 +53,7 @@ class Doubts:
             "suspect bars": self._suspects(),
             "interest": self._interest(),
             "stale prices": self._stale_prices(),
+            "smoothed prices": self._smoothed_prices(),
             "closing hours": self._closing_hours(),
             "bounce": self._bounce(),
         }
@@ -79,11 +81,8 @@ class Doubts:
         deviation = np.sqrt(self._mean((excess - mean) ** 2))
         is_steady = np.abs(mean) * self.listed.sum(0) ** 0.5 > 3 * deviation
         is_calm = deviation * self.env.bars.bars_per_year_in(self.rows) ** 0.5 < _CASH_LIKE
-        # An order that fills at the next close earns nothing in its own step.
-        is_early = self.env.market.has_opens[self.rows][1:] | (self.env.account.fill == "close")
-        weights = self.weights[:-1] + is_early * self._trades / self._equity[:, None]
         interest = np.where(is_steady, excess, mean) * is_calm * self.listed
-        return self._active_return(weights, interest)
+        return self._active_return(self._held, interest)
 
     def _stale_prices(self) -> np.ndarray:
         """The gain from fills at a repeated price, and the market risk that such prices hide."""
@@ -101,6 +100,16 @@ class Doubts:
         weights = np.take_along_axis(self.weights, _last_new_price(stale), 0)
         hidden = self._active_return(weights, beta * (missed - others) * self.listed)
         return gains.sum(1) / self._equity + hidden
+
+    def _smoothed_prices(self) -> np.ndarray:
+        """All that the account made in assets whose returns repeat, as interpolated ones do."""
+        scores = _standardized(_standardized(self.history).clip(-3, 3))
+        repeats = (scores[1:] * scores[:-1]).mean(0)
+        volatility = self.history.std(0) * self.env.bars.bars_per_year_in(self.rows) ** 0.5
+        is_smooth = (repeats > max(_SMOOTH, 5 / len(scores) ** 0.5)) & (volatility > _CASH_LIKE)
+        if not is_smooth.any() or self.env.bars.seed is not None:
+            return np.zeros(self.steps)
+        return self._active_return(self._held, self.returns * is_smooth)
 
     def _closing_hours(self) -> np.ndarray:
         """The gain from fills at the deciding close, in assets that follow another by a bar.
@@ -154,6 +163,12 @@ class Doubts:
         held /= held.sum(1, keepdims=True).clip(min=EPSILON)
         own, market = ((each * returns).sum(1) for each in (weights, held))
         return own - stats.regress(self.own - own, self.market - market)[1] * market
+
+    @cached_property
+    def _held(self) -> np.ndarray:
+        """`[step, asset]` weights. An order that fills at the next close is not yet among them."""
+        is_early = self.env.market.has_opens[self.rows][1:] | (self.env.account.fill == "close")
+        return self.weights[:-1] + is_early * self._trades / self._equity[:, None]
 
     @cached_property
     def _stale(self) -> np.ndarray:

@@ -12,7 +12,7 @@ from trl_trading.envs.transformed import pipeline, trading_env
 from trl_trading.evaluation.attribution import profit_by_group
 from trl_trading.evaluation.importance import forecast_effects, policy_effects, rank_correlations
 from trl_trading.evaluation.result import AGENT, Result, benchmark_returns
-from trl_trading.policies.policy import Agent
+from trl_trading.policies.agent import Agent
 from trl_trading.stats.metrics import exposures
 from trl_trading.strategies import Forecast
 from trl_trading.strategies.agents import StrategyAgent
@@ -72,7 +72,7 @@ class Explanation:
         }
 
 
-def explain(
+def explain_agent(
     agent: Agent, env: EnvBase, period: Period, result: Result, repeats: int
 ) -> Explanation:
     """Explain `agent`, whose back-test on `period` of `env` is `result`."""

@@ -18,7 +18,7 @@ from trl_trading.envs import SequentialEpisodes, TradingEnv
 from trl_trading.envs.transformed import TransformedTradingEnv, frozen_clone, pipeline, trading_env
 from trl_trading.evaluation.runner import run_episode
 from trl_trading.ledger.types import equity_divisor
-from trl_trading.policies.policy import Agent
+from trl_trading.policies.agent import Agent
 from trl_trading.strategies import Forecast
 from trl_trading.transforms import Feedback, Flatten, MarketFeature, Normalize, Observation
 from trl_trading.transforms.base import TradingTransform

@@ -15,6 +15,7 @@ from trl_trading.strategies import Strategy
 
 # Trades these rows of an env's bars at its costs, as another run does.
 Rerun = Callable[[TradingEnv, slice], tuple[TrackRecord, Caveats]]
+_ACROSS_ASSETS = ("equal_weight", "min_variance", "inverse_volatility", "long_short_momentum")
 
 
 def default_baselines(account: AccountConfig) -> dict[str, Strategy]:
@@ -52,7 +53,7 @@ class References:
     def accounts(self, env: TradingEnv) -> dict[str, Strategy | Rerun]:
         chosen = default_baselines(env.account) if self.baselines is None else self.baselines
         if self.baselines is None and len(env.bars.assets) == 1:
-            chosen = {name: each for name, each in chosen.items() if name != "long_short_momentum"}
+            chosen = {name: each for name, each in chosen.items() if name not in _ACROSS_ASSETS}
         return {MARKET: strategies.BuyAndHold(), **chosen, **self.benchmarks}
 
     @property

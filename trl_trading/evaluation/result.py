@@ -12,12 +12,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from trl_trading import stats, storage
+from trl_trading import stats
 from trl_trading.data import clock
 from trl_trading.errors import UserError
 from trl_trading.evaluation.csv_files import significant, write_csv
+from trl_trading.policies.agent import AgentKind
 from trl_trading.stats.metrics import AT_LISTINGS, MIN_RETURNS, MIN_YEARS, drawdown
 from trl_trading.stats.verdict import Caveats, Verdict
+from trl_trading.utils import storage
 
 AGENT, MARKET = "agent", "buy_and_hold"
 BENCHMARK = "benchmark: "  # starts the columns of `excess` that replace buy-and-hold in the verdict
@@ -26,6 +28,7 @@ _DOUBTS = {  # what an edge rests on, and the remedy
     "suspect bars": ("suspect bars", "`trl-trading data` lists them."),
     "interest": ("the interest of cash-like assets", "Set env.cash_rate to what cash earns."),
     "stale prices": ("stale prices", "Leave a price empty where the asset did not trade."),
+    "smoothed prices": ("prices that seem interpolated or smoothed", "Use traded prices."),
     "closing hours": (
         "fills at the last close, in markets that seem to close at different hours",
         "Use real opens or none, with env.fill=next_open.",
@@ -61,10 +64,11 @@ class Result:
         prices: each asset's closes.
         judged: false for a period that the agent was chosen on, which can have no verdict.
         stress: the content of `stress.json`; None for such a period, or for a single bar.
-        terms: sentences that state the costs and the rates of interest in force.
+        cost_summary: sentences that state the costs and the rates of interest in force.
         profits: by asset, the agent's price gain while `long` and while `short`, and its `costs`.
         folder: where it is stored, for a walk-forward's result or a loaded one.
         folds: a walk-forward's `folds.csv`; otherwise empty.
+        agent_kind: what traded.
     """
 
     equity: pd.DataFrame
@@ -79,10 +83,11 @@ class Result:
     prices: pd.DataFrame
     judged: bool
     stress: dict[str, Any] | None = None
-    terms: str = ""
+    cost_summary: str = ""
     profits: pd.DataFrame = field(default_factory=pd.DataFrame)
     folder: Path | None = None
     folds: pd.DataFrame = field(default_factory=pd.DataFrame)
+    agent_kind: AgentKind = "policy"
 
     def __repr__(self) -> str:
         first, last = map(clock.label, self.equity.index[[0, -1]])
@@ -156,7 +161,7 @@ class Result:
         weights = pd.DataFrame(significant(weights.to_numpy(), 6), weights.index, weights.columns)
         by_time = {"equity": self.equity, "benchmarks": self.benchmarks, "weights": weights}
         by_time["excess_returns"] = self.excess
-        (folder / "costs.txt").write_text(f"{self.terms}\n", encoding="utf-8")
+        (folder / "costs.txt").write_text(f"{self.cost_summary}\n", encoding="utf-8")
         for name, table in by_time.items():
             table = table if table is weights else table.rename(columns=escape_formula)
             write_csv(table.reset_index(), folder / f"{name}.csv")
@@ -174,7 +179,7 @@ class Result:
 def replaceable_files(folder: Path) -> Sequence[str]:
     """The files of the result that `folder` holds, which a newer one may replace."""
     try:
-        storage.read_json(folder / "metrics.json", None, ("bars_per_year", AGENT, MARKET))
+        storage.read_json(folder / "metrics.json", ("bars_per_year", AGENT, MARKET))
     except UserError:
         return ()
     # A run's report is about more than its result, and any other may be the user's.

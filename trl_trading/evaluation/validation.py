@@ -5,16 +5,17 @@ from collections.abc import Callable
 from functools import cached_property
 
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
+from torchrl.envs import EnvBase
 
 from trl_trading import keys, stats
 from trl_trading.data import Period
 from trl_trading.envs import SequentialEpisodes
 from trl_trading.envs.transformed import trading_env, with_base_env
-from trl_trading.evaluation.runner import run_episode
+from trl_trading.evaluation.runner import play, run_episode, start_episode
 from trl_trading.losses.pathwise import wants_excess_returns
-from trl_trading.policies.policy import Agent, DeterministicAgent
+from trl_trading.policies.agent import AgentLike, as_agent
 from trl_trading.transforms.rewards import excess_return, growth
 
 _DECISIONS_PER_PIECE = 126
@@ -46,7 +47,7 @@ class Validation:
         rows = slice(period.start, period.stop)
         self._steps_per_year = base.bars.bars_per_year_in(rows) / base.decide_every
 
-    def __call__(self, policy: Agent) -> dict[str, float]:
+    def __call__(self, policy: AgentLike) -> dict[str, float]:
         rewards, returns, excess = self._run(policy)
         gains = excess if wants_excess_returns(self._utility) else returns
         sharpe = stats.sharpe(excess.numpy(force=True), self._steps_per_year)
@@ -56,11 +57,11 @@ class Validation:
             "sharpe": math.nan if sharpe is None else sharpe,
         }
 
-    def rewards(self, policy: Agent) -> Tensor:
+    def rewards(self, policy: AgentLike) -> Tensor:
         """Return the `[pieces, steps]` rewards."""
         return self._run(policy)[0]
 
-    def _run(self, policy: Agent) -> tuple[Tensor, ...]:
+    def _run(self, policy: AgentLike) -> tuple[Tensor, ...]:
         rewards, returns, excess = [], [], []
         base = self._base.replace()  # so that nothing is remembered from the last time
         for step in run_episode(with_base_env(self._training, base), policy):
@@ -86,18 +87,20 @@ class EpisodeReturn:
     def _base(self) -> EnvBase:
         return self._make()
 
-    @torch.no_grad()
-    def __call__(self, policy: Agent) -> dict[str, float]:
-        env, policy = with_base_env(self._training, self._base).eval(), DeterministicAgent(policy)
-        with torch.random.fork_rng([]), set_exploration_type(ExplorationType.DETERMINISTIC):
+    def __call__(self, policy: AgentLike) -> dict[str, float]:
+        env, agent = with_base_env(self._training, self._base), as_agent(policy)
+        total, steps, running = 0.0, 0, torch.tensor(True)
+
+        def add(taken: TensorDictBase) -> bool:
+            nonlocal total, steps, running
+            total += float((taken.get(("next", keys.REWARD)) * running).sum())
+            steps += int(running.sum())
+            running = running & ~taken.get(("next", keys.DONE))
+            return not running.any()
+
+        with torch.random.fork_rng([]), torch.no_grad():
             env.set_seed(self._seed)
-            step = env.reset()
-            running = torch.ones_like(step.get(keys.DONE))
-            total, steps = 0.0, 0
-            for _ in range(_MAX_STEPS):
-                taken, step = env.step_and_maybe_reset(policy(step))
-                total += float((taken.get(("next", keys.REWARD)) * running).sum())
-                steps += int(running.sum())
-                if not (running := running & ~taken.get(("next", keys.DONE))).any():
-                    break
+            first = start_episode(env, agent)
+            running = torch.ones_like(first.get(keys.DONE))
+            play(env, agent, first, _MAX_STEPS, add, resets=True)
         return {"score": total / running.numel(), "reward": total / steps}

@@ -9,8 +9,9 @@ import numpy as np
 from numba import config, njit, typeof, types
 from numba.core import event
 
-from trl_trading import progress
+from trl_trading.ledger import numpy_lanes
 from trl_trading.ledger.lanes import records_type
+from trl_trading.utils import progress
 
 # The kernel allocates nothing, so it needs no reference counts, which would triple its time.
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
@@ -66,6 +67,9 @@ def call(dispatcher: Any, *arguments: Any) -> Any:
     Numba's own dispatch would inspect each argument, which takes longer than a small step.
     """
     if (function := _functions.get(dispatcher)) is None:
+        if config.DISABLE_JIT:
+            with np.errstate(all="ignore"):
+                return dispatcher(*map(numpy_lanes.as_argument, arguments))
         function = _functions[dispatcher] = dispatcher.compile(tuple(map(_type_of, arguments)))
     return function(*arguments)
 

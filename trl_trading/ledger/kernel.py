@@ -1,19 +1,59 @@
-"""The kernel: it reads accounts, takes them through each bar's events in order, and writes them.
+"""The kernel: it takes accounts through each bar's events in order, forwards or backwards.
 
-It is compiled, and moves `lanes.WIDTH` accounts at a time through one `ACCOUNT` record and an array
-of `ASSET`. Where fewer are left, the last fills the spare lanes too.
+It moves `lanes.WIDTH` accounts at a time through one `ACCOUNT` record and an array of `ASSET`.
+Where fewer are left, the last fills the spare lanes too. Each event's module has its forward and
+its backward code, and `docs/market-model.md` states its rules.
+
+The backward pass runs each bar again with a tape, and reads that in reverse, with every branch
+fixed. A name that starts with `d_` is the derivative of the loss by that quantity. Rounding to
+lots, and stakes, pass no gradient.
 """
 
-import numpy as np
-
-from trl_trading.ledger import events, types
-from trl_trading.ledger.execution import Account, Assets, size_orders
+from trl_trading.ledger import types
+from trl_trading.ledger.booking import copy_assets, tape
+from trl_trading.ledger.exits import (
+    close_out,
+    cross_range,
+    delist,
+    exit_at,
+    exit_backward,
+    exit_gapped,
+)
+from trl_trading.ledger.financing import accrual_backward, accrue, load_rates, pay_dividends
+from trl_trading.ledger.history import (
+    add_to,
+    limit_to_members,
+    load_accounts,
+    load_close,
+    read_levels,
+    read_targets,
+    store_accounts,
+)
 from trl_trading.ledger.jit import compiled, entry_point, expanded, inlined
-from trl_trading.ledger.lanes import WIDTH, Floats, any_of, lane_numbers, put, take, where
+from trl_trading.ledger.lanes import (
+    Floats,
+    maximum,
+    put,
+    take,
+    where,
+)
+from trl_trading.ledger.numpy_lanes import WIDTH
+from trl_trading.ledger.orders import trade, trade_backward
+from trl_trading.ledger.sizing import (
+    decision_backward,
+    overrule,
+    protect_holdings,
+    size_backward,
+    size_orders,
+    size_pending,
+)
 from trl_trading.ledger.types import (
+    Account,
+    Array,
+    Assets,
     Event,
+    GradientArrays,
     HistoryArrays,
-    Kind,
     MarketTables,
     Reason,
     Recorders,
@@ -24,8 +64,6 @@ from trl_trading.ledger.types import (
 # it has this fraction of its equity of the bar before.
 _RUINED = 1e-12
 _REACHED = 1e-12  # equity that misses a rule's threshold by this fraction has reached it
-_AFTER_DECISION, _AT_OPEN, _AT_CLOSE = range(3)
-Array = np.ndarray
 
 
 @entry_point("the ledger")
@@ -44,157 +82,137 @@ def run(
     With a tape in `log`, it writes to that instead. Returns the number of fills, which may be more
     than `log` could hold.
     """
-    opens, highs, lows, closes, live, volume, spread, funding = market[:8]
-    borrow, lots, payout, delisted, members, schedule, accrual = market[8:]
-    values, kinds, reasons, stops, takes, exits, bounds, max_gross, stakes, every, retry, reopen = (
-        targets
-    )
-    bars, prices, tradable, last_prices, last_tradable, totals, holdings = history
     account = accounts[0]
-    account.max_gross, account.stakes, account.explains = max_gross, stakes, retry or len(log.fills)
+    account.max_gross, account.stakes = targets.max_gross, targets.stakes
+    account.record_reasons = targets.retry or len(log.fills)
     account.fills = account.events = 0
     for first in range(numbers[0], numbers[1], WIDTH):
-        number = _load(account, assets, totals, holdings, first, numbers[1], steps[0])
-        account.bar = take(bars, number, 0) + steps[0]
+        number = load_accounts(
+            account, assets, history.totals, history.holdings, first, numbers[1], steps[0]
+        )
+        account.bar = take(history.bar, number, 0) + steps[0]
         if steps[0]:
-            _load_close(assets, closes, live, account.bar)
-            _limit_to_members(assets, members, account.bar)
+            load_close(assets, market.close, market.live, account.bar)
+            limit_to_members(assets, market.members, account.bar)
         else:
-            _load_close(assets, prices, tradable, number)
+            load_close(assets, history.price, history.tradable, number)
         for step in range(*steps):
             row, account.traded, account.costs = account.bar, 0.0, 0.0
             account.interest = account.borrow = account.funding = account.roll = 0.0
 
             # The decision, which the rules may overrule.
-            decision = step // every
-            decides = step == decision * every
+            decision = step // targets.every
+            decides = step == decision * targets.every
             if decides:
-                _read_targets(account, assets, values[decision], kinds, reasons, decision)
+                read_targets(
+                    account, assets, targets.value[decision], targets.kind, targets.reason, decision
+                )
                 if account.has_stops:
-                    _read_levels(assets, stops, takes, decision, number)
-            if retry:
-                _size_pending(account, assets, reopen)
+                    read_levels(assets, targets.stop, targets.take, decision, number)
+            if targets.retry:
+                size_pending(account, assets, targets.reopen)
             elif decides:
-                size_orders(account, assets, bounds)
-            has_orders = _overrule(account, assets, schedule, decides)
-            events.tape(account, assets, log, Event.DECISION)
+                size_orders(account, assets, targets.bounds)
+            has_orders = overrule(account, assets, market.schedule, decides)
+            tape(account, assets, log, Event.DECISION)
             if account.has_stops:
-                _protect(assets)
+                protect_holdings(assets)
 
             # The time that the market is shut, and then the bar from its open.
-            for is_open in range(0 if account.fills_at_close or len(accrual) else 1, 2):
+            for is_open in range(2):
+                if not (is_open or account.fills_at_close or len(market.accrual)):
+                    continue
                 account.bar = bar = row + is_open
-                if is_open and len(payout):
-                    events.pay_dividends(account, assets, payout, log)
-                for index in range(len(assets) if len(lots) else 0):
-                    assets[index].lot_units = take(lots, bar, index)
+                if is_open and len(market.payout):
+                    pay_dividends(account, assets, market.payout, log)
+                if len(market.lots):
+                    for index, asset in enumerate(assets):
+                        asset.lot_units = take(market.lots, bar, index)
                 for index, asset in enumerate(assets):
-                    asset.price = take(opens, bar, index) if is_open else asset.close
-                for index in range(len(assets) if is_open or account.fills_at_close else 0):
-                    assets[index].live = take(live, bar, index)
-                for index in range(len(assets) if len(volume) else 0):
-                    assets[index].volume = take(volume, bar, index)
-                for index in range(len(assets) if len(spread) else 0):
-                    assets[index].half_spread = take(spread, bar, index) * 0.5
-                for index in range(len(assets) if len(funding) else 0):
-                    assets[index].funding = take(funding, row, index)
-                for index in range(len(assets) if len(borrow) else 0):
-                    assets[index].borrow = take(borrow, row, index)
+                    asset.price = take(market.open, bar, index) if is_open else asset.close
+                if is_open or account.fills_at_close:
+                    for index, asset in enumerate(assets):
+                        asset.live = take(market.live, bar, index)
+                if len(market.volume):
+                    for index, asset in enumerate(assets):
+                        asset.volume = take(market.volume, bar, index)
+                if len(market.spread):
+                    for index, asset in enumerate(assets):
+                        asset.half_spread = take(market.spread, bar, index) * 0.5
+                if len(market.funding):
+                    for index, asset in enumerate(assets):
+                        asset.funding = take(market.funding, row, index)
+                if len(market.borrow):
+                    for index, asset in enumerate(assets):
+                        asset.borrow = take(market.borrow, row, index)
                 if is_open and account.has_stops:
-                    events.exit_gapped(account, assets, log)
-                if is_open and len(schedule):
-                    events.close_out(account, assets, schedule, _AT_OPEN, log)
+                    exit_gapped(account, assets, log)
+                if is_open and len(market.schedule):
+                    close_out(account, assets, market.schedule, types.AT_OPEN, log)
                 if has_orders and account.fills_at_close != is_open:
-                    events.trade(account, assets, log)
-                if len(accrual) and _load_rates(account, accrual, row + 1, 4 * is_open):
-                    events.accrue(account, assets, log)
+                    trade(account, assets, log)
+                if len(market.accrual) and load_rates(
+                    account, market.accrual, row + 1, types.RATES * is_open
+                ):
+                    accrue(account, assets, log)
             if account.has_stops or account.on_margin:
-                events.cross_range(account, assets, highs, lows, log)
+                cross_range(account, assets, market.high, market.low, log)
 
             # The close.
             for index, asset in enumerate(assets):
-                asset.price = asset.close = take(closes, row + 1, index)
+                asset.price = asset.close = take(market.close, row + 1, index)
                 asset.tradable = asset.live
-            _limit_to_members(assets, members, row + 1)
-            if len(schedule):
-                events.close_out(account, assets, schedule, _AT_CLOSE, log)
-            if len(delisted):
-                events.delist(account, assets, delisted, log)
-            if len(exits):
-                events.exit_at(account, assets, exits[step], log)
+            limit_to_members(assets, market.members, row + 1)
+            if len(market.schedule):
+                close_out(account, assets, market.schedule, types.AT_CLOSE, log)
+            if len(market.delisted):
+                delist(account, assets, market.delisted, log)
+            if len(targets.exits):
+                exit_at(account, assets, targets.exits[step], log)
             _mark(account, assets)
             if not len(log.accounts):
-                _store(account, assets, totals, holdings)
-        for index in range(0 if len(log.accounts) else len(assets)):
-            put(last_prices, number, index, assets[index].close)
-            put(last_tradable, number, index, assets[index].tradable)
+                store_accounts(account, assets, history.totals, history.holdings)
+        if not len(log.accounts):
+            for index, asset in enumerate(assets):
+                put(history.last_price, number, index, asset.close)
+                put(history.last_tradable, number, index, asset.tradable)
     return account.fills
 
 
-@entry_point("the ledger's order sizes")
-def size(
-    accounts: Array, assets: Assets, targets: TargetArrays, history: HistoryArrays, out: Array
-) -> None:
-    """Write the quantity and the reason of each order into `out`, `[2, B, A]`."""
-    for first in range(0, len(history.bar), WIDTH):
-        number = size_first(accounts[0], assets, targets, history, first)
-        for index, asset in enumerate(assets):
-            put(out[0], number, index, asset.asked)
-            put(out[1], number, index, asset.reason)
-
-
-@expanded
-def size_first(
-    account: Account, assets: Assets, targets: TargetArrays, history: HistoryArrays, first: int
-) -> Floats:
-    """Size the first decision of the accounts from `first` on. Return their numbers."""
-    account.max_gross, account.stakes, account.explains = targets.max_gross, targets.stakes, True
-    number = _load(account, assets, history.totals, history.holdings, first, len(history.bar), 0)
-    _load_close(assets, history.price, history.tradable, number)
-    _read_targets(account, assets, targets.value[0], targets.kind, targets.reason, 0)
-    size_orders(account, assets, targets.bounds)
-    return number
-
-
-@compiled
-def _size_pending(account: Account, assets: Assets, reopen: bool) -> None:
-    """Order what is still missing from the value that each asset's latest weight stood for."""
-    for asset in assets:
-        if account.step == 0:
-            asset.wanted_value, asset.pending = 0.0, False
-        is_new = asset.kind != Kind.HOLD
-        asset.pending |= is_new | ((asset.position == 0) & (asset.wanted_value != 0) & reopen)
-        asset.wanted_value = where(is_new, asset.target * account.equity, asset.wanted_value)
-        asset.asked = where(asset.pending, asset.wanted_value / asset.close - asset.position, 0.0)
-
-
-@compiled
-def _overrule(account: Account, assets: Assets, schedule: Array, decides: bool) -> bool:
-    """Replace the orders by exits where nothing may be held. Return whether there are orders."""
-    overruled, bar = False, account.bar
-    for index, asset in enumerate(assets):
-        if not decides:
-            asset.asked = asset.reason = asset.new_stop = asset.new_take = 0.0
-        why, asset.takes_orders = account.halted, asset.tradable
-        if len(schedule):
-            due = take(schedule, bar, _AFTER_DECISION * len(assets) + index)
-            why = where(why != 0, why, due)
-            asset.takes_orders |= due == Reason.UNIVERSE  # a former member can always be closed
-        asset.forced, asset.exited = why != 0, False
-        asked = where(asset.forced, -asset.position, asset.asked)
-        asset.asked = where(asset.takes_orders, asked, asked * 0.0)  # a NaN stays
-        if account.explains:
-            asset.reason = where(asset.forced, why, asset.reason)
-        overruled |= asset.forced
-    return decides or any_of(overruled)
-
-
-@inlined
-def _protect(assets: Assets) -> None:
-    """Give the orders' stops and takes to positions that have none, such as starting holdings."""
-    for asset in assets:
-        asset.stop = where(asset.stop == 0, asset.new_stop, asset.stop)
-        asset.take = where(asset.take == 0, asset.new_take, asset.take)
+@entry_point("the ledger's backward pass")
+def run_backward(
+    accounts: Array,
+    assets: Assets,
+    market: MarketTables,
+    targets: TargetArrays,
+    history: HistoryArrays,
+    recorded: Recorders,
+    out: GradientArrays,
+    numbers: tuple[int, int],
+) -> bool:
+    """Return whether the tape had room for the events of every bar."""
+    account, every, (d_totals, d_holdings, d_targets) = accounts[0], targets.every, out
+    for first in range(numbers[0], numbers[1], WIDTH):
+        block = first, min(first + WIDTH, numbers[1])
+        for step in range(history.totals.shape[1] - 2, -1, -1):
+            run(accounts, assets, market, targets, history, recorded, block, (step, step + 1))
+            if account.events > len(recorded.accounts):
+                return False
+            d_cash = _mark_backward(
+                account, assets, recorded.accounts[0].peak, d_totals, d_holdings
+            )
+            for event in range(account.events - 1, -1, -1):
+                then = recorded.accounts[event]
+                copy_assets(then, recorded.assets[event], assets)
+                if then.event == Event.TRADE:
+                    d_cash = trade_backward(then, assets, d_cash)
+                elif then.event == Event.ACCRUAL:
+                    d_cash = accrual_backward(then, assets, d_cash)
+                elif then.event != Event.DECISION:
+                    d_cash = exit_backward(then, assets, d_cash)
+            add_to(d_totals[types.CASH, step], account.number, 0, d_cash)
+            decision_backward(recorded.accounts[0], assets, every, d_totals, d_holdings, d_targets)
+    return True
 
 
 @inlined
@@ -205,7 +223,7 @@ def _mark(account: Account, assets: Assets) -> None:
         value = asset.position * asset.close
         net, gross = net + value, gross + abs(value)
     equity = account.cash + net
-    account.peak = max(account.peak, equity)
+    account.peak = maximum(account.peak, equity)
     has_fallen = equity <= account.peak * (1 - account.max_drawdown + _REACHED)
     has_risen = equity - account.initial >= account.initial * (account.profit_target - _REACHED)
     why = where(has_fallen, Reason.DRAWDOWN, where(has_risen, Reason.PROFIT_TARGET, 0.0))
@@ -216,113 +234,77 @@ def _mark(account: Account, assets: Assets) -> None:
 
 
 @compiled
-def _load_close(assets: Assets, prices: Array, tradable: Array, rows: Floats) -> None:
-    for index, asset in enumerate(assets):
-        asset.close = take(prices, rows, index)
-    for index, asset in enumerate(assets):
-        asset.tradable = take(tradable, rows, index)
-
-
-@compiled
-def _limit_to_members(assets: Assets, members: Array, rows: Floats) -> None:
-    for index in range(len(assets) if len(members) else 0):
-        assets[index].tradable &= take(members, rows, index)
-
-
-@inlined
-def _load_rates(account: Account, accrual: Array, rows: Floats, column: int) -> bool:
-    """Read the rates for a stretch of time, and return whether any time passes."""
-    account.years, account.cash_interest = (
-        take(accrual, rows, column),
-        take(accrual, rows, column + 1),
-    )
-    account.loan_interest = take(accrual, rows, column + 2)
-    account.short_interest = take(accrual, rows, column + 3)
-    return any_of(account.years != 0)
-
-
-@compiled
-def _read_targets(
-    account: Account, assets: Assets, values: Array, kinds: Array, reasons: Array, decision: int
-) -> None:
-    number = account.number
-    for index, asset in enumerate(assets):
-        asset.target, asset.kind = (
-            take(values, number, index),
-            _cell(kinds, decision, number, index),
-        )
-    for index in range(len(assets) if account.explains else 0):
-        assets[index].reason = _cell(reasons, decision, number, index)
-
-
-@compiled
-def _read_levels(assets: Assets, stops: Array, takes: Array, decision: int, number: Floats) -> None:
-    for index, asset in enumerate(assets):
-        asset.new_stop = _cell(stops, decision, number, index)
-        asset.new_take = _cell(takes, decision, number, index)
-
-
-@inlined
-def _cell(table: Array, decision: int, number: Floats, index: int) -> Floats:
-    return table[0, 0, 0] if table.size == 1 else take(table[decision], number, index)
-
-
-@compiled
-def _load(
-    account: Account,
-    assets: Assets,
-    totals: Array,
-    holdings: Array,
-    first: int,
-    stop: int,
-    step: int,
+def _mark_backward(
+    account: Account, assets: Assets, peak: Floats, d_totals: Array, d_holdings: Array
 ) -> Floats:
-    """Read the accounts from `first` on, at the close where `step` starts. Return their numbers."""
-    account.number = number = min(first + lane_numbers(), stop - 1)
-    account.count, account.step, account.has_stops = (
-        min(WIDTH, stop - first),
-        step,
-        len(holdings) > 1,
+    """Read the derivatives at the close, and undo its valuation. Return `d_cash`.
+
+    Args:
+        peak: as it was before that close.
+    """
+    number, close, is_peak = account.number, account.step, account.equity > peak
+    d_peak = take(d_totals[types.PEAK, close], number, 0)
+    d_equity = take(d_totals[types.EQUITY, close], number, 0) + where(is_peak, d_peak, 0.0)
+    add_to(d_totals[types.PEAK, close - 1], number, 0, where(is_peak, 0.0, d_peak))
+    d_positions = d_holdings[types.POSITION, close]
+    for index, asset in enumerate(assets):
+        asset.d_position, asset.d_order = (
+            take(d_positions, number, index) + d_equity * asset.close,
+            0.0,
+        )
+        if account.has_stops:
+            asset.d_entry = take(d_holdings[types.ENTRY, close], number, index)
+            asset.d_stop = take(d_holdings[types.STOP, close], number, index)
+            asset.d_take = take(d_holdings[types.TAKE, close], number, index)
+            asset.d_new_stop = asset.d_new_take = 0.0
+    return take(d_totals[types.CASH, close], number, 0) + d_equity
+
+
+@entry_point("the ledger's order sizes")
+def size(
+    accounts: Array, assets: Assets, targets: TargetArrays, history: HistoryArrays, out: Array
+) -> None:
+    """Write the quantity and the reason of each order into `out`, `[2, B, A]`."""
+    for first in range(0, len(history.bar), WIDTH):
+        number = size_first(accounts[0], assets, targets, history, first)
+        for index, asset in enumerate(assets):
+            put(out[0], number, index, asset.order_qty)
+            put(out[1], number, index, asset.reason)
+
+
+@entry_point("the backward pass of order sizes")
+def size_gradient(
+    accounts: Array,
+    assets: Assets,
+    targets: TargetArrays,
+    history: HistoryArrays,
+    d_quantity: Array,
+    out: GradientArrays,
+) -> None:
+    for first in range(0, len(history.bar), WIDTH):
+        number = size_first(accounts[0], assets, targets, history, first)
+        for index, asset in enumerate(assets):
+            asset.d_position, asset.d_order = 0.0, take(d_quantity, number, index)
+        put(out.totals[types.EQUITY, 0], number, 0, size_backward(accounts[0], assets))
+        for index, asset in enumerate(assets):
+            put(out.holdings[types.POSITION, 0], number, index, asset.d_position)
+            put(out.targets[types.D_VALUE, 0], number, index, asset.d_target)
+
+
+@expanded
+def size_first(
+    account: Account, assets: Assets, targets: TargetArrays, history: HistoryArrays, first: int
+) -> Floats:
+    """Size the first decision of the accounts from `first` on. Return their numbers."""
+    account.max_gross, account.stakes, account.record_reasons = (
+        targets.max_gross,
+        targets.stakes,
+        True,
     )
-    account.cash = take(totals[types.CASH, step], number, 0)
-    account.equity = take(totals[types.EQUITY, step], number, 0)
-    account.peak = take(totals[types.PEAK, step], number, 0)
-    account.initial = take(totals[types.INITIAL, 0], number, 0)
-    account.halted = take(totals[types.HALTED, step], number, 0)
-    positions = holdings[types.POSITION, step]
-    for index, asset in enumerate(assets):
-        asset.position = take(positions, number, index)
-    for index in range(len(assets) if account.has_stops else 0):
-        asset = assets[index]
-        asset.entry = take(holdings[types.ENTRY, step], number, index)
-        asset.stop = take(holdings[types.STOP, step], number, index)
-        asset.take = take(holdings[types.TAKE, step], number, index)
-        asset.stopped_at = take(holdings[types.STOPPED_AT, step], number, index)
+    number = load_accounts(
+        account, assets, history.totals, history.holdings, first, len(history.bar), 0
+    )
+    load_close(assets, history.price, history.tradable, number)
+    read_targets(account, assets, targets.value[0], targets.kind, targets.reason, 0)
+    size_orders(account, assets, targets.bounds)
     return number
-
-
-@compiled
-def _store(account: Account, assets: Assets, totals: Array, holdings: Array) -> None:
-    number, step = account.number, account.step
-    put(totals[types.CASH, step], number, 0, account.cash)
-    put(totals[types.EQUITY, step], number, 0, account.equity)
-    put(totals[types.PEAK, step], number, 0, account.peak)
-    put(totals[types.HALTED, step], number, 0, account.halted)
-    if account.explains:
-        put(totals[types.GROSS, step], number, 0, account.gross)
-        put(totals[types.TRADED, step], number, 0, account.traded)
-        put(totals[types.COSTS, step], number, 0, account.costs)
-        put(totals[types.NET, step], number, 0, account.net)
-        put(totals[types.INTEREST, step], number, 0, account.interest)
-        put(totals[types.BORROW, step], number, 0, account.borrow)
-        put(totals[types.FUNDING, step], number, 0, account.funding)
-        put(totals[types.ROLL, step], number, 0, account.roll)
-    positions = holdings[types.POSITION, step]
-    for index, asset in enumerate(assets):
-        put(positions, number, index, asset.position)
-    for index in range(len(assets) if account.has_stops else 0):
-        asset = assets[index]
-        put(holdings[types.ENTRY, step], number, index, asset.entry)
-        put(holdings[types.STOP, step], number, index, asset.stop)
-        put(holdings[types.TAKE, step], number, index, asset.take)
-        put(holdings[types.STOPPED_AT, step], number, index, asset.stopped_at)

@@ -2,8 +2,9 @@
 
 Within an account, each step of the market model waits for the one before, so Numba's own vectoriser
 gains little. The kernel instead moves `WIDTH` accounts at once, and is about four times as fast.
-Arithmetic, comparisons, `abs`, `min` and `max` work on these values as they do on NumPy's arrays.
-Each lane has the bits that it would have alone, on any processor.
+Arithmetic, comparisons, `abs`, `minimum` and `maximum` work on them as they do on NumPy's arrays.
+Each lane has the bits that it would have alone, on any processor. With `NUMBA_DISABLE_JIT=1`, those
+of `numpy_lanes` take their place, so that a debugger and coverage work.
 """
 
 import operator
@@ -12,7 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from llvmlite import ir
-from numba import from_dtype, types
+from numba import config, from_dtype, types
 from numba.core import cgutils
 from numba.core.typeconv import Conversion
 from numba.extending import (
@@ -24,7 +25,11 @@ from numba.extending import (
     type_callable,
 )
 
-WIDTH = 8
+from trl_trading.ledger import numpy_lanes
+from trl_trading.ledger.numpy_lanes import WIDTH
+
+minimum: Any = min
+maximum: Any = max
 Floats: TypeAlias = Any  # `WIDTH` float64s
 Mask: TypeAlias = Any  # `WIDTH` flags, each as an int64 of all ones or all zeros
 _SCALARS = (types.Number, types.Boolean, types.IntEnumMember)
@@ -240,3 +245,7 @@ def put(typing: Any, table: Any, rows: Any, column: Any, values: Any) -> Any:
 
     assert table.ndim == 2 and table.layout == "C"
     return types.void(table, _FLOATS, types.intp, values), emit
+
+
+if config.DISABLE_JIT:
+    globals().update({name: getattr(numpy_lanes, name) for name in numpy_lanes.__all__})

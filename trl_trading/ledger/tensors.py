@@ -19,12 +19,13 @@ from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
 from trl_trading.errors import UserError
-from trl_trading.ledger import gradient, jit, kernel, lanes, types
-from trl_trading.ledger.gradient import GradientArrays
+from trl_trading.ledger import jit, kernel, lanes, types
 from trl_trading.ledger.types import (
     ACCOUNT,
     ASSET,
     FILL_COLUMNS,
+    Array,
+    GradientArrays,
     HistoryArrays,
     Kind,
     MarketTables,
@@ -34,7 +35,6 @@ from trl_trading.ledger.types import (
     Targets,
 )
 
-Array = np.ndarray
 _POSITIONS_PER_THREAD = 40_000  # with fewer, waking a thread costs more than it saves
 _NO_EXITS, _ZERO = np.empty((0, 0, 0)), np.zeros((1, 1, 1))
 _KINDS = [np.full((1, 1, 1), kind, np.int8) for kind in Kind]
@@ -138,13 +138,18 @@ class Ledger:
         self._check_bars(history, bars)
         fills = self._forward(arrays, history, record)
         totals, holdings = history.totals[:, bars], history.holdings[:, bars]
-        floats = [totals[types.CASH], totals[types.EQUITY], totals[types.PEAK], *holdings[:4]]
+        floats = [
+            totals[types.CASH],
+            totals[types.EQUITY],
+            totals[types.PEAK],
+            *holdings[: types.STOPPED_AT],
+        ]
         others = [history.bar[:, 0] + bars, history.last_price, history.last_tradable]
         others.append(totals[types.HALTED].astype(np.int64))
         if state.entry is not None:
             others.append(holdings[types.STOPPED_AT].astype(np.int64))
         device, path = state.cash.device, ()
-        before = (state.cash, state.equity, state.peak, state.position, *state[10:13])
+        before = (state.cash, state.equity, state.peak, state.position, *state.levels)
         if _needs_gradient(inputs := (*before, targets.value, targets.stop, targets.take)):
             paths = [*history.totals[: types.PEAK], history.holdings[types.POSITION]]
             backward = partial(self._backward, arrays, history)
@@ -202,7 +207,7 @@ class Ledger:
         count += history.price.size
         while True:
             fills = np.empty((count, len(FILL_COLUMNS)))
-            count = call(Recorders(fills, *_OFF[1:]), (0, len(history.bar)))
+            count = call(_OFF._replace(fills=fills), (0, len(history.bar)))
             if count <= len(fills):
                 return fills[:count]
 
@@ -219,12 +224,12 @@ class Ledger:
         def call(numbers: tuple[int, int]) -> None:
             scratch, inputs = self._scratch(), (self.market, targets, history)
             arguments = (*scratch.records, *inputs, scratch.tape, out, numbers)
-            if not jit.call(gradient.run_backward, *arguments):
+            if not jit.call(kernel.run_backward, *arguments):
                 raise RuntimeError("A bar has more events than the tape holds. Raise MAX_EVENTS.")
             self._idle.append(scratch)
 
         _over_accounts(call, history)
-        no_stops = [None] * (4 - len(out.holdings))
+        no_stops = [None] * (types.STOPPED_AT - len(out.holdings))
         return [*out.totals[:, 0], *out.holdings[:, 0], *no_stops, *out.targets, *no_stops[1:]]
 
 
@@ -239,8 +244,12 @@ def size_orders(targets: Targets, state: State) -> tuple[Tensor, Tensor]:
     def backward(given: Sequence[Array]) -> list[Array]:
         found, d_quantity = _blank_gradients(arrays, history), np.array(given[0], order="C")
         records = _sizing_scratch(assets, get_ident()).records
-        jit.call(gradient.size_backward, *records, arrays, history, d_quantity, found)
-        return [found.totals[types.EQUITY, 0], found.holdings[0, 0], found.targets[0]]
+        jit.call(kernel.size_gradient, *records, arrays, history, d_quantity, found)
+        return [
+            found.totals[types.EQUITY, 0],
+            found.holdings[types.POSITION, 0],
+            found.targets[types.D_VALUE],
+        ]
 
     if _needs_gradient(inputs := (state.equity, state.position, targets.value)):
         (quantity,) = _Differentiable.apply([out[0]], backward, *inputs)
@@ -295,7 +304,11 @@ def _tensors(arrays: Sequence[Array], device: torch.device) -> list[Tensor]:
 def _history(state: State, bars: int) -> HistoryArrays:
     """Return arrays for `bars` more closes, with `state` as the first."""
     accounts, assets = state.position.shape
-    held: Any = (state.position,) if state.entry is None else (state.position, *state[10:])
+    held: Any = (
+        (state.position,)
+        if state.entry is None
+        else (state.position, *state.levels, state.stopped_at)
+    )
     totals = np.empty((types.TOTALS, bars + 1, accounts, 1))
     first = totals[:, 0]
     holdings = np.empty((len(held), bars + 1, accounts, assets))
@@ -332,7 +345,8 @@ def _array(tensor: Tensor, dtype: type, shape: tuple[int, ...]) -> Array:
 def _target_arrays(
     targets: Targets, state: State, decisions: int = 1, every: int = 1
 ) -> TargetArrays:
-    shape, (kind, reason, stop, take) = (decisions, *state.position.shape), targets[1:5]
+    shape, kind, reason = (decisions, *state.position.shape), targets.kind, targets.reason
+    stop, take = targets.stop, targets.take
     bounds, is_uniform = targets.bounds, isinstance(kind, Kind)
     if bounds is not None and bounds.shape != (2, shape[2]):
         raise UserError(

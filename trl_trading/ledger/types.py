@@ -8,7 +8,7 @@ position.
 import math
 from collections.abc import Callable
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -85,6 +85,11 @@ class State(NamedTuple):
     stop: Tensor | None = None  # fraction of the entry price; 0 for none, -1 once triggered
     take: Tensor | None = None
     stopped_at: Tensor | None = None  # int64, the bar of the last stop-loss, or -1
+
+    @property
+    def levels(self) -> tuple[Tensor | None, ...]:
+        """The fields of stops and takes that carry a gradient."""
+        return self.entry, self.stop, self.take
 
     @property
     def weights(self) -> Tensor:
@@ -200,6 +205,22 @@ INTEREST, BORROW, FUNDING, ROLL = range(9, TOTALS := 13)  # each as a gain; a ch
 POSITION, ENTRY, STOP, TAKE, STOPPED_AT = range(5)
 # The columns of the log of fills. `step` counts the moves from one close to the next.
 FILL_COLUMNS = ("account", "asset", "bar", "step", "reason", "ordered", "quantity", "price", "cost")
+OF_ACCOUNT, OF_ASSET, AT_BAR, IN_STEP, REASON, ORDERED, QUANTITY, PRICE, COST = range(9)
+# The columns of `MarketTables.accrual` for one stretch of time, and the blocks of its `schedule`.
+YEARS, ON_CASH, ON_LOAN, ON_SHORT = range(RATES := 4)
+AFTER_DECISION, AT_OPEN, AT_CLOSE = range(3)
+D_VALUE, D_STOP, D_TAKE = range(3)  # the rows of `GradientArrays.targets`
+
+
+class GradientArrays(NamedTuple):
+    """Derivatives by a history and its targets.
+
+    They come with those by the later closes, and leave with those by the first close.
+    """
+
+    totals: np.ndarray  # [3, closes, B, 1]: cash, equity and peak
+    holdings: np.ndarray  # [1 or 4, closes, B, A]: position, entry, stop and take
+    targets: np.ndarray  # [1 or 3, decisions, B, A]: value, stop and take
 
 
 class Event(IntEnum):
@@ -241,17 +262,25 @@ ACCOUNT = record_dtype(
     int64="count step stakes event events fills",
     bool="""
         short on_margin futures largest_first fills_at_close nonlinear limits_size
-        has_stops has_lots explains previews
+        has_stops has_lots record_reasons dry_run
     """,
 )
 ASSET = record_dtype(
     floats="""
         position entry stop take stopped_at
         close price volume half_spread funding borrow lot_units worst trigger trigger_price
-        target kind reason new_stop new_take weight wanted_value asked
-        allowed base wanted unserved required filled fill_price fill_reason cost
-        d_position d_entry d_stop d_take d_new_stop d_new_take d_asked d_base d_wanted d_price
+        target kind reason new_stop new_take weight pending_value order_qty
+        capped_qty settled_qty opening_qty whole_qty priority order_margin lot_margin
+        filled fill_price fill_reason cost marginal_cost
+        d_position d_entry d_stop d_take d_new_stop d_new_take
+        d_target d_order d_settled d_opening d_price
     """,
     masks="tradable live forced takes_orders exited pending",
     float64="buy_fee sell_fee lot roll_cost",
 )
+
+
+Account: TypeAlias = Any  # a record of `ACCOUNT`
+Asset: TypeAlias = Any  # a record of `ASSET`
+Assets: TypeAlias = Any  # an array of those
+Array: TypeAlias = np.ndarray

@@ -16,7 +16,7 @@ from trl_trading.errors import UserError
 from trl_trading.live import connection
 from trl_trading.live.brokers.base import AccountSetup, Activity, Balance
 from trl_trading.live.connection import Connection
-from trl_trading.live.journal import Entry, Journal
+from trl_trading.live.journal import AccountStore, Entry
 
 CASH = ""  # the name under which cash is summed beside the assets
 TRANSFERS = ("transfer", "accepted")  # the kinds that are neither profit nor loss
@@ -48,7 +48,7 @@ def totals(entries: Iterable[Entry]) -> defaultdict[str, float]:
     )
 
 
-class Books:
+class Reconciler:
     """Keeps the journal's entries equal to the broker's balance.
 
     Attributes:
@@ -59,21 +59,21 @@ class Books:
 
     balance: Balance
 
-    def __init__(self, link: Connection, journal: Journal, setup: AccountSetup) -> None:
-        self.link, self.journal, self.setup = link, journal, setup
+    def __init__(self, connection: Connection, journal: AccountStore, setup: AccountSetup) -> None:
+        self.connection, self.journal, self.setup = connection, journal, setup
         self.booked: list[Entry] = []
         self.outside: set[str] = set()
 
     def reconcile(self, refresh_orders: Callable[[], None], accept: bool = False) -> None:
         """Book what has happened, or raise `Discrepancy`. `accept` books that as a transfer."""
-        journal, now = self.journal, self.link.clock().now
+        journal, now = self.journal, self.connection.clock().now
         if "reconciled" not in journal.facts:
             return self._keep(self._opening(now), now)
         since = min(pd.Timestamp(journal.facts["reconciled"]), now) - _OVERLAP
         self._read_balance()  # which refuses another account before any order is looked up
         for wait in (*_PAUSES, None):
             refresh_orders()
-            listed = self.link.activities(since)
+            listed = self.connection.activities(since)
             self._read_balance()
             self._drop_corrected(listed)
             new = self._entries(listed, now)
@@ -93,7 +93,7 @@ class Books:
         self.booked += new
 
     def _read_balance(self) -> None:
-        balance = self.link.balance()
+        balance = self.connection.balance()
         held = {name: balance.positions.get(name, 0.0) for name in self.setup.assets}
         self.balance = replace(balance, positions=held)
         digest = hashlib.sha256(balance.account_id.encode()).hexdigest()[:16]
@@ -105,10 +105,10 @@ class Books:
 
     def _opening(self, now: pd.Timestamp) -> list[Entry]:
         """Return the first balance, and the activities that it holds already."""
-        listed = self.link.activities(now - _OVERLAP)
+        listed = self.connection.activities(now - _OVERLAP)
         for _ in range(len(_PAUSES) + 1):
             self._read_balance()
-            before, listed = listed, self.link.activities(now - _OVERLAP)
+            before, listed = listed, self.connection.activities(now - _OVERLAP)
             if len(before) == len(listed):
                 break
         entries = [Entry(each.id, each.time, "earlier") for each in listed]
@@ -118,7 +118,7 @@ class Books:
 
     def _drop_corrected(self, listed: list[Activity]) -> None:
         """Forget what a user has since corrected in a file of fills, unless a bar counts it."""
-        if self.link.broker.reports_fills:
+        if self.connection.broker.reports_fills:
             return
         ids = {each.id for each in listed}
         uncounted = [each for each in self.journal.entries if each.bar is None]

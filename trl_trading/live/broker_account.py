@@ -17,7 +17,7 @@ from trl_trading.errors import UserError
 from trl_trading.ledger import History, Kind, Ledger, State, Targets, types
 from trl_trading.live import store
 from trl_trading.live.books import TRANSFERS
-from trl_trading.live.journal import Entry, Journal, OrderRecord
+from trl_trading.live.journal import AccountStore, Entry, OrderRecord
 from trl_trading.live.orders import Decision
 from trl_trading.live.session import TradingSession
 
@@ -177,7 +177,7 @@ class BrokerUpdate:
             orders = Orders((target - state.position) * (latest[1].quantity != 0))
         return state, orders
 
-    def save(self, journal: Journal, terms: dict[str, Any], orders: list[OrderRecord]) -> None:
+    def save(self, journal: AccountStore, terms: dict[str, Any], orders: list[OrderRecord]) -> None:
         """Record the new bars, the decision and its orders, all in one transaction."""
         counted = [each for each in journal.entries if each.id in self.bars_of]
         for each in counted:
@@ -268,7 +268,7 @@ class BrokerUpdate:
             session.open_with(cash.unsqueeze(0), position)
         else:
             assets = list(self.bars.assets)
-            snapshot = head.snapshot.on_assets(head.terms["assets"], assets)
+            snapshot = head.snapshot.on_assets(head.metadata["assets"], assets)
             ratios = market.tables.close[self._start] / _array(snapshot.tensors["state/price"])
             ratios = np.where(np.abs(ratios - 1) > 1e-12, ratios, 1.0)
             if self.takes_over:

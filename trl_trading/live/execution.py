@@ -13,7 +13,7 @@ from trl_trading.errors import UserError
 from trl_trading.live import connection
 from trl_trading.live.brokers.base import Balance, OrderRejected, OrderStatus
 from trl_trading.live.connection import PAUSES, BrokerError, Connection
-from trl_trading.live.journal import UNFINISHED, UNSENT, Journal, OrderRecord
+from trl_trading.live.journal import UNFINISHED, UNSENT, AccountStore, OrderRecord
 
 # Sets the `quantity` and `cost_rate` of waiting orders, given the balance and the orders under way.
 Resize = Callable[[list[OrderRecord], Balance, list[OrderRecord]], None]
@@ -36,8 +36,10 @@ class OrderManager:
         sent, ended: the orders that this call has sent, and those that it saw come to an end.
     """
 
-    def __init__(self, link: Connection, journal: Journal, give_up: bool = False) -> None:
-        self.link, self.journal, self.give_up = link, journal, give_up
+    def __init__(
+        self, connection: Connection, journal: AccountStore, give_up: bool = False
+    ) -> None:
+        self.connection, self.journal, self.give_up = connection, journal, give_up
         self.sent: list[OrderRecord] = []
         self.ended: list[OrderRecord] = []
 
@@ -56,7 +58,7 @@ class OrderManager:
                 self._end(order, "canceled", f"not sent, because {why}")
             elif order.status == "open":
                 order.reason = why
-                self.link.cancel(order.order)
+                self.connection.cancel(order.order)
         for order in self._await(orders, _CANCEL_SECONDS):
             if not self.give_up:
                 raise UserError(
@@ -80,7 +82,9 @@ class OrderManager:
                 self._end(order, "skipped", "the position has gone")
                 continue
             if abs(order.quantity) > abs(held) * (1 + 1e-9):  # some was traded by hand since
-                order.quantity = self.link.round_quantity(order.asset, -held, order.price, held)
+                order.quantity = self.connection.round_quantity(
+                    order.asset, -held, order.price, held
+                )
             self._send(order)
         if self.journal.with_status("waiting") and not self.journal.is_halted:
             self._release(resize, wait)
@@ -88,7 +92,7 @@ class OrderManager:
 
     def _release(self, resize: Resize, wait: float) -> None:
         """Size the waiting orders, and let those go that depend on no unfilled order."""
-        journal, is_watched = self.journal, self.link.broker.reports_fills
+        journal, is_watched = self.journal, self.connection.broker.reports_fills
         self._await([each for each in journal.with_status("open") if each.leg != "open"], wait)
         balance = self._steady_balance()
         working = journal.with_status("open", "pending")
@@ -122,19 +126,19 @@ class OrderManager:
         balance, power = None, 0.0
         for order in sorted(pending, key=lambda each: each.quantity > 0):
             if balance is None or self._outlay(order) > 0.9 * power:
-                balance = self.link.balance()
+                balance = self.connection.balance()
                 power = math.inf if balance.buying_power is None else balance.buying_power
                 power = max(power * (1 - cash_buffer), 0.0)
             if (outlay := self._outlay(order)) > power * (1 + 1e-9):
                 held, cut = balance.positions.get(order.asset, 0.0), order.quantity * power / outlay
-                order.quantity = self.link.round_quantity(order.asset, cut, order.price, held)
+                order.quantity = self.connection.round_quantity(order.asset, cut, order.price, held)
                 order.reason = "cut to the broker's buying power"
             power -= self._outlay(order)
             self._send(order)
 
     def _outlay(self, order: OrderRecord) -> float:
         multiplier = self.journal.facts["setup"]["multipliers"][order.asset]
-        margin = self.link.broker.short_margin if order.quantity < 0 else 1.0
+        margin = self.connection.broker.short_margin if order.quantity < 0 else 1.0
         return abs(order.quantity) * order.price * multiplier * (margin + order.cost_rate)
 
     def _send(self, order: OrderRecord) -> None:
@@ -144,16 +148,16 @@ class OrderManager:
             if order.leg != "flatten" and self.journal.is_halted:
                 return
             # Also the first time: the account's file may have been restored from an older copy.
-            if (found := self.link.find_order(order.order)) is not None:
+            if (found := self.connection.find_order(order.order)) is not None:
                 return self._update(order, found)
             if not order.quantity:
                 return self._end(order, "skipped", order.reason or "too small for the broker")
             order.status = "sending"
             self.journal.save(order)
             try:
-                found = self.link.submit(order.order)
+                found = self.connection.submit(order.order)
             except OrderRejected as error:  # as a repeated id is too
-                if (found := self.link.find_order(order.order)) is None:
+                if (found := self.connection.find_order(order.order)) is None:
                     return self._end(order, "rejected", str(error))
             except BrokerError as error:
                 failure = error
@@ -167,18 +171,18 @@ class OrderManager:
 
     def _resolve(self, order: OrderRecord) -> None:
         """Find out whether an order in doubt has arrived. If not, it is pending again."""
-        if (found := self.link.find_order(order.order)) is None:
-            connection.pause(self.link.broker.grace_period)
-            found = self.link.find_order(order.order)
+        if (found := self.connection.find_order(order.order)) is None:
+            connection.pause(self.connection.broker.grace_period)
+            found = self.connection.find_order(order.order)
         if found is not None:
             return self._update(order, found)
         order.status = "pending"
         self.journal.save(order)
 
     def _poll(self, order: OrderRecord) -> None:
-        if (found := self.link.find_order(order.order)) is None:
-            connection.pause(self.link.broker.grace_period)
-            found = self.link.find_order(order.order)
+        if (found := self.connection.find_order(order.order)) is None:
+            connection.pause(self.connection.broker.grace_period)
+            found = self.connection.find_order(order.order)
         if found is not None:
             return self._update(order, found)
         if not self.give_up:
@@ -197,7 +201,7 @@ class OrderManager:
                 if order.status == "open":
                     self._poll(order)
             orders = [each for each in orders if each.status == "open"]
-            if not orders or seconds <= 0 or not self.link.broker.reports_fills:
+            if not orders or seconds <= 0 or not self.connection.broker.reports_fills:
                 return orders
             connection.pause(min(interval, seconds))
             seconds, interval = seconds - interval, min(2 * interval, _LONGEST_POLL)
@@ -205,7 +209,10 @@ class OrderManager:
     def _steady_balance(self) -> Balance:
         """Return a balance that holds just the fills that the orders show."""
         for _ in PAUSES:
-            before, balance = [each.filled for each in self.journal.orders], self.link.balance()
+            before, balance = (
+                [each.filled for each in self.journal.orders],
+                self.connection.balance(),
+            )
             self.refresh()
             if before == [each.filled for each in self.journal.orders]:
                 break

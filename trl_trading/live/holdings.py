@@ -10,7 +10,7 @@ from trl_trading.data.readers.files import ReadOptions, find_files
 from trl_trading.data.readers.tables import read_tables
 from trl_trading.data.readers.values import parse_numbers
 from trl_trading.errors import UserError
-from trl_trading.options import suggest
+from trl_trading.utils.options import suggest
 
 _FORM = "It should have the columns asset and quantity, and a row named cash."
 

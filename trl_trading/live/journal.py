@@ -11,10 +11,10 @@ from typing import Any, Literal
 import pandas as pd
 from filelock import FileLock, Timeout
 
-from trl_trading import storage
 from trl_trading.errors import UserError
 from trl_trading.live import store
 from trl_trading.live.brokers.base import Order
+from trl_trading.utils import storage
 
 UNSENT = ("waiting", "pending")
 UNFINISHED = (*UNSENT, "sending", "open")
@@ -85,7 +85,7 @@ class Entry:
 _TABLES: dict[str, Any] = {"orders": OrderRecord, "activities": Entry}
 
 
-class Journal:
+class AccountStore:
     """The records of one account. Change them in place, and `save` them. Hold `locked` meanwhile.
 
     Attributes:

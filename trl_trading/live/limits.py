@@ -9,10 +9,9 @@ from trl_trading.data import Bars
 from trl_trading.data.quality import find_suspects
 from trl_trading.live.checks import staleness
 from trl_trading.live.journal import UNFINISHED, OrderRecord
-from trl_trading.options import Fraction, Positive, Share, checked
+from trl_trading.utils.options import Fraction, Positive, Share
 
 
-@checked
 @dataclass(frozen=True, kw_only=True)
 class Limits:
     """Each method returns a sentence for each breach. `docs/brokers.md` defines the limits."""

@@ -76,5 +76,5 @@ def previewer(ledger: Ledger, rows: np.ndarray, real: np.ndarray) -> Ledger:
     market = market._replace(lots=market.lots[:0], payout=market.payout[:0])
     if len(market.volume):
         market = market._replace(volume=real * np.where(market.volume > 0, market.volume, np.inf))
-    changes = {"max_volume_share": np.inf, "fills_at_close": True, "previews": True}
+    changes = {"max_volume_share": np.inf, "fills_at_close": True, "dry_run": True}
     return Ledger(market, {**ledger.terms, **changes}, ledger.asset_terms)

@@ -117,12 +117,12 @@ class PaperUpdate:
 
     def _restore(self, head: store.AccountHeader) -> None:
         assets, seen, base = list(self.bars.assets), self._tables["bars"], self.session.base
-        snapshot = head.snapshot.on_assets(head.terms["assets"], assets)
+        snapshot = head.snapshot.on_assets(head.metadata["assets"], assets)
         held = snapshot.tensors["state/position"][0].numpy() != 0
         if (unpriced := held & ~base.market.listed[int(base.state.bar)]).any():
             name = assets[unpriced.argmax()]
             raise UserError(f"The account holds {name}, for which the data has no price. Add it.")
-        known = self.bars.with_assets(head.terms["assets"]) if self.takes_over else self.bars
+        known = self.bars.with_assets(head.metadata["assets"]) if self.takes_over else self.bars
         self.adjustments, self.changed = find_revisions(seen, known)
         if len(assets) == 1 and len(self.changed) > max(len(seen) / 2, 3):
             raise UserError(

@@ -15,13 +15,12 @@ from trl_trading import keys
 from trl_trading.envs.account import ORDER_KEYS, Orders
 from trl_trading.envs.attributes import AttributeState
 from trl_trading.envs.checks import check_finite
-from trl_trading.envs.copying import is_builtin
 from trl_trading.envs.transformed import TransformedTradingEnv, load_state, pipeline, trading_env
 from trl_trading.errors import UserError
 from trl_trading.ledger import State
 from trl_trading.live.orders import Decision, order_sheet
-from trl_trading.policies.policy import Agent, DeterministicAgent
-from trl_trading.strategies.agents import StrategyAgent
+from trl_trading.policies.agent import Agent
+from trl_trading.utils.parts import is_pure
 
 # A snapshot's entries by asset, with their values for an asset that is new to the account.
 _PER_ASSET = {f"state/{name}": 0 for name in ("position", "tradable", "stop", "take")}
@@ -62,9 +61,8 @@ class TradingSession:
 
     def __init__(self, env: TransformedTradingEnv, agent: Agent) -> None:
         self.env, self.base, self.agent = env, trading_env(env), agent
-        if isinstance(agent, StrategyAgent):
-            agent.on(self.base)
-        self._act, self._attributes = DeterministicAgent(agent), AttributeState(env)
+        agent.attach(env)
+        self._act, self._attributes = agent.decide, AttributeState(env)
         self.step: TensorDictBase = env.eval().reset()
 
     def begin(self) -> None:
@@ -129,7 +127,7 @@ class TradingSession:
             decided = TensorDict(tensors["decided"].to_dict(), [1], self.base.device)
             self._decided = decided.update(books | {keys.ORDER: decided[keys.ORDER] / ratio})
         else:  # it was stored without its orders, or they were sized on false prices
-            if isinstance(self.agent, StrategyAgent):  # its step holds those orders
+            if self.agent.kind == "strategy":  # its step holds those orders
                 self.step = self._act(self.step)
             with torch.no_grad():
                 self._decided = self.env.decide(self.step)
@@ -207,8 +205,7 @@ class TradingSession:
         blotter, self.base.carries_over = self.base.blotter, True
         self.base.adopt(state._replace(tradable=self.base.market.tradable[state.bar]))
         self.base.blotter = blotter
-        if isinstance(self.agent, StrategyAgent):
-            self.agent.take_over(int(state.bar))
+        self.agent.take_over(int(state.bar))
         self._decide(self.env.reset())
 
     def _execute(self) -> TensorDictBase:
@@ -230,11 +227,11 @@ class TradingSession:
             self._decided = self.env.decide(self.step)
 
     def _remembering(self) -> list[tuple[str, Transform]]:
-        """Shipped transforms keep their memory in the step, and scalers are frozen."""
+        """Pure transforms keep their memory in the step, and scalers are frozen."""
         return [
             (str(number), each)
             for number, each in enumerate(pipeline(self.env))
-            if not is_builtin(each) and not hasattr(each, "frozen_copy")
+            if not is_pure(each) and not hasattr(each, "frozen_copy")
         ]
 
 

@@ -12,7 +12,7 @@ from trl_trading.envs.blotter import ACCRUALS, TrackRecord
 from trl_trading.envs.simulator import open_accounts
 from trl_trading.ledger import Kind, Targets, types
 from trl_trading.live.broker_account import growth_by_transfers
-from trl_trading.live.journal import Entry, Journal
+from trl_trading.live.journal import AccountStore, Entry
 from trl_trading.live.paper import recorded_track
 
 _FILL_COLUMNS = ["time", "bar", "asset", "quantity", "price", "fee", "order"]
@@ -48,7 +48,7 @@ class AccountHistory:
         self,
         env: TradingEnv,
         tables: Mapping[str, pd.DataFrame],
-        journal: Journal,
+        journal: AccountStore,
         bars_of: Mapping[str, pd.Timestamp],
     ) -> None:
         self.env, self._tables = env, tables

@@ -25,8 +25,10 @@ class OrderSizer:
         prices: the same, or the broker's `quotes` where it has them.
     """
 
-    def __init__(self, env: TradingEnv, link: Connection, quotes: Mapping[str, float]) -> None:
-        self.env, self.link, self.assets = env, link, list(env.bars.assets)
+    def __init__(
+        self, env: TradingEnv, connection: Connection, quotes: Mapping[str, float]
+    ) -> None:
+        self.env, self.connection, self.assets = env, connection, list(env.bars.assets)
         row, market = len(env.bars) - 1, env.market
         self._real = market.adjustment[row]
         closes = market.tables.close[row] / market.multiplier / self._real
@@ -105,7 +107,7 @@ class OrderSizer:
         index, order.price = self.assets.index(order.asset), self.prices[order.asset]
         value = abs(self.value(order.asset, fill.quantity[index]))
         order.cost_rate = float(fill.cost[index] / value) if value else 0.0
-        order.quantity = self.link.round_quantity(
+        order.quantity = self.connection.round_quantity(
             order.asset, float(size), order.price, float(held)
         )
         reason = Reason(int(fill.reason[index]))

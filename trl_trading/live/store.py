@@ -10,11 +10,11 @@ from typing import Any
 
 import pandas as pd
 
-from trl_trading import storage
 from trl_trading.errors import UserError
 from trl_trading.live.session import Snapshot
+from trl_trading.utils import storage
+from trl_trading.utils.storage import FORMAT
 
-FORMAT = 2  # A newer one only adds tables and columns, which the first write gives an older file.
 _APPLICATION = int.from_bytes(b"trlt")
 _WAIT_SECONDS = 120
 # `TABLES` lists each table's columns. Those in `_TEXT` are text, and the rest are numbers.
@@ -35,12 +35,12 @@ class AccountHeader:
 
     Attributes:
         revision: how many times it has been written.
-        terms: its `start`, and the `policy`, `assets` and `settings` that only a take-over changes.
+        metadata: its `start`, and its `policy`, `assets` and `settings`, which a take-over changes.
         last: the newest bar that it has seen.
     """
 
     revision: int
-    terms: dict[str, Any]
+    metadata: dict[str, Any]
     last: pd.Timestamp
     snapshot: Snapshot
 
@@ -97,7 +97,7 @@ def write(
         db.execute("DELETE FROM account")
         db.execute(
             "INSERT INTO account VALUES (?, ?, ?, ?, ?)",
-            (head.revision, json.dumps(head.terms), *times, state),
+            (head.revision, json.dumps(head.metadata), *times, state),
         )
         if also is not None:
             also(db)
@@ -126,7 +126,7 @@ def _is_account(db: sqlite3.Connection, path: Path) -> bool:
         return False  # an empty file, left by a kill during the first call
     if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION:
         raise UserError(f"{path} is another program's database. Name a new file for the account.")
-    storage.check_format(path, db.execute("PRAGMA user_version").fetchone()[0], FORMAT)
+    storage.check_format(path, db.execute("PRAGMA user_version").fetchone()[0])
     return True
 
 

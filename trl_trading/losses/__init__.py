@@ -1,6 +1,5 @@
 """Algorithms: a TorchRL loss module, the heads it needs, and how it steps."""
 
-from trl_trading import aliases
 from trl_trading.losses.auxiliary import (
     FeatureControl,
     Imitation,
@@ -48,5 +47,3 @@ __all__ = [
     "ValueReplay",
     "from_torchrl",
 ]
-
-aliases.install(globals())

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from trl_trading import keys
 from trl_trading.errors import UserError
 from trl_trading.losses.base import AuxiliaryLoss, AuxiliaryLossModule, Teacher, require_teacher
-from trl_trading.options import Count, Unit, checked
 from trl_trading.policies import MLP, Policy, StochasticActor
 from trl_trading.policies.distributions import masked
 from trl_trading.policies.encoders import Widths
+from trl_trading.utils.options import Count, Unit, checked
 
 if TYPE_CHECKING:
     from trl_trading.losses.base import Learner

@@ -4,26 +4,29 @@ import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property, partial
 from typing import Any, ClassVar, Literal
 
 import torch
 from tensordict import TensorDictBase, unravel_key
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 from torchrl.objectives import LossModule
 
 from trl_trading import keys
+from trl_trading.collectors.base import CollectorConfig
 from trl_trading.envs import TradingEnv
 from trl_trading.envs.transformed import unwrap
-from trl_trading.errors import UserError
-from trl_trading.options import NonNegative, Positive, checked
+from trl_trading.errors import OptionError, UserError
 from trl_trading.policies import MLP, Networks, Policy, Specs
+from trl_trading.policies.agent import Agent, AgentLike, TrainingRecord, as_agent
 from trl_trading.policies.heads import Head
-from trl_trading.policies.policy import Agent, DeterministicAgent, EncoderFactory, TrainingRecord
+from trl_trading.policies.policy import EncoderFactory
 from trl_trading.policies.recurrent import Recurrent
 from trl_trading.policies.specs import Key
+from trl_trading.utils.options import NonNegative, Positive, checked
 
 log = logging.getLogger(__name__)
 Metrics = dict[str, Tensor]
@@ -38,16 +41,16 @@ class Teacher:
         bars: the rows that it has actions for, if not all.
     """
 
-    act: Agent
+    act: AgentLike
     bars: range | None = None
 
     @cached_property
-    def agent(self) -> DeterministicAgent:
-        return DeterministicAgent(self.act)
+    def agent(self) -> Agent:
+        return as_agent(self.act)
 
     def actions(self, steps: TensorDictBase) -> Tensor:
         """What it would have done at each of these steps, of any batch shape."""
-        action = self.agent(steps.exclude("next").reshape(-1)).get(keys.ACTION)
+        action = self.agent.decide(steps.exclude("next").reshape(-1)).get(keys.ACTION)
         taken = steps.get(keys.ACTION)
         return action.to(taken.dtype).reshape(taken.shape)
 
@@ -135,6 +138,26 @@ class Algorithm(ABC):
     def build(self, networks: Networks) -> "Learner":
         """Make the heads and the loss module, on the CPU."""
 
+    def batches(self, env: EnvBase, learner: Any, collector: CollectorConfig) -> Any:
+        """Return the `BatchSource` that `learner` trains on."""
+        raise UserError(
+            f"{type(self).__name__} has no source of batches. Subclass OnPolicy, OffPolicy, "
+            "Offline or Pathwise, or write `batches`."
+        )
+
+    def wrap(self, loss: LossModule, actor: TensorDictModuleBase) -> "Learner":
+        """Make a learner of a user's own loss module and actor, with this training loop."""
+        raise UserError(f"{type(self).__name__} cannot train a loss module. Give PPO() or SAC().")
+
+    def _refuse_loss_settings(self, loop: type["Algorithm"]) -> None:
+        """Refuse the settings beyond those of `loop`, which a user's loss module would ignore."""
+        of_loop = {each.name for each in fields(loop)} - {"terms"}
+        for each in fields(self):
+            default = each.default_factory() if callable(each.default_factory) else each.default
+            if each.name not in of_loop and getattr(self, each.name) != default:
+                problem = " is a setting of our own loss. Give it to your loss module instead."
+                raise OptionError(each.name, problem)
+
     def learner(self, env: EnvBase, encoder: EncoderFactory = MLP) -> "Learner":
         """A new learner for `env`, on its device. Its first weights come from torch's seed."""
         self.check(env)
@@ -155,7 +178,7 @@ class Algorithm(ABC):
         record = TrainingRecord.until(env.bars, env.period.stop)
         for value in (v for part in (self, *self.terms.values()) for v in vars(part).values()):
             if isinstance(value, Teacher):
-                record |= value.agent.record or TrainingRecord()
+                record |= value.agent.seen or TrainingRecord()
         return record
 
     def check(self, env: EnvBase) -> None:
@@ -188,9 +211,11 @@ class Learner(nn.Module):
         is_recurrent: whether its batches must be `[sequences, time]`.
         transition_keys: the entries of a step that an update reads; None for all.
         figures: about the latest rollout, for the learning curve.
+        compiles_loss: whether `torch.compile` can take its loss as one graph.
     """
 
     optimizer: torch.optim.Optimizer
+    compiles_loss = False
 
     def __init__(self, algorithm: Algorithm, policy: Any, loss: LossModule) -> None:
         super().__init__()

@@ -1,17 +1,23 @@
 """Q-learning on discrete actions."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
+from torchrl.envs import EnvBase
 from torchrl.objectives import DQNLoss
 
 from trl_trading import keys
+from trl_trading.collectors.base import CollectorConfig
 from trl_trading.losses.base import Learner, Metrics, Teacher
-from trl_trading.losses.off_policy import OffPolicy, OffPolicyLearner
-from trl_trading.options import Count, Natural, NonNegative, Share, Unit, checked
+from trl_trading.losses.batches import BatchSource, record_demonstrations
+from trl_trading.losses.off_policy import OffPolicy, OffPolicyLearner, ReplayBatches
 from trl_trading.policies import Networks
 from trl_trading.policies.heads import ActionValues, PerEntry
+from trl_trading.utils.options import Count, Natural, NonNegative, Share, Unit, checked
 
 
 @checked
@@ -57,6 +63,37 @@ class DQfD(DQN):
     demonstration_share: Share = 0.25
     margin: NonNegative = 0.1
     pretrain_updates: Natural = 200
+
+    def batches(self, env: EnvBase, learner: Any, collector: CollectorConfig) -> BatchSource:
+        return _MixedBatches(env, learner, collector)
+
+
+class _MixedBatches(ReplayBatches):
+    """Adds demonstrations to each batch, after some batches of demonstrations alone."""
+
+    learner: Any
+
+    def _prepare(self, length: int) -> None:
+        algorithm = self.learner.algorithm
+        self._teacher = record_demonstrations(self.env, self.learner, length, algorithm.n_steps)
+        self._shown = math.ceil(self._count * algorithm.demonstration_share)
+        self._own = max(self._count - self._shown, 1)
+
+    def round(self) -> Iterator[TensorDictBase]:
+        while self.learner.updates < self.learner.algorithm.pretrain_updates:
+            yield _marked(self._teacher.sample(self._count), True)
+        yield from super().round()
+
+    def _sample(self, count: int, correction: float) -> TensorDictBase:
+        own = _marked(super()._sample(count, correction), False)
+        shown = _marked(self._teacher.sample(self._shown), True)
+        return torch.cat([own.select(*shown.keys(True, True)), shown])
+
+
+def _marked(batch: TensorDictBase, shown: bool) -> TensorDictBase:
+    flag = torch.full_like(batch.get(("next", keys.DONE)), shown)
+    weight = batch.get(keys.PRIORITY_WEIGHT, torch.ones_like(flag[..., 0], dtype=torch.float32))
+    return batch.set(keys.IS_DEMONSTRATION, flag).set(keys.PRIORITY_WEIGHT, weight)
 
 
 class _DQNLearner(OffPolicyLearner):

@@ -1,12 +1,15 @@
 """Learning from a replay buffer: the base classes, DDPG, TD3 and NAF."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
-from torchrl.envs import ExplorationType, set_exploration_type
+from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 from torchrl.objectives import (
     CrossQLoss,
     DDPGLoss,
@@ -18,11 +21,24 @@ from torchrl.objectives import (
 )
 
 from trl_trading import keys
-from trl_trading.internals import has_value_estimator
+from trl_trading.collectors.base import AnyCollector, CollectorConfig
+from trl_trading.collectors.replay_buffer import ReplayBuffer, gatherable_features
+from trl_trading.errors import UserError
 from trl_trading.losses.base import Algorithm, Learner, Metrics
-from trl_trading.options import Count, NonNegative, Positive, Share, Unit, checked
+from trl_trading.losses.batches import (
+    SEQUENCE,
+    BatchSource,
+    check_batch_size,
+    check_buffer_size,
+    n_step,
+    trimmed,
+)
 from trl_trading.policies import Networks, Policy
 from trl_trading.policies.heads import DeterministicActor, NoiseKind, QuadraticQ, QValue, by_entry
+from trl_trading.utils.internals import has_value_estimator
+from trl_trading.utils.options import Count, NonNegative, Positive, Share, Unit, checked
+
+_FIRST_CORRECTION = 0.4  # of the bias of priorities; it grows to 1 over the run
 
 
 @checked
@@ -49,6 +65,15 @@ class OffPolicy(Algorithm):
     n_steps: Count = 1
     tau: Share = 0.02
     priority: Unit = 0.0
+
+    def batches(self, env: EnvBase, learner: Any, collector: CollectorConfig) -> BatchSource:
+        if not isinstance(learner, OffPolicyLearner):
+            raise UserError(f"{type(self).__name__}.build should return an OffPolicyLearner.")
+        return ReplayBatches(env, learner, collector)
+
+    def wrap(self, loss: LossModule, actor: TensorDictModuleBase) -> Learner:
+        self._refuse_loss_settings(OffPolicy)
+        return OffPolicyLearner(self, actor, loss)
 
 
 class OffPolicyLearner(Learner):
@@ -229,23 +254,71 @@ class NAFLoss(LossModule):
         return params.to_module(self.network, preserve_module_state=False)
 
 
-def n_step(steps: TensorDictBase, n: int, gamma: float) -> TensorDictBase:
-    """Make each of `[accounts, time]` steps reach up to `n` ahead, with the discounted reward.
+class ReplayBatches(BatchSource):
+    """Collects a little, stores it, and samples."""
 
-    A transition stops short at the end of its episode, or of the batch. Its "next" is that of its
-    last step, `terminated` included, which TorchRL's `MultiStep` leaves in place.
-    """
-    if n == 1:
-        return steps
-    after = steps.get("next")
-    reward, done = after.get(keys.REWARD)[..., 0], after.get(keys.DONE)[..., 0]
-    accounts, length = done.shape
-    first = torch.arange(length, device=done.device).expand_as(done)
-    last, total = first, reward
-    for ahead in range(1, n):
-        goes_on = ~done.gather(1, last) & (last < length - 1)
-        last = last + goes_on
-        total = total + gamma**ahead * reward.gather(1, last) * goes_on
-    rows = torch.arange(accounts, device=done.device).unsqueeze(1)
-    reached = after[rows, last].set(keys.REWARD, total.unsqueeze(-1))
-    return steps.copy().set("next", reached).set(keys.STEPS, (last - first + 1).unsqueeze(-1))
+    learner: OffPolicyLearner
+    collector: AnyCollector
+
+    def __init__(self, env: EnvBase, learner: OffPolicyLearner, config: CollectorConfig) -> None:
+        algorithm, accounts = learner.algorithm, env.batch_size.numel()
+        self._sequences = learner.is_recurrent
+        enough = math.ceil(algorithm.batch_size / algorithm.epochs / accounts)
+        usual = SEQUENCE if self._sequences else max(enough, algorithm.n_steps, 4)
+        length = config.steps(env, usual) if self._sequences else 1
+        self._count = math.ceil(algorithm.batch_size / length)
+        self._own = self._count  # how many of a batch's items come from the buffer
+        check_batch_size(env, algorithm.batch_size, "Lower loss.batch_size.")
+        check_buffer_size(env, gatherable_features(env), algorithm.buffer_size, "loss.buffer_size")
+        super().__init__(env, learner)
+        self._prepare(length)
+        self._buffer = ReplayBuffer(
+            env, math.ceil(algorithm.buffer_size / length), algorithm.priority
+        )
+        self._unfinished: TensorDictBase | None = None  # the last steps, which lack later rewards
+        self._credit = 0.0  # updates that are due
+        self.collector = self._open(config, usual)
+
+    def round(self) -> Iterator[TensorDictBase]:
+        learner, algorithm = self.learner, self.learner.algorithm
+        self._store(trimmed(self._explore(), learner))
+        self._credit += self.frames * algorithm.epochs / algorithm.batch_size
+        correction = _FIRST_CORRECTION + (1 - _FIRST_CORRECTION) * learner.progress
+        while self._credit >= 1 and len(self._buffer):
+            self._credit -= 1
+            yield self._sample(self._own, correction)
+            self._buffer.reprioritize(learner.errors[: self._own])
+
+    def snapshot(self) -> dict[str, Any]:
+        saved = super().snapshot() | {"memory": self._buffer.snapshot(), "credit": self._credit}
+        if (steps := self._unfinished) is not None:
+            saved["unfinished"] = (steps.to_dict(), list(steps.shape))
+        return saved
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        super().restore(saved)
+        self._buffer.restore(saved["memory"])
+        self._credit = saved["credit"]
+        if "unfinished" in saved and saved["stream"]:  # workers start new episodes instead
+            self._unfinished = TensorDict(*saved["unfinished"]).to(self.env.device).clear_device_()
+
+    def _prepare(self, length: int) -> None:
+        """Called before the collector resets the env. An item has `length` steps."""
+
+    def _store(self, steps: TensorDictBase) -> None:
+        algorithm = self.learner.algorithm
+        if self._sequences:
+            return self._buffer.add(steps)
+        if self._unfinished is not None:
+            steps = torch.cat([self._unfinished, steps], 1)
+        ready = steps.shape[1]
+        if algorithm.n_steps > 1 and self.collector.continuous:
+            ready = max(ready - algorithm.n_steps + 1, 0)
+            self._unfinished = steps[:, ready:].clone()
+        if ready:
+            self._buffer.add(
+                n_step(steps, algorithm.n_steps, algorithm.gamma)[:, :ready].reshape(-1)
+            )
+
+    def _sample(self, count: int, correction: float) -> TensorDictBase:
+        return self._buffer.sample(count, correction)

@@ -1,18 +1,33 @@
 """Learning from recorded experience alone."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
-from torchrl.objectives import BCLoss, DiscreteIQLLoss, IQLLoss
+from torchrl.envs import EnvBase
+from torchrl.objectives import BCLoss, DiscreteIQLLoss, IQLLoss, LossModule
 
 from trl_trading import keys
+from trl_trading.collectors.base import CollectorConfig
 from trl_trading.losses.base import Algorithm, Learner, Teacher
+from trl_trading.losses.batches import (
+    SEQUENCE,
+    BatchSource,
+    check_batch_size,
+    check_update_size,
+    record_demonstrations,
+    refuse_collector,
+)
 from trl_trading.losses.off_policy import OffPolicyLearner
-from trl_trading.options import Count, Fraction, Positive, Share, Unit, checked
 from trl_trading.policies import Networks, StochasticActor, Value
 from trl_trading.policies.distributions import MaskedNormal
 from trl_trading.policies.heads import ActionValues, PerEntry, QValue
+from trl_trading.utils.options import Count, Fraction, Positive, Share, Unit, checked
+
+_UPDATES_PER_ROUND = 8
 
 
 @checked
@@ -32,6 +47,31 @@ class Offline(Algorithm):
     demonstration_frames: Count = 100_000
     batch_size: Count = 1024
     lr: Positive = 3e-3
+
+    def batches(self, env: EnvBase, learner: Any, collector: CollectorConfig) -> BatchSource:
+        refuse_collector(learner, collector)
+        return DemonstrationBatches(env, learner, self)
+
+    def wrap(self, loss: LossModule, actor: TensorDictModuleBase) -> Learner:
+        self._refuse_loss_settings(Offline)
+        return Learner(self, actor, loss)
+
+
+class DemonstrationBatches(BatchSource):
+    """Samples a teacher's episodes."""
+
+    def __init__(self, env: EnvBase, learner: Learner, algorithm: Offline) -> None:
+        super().__init__(env, learner)
+        length = SEQUENCE if learner.is_recurrent else 1
+        check_batch_size(env, algorithm.batch_size, "Lower loss.batch_size.")
+        check_update_size(learner, algorithm.batch_size)
+        self._buffer = record_demonstrations(env, learner, length)
+        self._count = math.ceil(algorithm.batch_size / length)
+        self.frames = _UPDATES_PER_ROUND * self._count * length
+
+    def round(self) -> Iterator[TensorDictBase]:
+        for _ in range(_UPDATES_PER_ROUND):
+            yield self._buffer.sample(self._count)
 
 
 class BC(Offline):

@@ -1,17 +1,27 @@
 """Policy gradients on freshly collected rollouts."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from torchrl.objectives import A2CLoss, ClipPPOLoss, LossModule, ReinforceLoss
+from tensordict.nn import TensorDictModuleBase
+from torch import nn
+from torchrl.envs import EnvBase
+from torchrl.modules import set_recurrent_mode
+from torchrl.objectives import A2CLoss, ClipPPOLoss, LossModule, ReinforceLoss, ValueEstimators
 from torchrl.objectives.value import GAE
 from torchrl.objectives.value.functional import vtrace_advantage_estimate
 
 from trl_trading import keys
+from trl_trading.collectors.base import AnyCollector, CollectorConfig
 from trl_trading.losses.base import Algorithm, Learner, Metrics, explained_variance
-from trl_trading.options import Count, NonNegative, Positive, Unit, checked
+from trl_trading.losses.batches import SEQUENCE, BatchSource
 from trl_trading.policies import MLP, Networks, Policy, StochasticActor, Value
+from trl_trading.utils.internals import has_value_estimator, select_rows
+from trl_trading.utils.options import Count, NonNegative, Positive, Unit, checked
 
 _CELLS = 2**17  # frames times assets in one pass of a per-asset network, which bounds its memory
 
@@ -46,15 +56,33 @@ class OnPolicy(Algorithm):
         actor, critic = StochasticActor(networks.encoder()), Value(networks.encoder())
         return OnPolicyLearner(self, networks.policy(actor), self.objective(actor, critic), critic)
 
+    def batches(self, env: EnvBase, learner: Any, collector: CollectorConfig) -> BatchSource:
+        return RolloutBatches(env, learner, collector)
+
+    def wrap(self, loss: LossModule, actor: TensorDictModuleBase) -> Learner:
+        self._refuse_loss_settings(OnPolicy)
+        return RolloutLearner(self, actor, loss)
+
+
+def _frame_mean(loss: LossModule, takes_flat_input: bool = False) -> LossModule:
+    """Declare that a loss is a mean over frames, and reads nothing else of the old policy.
+
+    Args:
+        takes_flat_input: whether it hands the networks the whole batch, and not only their inputs.
+    """
+    loss.is_frame_mean, loss.takes_flat_input = True, takes_flat_input
+    return loss
+
 
 class OnPolicyLearner(Learner):
     algorithm: OnPolicy
+    compiles_loss = True
 
     def __init__(
         self, algorithm: OnPolicy, policy: Policy, loss: LossModule, critic: Value
     ) -> None:
         super().__init__(algorithm, policy, loss)
-        self.critic = critic
+        self.critic, self._is_frame_mean = critic, getattr(loss, "is_frame_mean", False)
         self.gae = GAE(
             gamma=algorithm.gamma, lmbda=algorithm.lmbda, value_network=None, vectorized=False
         )
@@ -88,18 +116,17 @@ class OnPolicyLearner(Learner):
         rollout.set(keys.ADVANTAGE, (advantage - baseline) / deviation)
         learned = (keys.DRAW, keys.LOG_PROB, keys.ADVANTAGE, keys.VALUE_TARGET)
         read = [*((self.transition_keys or ()) if len(self.terms) else self.policy.in_keys)]
-        if type(self.algorithm) not in (PPO, A2C, Reinforce):  # another may read the old policy
+        if not self._is_frame_mean:
             read += [*actor.dist_params_keys, keys.VALUE]
-        is_plain = type(actor.encoder) is MLP and not (self.is_recurrent or len(self.terms))
-        if is_plain and type(self.algorithm) is PPO:
-            # Joined once, and not in every update. Other losses pass on the `in_keys` alone.
+        is_plain = type(actor.encoder).forward is MLP.forward and not self.is_recurrent
+        if is_plain and not len(self.terms) and getattr(self.loss, "takes_flat_input", False):
+            # The observations are joined once, and not in every update.
             rollout, read = actor.encoder.with_flat_input(rollout), [keys.FLAT, keys.TRADABLE]
         return rollout.select(*read, keys.PREVIOUS_RNN_STATE, *learned, strict=False)
 
     def update(self, batch: TensorDictBase) -> Metrics:
         """Accumulate the gradient of a large batch in parts, if the loss is a mean over frames."""
-        is_mean = type(self.algorithm) in (PPO, A2C, Reinforce) and not len(self.terms)
-        if not is_mean or len(parts := self._parts(batch)) == 1:
+        if not self._is_frame_mean or len(self.terms) or len(parts := self._parts(batch)) == 1:
             return super().update(batch)
         self.optimizer.zero_grad()
         total: Metrics = {}
@@ -146,6 +173,74 @@ class OnPolicyLearner(Learner):
         rollout.set(keys.LOG_PROB, log_prob)
 
 
+class RolloutLearner(Learner):
+    """Trains a user's actor on fresh rollouts, with the advantages of its loss's own estimator."""
+
+    algorithm: OnPolicy
+
+    def __init__(self, algorithm: OnPolicy, policy: TensorDictModuleBase, loss: LossModule) -> None:
+        super().__init__(algorithm, policy, loss)
+        parts = (
+            part
+            for each in vars(loss).values()
+            if isinstance(each, nn.Module)
+            for part in each.modules()
+        )
+        self.is_recurrent = any(
+            hasattr(each, "recurrent_mode") for each in (*parts, *policy.modules())
+        )
+        if loss.default_value_estimator is not None and not has_value_estimator(loss):
+            settings = {"gamma": algorithm.gamma, "lmbda": algorithm.lmbda}
+            loss.make_value_estimator(
+                ValueEstimators.GAE, **settings, deactivate_vmap=self.is_recurrent
+            )
+        self._set_critic_coeff(algorithm.critic_coeff)
+
+    @torch.no_grad()
+    def prepare(self, rollout: TensorDictBase, lagging: bool) -> TensorDictBase:
+        loss = self.loss
+        if loss.default_value_estimator is not None:
+            functional = getattr(loss, "functional", False)
+            weights = loss.critic_network_params.detach() if functional else None
+            with set_recurrent_mode(self.is_recurrent):
+                loss.value_estimator(rollout, params=weights)
+            value, target = (
+                rollout.get(k) for k in (loss.tensor_keys.value, loss.tensor_keys.value_target)
+            )
+            self.figures = {"explained_variance": explained_variance(value, target)}
+        return rollout
+
+    def losses(self, batch: TensorDictBase) -> Metrics:
+        with set_recurrent_mode(self.is_recurrent):
+            return super().losses(batch)
+
+
+class RolloutBatches(BatchSource):
+    """Shuffled minibatches of the newest rollout; whole sequences for a recurrent policy."""
+
+    learner: OnPolicyLearner | RolloutLearner
+    collector: AnyCollector
+
+    def __init__(
+        self, env: EnvBase, learner: OnPolicyLearner | RolloutLearner, config: CollectorConfig
+    ) -> None:
+        algorithm = learner.algorithm
+        usual = max(algorithm.default_steps, SEQUENCE * learner.is_recurrent)
+        fills_a_batch = math.ceil(algorithm.batch_size / env.batch_size.numel())
+        super().__init__(env, learner)
+        self.collector = self._open(config, max(usual, fills_a_batch))
+
+    def round(self) -> Iterator[TensorDictBase]:
+        algorithm = self.learner.algorithm
+        data = self.learner.prepare(self._explore(), self.collector.lagging)
+        if not self.learner.is_recurrent:
+            data = data.reshape(-1)
+        count = min(math.ceil(self.frames / algorithm.batch_size), len(data))
+        for _ in range(algorithm.epochs):
+            for rows in torch.randperm(len(data)).to(self.env.device).tensor_split(count):
+                yield select_rows(data, rows)
+
+
 @checked
 @dataclass(frozen=True, kw_only=True)
 class PPO(OnPolicy):
@@ -161,7 +256,7 @@ class PPO(OnPolicy):
     entropy: NonNegative = 0.0
 
     def objective(self, actor: StochasticActor, critic: Value) -> LossModule:
-        return ClipPPOLoss(
+        loss = ClipPPOLoss(
             actor,
             critic,
             clip_epsilon=self.clip,
@@ -172,6 +267,7 @@ class PPO(OnPolicy):
             log_explained_variance=False,
             functional=False,
         )
+        return _frame_mean(loss, takes_flat_input=True)
 
 
 @checked
@@ -190,7 +286,7 @@ class A2C(OnPolicy):
     entropy: NonNegative = 0.0
 
     def objective(self, actor: StochasticActor, critic: Value) -> LossModule:
-        return A2CLoss(
+        loss = A2CLoss(
             actor,
             critic,
             entropy_bonus=self.entropy > 0,
@@ -199,6 +295,7 @@ class A2C(OnPolicy):
             critic_coeff=0.5,
             functional=False,
         )
+        return _frame_mean(loss)
 
 
 @checked
@@ -210,4 +307,4 @@ class Reinforce(OnPolicy):
     epochs: Count = 1
 
     def objective(self, actor: StochasticActor, critic: Value) -> LossModule:
-        return ReinforceLoss(actor, critic, loss_critic_type="l2", functional=False)
+        return _frame_mean(ReinforceLoss(actor, critic, loss_critic_type="l2", functional=False))

@@ -1,6 +1,6 @@
 """Gradients through the ledger."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
@@ -12,16 +12,25 @@ from torchrl.envs import EnvBase
 from torchrl.objectives import LossModule
 
 from trl_trading import keys
+from trl_trading.collectors.base import Collector, CollectorConfig, OpenLoopCollector
+from trl_trading.collectors.replay_buffer import gatherable_features
 from trl_trading.envs import TradingEnv
+from trl_trading.envs.checks import check_finite
 from trl_trading.envs.market import Market
 from trl_trading.envs.transformed import trading_env, unwrap
 from trl_trading.errors import OptionError, UserError
 from trl_trading.losses.base import Algorithm, Learner, Metrics
-from trl_trading.options import Count, Positive, checked
+from trl_trading.losses.batches import (
+    BatchSource,
+    check_batch_size,
+    check_update_size,
+    refuse_collector,
+)
 from trl_trading.policies import MLP, Networks
 from trl_trading.policies.heads import DeterministicActor
 from trl_trading.policies.policy import EncoderFactory
 from trl_trading.transforms.rewards import excess_return, growth
+from trl_trading.utils.options import Count, Positive, checked
 
 Utility = Callable[[Tensor, Tensor], Tensor]
 # Of the squared log of volatility over its target. It is about the noise in a batch's Sharpe ratio.
@@ -121,8 +130,12 @@ class Pathwise(Algorithm):
         actor = DeterministicActor(networks.encoder(), reach=1.1)
         return PathwiseLearner(self, networks.policy(actor), PathwiseLoss(self.utility))
 
+    def batches(self, env: EnvBase, learner: Any, collector: CollectorConfig) -> BatchSource:
+        refuse_collector(learner, collector)
+        return PathwiseBatches(env, learner)
+
     def utility(self, rewards: Tensor, returns: Tensor) -> Tensor:
-        """In percent a step, but for the reward and the Sharpe ratio."""
+        """Return the objective to maximise. Growth and mean-variance are in percent per step."""
         if self.objective == "reward":
             return rewards.mean()
         if self.objective == "log_growth":
@@ -139,7 +152,7 @@ def _sharpe(returns: Tensor, dim: int | None = None) -> Tensor:
 
 
 def wants_excess_returns(utility: Utility) -> bool:
-    """Whether `utility` is a recipe's Sharpe ratio, in which interest must not count."""
+    """Whether `utility` is an algorithm's Sharpe ratio, in which interest must not count."""
     algorithm = getattr(utility, "__self__", None)
     return isinstance(algorithm, Pathwise) and algorithm.objective == "sharpe"
 
@@ -178,3 +191,33 @@ class PathwiseLearner(Learner):
             metrics |= self.term_losses(self.encode(steps).reshape(-1))
         self.optimizer_step(metrics)
         return metrics
+
+
+class PathwiseBatches(BatchSource):
+    """One batch a round: the next `horizon` steps of every account, cut off from those before."""
+
+    collector: Collector
+
+    def __init__(self, env: EnvBase, learner: PathwiseLearner) -> None:
+        super().__init__(env, learner)
+        self.frames = learner.algorithm.horizon * env.batch_size.numel()
+        unread = (
+            [] if len(learner.terms) else [feature.name for feature in gatherable_features(env)]
+        )
+        check_batch_size(env, self.frames, "Lower loss.horizon or env.num_envs.")
+        check_update_size(learner, self.frames)
+        policy, horizon = learner.policy, learner.algorithm.horizon
+        ahead = None if len(learner.terms) else OpenLoopCollector.of(env, policy, horizon)
+        self.collector = ahead or Collector(env, policy, horizon, unread)
+
+    def round(self) -> Iterator[TensorDictBase]:
+        steps = self.collector.collect()
+        check_finite(steps.detach(), self.env)
+        self.reward = steps.get(("next", keys.REWARD)).mean().item()
+        yield steps
+
+    def snapshot(self) -> dict[str, Any]:
+        return self.collector.snapshot()
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self.collector.restore(saved)

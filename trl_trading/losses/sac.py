@@ -14,9 +14,9 @@ from trl_trading import keys
 from trl_trading.errors import OptionError
 from trl_trading.losses.base import Learner
 from trl_trading.losses.off_policy import OffPolicy, OffPolicyLearner
-from trl_trading.options import Positive, checked
 from trl_trading.policies import Networks, StochasticActor
 from trl_trading.policies.heads import ActionValues, PerEntry, QValue, TanhNormalActor
+from trl_trading.utils.options import Positive, checked
 
 
 @checked

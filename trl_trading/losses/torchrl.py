@@ -4,23 +4,18 @@ import inspect
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-import torch
-from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
 from torchrl.envs import EnvBase
-from torchrl.modules import set_recurrent_mode
-from torchrl.objectives import CrossQLoss, DDPGLoss, LossModule, TQCLoss, ValueEstimators
+from torchrl.objectives import CrossQLoss, DDPGLoss, LossModule, TQCLoss
 
 from trl_trading import keys
 from trl_trading.errors import OptionError, UserError
-from trl_trading.internals import has_value_estimator
-from trl_trading.losses.base import Algorithm, Learner, Metrics, explained_variance
+from trl_trading.losses.base import Algorithm, Learner
 from trl_trading.losses.off_policy import OffPolicy, OffPolicyLearner
 from trl_trading.losses.offline import Offline
 from trl_trading.losses.on_policy import PPO, OnPolicy
 from trl_trading.losses.sac import SAC
-from trl_trading.options import Count, Positive, Share, Unit, checked, suggest
 from trl_trading.policies import (
     ActionValues,
     DeterministicActor,
@@ -31,6 +26,7 @@ from trl_trading.policies import (
     Value,
 )
 from trl_trading.policies.heads import Head, PerEntry
+from trl_trading.utils.options import Count, Positive, Share, Unit, checked, suggest
 
 _NETWORKS = ("actor_network", "critic_network", "qvalue_network", "value_network")
 _ENTROPY = -3.0  # per entry of a continuous action, as for `loss=sac`
@@ -197,48 +193,6 @@ class _StockOffline(_StockWithValues, Offline):
     n_steps = 1
 
 
-class RolloutLearner(Learner):
-    """Trains a user's actor on fresh rollouts, with the advantages of its loss's own estimator."""
-
-    algorithm: OnPolicy
-
-    def __init__(self, algorithm: OnPolicy, policy: TensorDictModuleBase, loss: LossModule) -> None:
-        super().__init__(algorithm, policy, loss)
-        parts = (
-            part
-            for each in vars(loss).values()
-            if isinstance(each, nn.Module)
-            for part in each.modules()
-        )
-        self.is_recurrent = any(
-            hasattr(each, "recurrent_mode") for each in (*parts, *policy.modules())
-        )
-        if loss.default_value_estimator is not None and not has_value_estimator(loss):
-            settings = {"gamma": algorithm.gamma, "lmbda": algorithm.lmbda}
-            loss.make_value_estimator(
-                ValueEstimators.GAE, **settings, deactivate_vmap=self.is_recurrent
-            )
-        self._set_critic_coeff(algorithm.critic_coeff)
-
-    @torch.no_grad()
-    def prepare(self, rollout: TensorDictBase, lagging: bool) -> TensorDictBase:
-        loss = self.loss
-        if loss.default_value_estimator is not None:
-            functional = getattr(loss, "functional", False)
-            weights = loss.critic_network_params.detach() if functional else None
-            with set_recurrent_mode(self.is_recurrent):
-                loss.value_estimator(rollout, params=weights)
-            value, target = (
-                rollout.get(k) for k in (loss.tensor_keys.value, loss.tensor_keys.value_target)
-            )
-            self.figures = {"explained_variance": explained_variance(value, target)}
-        return rollout
-
-    def losses(self, batch: TensorDictBase) -> Metrics:
-        with set_recurrent_mode(self.is_recurrent):
-            return super().losses(batch)
-
-
 def learner_for(
     loss: LossModule, actor: TensorDictModuleBase, algorithm: Algorithm | None
 ) -> Learner:
@@ -253,13 +207,5 @@ def learner_for(
         names = [name for name, _ in loss.named_children()]
         replays = hasattr(loss, "qvalue_network") or any(n.startswith("target_") for n in names)
         algorithm = SAC() if replays and not hasattr(loss, "critic_network") else PPO()
-    if algorithm.terms:
-        raise OptionError("terms", " need our own actor. Add them to your loss module instead.")
     getattr(loss, "target_entropy", None)  # becomes a buffer when first read
-    if isinstance(algorithm, OnPolicy):
-        return RolloutLearner(algorithm, actor, loss)
-    if isinstance(algorithm, OffPolicy):
-        return OffPolicyLearner(algorithm, actor, loss)
-    if isinstance(algorithm, Offline):
-        return Learner(algorithm, actor, loss)
-    raise UserError(f"{type(algorithm).__name__} cannot train a loss module. Give PPO() or SAC().")
+    return algorithm.wrap(loss, actor)

@@ -19,8 +19,8 @@ from trl_trading.losses.base import (
     require_finite,
 )
 from trl_trading.losses.on_policy import OnPolicy, OnPolicyLearner
-from trl_trading.options import Count, Positive, checked
 from trl_trading.policies import Networks, StochasticActor, Value
+from trl_trading.utils.options import Count, Positive, checked
 
 _CONJUGATE_STEPS = 10
 _BACKTRACKS = 8
@@ -73,6 +73,7 @@ class TRPOLoss(LossModule):
 
 
 class _TRPOLearner(OnPolicyLearner):
+    compiles_loss = False  # it differentiates twice
     algorithm: TRPO
 
     def optimized(self) -> list[nn.Parameter]:

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from trl_trading import keys
 from trl_trading.errors import OptionError, UserError
-from trl_trading.options import Count, checked, suggest
 from trl_trading.policies.linear import Linear
 from trl_trading.policies.specs import Key, Specs
+from trl_trading.utils.options import Count, checked, suggest
 
 Widths = Annotated[tuple[Count, ...], Field(min_length=1)]
 # The name of one of torch's activations, such as "gelu" or "leaky_relu"; a module; or its class.

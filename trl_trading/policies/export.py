@@ -18,13 +18,14 @@ from torchrl.envs import (
     set_exploration_type,
 )
 
-from trl_trading import keys, storage
+from trl_trading import keys
 from trl_trading.errors import UserError
 from trl_trading.policies import Policy
 from trl_trading.policies.module import ModulePolicy
 from trl_trading.policies.specs import Key
 from trl_trading.transforms import Columns, Flatten, Indicators, Normalize, Standardize
 from trl_trading.transforms.normalize import Scaler
+from trl_trading.utils import storage
 
 FORMAT = 1
 EXPORT_FILES = ("policy.pt2", "policy.onnx", "export.json")
@@ -49,7 +50,7 @@ class ExportedPolicy(nn.Module):
         super().__init__()
         specs = policy.specs
         if isinstance(policy, ModulePolicy):
-            entries = {k: (s, getattr(torch, dtype)) for k, s, dtype in policy.description.inputs}
+            entries = {k: (s, getattr(torch, dtype)) for k, s, dtype in policy.layout.inputs}
         else:
             entries = {key: (shape, torch.float32) for key, shape in specs.observations.items()}
         transforms = [each for each in transforms if not isinstance(each, InitTracker)]

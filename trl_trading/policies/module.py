@@ -20,8 +20,9 @@ from torchrl.envs import EnvBase, TensorDictPrimer
 from trl_trading import keys
 from trl_trading.envs.transformed import pipeline
 from trl_trading.errors import UserError
+from trl_trading.policies.agent import as_agent
 from trl_trading.policies.graph import Graph, trace
-from trl_trading.policies.policy import DeterministicAgent, Policy
+from trl_trading.policies.policy import Policy
 from trl_trading.policies.specs import Key, Shape, Specs, tupled
 
 log = logging.getLogger(__name__)
@@ -66,7 +67,7 @@ class ModulePolicy(Policy):
         in_keys = [key for key, *_ in description.inputs]
         state = [keys.RNN_STATE] if description.states else []
         TensorDictModule.__init__(self, nn.Identity(), [*in_keys, *state], [keys.ACTION, *state])
-        self.network, self.description, self._specs = module, description, specs
+        self.network, self.layout, self._specs = module, description, specs
         self._sizes = [math.prod(shape) for *_, shape in description.states]
 
     @classmethod
@@ -96,8 +97,11 @@ class ModulePolicy(Policy):
     def state_size(self) -> int:
         return sum(self._sizes)
 
+    def description(self) -> dict[str, Any]:
+        return {"module": vars(self.layout)}
+
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        description = self.description
+        description = self.layout
         values = [tensordict.get(key) for key, *_ in description.inputs]
         if self._sizes:
             starts, state = tensordict.get(keys.IS_INIT), tensordict.get(keys.RNN_STATE, None)
@@ -153,7 +157,7 @@ def as_policy(
         raise UserError("The module has lazy layers that have never run. Save it after training.")
     known = {k: v.clone() for k, v in module.state_dict().items() if isinstance(v, Tensor)}
     try:
-        acted = DeterministicAgent(module)(step.clone())
+        acted = as_agent(module).decide(step.clone())
     except (KeyError, RuntimeError, TypeError) as error:
         lacking = [key for key in module.in_keys if step.get(key, None) is None]
         reason = f"it has no {lacking[0]!r}" if lacking else str(error).strip().splitlines()[0]
@@ -181,10 +185,10 @@ def as_policy(
     examples = [step.get(key)[:1].cpu() for key, *_ in description.inputs]
     examples += [torch.zeros(1, *shape) for *_, shape in description.states]
     examples = [each.expand(_EXAMPLES, *each.shape[1:]).clone() for each in examples]
-    function = DeterministicAgent(_Function(copy.deepcopy(module).cpu(), description))
+    function = _Function(copy.deepcopy(module).cpu(), description)
     try:
-        with function.evaluating():
-            graph = trace(function.agent, examples)  # type: ignore[arg-type]
+        with as_agent(function).evaluating():
+            graph = trace(function, examples)
     except Exception as error:  # torch reports a branch on values in many ways
         reason = str(error).strip().splitlines()[0][:200].rstrip(".")
         raise UserError(

@@ -4,14 +4,14 @@ import math
 
 import torch
 from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
 from torch import Tensor
 from torchrl.envs import EnvBase
 
 from trl_trading import keys
-from trl_trading.envs.copying import is_builtin, is_user_defined
-from trl_trading.envs.transformed import has_inverse, is_plain, overrides, pipeline, trading_env
-from trl_trading.policies.policy import Agent, Policy
+from trl_trading.envs.transformed import has_inverse, is_plain, pipeline, trading_env
 from trl_trading.transforms import MarketFeature
+from trl_trading.utils.parts import is_pure, is_user_defined, overrides
 
 _VALUES_PER_PASS = 2**21  # of the observations
 
@@ -22,7 +22,7 @@ def can_run_ahead(env: EnvBase) -> bool:
     It cannot if that would skip an overlay, or any code of the user's that runs in a step.
     """
     transforms = pipeline(env)
-    skippable = (is_builtin(each) or _is_table(each) for each in transforms)
+    skippable = (is_pure(each) or _is_table(each) for each in transforms)
     return trading_env(env).can_run and all(skippable) and not any(map(has_inverse, transforms))
 
 
@@ -34,19 +34,19 @@ def _is_table(transform: object) -> bool:
 class OpenLoop:
     """A feed-forward policy, and the market features that are all that it reads."""
 
-    def __init__(self, policy: Policy, env: EnvBase) -> None:
+    def __init__(self, policy: TensorDictModule, env: EnvBase) -> None:
         self.policy, self._tradable = policy, trading_env(env).market.tradable
         self.features = [
             each for each in pipeline(env) if _is_table(each) and each.name in policy.in_keys
         ]
 
     @classmethod
-    def of(cls, agent: Agent, env: EnvBase) -> "OpenLoop | None":
+    def of(cls, agent: TensorDictModule, env: EnvBase) -> "OpenLoop | None":
         """Return None unless `agent` gives the same actions in one batch as bar by bar.
 
         A user's own network may keep state, or mix the rows of a batch and so see later bars.
         """
-        if not (isinstance(agent, Policy) and can_run_ahead(env)):
+        if not can_run_ahead(env):
             return None
         if any(is_user_defined(each) or _has_hooks(each) for each in agent.modules()):
             return None

@@ -1,27 +1,26 @@
-"""The policy: how it is assembled, what it was trained on, and how it acts in evaluation."""
+"""The policy: an agent made of networks, and how those are assembled."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import reduce
-from operator import or_
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
-import pandas as pd
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
-from torch import nn
-from torch.nn.modules.module import register_module_forward_pre_hook
-from torchrl.envs import ExplorationType, set_exploration_type
+from torch import Tensor
+from torchrl.envs import EnvBase
 
 from trl_trading import keys
-from trl_trading.data import Bars, clock
-from trl_trading.limits import require_memory
+from trl_trading.envs.schemes import TargetScheme
+from trl_trading.envs.transformed import trading_env
+from trl_trading.ledger import Targets
+from trl_trading.policies.agent import Agent
 from trl_trading.policies.encoders import MLP, Encoder
 from trl_trading.policies.heads import Head
+from trl_trading.policies.open_loop import OpenLoop
 from trl_trading.policies.recurrent import Recurrent
 from trl_trading.policies.specs import Specs
+from trl_trading.utils.limits import require_memory
 
 EncoderFactory = Callable[[Specs], Encoder]
 _BYTES_PER_WEIGHT = 24  # with its gradient, Adam's two moments, and the copies for validation
@@ -29,46 +28,9 @@ _OF_THE_ACTOR = (
     *("get_dist", "get_dist_params", "build_dist_from_params", "spec"),
     *("dist_params_keys", "dist_sample_keys", "log_prob_key", "log_prob_keys"),
 )
-Agent = Callable[[TensorDictBase], TensorDictBase]
 
 
-@dataclass(frozen=True)
-class TrainingRecord:
-    """It goes wherever the policy goes, so that no result on the same bars gets a verdict.
-
-    Attributes:
-        end: the first time that was used neither to fit the policy nor to choose it.
-        data_seed: of the synthetic market that it learnt on; None for any other.
-        warnings: doubts about its training, which every result of it repeats.
-    """
-
-    end: str | None = None
-    data_seed: int | None = None
-    warnings: tuple[str, ...] = ()
-
-    @classmethod
-    def until(cls, bars: Bars, row: int) -> "TrainingRecord":
-        """Of learning from the bars before `row`."""
-        end = bars.label(row) if row < len(bars) else clock.label(bars.times[-1] + bars.bar_size)
-        return cls(end, bars.seed, bars.warnings)
-
-    def __or__(self, other: "TrainingRecord") -> "TrainingRecord":
-        """Of learning from both."""
-        dated = [each for each in (self, other) if each.end is not None]
-        seeds = {each.data_seed for each in dated}
-        return TrainingRecord(
-            max((str(each.end) for each in dated), key=pd.Timestamp, default=None),
-            seeds.pop() if len(seeds) == 1 else None,
-            tuple(dict.fromkeys(self.warnings + other.warnings)),
-        )
-
-    def end_on(self, bars: Bars) -> str | None:
-        """`end`, unless `bars` are a synthetic market that is independent of the one it saw."""
-        seeds = {self.data_seed, bars.seed}
-        return None if len(seeds) == 2 and None not in seeds else self.end
-
-
-class Policy(TensorDictModule):
+class Policy(TensorDictModule, Agent):
     """Writes the action. It explores only under `set_exploration_type(ExplorationType.RANDOM)`.
 
     A recurrent policy keeps its state in the TensorDict, so pass on each step's own.
@@ -80,7 +42,6 @@ class Policy(TensorDictModule):
         leverage: the account's, by which `AccountState` divides the weights.
     """
 
-    record: TrainingRecord | None = None  # a trainer sets it, and a policy folder stores it
     speed, leverage = 1.0, 1.0
 
     def __init__(self, actor: Head, rnn: Recurrent | None) -> None:
@@ -132,6 +93,22 @@ class Policy(TensorDictModule):
             tensordict.set(keys.FEATURES, self.rnn(tensordict))
             tensordict = self.actor(tensordict).exclude(keys.FEATURES, inplace=True)
         return tensordict if self.speed == 1 else self._slowed(tensordict)
+
+    def plan(self, env: EnvBase, bar: Tensor) -> Targets | None:
+        base, account = trading_env(env), trading_env(env).account
+        # A network's last digit differs between a batch and one bar. With orders that are rounded,
+        # it could change a trade, and `paper` must agree with a back-test.
+        rounds = account.lot_size or account.min_trade or account.no_trade_band or account.min_fee
+        if rounds or not base.scheme.differentiable or not (ahead := OpenLoop.of(self, env)):
+            return None
+        if not (actions := ahead.actions(bar)).isfinite().all():
+            return None  # the steps find and name the cause
+        assert isinstance(base.scheme, TargetScheme)
+        return base.scheme.targets(actions, base.market.tradable[bar], bar)
+
+    def description(self) -> dict[str, Any]:
+        speeds = [network.speed for network in self.networks]
+        return {"speeds": speeds if min(speeds) < 1 else []}
 
     def _slowed(self, tensordict: TensorDictBase) -> TensorDictBase:
         target = tensordict.get(keys.ACTION)
@@ -224,60 +201,3 @@ class Ensemble(Policy):
                 keys.RNN_STATE, torch.cat([each.get(keys.RNN_STATE) for each in acted], -1)
             )
         return tensordict.set(keys.ACTION, torch.stack([a.get(keys.ACTION) for a in acted]).mean(0))
-
-
-class DeterministicAgent:
-    """An agent in eval mode, with no exploration and no gradient. Its networks keep their mode.
-
-    The agent may be a function that calls networks. They are found as it first calls them.
-    """
-
-    def __init__(self, agent: Agent) -> None:
-        self.agent = agent
-        self._networks = dict.fromkeys(agent.modules() if isinstance(agent, nn.Module) else ())
-
-    @classmethod
-    def of(cls, agent: Agent) -> "DeterministicAgent":
-        return agent if isinstance(agent, DeterministicAgent) else cls(agent)
-
-    def __call__(self, step: TensorDictBase) -> TensorDictBase:
-        with self.evaluating():
-            return self.act(step)
-
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """Set the modes once, for any number of calls of `act`."""
-        self._training = [each for each in self._networks if each.training]
-        for each in self._training:
-            if each.training:  # its parent's `eval` has not reached it
-                each.eval()
-        try:
-            with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
-                yield
-        finally:
-            for each in self._training:
-                each.training = True
-
-    def act(self, step: TensorDictBase) -> TensorDictBase:
-        """Call the agent, within `evaluating`."""
-        if isinstance(self.agent, nn.Module):
-            return self.agent(step)
-        with register_module_forward_pre_hook(self._notice):
-            return self.agent(step)
-
-    @property
-    def record(self) -> TrainingRecord | None:
-        """Of all the networks that have acted so far; None if none of them has one."""
-        found = [getattr(each, "record", None) for each in self._networks]
-        records = [each for each in found if isinstance(each, TrainingRecord)]
-        return reduce(or_, records) if records else None
-
-    @property
-    def has_weights(self) -> bool:
-        return any(True for each in self._networks for _ in each.parameters(recurse=False))
-
-    def _notice(self, module: nn.Module, _: object) -> None:
-        if module not in self._networks:
-            self._networks.update(dict.fromkeys(module.modules()))
-            self._training.extend(each for each in module.modules() if each.training)
-            module.eval()

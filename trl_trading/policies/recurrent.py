@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from trl_trading import keys
 from trl_trading.errors import OptionError
-from trl_trading.options import checked
 from trl_trading.policies.encoders import Activation, Dense, Encoder, Widths
 from trl_trading.policies.specs import Specs
 from trl_trading.transforms import Feedback
+from trl_trading.utils.options import checked
 
 
 @checked

@@ -7,13 +7,12 @@ import pandas as pd
 
 from trl_trading.data import clock
 from trl_trading.evaluation.result import Result
-from trl_trading.options import counted
 from trl_trading.reporting import tables
 from trl_trading.reporting.blocks import Block, Chart, KeyFigures, Section, Text
 from trl_trading.reporting.pages import account_report
 from trl_trading.reporting.report import Report
-from trl_trading.reporting.sentences import AgentKind
 from trl_trading.reporting.tables import Column, format_table
+from trl_trading.utils.options import counted
 
 _SHOWN_FILLS = 200
 _UNITS, _PRICE, _MONEY = "{:+z,.6g}", "{:,.6g}", "{:z,.2f}"
@@ -51,7 +50,6 @@ def broker_report(
     sheet: pd.DataFrame | None = None,
     result: Result | None = None,
     comparison: Comparison | None = None,
-    kind: AgentKind = "policy",
 ) -> Report:
     """Describe a broker account.
 
@@ -73,7 +71,7 @@ def broker_report(
     sections = [Section("Positions and orders", blocks)]
     if comparison is not None and len(comparison.equity) > 1:
         sections.append(_against_paper(comparison.fills, comparison.equity))
-    return account_report(title, sections, warnings, result, kind)
+    return account_report(title, sections, warnings, result)
 
 
 def _against_paper(fills: pd.DataFrame, equity: pd.DataFrame) -> Section:

@@ -10,45 +10,39 @@ from trl_trading.evaluation.baselines import INDEX
 from trl_trading.evaluation.comparison import Comparison
 from trl_trading.evaluation.explanation import Explanation
 from trl_trading.evaluation.result import AGENT, MARKET, Result
-from trl_trading.options import counted
 from trl_trading.reporting import charts, sections, tables
 from trl_trading.reporting.blocks import Block, Code, Section, Text, Timeline
 from trl_trading.reporting.report import Report
-from trl_trading.reporting.sentences import AgentKind, describe_times, search_sentences
+from trl_trading.reporting.sentences import describe_times, search_sentences
+from trl_trading.utils.options import counted
 
 _VALIDATION = "Validation, on which the policy was chosen"
 _SEEDS_MEAN = "mean of the seeds"
 
 
-def training_report(
-    title: str,
-    valid: Result | str,
-    test: Result | str,
-    curve: pd.DataFrame,
-    selection: str | None,
-    kept_at: int | None = None,
-    explanation: Explanation | None = None,
-) -> Report:
-    """Describe a run. On a gymnasium env, `valid` and `test` are sentences.
+def training_section(curve: pd.DataFrame, selection: str | None, kept_at: int | None) -> Section:
+    """Describe how an agent was trained.
 
     Args:
-        selection: says which policy was kept; None for a strategy.
+        selection: says which policy was kept; None if nothing was selected.
         kept_at: the frames to mark on the learning curve.
     """
     kept = [Text([selection])] if selection else []
-    training = Section("Training", kept, charts.learning([curve], kept_at), is_preface=True)
-    if isinstance(test, str) or isinstance(valid, str):
-        return Report(title, [Text([f"Validation: {valid}", f"Test: {test}"])], [training])
+    return Section("Training", kept, charts.learning([curve], kept_at), is_preface=True)
+
+
+def training_report(
+    title: str, valid: Result, test: Result, training: Section, explanation: Explanation | None
+) -> Report:
     parts = [*sections.result_sections("Test", test)]
     if explanation is not None:
         why = [*sections.explanation_blocks(explanation, 8)]
         parts.append(
             Section("Why it trades", details=why + sections.explanation_charts(explanation))
         )
-    heading = "Validation" if selection is None else _VALIDATION
+    heading = _VALIDATION if training.blocks else "Validation"
     parts += [training, sections.summary(heading, valid, is_preface=True)]
-    kind: AgentKind = "strategy" if selection is None else "policy"
-    return Report(title, sections.result_headline(test, kind), parts)
+    return Report(title, sections.result_headline(test), parts)
 
 
 def explanation_report(title: str, found: Explanation) -> Report:
@@ -56,19 +50,16 @@ def explanation_report(title: str, found: Explanation) -> Report:
     return Report(title, [], [Section("Explanation", blocks, sections.explanation_charts(found))])
 
 
-def backtest_report(title: str, result: Result, kind: AgentKind = "policy") -> Report:
+def backtest_report(title: str, result: Result) -> Report:
     parts = sections.result_sections("Back-test", result)
-    return Report(title, sections.result_headline(result, kind), parts)
+    return Report(title, sections.result_headline(result), parts)
 
 
 def walkforward_report(title: str, result: Result, curves: Sequence[pd.DataFrame]) -> Report:
     """Describe a walk-forward, with the learning curves of the policies that were chosen."""
     learning = Section("Learning curves of the chosen policies", details=charts.learning(curves))
     parts = [*sections.result_sections("Walk-forward", result), learning]
-    learns = any("train_reward" in each for each in curves)
-    return Report(
-        title, sections.result_headline(result, "policy" if learns else "strategy"), parts
-    )
+    return Report(title, sections.result_headline(result), parts)
 
 
 def episode_report(result: Result) -> Report:
@@ -82,7 +73,6 @@ def account_report(
     now: Sequence[Section],
     warnings: Sequence[str],
     result: Result | None,
-    kind: AgentKind = "policy",
 ) -> Report:
     """Describe an account: how it stands `now`, and any `result` since its start.
 
@@ -94,7 +84,7 @@ def account_report(
         return Report(title, [], now)
     top = sections.warning_notices(warnings, is_logged=True)
     if len(result.equity) > 1:
-        top += sections.result_headline(result, kind)
+        top += sections.result_headline(result)
     else:
         top.append(Text(["The account is new, so it has no returns yet."]))
         top += sections.warning_notices(result.caveats.warnings)
@@ -106,7 +96,7 @@ class BestConfig(NamedTuple):
 
     Attributes:
         equities: by run, the content of `equity.csv`.
-        terms: the costs in force.
+        cost_summary: the costs in force.
         overrides: the settings that the test period was traded again with, as they were typed.
         links: by run, the relative URL of the test period's report.
         folds: the best run's `folds.csv`, if it is a walk-forward.
@@ -114,7 +104,7 @@ class BestConfig(NamedTuple):
 
     equities: Mapping[str, pd.DataFrame]
     curves: Sequence[pd.DataFrame]
-    terms: str
+    cost_summary: str
     overrides: Sequence[str]
     links: Mapping[str, str]
     folds: pd.DataFrame
@@ -133,7 +123,7 @@ def comparison_report(
         f"The test period of {found.runs['config'][0]}{terms}: {describe_times(agents.index)}.",
         "That config was picked on validation alone. The verdict is one test of its mean return "
         f"over {counted(agents.shape[1], 'seed')}.",
-        best.terms,
+        best.cost_summary,
     ]
     timeline = Timeline(
         pd.concat([mean, markets], axis=1),

@@ -11,7 +11,8 @@ import torch
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
-from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
+from tensordict import TensorDictBase
+from torchrl.envs import EnvBase
 
 from trl_trading import keys
 from trl_trading.data import Bars
@@ -19,7 +20,8 @@ from trl_trading.envs import Gym
 from trl_trading.envs.gymnasium import action_recorders
 from trl_trading.envs.transformed import with_base_env
 from trl_trading.errors import UserError
-from trl_trading.policies.policy import Agent
+from trl_trading.evaluation.runner import play, start_episode
+from trl_trading.policies.agent import Agent
 
 _NAMED_ASSETS = 10
 _MAX_FRAMES = 1000
@@ -87,17 +89,15 @@ class VideoRecorder:
         from imageio.v2 import get_writer
 
         env = with_base_env(training, self._env)
-        with (
-            get_writer(
-                path, fps=self._seen.metadata.get("render_fps", 30), macro_block_size=2
-            ) as out,
-            torch.no_grad(),
-            set_exploration_type(ExplorationType.DETERMINISTIC),
-        ):
-            step = env.reset()
-            for _ in range(_MAX_FRAMES):
-                out.append_data(self._seen.render())
-                step = env.step_mdp(env.step(policy(step)))
-                if step.get(keys.DONE).any():
-                    break
+        fps = self._seen.metadata.get("render_fps", 30)
+        with get_writer(path, fps=fps, macro_block_size=2) as out:
+
+            def add_frame(taken: TensorDictBase) -> bool:
+                if not (is_over := bool(taken.get(("next", keys.DONE)).any())):
+                    out.append_data(self._seen.render())
+                return is_over
+
+            first = start_episode(env, policy)
+            out.append_data(self._seen.render())
+            play(env, policy, first, _MAX_FRAMES, add_frame)
         self._seen.close()

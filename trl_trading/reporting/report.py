@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from trl_trading import storage
 from trl_trading.reporting.blocks import Block, Section
 from trl_trading.reporting.html import render_page
+from trl_trading.utils import storage
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,12 @@ import pandas as pd
 
 from trl_trading.evaluation.explanation import Explanation
 from trl_trading.evaluation.result import AGENT, MARKET, Result
-from trl_trading.options import counted
 from trl_trading.reporting import charts, sentences, tables
 from trl_trading.reporting.blocks import Block, KeyFigures, Notice, Section, Text, Timeline
-from trl_trading.reporting.sentences import AgentKind
 from trl_trading.reporting.tables import RETURN, Column, format_value
 from trl_trading.stats.metrics import MIN_RETURNS, MIN_YEARS
 from trl_trading.stats.verdict import Verdict
+from trl_trading.utils.options import counted
 
 
 def headline(
@@ -39,17 +38,17 @@ def warning_notices(warnings: Sequence[str], is_logged: bool = False) -> list[Bl
     return [Notice("warning", f"Warning: {each}", is_logged=is_logged) for each in warnings]
 
 
-def result_headline(result: Result, kind: AgentKind = "policy") -> list[Block]:
+def result_headline(result: Result) -> list[Block]:
     own, market = (result.metrics.T[name] for name in (AGENT, MARKET))
     top = headline(result.verdict, own, market, result.years, len(result.excess))
-    return [*top, *sentences.advice(result, kind)]
+    return [*top, *sentences.advice(result)]
 
 
 def summary(heading: str, result: Result, is_preface: bool = False) -> Section:
     """Describe a period: its dates, the metrics of every account, the costs and the fills."""
     blocks: list[Block] = [Text([sentences.describe_period(result)])]
     if len(result.equity) == 1:
-        return Section(heading, [*blocks, Text([result.terms])], is_preface=is_preface)
+        return Section(heading, [*blocks, Text([result.cost_summary])], is_preface=is_preface)
     blocks.append(tables.metrics_table(result))
     blocks.append(Text([*sentences.cost_sentences(result), *sentences.result_sentences(result)]))
     return Section(heading, blocks, is_preface=is_preface)
@@ -59,7 +58,7 @@ def result_sections(heading: str, result: Result) -> list[Section]:
     """Describe a tested period in full."""
     if len(result.equity) == 1:
         return [summary(heading, result)]
-    equity = result.equity.drop(columns=tables.copies_of_market(result))
+    equity = result.equity
     equity = equity[[AGENT, MARKET, *equity.columns.drop([AGENT, MARKET])]]
     timeline = Timeline(
         equity,

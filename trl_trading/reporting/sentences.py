@@ -1,7 +1,5 @@
 """A result in sentences: what happened, what it cost, what would undo it, and what to try."""
 
-from typing import Literal
-
 import pandas as pd
 
 from trl_trading.data import clock
@@ -9,12 +7,11 @@ from trl_trading.data.quality import QualityIssue, coverage_issues, describe_bar
 from trl_trading.envs.market import Market
 from trl_trading.evaluation.comparison import Comparison
 from trl_trading.evaluation.result import AGENT, MARKET, Result
-from trl_trading.options import counted
 from trl_trading.reporting.blocks import Notice
 from trl_trading.reporting.tables import RETURN, format_value, reportable_stress
 from trl_trading.stats.metrics import MIN_RETURNS
+from trl_trading.utils.options import counted
 
-AgentKind = Literal["policy", "strategy", "actions"]
 _LINES = {  # of the change in equity, each with its sign
     "price_gain": ("price moves", 1),
     "costs": ("trading costs", -1),
@@ -98,7 +95,7 @@ def result_sentences(result: Result) -> list[str]:
     return said
 
 
-def advice(result: Result, kind: AgentKind) -> list[Notice]:
+def advice(result: Result) -> list[Notice]:
     """Say what to try if the agent never traded or hardly invested, over enough bars to tell."""
     exposure, is_idle = result.metrics["exposure"][AGENT], result.trades.empty
     # Positions that open and close within a bar leave no exposure at its close.
@@ -114,14 +111,16 @@ def advice(result: Result, kind: AgentKind) -> list[Notice]:
     ]
     share = format_value(exposure, "{:.1%}")
     what = "never traded" if is_idle else f"hardly invested, at a mean exposure of {share}"
-    return [Notice("advice", f"What to try: the agent {what}.", blocked or _ADVICE[kind])]
+    return [
+        Notice("advice", f"What to try: the agent {what}.", blocked or _ADVICE[result.agent_kind])
+    ]
 
 
 def cost_sentences(result: Result) -> list[str]:
     """State the costs in force, and how the agent's change in equity adds up."""
     own, equity = result.metrics.T[AGENT], result.equity[AGENT]
     if equity.nunique() == 1 or pd.isna(own.get("price_gain")):
-        return [result.terms]
+        return [result.cost_summary]
     lines = [
         f"{name} {sign * own[key]:+z,.0f}"
         for key, (name, sign) in _LINES.items()
@@ -129,7 +128,7 @@ def cost_sentences(result: Result) -> list[str]:
     ]
     change, gross = equity.iloc[-1] - equity.iloc[0], format_value(own["gross_return"], RETURN)
     return [
-        result.terms,
+        result.cost_summary,
         f"Equity changed by {change:+z,.0f}: {', '.join(lines)}. Before all costs and financing, "
         f"the return was {gross}.",
     ]

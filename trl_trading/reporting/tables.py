@@ -98,20 +98,12 @@ def _for_length(columns: Columns, years: float, returns: int) -> Columns:
 
 
 def metrics_table(result: Result, columns: Columns = MAIN_COLUMNS) -> Table:
-    table = result.metrics.drop(copies_of_market(result))
+    table = result.metrics.copy()
     if stress := reportable_stress(result):
         table.loc["random (median)"] = pd.Series(stress["random"]["median"], dtype=float)
     table["cost_share"] = table["costs"] / result.equity[AGENT].iloc[0]
     shown = _for_length(columns, result.years, len(result.excess))
     return format_table(table.reindex(columns=list(columns)), shown)
-
-
-def copies_of_market(result: Result) -> list[str]:
-    """Name the baselines that only repeat buy-and-hold, because there is one asset."""
-    names = result.equity.columns.intersection(
-        ["equal_weight", "min_variance", "inverse_volatility"]
-    )
-    return list(names) if result.weights.shape[1] == 1 else []
 
 
 def reportable_stress(result: Result) -> dict[str, Any] | None:

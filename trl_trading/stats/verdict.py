@@ -1,9 +1,9 @@
 """The outcome of a test for skill, and what qualifies it."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -11,8 +11,8 @@ import pandas as pd
 from trl_trading.stats.metrics import EPSILON, regress
 
 # Policies and results store their warnings as text, so the words tell which ones doubt an edge.
-_DOUBT = re.compile("look-ahead|out of sample|probably interest|bounce cannot be traded")
-_SUSPECTED = re.compile(r"data\.trusted=\[(.*)\]|^The column '(.*?)' may hold")
+_DOUBT = re.compile("look-ahead|out of sample")
+_SUSPECTED = re.compile(r"data\.trusted=\[(.*)\]")
 
 
 @dataclass(frozen=True)
@@ -81,11 +81,12 @@ class Caveats:
     trusted: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, verdict: Mapping[str, Any]) -> "Caveats":
+    def of(cls, verdict: Verdict | None) -> "Caveats":
         """Read them from a stored verdict. One that has figures was tested, and not withheld."""
-        stored = {each.name: verdict[each.name] for each in fields(cls) if each.name in verdict}
-        stored = {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()}
-        return cls(**stored | ({} if verdict.get("edge") is None else {"withheld": None}))
+        if verdict is None:
+            return cls()
+        found = cls(**{each.name: getattr(verdict, each.name) for each in fields(cls)})
+        return found if verdict.edge is None else replace(found, withheld=None)
 
     def __or__(self, other: "Caveats") -> "Caveats":
         ends = [each.seen_until for each in (self, other) if each.seen_until]
@@ -105,13 +106,13 @@ class Caveats:
             verdict = Verdict("no_evidence", "").doubted(self.withheld)
         elif verdict.verdict == "edge" and (doubts := [*filter(_DOUBT.search, self.warnings)]):
             verdict = verdict.doubted(f"the alpha is significant, but in doubt. {doubts[0]}")
-        return replace(verdict, **vars(self) | {"withheld": verdict.withheld})
+        return replace(replace(verdict, **vars(self)), withheld=verdict.withheld)
 
 
 def is_vouched_for(warning: str, trusted: Collection[str]) -> bool:
     """Whether a warning only suspects columns or actions that are all `trusted`."""
     found = _SUSPECTED.search(warning)
-    return found is not None and all(name in trusted for name in (found[1] or found[2]).split(","))
+    return found is not None and all(name in trusted for name in found[1].split(","))
 
 
 def tracks_market(excess: np.ndarray, market: np.ndarray) -> bool:

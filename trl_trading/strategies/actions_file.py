@@ -9,9 +9,10 @@ import pandas as pd
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
+from torchrl.envs import EnvBase
 
 from trl_trading import keys
-from trl_trading.data.clock import are_dates
+from trl_trading.data.clock import are_dates, in_utc
 from trl_trading.data.readers.files import ReadOptions, find_files
 from trl_trading.data.readers.names import role
 from trl_trading.data.readers.tables import read_tables
@@ -20,12 +21,14 @@ from trl_trading.envs.schemes import TargetScheme, Weights
 from trl_trading.envs.trading import TradingEnv
 from trl_trading.errors import UserError
 from trl_trading.ledger import Targets
-from trl_trading.options import suggest
+from trl_trading.policies.agent import Agent, TrainingRecord
+from trl_trading.policies.open_loop import can_run_ahead
+from trl_trading.utils.options import suggest
 
 log = logging.getLogger(__name__)
 
 
-class ActionsFile:
+class ActionsFile(Agent):
     """A policy that replays a table: a `time` column, then a column per asset.
 
     A bar without a row trades nothing. Nor does an empty cell, or an asset without a column.
@@ -35,7 +38,11 @@ class ActionsFile:
         last: of the latest.
     """
 
+    kind = "actions"
+    env: TradingEnv
+
     def __init__(self, path: str | Path, env: TradingEnv) -> None:
+        super().__init__()
         if env.action_spec.shape[1:] != (len(env.bars.assets),):
             raise UserError(
                 f"An actions file has a column for each asset, which does not fit the action of "
@@ -53,6 +60,15 @@ class ActionsFile:
         times, is_utc = read_times(
             table, [time], ReadOptions(), bars.times, not are_dates(bars.times)
         )
+        if not (is_utc or bars.zone is None or are_dates(bars.times)):
+            # The bars are in another zone than the one that they were written in.
+            local = bars.market_zone or (bars.zone if bars.zone != "UTC" else None)
+            if local is None:
+                raise UserError(
+                    f"The prices' times have a time zone, and those of {path} have none. Add their "
+                    "offsets, or name their zone with data.timezone, which may be UTC."
+                )
+            times, is_utc = pd.Series(in_utc(pd.DatetimeIndex(times), local), times.index), True
         if is_utc and bars.zone is not None:
             times = times.dt.tz_localize("UTC").dt.tz_convert(bars.zone).dt.tz_localize(None)
         rows = bars.times.get_indexer(pd.DatetimeIndex(times))
@@ -66,18 +82,18 @@ class ActionsFile:
                 hint = suggest(asset, bars.assets)
                 raise UserError(f"{path} has a column {asset!r}, which is not an asset. {hint}")
             values[rows, bars.assets.index(asset)] = read_numbers(table, label)
-        self.env, self.first, self.last = env, int(rows.min()), int(rows.max())
+        self.__dict__["env"] = env  # not a submodule
+        self.record, self.first, self.last = TrainingRecord(), int(rows.min()), int(rows.max())
         self.given = env.market.tensor(~np.isnan(values))
         self.actions = _checked(env.market.tensor(np.nan_to_num(values)), env, str(path))
 
-    def targets(self, bar: Tensor) -> Targets:
-        """Return the targets at these rows of the bars, for a scheme that `gives_targets`."""
-        scheme = self.env.scheme
-        assert isinstance(scheme, TargetScheme)
+    def plan(self, env: EnvBase, bar: Tensor) -> Targets | None:
+        if not (can_run_ahead(env) and isinstance(scheme := self.env.scheme, TargetScheme)):
+            return None
         targets = scheme.targets(self.actions[bar], self.env.market.tradable[bar], bar)
         return targets._replace(kind=self.given[bar].to(torch.int8) * targets.kind)
 
-    def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Write the action for each account's bar, and the orders that it stands for."""
         env, bar = self.env, tensordict.get(keys.BAR)
         given, action, state = self.given[bar], self.actions[bar], env.state_in(tensordict)
@@ -110,5 +126,7 @@ def _checked(actions: torch.Tensor, env: TradingEnv, path: str) -> torch.Tensor:
         )
         if not isinstance(env.scheme, Weights):
             raise UserError(f"{problem} Correct it, or choose the env= that the file is for.")
+        if (actions.abs().sum(1) >= 10 * env.account.leverage).any():
+            raise UserError(f"{problem} Write weights as fractions, such as 0.2 for 20%.")
         log.warning(f"{problem} Such weights are cut; see env.short and env.leverage.")
     return actions if spec.dtype.is_floating_point else actions.long()

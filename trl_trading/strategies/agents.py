@@ -1,19 +1,28 @@
 """A strategy at work in an env: placing its orders, or teaching a policy."""
 
+import hashlib
+import json
+from typing import Any
+
 import numpy as np
 import pandas as pd
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor, nn
+from torch import Tensor
+from torchrl.envs import EnvBase
 
 from trl_trading import keys
+from trl_trading.data import Bars
 from trl_trading.envs import AccountConfig, Risk, TradingEnv, Weights
 from trl_trading.envs.schedule import CalendarSchedule
 from trl_trading.envs.schemes import gives_targets
+from trl_trading.envs.transformed import trading_env
 from trl_trading.ledger import Targets
-from trl_trading.policies.policy import Agent, TrainingRecord
+from trl_trading.policies.agent import Agent, AgentLike, Tensors, TrainingRecord
+from trl_trading.policies.open_loop import can_run_ahead
 from trl_trading.strategies.base import Allocation, Strategy
 from trl_trading.strategies.baselines import MonthlyAllocation
+from trl_trading.utils.process import isolated
 
 
 def within_limits(allocation: Allocation, account: AccountConfig) -> Allocation:
@@ -24,39 +33,68 @@ def within_limits(allocation: Allocation, account: AccountConfig) -> Allocation:
     return Allocation(latest / np.where(excess > 1 + 1e-9, excess, 1), is_new)
 
 
-class StrategyAgent(nn.Module):
-    """Orders the weights that a fitted strategy has given since the last decision.
+class StrategyAgent(Agent):
+    """Orders the weights that a strategy has given since the last decision.
 
     An account with no position at all takes the strategy's latest weights, however old they are.
 
     Attributes:
+        training_bars: the bars that the strategy was fitted on, if it learns. A policy folder
+            stores them, and the strategy is fitted again on loading, so no pickle is needed.
         first: the first row on which the strategy has a weight; None if there is none.
     """
 
+    kind = "strategy"
     _env: TradingEnv
 
-    def __init__(self, strategy: Strategy, env: TradingEnv, record: TrainingRecord) -> None:
+    def __init__(self, strategy: Strategy, training: Bars | None = None, seed: int = 0) -> None:
         super().__init__()
-        self.record, self.strategy, market = record, strategy, env.market
-        self.__dict__["_env"] = env  # not a submodule
+        self.record, self.strategy, self.training_bars = TrainingRecord(), strategy, training
+        if strategy.learns and training is not None:
+            with isolated(seed):
+                self.strategy = strategy.fitted(training)
+        self._tables_for: tuple[object, ...] = ()
+
+    def attach(self, env: EnvBase) -> None:
+        self.__dict__["_env"] = base = trading_env(env)  # not a submodule
         # An account with holdings began earlier, so it gets the weights of one that did.
-        start = 0 if env.account.holdings else env.period.start
-        latest, is_new = strategy.allocation(market.known_bars, start)
+        market, start = base.market, 0 if base.account.holdings else base.period.start
+        if self._tables_for == (market, start, base.decision_interval):
+            return
+        self._tables_for = market, start, base.decision_interval
+        latest, is_new = self.strategy.allocation(market.known_bars, start)
         known = ~np.isnan(latest)
         self.first = int(known.any(1).argmax()) if known.any() else None
-        self.sells_short = bool((latest < 0).any())
         self._latest, self._known = market.tensor(np.nan_to_num(latest)), market.tensor(known)
-        self._given = market.tensor(_since_last_decision(is_new, env) & known)
+        self._given = market.tensor(_since_last_decision(is_new, base) & known)
         self._own_scheme = None
-        if isinstance(scheme := env.scheme, Risk) or not isinstance(scheme, Weights):
+        if isinstance(scheme := base.scheme, Risk) or not isinstance(scheme, Weights):
             limits = (scheme.max_weight, scheme.max_gross) if isinstance(scheme, Risk) else ()
             self._own_scheme = Weights(*limits)
-            self._own_scheme.prepare(market, env.account)
+            self._own_scheme.prepare(market, base.account)
 
-    def on(self, env: TradingEnv) -> "StrategyAgent":
-        """Use the scheme of `env`, which has the same market. A user's scheme may keep state."""
-        self.__dict__["_env"] = env
-        return self
+    def warnings(self, env: EnvBase) -> tuple[str, ...]:
+        if trading_env(env).account.short or not (self._latest < 0).any():
+            return ()
+        return (
+            f"The account is long-only, so it left out {self.strategy.name}'s short positions.",
+        )
+
+    def tensors(self, node: dict[str, Any]) -> dict[str, Tensors]:
+        training = self.training_bars if self.strategy.learns else None
+        what = json.dumps([node, training and training.fingerprint()], sort_keys=True)
+        identity = {"identity": _as_tensor(hashlib.sha256(what.encode()).digest())}
+        if training is None:
+            return {"weights": identity}
+        return {
+            "weights": identity | {"newest": self.newest_weights()},
+            "training": _pack(training),
+        }
+
+    def newest_weights(self) -> Tensor:
+        """Return its last weights on the training bars, by which another fit is noticed."""
+        assert self.training_bars is not None
+        return torch.tensor(self.strategy.allocation(self.training_bars).latest[-20:].copy())
 
     def take_over(self, row: int) -> None:
         """Replace another agent's positions: order the latest weights at the decision from `row`.
@@ -67,10 +105,9 @@ class StrategyAgent(nn.Module):
             row = schedule.next_after(row)
         self._given[row : row + 1] = True
 
-    def targets(self, bar: Tensor) -> Targets | None:
-        """Return the targets at these rows, or None if they depend on the account."""
+    def plan(self, env: EnvBase, bar: Tensor) -> Targets | None:
         scheme, given = self._own_scheme or self._env.scheme, self._given[bar]
-        if not (gives_targets(scheme) and given.equal(self._known[bar])):
+        if not (can_run_ahead(env) and gives_targets(scheme) and given.equal(self._known[bar])):
             return None
         return scheme.targets(self._latest[bar], self._env.market.tradable[bar], bar).where(given)
 
@@ -84,6 +121,39 @@ class StrategyAgent(nn.Module):
         return orders.write(step.set(keys.ACTION, weights).set(keys.NO_ORDER, ~given))
 
 
+def fitted_agent(strategy: Strategy, env: TradingEnv, rows: range, seed: int = 0) -> StrategyAgent:
+    """Return the agent of a strategy. One that learns is fitted on these rows of the env's bars."""
+    if not strategy.learns:
+        return StrategyAgent(strategy)
+    training = env.market.known_bars.head(rows.stop)
+    training = training.with_times(training.times[rows.start :]) if rows.start else training
+    agent = StrategyAgent(strategy, training, seed)
+    agent.record = TrainingRecord.until(env.bars, rows.stop)
+    return agent
+
+
+def _as_tensor(content: bytes) -> Tensor:
+    return torch.tensor([*content], dtype=torch.uint8)
+
+
+def _pack(bars: Bars) -> Tensors:
+    about = {name: getattr(bars, name) for name in ("assets", "stamp", "seed", "zone", "calendars")}
+    about["info"] = bars.info.to_dict("list")
+    tensors = {f"field/{name}": torch.tensor(bars.array(name)).contiguous() for name in bars.fields}
+    tensors["about"] = _as_tensor(json.dumps(about, default=str).encode())
+    return tensors | {"times": torch.tensor(bars.times.to_numpy().view("i8"))}
+
+
+def unpack_bars(tensors: Tensors) -> Bars:
+    """Return the training bars that `StrategyAgent.tensors` has stored."""
+    arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+    about = json.loads(arrays.pop("about").tobytes())
+    times = pd.DatetimeIndex(arrays.pop("times").view("M8[us]"))
+    fields = {name.removeprefix("field/"): values for name, values in arrays.items()}
+    info = pd.DataFrame(about.pop("info"), about["assets"])
+    return Bars(times, fields=fields, info=info, **about)
+
+
 def _since_last_decision(is_new: np.ndarray, env: TradingEnv) -> np.ndarray:
     """Return `[time, asset]`: whether a weight was given since the decision before this bar's."""
     rows = np.arange(len(is_new))
@@ -94,7 +164,7 @@ def _since_last_decision(is_new: np.ndarray, env: TradingEnv) -> np.ndarray:
     return newest > previous[:, None]
 
 
-def as_teacher(strategy: Strategy, env: TradingEnv, is_fitted: bool = False) -> Agent:
+def as_teacher(strategy: Strategy, env: TradingEnv, is_fitted: bool = False) -> AgentLike:
     """The strategy in `env`'s own actions. It sees the bars up to the end of `env`'s period."""
     seen = env.market.known_bars.head(env.period.stop)
     fitted = strategy if is_fitted else strategy.fitted(seen)

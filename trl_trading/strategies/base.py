@@ -11,7 +11,8 @@ import pandas as pd
 from trl_trading.data import Bars, clock
 from trl_trading.data.calendar import next_closes
 from trl_trading.errors import OptionError, UserError
-from trl_trading.options import checked, suggest
+from trl_trading.utils.options import checked, suggest
+from trl_trading.utils.parts import is_builtin
 
 
 class Allocation(NamedTuple):
@@ -50,7 +51,7 @@ class Strategy:
 
     @property
     def is_user_defined(self) -> bool:
-        return not self.source.__module__.startswith("trl_trading.")
+        return not is_builtin(self.source)
 
     @property
     def learns(self) -> bool:
@@ -139,7 +140,7 @@ def strategy(function: Callable[..., Any]) -> type[Strategy]:
     Rule.__init__.__signature__ = inspect.Signature([own, *options])  # type: ignore[attr-defined]
     for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
         setattr(Rule, attribute, getattr(function, attribute, None) or "rule")
-    if not function.__module__.startswith("trl_trading."):
+    if not is_builtin(function):
         return Rule
     Rule.__init__.__annotations__ = {each.name: each.annotation for each in options}
     return checked(Rule)

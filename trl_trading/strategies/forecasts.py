@@ -8,11 +8,11 @@ import pandas as pd
 
 from trl_trading.data import Bars, indicators
 from trl_trading.errors import OptionError, UserError
-from trl_trading.limits import require_memory
-from trl_trading.options import Count, Positive, checked
 from trl_trading.strategies.base import Strategy
 from trl_trading.strategies.rules import equal_volatility
 from trl_trading.transforms import Indicators, MarketFeature, ReturnWindow
+from trl_trading.utils.limits import require_memory
+from trl_trading.utils.options import Count, Positive, checked
 
 _CLIP = 5.0  # standard deviations, of features and of labels
 _FULL_POSITION = 2.0  # standard deviations of the forecasts
@@ -20,7 +20,7 @@ _FULL_POSITION = 2.0  # standard deviations of the forecasts
 
 @checked
 class Forecast(Strategy):
-    """Fits one regressor for all assets, and holds each in proportion to its forecast.
+    """EnsembleTrainer one regressor for all assets, and holds each in proportion to its forecast.
 
     Args:
         model: any scikit-learn regressor; by default a ridge regression.

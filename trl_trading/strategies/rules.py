@@ -9,8 +9,8 @@ from pydantic import Field
 
 from trl_trading.data import Bars, indicators
 from trl_trading.errors import OptionError
-from trl_trading.options import Count, Natural, NonNegative, Positive
 from trl_trading.strategies.base import strategy
+from trl_trading.utils.options import Count, Natural, NonNegative, Positive
 
 
 def equal_volatility(

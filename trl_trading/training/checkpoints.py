@@ -9,10 +9,9 @@ from typing import Any
 import torch
 
 from trl_trading.errors import UserError
-from trl_trading.storage import check_format, replacing
+from trl_trading.utils.storage import FORMAT, check_format, replacing
 
 log = logging.getLogger(__name__)
-FORMAT = 1
 
 
 class Checkpoints:
@@ -53,7 +52,7 @@ class Checkpoints:
             except Exception as error:  # damage can show as nearly anything
                 log.warning(f"The checkpoint {path} is damaged ({type(error).__name__}).")
                 continue
-            check_format(path, state["format"], FORMAT)
+            check_format(path, state["format"])
             self._good = path
             return state
         if paths:

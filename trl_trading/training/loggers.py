@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from trl_trading.errors import UserError
-from trl_trading.options import checked
-from trl_trading.storage import write_json
+from trl_trading.utils.options import checked
+from trl_trading.utils.storage import write_json
 
 Row = Mapping[str, float]
 

@@ -17,20 +17,18 @@ from torchrl.envs import EnvBase, TransformedEnv
 from torchrl.modules import AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessModule
 from torchrl.objectives import LossModule
 
+from trl_trading.collectors.base import Collector, CollectorConfig, Exhausted, External, Single
 from trl_trading.envs.attributes import AttributeState
 from trl_trading.envs.trading import TradingEnv, watching_resets
 from trl_trading.envs.transformed import load_state, unwrap
 from trl_trading.errors import UserError
 from trl_trading.losses import Algorithm, Learner
-from trl_trading.losses.on_policy import OnPolicyLearner
 from trl_trading.losses.torchrl import learner_for
-from trl_trading.options import Count, checked
 from trl_trading.policies import Policy
-from trl_trading.policies.policy import TrainingRecord
-from trl_trading.process import get_rng_state, set_rng_state
-from trl_trading.training.batches import make_batch_source
+from trl_trading.policies.agent import TrainingRecord
 from trl_trading.training.callbacks import Callback, FunctionCallback, Row
-from trl_trading.training.collectors import Collector, CollectorConfig, Exhausted, External, Single
+from trl_trading.utils.options import Count, checked
+from trl_trading.utils.process import get_rng_state, set_rng_state
 
 log = logging.getLogger(__name__)
 _VALIDATIONS = 20
@@ -93,7 +91,7 @@ class Trainer:
         if not isinstance(collector, CollectorConfig):
             collector = Single() if collector is None else External(rollouts=collector)
         self._attributes, self._untrained = AttributeState(env), _hash(learner.policy)
-        self.source = make_batch_source(env, learner, collector)
+        self.source = learner.algorithm.batches(env, learner, collector)
         if compile:
             self._compile()
         if (collector.frames_per_batch or 0) > self.budget:
@@ -198,7 +196,7 @@ class Trainer:
         self.learner.restore(saved["learner"])
         if saved["transforms"]:
             load_state(self.env.transform, saved["transforms"])
-        self._attributes.loads(saved.get("attributes", "{}"))
+        self._attributes.loads(saved["attributes"])
         self.source.restore(saved["source"])
         set_rng_state(saved["generators"], self._device)
 
@@ -242,14 +240,14 @@ class Trainer:
             self.source.collector,
             self._device.type == "cuda",
         )
-        if type(learner) is not OnPolicyLearner and not isinstance(collector, Collector):
+        if not learner.compiles_loss and not isinstance(collector, Collector):
             raise UserError(
                 f"compile=true has nothing to speed up with loss={learner.algorithm.name} and this "
                 "collector. Leave it out."
             )
         if not on_gpu:
             _require_compiler()
-        if type(learner) is OnPolicyLearner:
+        if learner.compiles_loss:
             learner.loss.compile(mode="reduce-overhead" if on_gpu else None)  # as CUDA graphs
         elif isinstance(collector, Collector):
             collector.agent = torch.compile(collector.agent)

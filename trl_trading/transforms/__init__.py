@@ -32,6 +32,7 @@ from trl_trading.transforms.rewards import (
     TurnoverPenalty,
 )
 from trl_trading.transforms.scaled_returns import ScaledReturns
+from trl_trading.utils.parts import pure
 
 __all__ = [
     "AccountHistory",
@@ -70,4 +71,5 @@ __all__ = [
     "VolatilityScaling",
     "VolatilityTarget",
     "market_feature",
+    "pure",
 ]

@@ -10,10 +10,12 @@ from trl_trading import keys
 from trl_trading.envs import MaxDrawdown, ProfitTarget
 from trl_trading.envs.transformed import unwrap
 from trl_trading.ledger.types import equity_divisor
-from trl_trading.options import Count, checked
 from trl_trading.transforms.base import Observation
+from trl_trading.utils.options import Count, checked
+from trl_trading.utils.parts import pure
 
 
+@pure
 @checked
 class AccountState(Observation):
     """Per asset: its weight over the leverage, and whether it can be traded.
@@ -50,6 +52,7 @@ class AccountState(Observation):
         return torch.view_as_real(torch.complex(first, tradable))  # a faster `stack`
 
 
+@pure
 @checked
 class AccountHistory(Observation):
     """The last `size` bars of each asset's weight and of the account's return in percent.
@@ -84,6 +87,7 @@ class AccountHistory(Observation):
         return next_tensordict.set(self.name, seen)
 
 
+@pure
 class Feedback(Transform):
     """Adds the last action, one-hot if discrete, and the last reward. Both start at zero."""
 

@@ -17,9 +17,11 @@ from trl_trading.envs import TradingEnv
 from trl_trading.envs.trading import Needs
 from trl_trading.envs.transformed import pipeline, trading_env
 from trl_trading.errors import UserError
-from trl_trading.limits import require_memory
+from trl_trading.utils.limits import require_memory
+from trl_trading.utils.parts import pure
 
 
+@pure
 class TradingTransform(Transform):
     """A transform that reads its `TradingEnv`, as `self.env`."""
 
@@ -91,6 +93,7 @@ def _is_like(one: object, other: object) -> bool:
     return not (is_lazy(one) or is_lazy(other)) and one.shape == other.shape
 
 
+@pure
 class Observation(TradingTransform):
     """Adds one float32 entry, `name`, that the policy sees.
 
@@ -121,6 +124,7 @@ class Observation(TradingTransform):
         return self._declare(observation_spec, self.name, self.shape)
 
 
+@pure
 class Flatten(Observation):
     """Adds "observation": all that the policy sees so far, as one vector.
 

@@ -16,14 +16,16 @@ from trl_trading.envs.account import info_column
 from trl_trading.envs.trading import Needs
 from trl_trading.errors import OptionError
 from trl_trading.ledger import Reason
-from trl_trading.options import NonNegative, Positive, checked
 from trl_trading.transforms.overlays import Overlay, replaced
 from trl_trading.transforms.projection import project
+from trl_trading.utils.options import NonNegative, Positive, checked
+from trl_trading.utils.parts import pure
 
 Several = Annotated[int, Field(ge=2)]
 _MIN_RETURNS = 20
 
 
+@pure
 class _Constraint(Overlay):
     """An overlay on target weights. It leaves alone what cannot be traded or has no order.
 
@@ -53,6 +55,7 @@ class _Constraint(Overlay):
         return weights if members is None else weights * members[state.bar]
 
 
+@pure
 @checked
 class ExposureLimits(_Constraint):
     """Move the target weights as little as possible, to meet limits on their exposures.
@@ -116,6 +119,7 @@ class ExposureLimits(_Constraint):
         return replaced(orders, acts, state.orders_for(weights), why)
 
 
+@pure
 @checked
 class VolatilityScaling(_Constraint):
     """Scale the target weights up or down to a yearly volatility, within the account's limits.

@@ -17,10 +17,11 @@ from trl_trading.data import Bars, clock, indicators
 from trl_trading.envs.trading import Needs
 from trl_trading.envs.transformed import pipeline
 from trl_trading.errors import OptionError, UserError
-from trl_trading.limits import require_memory
-from trl_trading.options import Count, Duration, checked, suggest
 from trl_trading.transforms.base import Observation
 from trl_trading.transforms.normalize import Normalize
+from trl_trading.utils.limits import require_memory
+from trl_trading.utils.options import Count, Duration, checked, suggest
+from trl_trading.utils.parts import pure
 
 Values = pd.DataFrame | pd.Series | np.ndarray | Sequence[pd.DataFrame] | Sequence[pd.Series]
 Several = Annotated[int, Field(ge=2)]
@@ -29,6 +30,7 @@ Spans = Annotated[tuple[Count, ...], Field(min_length=1)]
 _MAX_VALUES = 2**28
 
 
+@pure
 @checked
 class MarketFeature(Observation):
     """Subclass this and write `compute`, or put `@market_feature` on a function.
@@ -206,6 +208,7 @@ def market_feature(function: Callable[..., Values]) -> type[MarketFeature]:
     return Feature
 
 
+@pure
 @checked
 class ReturnWindow(MarketFeature):
     """Each asset's last `size` log returns, oldest first. Trading waits for that many."""
@@ -221,6 +224,7 @@ class ReturnWindow(MarketFeature):
         return indicators.log_returns(bars)
 
 
+@pure
 @checked
 class Indicators(MarketFeature):
     """Technical indicators by their `stockstats` names, and `volatility_N`.
@@ -243,6 +247,7 @@ class Indicators(MarketFeature):
         return np.stack([indicators.indicator(bars, n, self.scale_free) for n in self.names], -1)
 
 
+@pure
 @checked
 class Columns(MarketFeature):
     """Columns of the data itself. An empty cell shows the last value before it."""
@@ -262,6 +267,7 @@ class Columns(MarketFeature):
         return [bars[name].ffill() for name in self.names]
 
 
+@pure
 @checked
 class Turbulence(MarketFeature):
     """How unusual the bar's returns are beside those of the `bars` before it."""
@@ -274,6 +280,7 @@ class Turbulence(MarketFeature):
         return indicators.turbulence(bars, self.bars)
 
 
+@pure
 @checked
 class AverageGradients(MarketFeature):
     """BTGym's view: the log steps from the close through ever longer moving averages."""
@@ -293,6 +300,7 @@ class AverageGradients(MarketFeature):
         return np.stack([np.log(shorter / longer) for shorter, longer in steps], -1)
 
 
+@pure
 @checked
 class Calendar(MarketFeature):
     """The time of day, the weekday and the time of year, each as a sine and a cosine."""
@@ -309,6 +317,7 @@ class Calendar(MarketFeature):
         return [pd.Series(f(2 * np.pi * turn), times) for turn in turns for f in (np.sin, np.cos)]
 
 
+@pure
 @checked
 class Ranks(MarketFeature):
     """Each asset's rank, from -1 to 1, by its return over each of `horizons` bars."""
@@ -334,6 +343,7 @@ class Ranks(MarketFeature):
         ]
 
 
+@pure
 @checked
 class Covariance(MarketFeature):
     """The covariance matrix of the last `bars` log returns. A missing return counts as zero."""
@@ -355,6 +365,7 @@ class Covariance(MarketFeature):
         return np.stack(rows, -1)
 
 
+@pure
 @checked
 class TimeFrame(MarketFeature):
     """The log returns of the last `size` coarser bars, newest first. One shows once it has closed.

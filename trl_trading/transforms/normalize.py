@@ -12,8 +12,9 @@ from torchrl.envs import EnvBase, Transform
 from trl_trading.envs.trading import TradingEnv
 from trl_trading.envs.transformed import pipeline, unwrap
 from trl_trading.errors import UserError
-from trl_trading.options import Count, Positive, checked
 from trl_trading.transforms.base import TradingTransform
+from trl_trading.utils.options import Count, Positive, checked
+from trl_trading.utils.parts import pure
 
 _KEY = "observation"
 
@@ -46,6 +47,7 @@ class Scaler(nn.Module):
         return ((values - self.statistics[0]) / self.statistics[1]).clamp(-self.clip, self.clip)
 
 
+@pure
 @checked
 class Normalize(TradingTransform):
     """Gives each market feature mean 0 and deviation 1 over the training period.
@@ -93,6 +95,7 @@ class Normalize(TradingTransform):
                 transform.prepare()
 
 
+@pure
 @checked
 class Standardize(Transform):
     """Gives a gymnasium env's observation mean 0 and deviation 1 under random actions.

@@ -16,10 +16,12 @@ from trl_trading.data.indicators import log_returns
 from trl_trading.envs import Orders, State
 from trl_trading.envs.trading import Needs
 from trl_trading.ledger import Reason
-from trl_trading.options import Natural, Positive, checked
 from trl_trading.transforms.base import TradingTransform
+from trl_trading.utils.options import Natural, Positive, checked
+from trl_trading.utils.parts import pure
 
 
+@pure
 class Overlay(TradingTransform):
     """Subclass this and write `adjust`."""
 
@@ -38,6 +40,7 @@ def replaced(orders: Orders, where: Tensor, quantity: Tensor, why: Reason | Tens
     return orders._replace(quantity=quantity, reason=reason.expand_as(quantity))
 
 
+@pure
 @checked
 class VolatilityTarget(Overlay):
     """Scale the wanted positions down to a yearly volatility of `target`; never up.
@@ -70,6 +73,7 @@ class VolatilityTarget(Overlay):
         return replaced(orders, excess > 1, scaled, Reason.VOLATILITY_TARGET)
 
 
+@pure
 @checked
 class TurnoverCap(Overlay):
     """Scale a decision's orders down so that together they trade at most `most` of equity."""
@@ -86,6 +90,7 @@ class TurnoverCap(Overlay):
         return replaced(orders, excess > 1, quantity / excess.clamp_min(1), Reason.TURNOVER_CAP)
 
 
+@pure
 @checked
 class StopLoss(Overlay):
     """Give each position a stop at `distance` from its average price, which acts within the bar.

@@ -13,14 +13,14 @@ from torchrl.data import Composite
 
 from trl_trading import keys
 from trl_trading.data.indicators import log_returns, member_returns
-from trl_trading.envs.copying import is_builtin
 from trl_trading.envs.market import Market
 from trl_trading.envs.trading import Needs
 from trl_trading.envs.transformed import pipeline
 from trl_trading.errors import UserError
 from trl_trading.ledger.types import equity_divisor
-from trl_trading.options import NonNegative, Positive, Share, Unit, checked, suggest
 from trl_trading.transforms.base import TradingTransform
+from trl_trading.utils.options import NonNegative, Positive, Share, Unit, checked, suggest
+from trl_trading.utils.parts import is_pure, pure
 
 # Ruin counts as keeping this fraction of equity, so that its logarithm is finite.
 _RUIN = 1e-4
@@ -42,11 +42,12 @@ def excess_return(market: Market, before: TensorDictBase, after: TensorDictBase)
 
 def _complete_done(transform: TradingTransform, after: TensorDictBase) -> None:
     """A user's own may end an episode by any of the three flags, but only "done" causes a reset."""
-    if not is_builtin(transform):
+    if not is_pure(transform):
         flags = (after.get(k).reshape(-1, 1) for k in (keys.DONE, keys.TERMINATED, keys.TRUNCATED))
         after.set(keys.DONE, reduce(or_, flags))
 
 
+@pure
 @checked
 class Reward(TradingTransform):
     """Subclass this and write `reward`. Learning works best on rewards of about 1."""
@@ -75,6 +76,7 @@ class Reward(TradingTransform):
         return next_tensordict.set(keys.REWARD, reward if reward.ndim == 2 else reward[:, None])
 
 
+@pure
 class LogReturn(Reward):
     """The log return on equity. An episode's rewards add up to its log growth, times `scale`."""
 
@@ -82,6 +84,7 @@ class LogReturn(Reward):
         return growth(before, after).log()
 
 
+@pure
 class Profit(Reward):
     """The change in equity, in the account's currency."""
 
@@ -89,6 +92,7 @@ class Profit(Reward):
         return after.get(keys.EQUITY) - before.get(keys.EQUITY)
 
 
+@pure
 @checked
 class ExcessReturn(Reward):
     """The log return above that of `asset`, or by default of all assets equally, without costs."""
@@ -114,6 +118,7 @@ class ExcessReturn(Reward):
         return growth(before, after).log() - baseline
 
 
+@pure
 @checked
 class MeanVariance(Reward):
     """`r - risk_aversion / 2 * r**2`, for the step's simple return `r`."""
@@ -127,6 +132,7 @@ class MeanVariance(Reward):
         return gain - self.risk_aversion / 2 * gain**2
 
 
+@pure
 class _Remembers(TradingTransform):
     """Carries `[B, width]` numbers from step to step, in an entry that the policy does not see."""
 
@@ -140,6 +146,7 @@ class _Remembers(TradingTransform):
         return self._declare(state_spec, self.key, (self.width,), torch.float64)
 
 
+@pure
 @checked
 class DifferentialSharpe(Reward, _Remembers):
     """Moody and Saffell's reward: how much the return above cash moves a running Sharpe ratio.
@@ -171,6 +178,7 @@ class DifferentialSharpe(Reward, _Remembers):
         return fresh.set(self.key, torch.cat([zero, zero + self.deviation**2], -1))
 
 
+@pure
 @checked
 class Penalty(TradingTransform):
     """Subclass this and write `penalty`. The reward loses `weight` times it."""
@@ -189,6 +197,7 @@ class Penalty(TradingTransform):
         return next_tensordict.set(keys.REWARD, next_tensordict.get(keys.REWARD) - cost.float())
 
 
+@pure
 class DrawdownPenalty(Penalty):
     """The fraction by which equity is below its peak."""
 
@@ -197,6 +206,7 @@ class DrawdownPenalty(Penalty):
         return (1 - state.equity / state.peak).clamp_max(1)
 
 
+@pure
 class TurnoverPenalty(Penalty):
     """The value of the step's net change of positions, as a fraction of equity before it."""
 
@@ -206,6 +216,7 @@ class TurnoverPenalty(Penalty):
         return value / equity_divisor(before.get(keys.EQUITY))
 
 
+@pure
 @checked
 class LowCashPenalty(Penalty):
     """How far cash is below `min_cash`, both as fractions of equity."""
@@ -219,6 +230,7 @@ class LowCashPenalty(Penalty):
         return (self.min_cash - cash).clamp(0, 1 + self.env.account.leverage)
 
 
+@pure
 @checked
 class PotentialShaping(_Remembers):
     """Adds `gamma * potential(after) - potential(before)`, with 0 for a terminated account.

@@ -7,14 +7,16 @@ from pydantic import Field
 
 from trl_trading.data import Bars, indicators
 from trl_trading.errors import OptionError
-from trl_trading.limits import require_memory
-from trl_trading.options import Count, Positive, checked
 from trl_trading.transforms.features import MarketFeature, Several, Spans, Values
+from trl_trading.utils.limits import require_memory
+from trl_trading.utils.options import Count, Positive, checked
+from trl_trading.utils.parts import pure
 
 _CARRY = "carry"
 _HOLIDAY_BARS = 5  # an asset stays in the cross-section for that many bars without a price
 
 
+@pure
 @checked
 class ScaledReturns(MarketFeature):
     """Each asset's log return over each of `horizons` bars, divided by its volatility over as many.

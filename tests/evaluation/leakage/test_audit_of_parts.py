@@ -10,12 +10,13 @@ import trl_trading as tt
 from tests.evaluation import leaky
 from tests.helpers import TINY, bars_of, random_bars
 from trl_trading import transforms as T
-from trl_trading.config.data import make_bars
-from trl_trading.config.schema import Config
 from trl_trading.data import split
 from trl_trading.envs import TradingEnv
 from trl_trading.evaluation.leakage.audit import audit
-from trl_trading.workflows.audit import _own_parts, _quick_findings, _refuse_leaks
+from trl_trading.experiment.config import Config
+from trl_trading.experiment.data import make_bars
+from trl_trading.experiment.experiment import Experiment
+from trl_trading.tasks.trading.audit import _own_findings, audit_before_training
 
 DAILY = random_bars(bars=300, assets=2)
 YEARLY = random_bars(bars=150, assets=2, freq="YS")  # a calendar that takes few cuts
@@ -26,6 +27,15 @@ SCHEME = "env._target_=tests.evaluation.leaky."
 @cache
 def config(*overrides):
     return Config.of(tt.compose("transforms.indicators=null", *overrides))
+
+
+def _quick_findings(config, bars, passed):
+    return _own_findings(Experiment(config, None, passed).replace(bars=bars))
+
+
+def unchecked(config, bars, passed):
+    experiment = Experiment(config, None, passed).replace(bars=bars)
+    return audit_before_training(experiment.configured(audit=False))
 
 
 def found(*passed, overrides=(), bars=YEARLY):
@@ -117,7 +127,7 @@ def test_a_centred_mean_is_caught_however_it_is_kept():
 
 def test_a_feature_that_ignores_the_bars_gets_a_note_that_is_returned():
     feature = leaky.memoised(lambda bars: "once", lambda bars: bars["close"].pct_change(5))
-    (note,) = _refuse_leaks(config(), YEARLY, [feature()])
+    (note,) = audit_before_training(Experiment(config(), None, [feature()]).replace(bars=YEARLY))
     assert note.startswith("transforms[0] (Memoised) is not fully audited for look-ahead")
 
 
@@ -153,14 +163,14 @@ def test_a_part_that_cannot_be_audited_gets_a_note_and_hides_no_other():
 def test_own_parts_names_what_there_is_to_audit():
     mine = config(SCHEME + "Trailing", "data.features=[extra]")
     named = ["env (Trailing)", "transforms[0] (honest)", "the column 'extra'"]
-    assert _own_parts(mine, DAILY, [leaky.honest()]) == named
-    assert _own_parts(config(), DAILY, [T.Calendar()]) == []
+    assert ", ".join(named) in unchecked(mine, DAILY, [leaky.honest()])[0]
+    assert unchecked(config(), DAILY, [T.Calendar()]) == ()
 
 
 def test_a_synthetic_signal_is_trusted_unless_it_has_been_replaced():
     delayed = config("data=delayed", "data.bars=600", "data.strength=0.05")
     bars = make_bars(delayed)
-    assert _own_parts(delayed, bars, ()) == []
+    assert unchecked(delayed, bars, ()) == ()
     shown = T.market_feature(lambda bars: bars["signal"])
     assert _quick_findings(delayed, bars, [shown()]) == []
     replaced = bars.with_fields({"signal": bars["close"].pct_change().shift(-9).to_numpy()})

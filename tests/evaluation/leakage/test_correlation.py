@@ -6,10 +6,11 @@ import pytest
 
 import trl_trading as tt
 from tests.helpers import SHARED, needs_shared
-from trl_trading.config.schema import Config
 from trl_trading.data import Bars
 from trl_trading.data.synthetic import Planted
-from trl_trading.workflows.audit import audit_findings
+from trl_trading.experiment.config import Config
+from trl_trading.experiment.experiment import Experiment
+from trl_trading.tasks.trading.audit import audit_findings
 
 CONFIG = Config.of(tt.compose("data.features=[tip]"))
 TIMES = pd.bdate_range("2015-01-01", periods=900)
@@ -23,7 +24,9 @@ NOISE = pd.DataFrame(RNG.normal(0, 0.02, WIDE.shape), TIMES, WIDE.columns)
 
 def found(tip, close=CLOSE):
     fields = {"close": close.to_numpy(), "tip": np.broadcast_to(tip, close.shape)}
-    return audit_findings(CONFIG, Bars(close.index, close.columns, fields), (), cuts=0)
+    return audit_findings(
+        Experiment(CONFIG).replace(bars=Bars(close.index, close.columns, fields)), 0
+    )
 
 
 def forward(bars, close=CLOSE):

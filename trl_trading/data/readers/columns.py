@@ -14,7 +14,7 @@ from trl_trading.data.readers.files import ReadOptions
 from trl_trading.data.readers.tables import Table
 from trl_trading.data.readers.values import parse_numbers
 from trl_trading.errors import OptionError, UserError
-from trl_trading.options import suggest
+from trl_trading.utils.options import suggest
 
 log = logging.getLogger(__name__)
 _SAMPLE = 2000

@@ -13,7 +13,7 @@ from trl_trading.data.readers.series import read_series
 from trl_trading.data.readers.side import side_tables
 from trl_trading.data.readers.tables import Table
 from trl_trading.errors import UserError
-from trl_trading.options import counted
+from trl_trading.utils.options import counted
 
 _RISK_FREE = ("rf", "riskfree", "riskfreerate")
 _HOLIDAYS = 4  # the most days in a row on which one market is shut while another trades

@@ -17,8 +17,8 @@ from pyarrow import ArrowException
 from pydantic import Field
 
 from trl_trading.errors import OptionError, UserError
-from trl_trading.limits import as_bytes, memory
-from trl_trading.options import Duration, check_zone, checked
+from trl_trading.utils.limits import as_bytes, memory
+from trl_trading.utils.options import Duration, check_zone, checked
 
 PARQUET = (".parquet", ".pq")
 COLUMNAR, SHEETS = (*PARQUET, ".feather", ".arrow"), (".xlsx", ".xlsm", ".xls", ".ods")

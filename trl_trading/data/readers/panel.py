@@ -15,8 +15,8 @@ from trl_trading.data.readers.names import CURRENCY_COLUMNS, EMPTY, ROLES, plain
 from trl_trading.data.readers.tables import Table
 from trl_trading.data.readers.values import parse_numbers, read_numbers, read_times
 from trl_trading.errors import OptionError, UserError
-from trl_trading.limits import memory
-from trl_trading.options import suggest
+from trl_trading.utils.limits import memory
+from trl_trading.utils.options import suggest
 
 SPREAD = "spread"
 _TOTAL_LOSS = 1e-8  # the fraction of a price left after a return of -100%

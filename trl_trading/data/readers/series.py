@@ -130,6 +130,8 @@ def with_fields(bars: Bars, options: ReadOptions, utc: bool, known_at: pd.Dateti
         seen = np.stack([_as_of(table[asset], known, known_at, oldest) for asset in table], 1)
         is_paid = "funding" in name.lower() and not clock.are_dates(pd.DatetimeIndex(table.index))
         _check_end(table, origin, bars, is_paid)
+        for asset in table if is_paid else ():
+            _check_payments(table[asset].dropna().loc[bars.times[0] : bars.times[-1]], origin)
         own = [table[asset].set_axis(starts).dropna() for asset in table]
         bars = _with_field(
             bars, name, seen, np.stack([_mean_during(s, bars) for s in own], 1), path
@@ -138,6 +140,16 @@ def with_fields(bars: Bars, options: ReadOptions, utc: bool, known_at: pd.Dateti
             rates = np.stack([_mean_during(_yearly(each), bars) for each in own], 1)
             bars = bars.with_fields({name + YEARLY + UNLAGGED: rates})
     return bars
+
+
+def _check_payments(paid: pd.Series, origin: str) -> None:
+    """Refuse a long stretch without payments, which would go uncharged."""
+    steps = paid.index.to_series().diff()
+    if len(paid) > 2 and steps.max() > max(10 * steps.median(), 7 * clock.DAY):
+        raise UserError(
+            f"{origin} has no rate for {paid.name} in the {steps.max().days} days before "
+            f"{clock.label(steps.idxmax())}. Add those rates, or a 0 for each day without any."
+        )
 
 
 def _yearly(paid: pd.Series) -> pd.Series:

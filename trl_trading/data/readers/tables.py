@@ -29,7 +29,7 @@ from trl_trading.data.readers.files import (
 )
 from trl_trading.data.readers.names import EMPTY, NUMBER, TIME, number_pattern, plain, role
 from trl_trading.errors import UserError
-from trl_trading.limits import explained_memory
+from trl_trading.utils.limits import explained_memory
 
 Row = list[str]
 _FIRST_LINES = 200

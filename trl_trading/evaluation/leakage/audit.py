@@ -31,12 +31,12 @@ from trl_trading.evaluation.leakage.probe import (
     SCHEME,
     Pipeline,
     Probe,
-    is_external,
     is_table,
     leaves,
-    named_parts,
+    parts_by_name,
 )
 from trl_trading.transforms import MarketFeature
+from trl_trading.utils.parts import is_builtin
 
 _MARGIN = 128  # rows that a cropped panel keeps after its cut, and before it beyond the warm-up
 _CELLS = 4_000_000  # the budget of cells, over all the panels that calendar cuts are tried on
@@ -83,14 +83,14 @@ class Audit:
     """
 
     def __init__(self, env: TradingEnv, pipeline: Pipeline) -> None:
-        self.env, self.parts = env, named_parts(env, transforms := pipeline())
+        self.env, self.parts = env, parts_by_name(env, transforms := pipeline())
         whole = TransformedTradingEnv(
             env.replace(episodes=SequentialEpisodes()), Compose(*transforms.values())
         )
         whole.reset()  # the real bars come first, since a part may keep what it first computes
         self._first = int(whole.base_env.plan.starts[0])
         self._whole = Probe(env, pipeline, tuple(self.parts))
-        self._own = [name for name, part in self.parts.items() if is_external(type(part))]
+        self._own = [name for name, part in self.parts.items() if not is_builtin(part)]
         self._are_tables = all(is_table(self.parts[name]) for name in self._own)
         self._real = cache(partial(self._shown, bars=env.bars))
         self._ignores_fields = cache(self._stays_the_same)

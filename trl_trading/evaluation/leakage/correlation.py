@@ -22,6 +22,8 @@ _NEAR = (0.2, 0.6)  # a note and a leak, by the correlation with the return that
 _FAR = (0.5, 0.9)  # the same, for any other return
 _ONE_TEST = 3.3  # standard errors that chance exceeds once in a thousand times
 _MANY_TESTS = 5.5  # exceeded once in 26 million: a Bonferroni bound for the search
+_FEWEST_PERIODS = 9
+_HELD = "the return until it next changes"
 _EARNED = "the return that its bar's order earns"
 
 
@@ -103,6 +105,7 @@ def _evidence(
         coming = returns.prices[1:] / returns.prices[:-1] - 1
         yield graded(_pearson(values[:-1], coming), returns, _NEAR, _ONE_TEST, "it")
     yield graded(_picks(values[:-1], coming), earned, _FAR, _MANY_TESTS, "it")
+    yield _Evidence(*_holding_periods(values, earned.prices), "it", _HELD)
     to_close = closes.prices[1:] / earned.prices[:-1] - 1  # from the open, if orders fill there
     yield graded(_pearson(values[:-1], to_close), earned, _NEAR, _ONE_TEST, "it")
     for reading in _readings(closes, values):
@@ -194,6 +197,34 @@ def _picks(values: np.ndarray, coming: np.ndarray) -> Lead:
     )
     correlation = one @ other / max(np.linalg.norm(one) * np.linalg.norm(other), 1e-300)
     return Lead(float(correlation), int(picked.any(1).sum()), NEXT_BAR, "where it is not zero")
+
+
+def _holding_periods(values: np.ndarray, prices: np.ndarray) -> tuple[int, Lead]:
+    """Grade a table that changes seldom, by the returns from each of its changes to the next.
+
+    Their few periods could never show a correlation by the usual test. So it is suspect if a book
+    that follows it gains in nearly all of them: by more than the deviation of that gain.
+    """
+    held = pd.DataFrame(values).ffill().fillna(0.0).to_numpy()
+    rows = np.flatnonzero(np.append(held[0].any(), (held[1:] != held[:-1]).any(1)))
+    if not _FEWEST_PERIODS <= len(rows) <= len(values) // 3:
+        return 0, Lead(0.0, 0, NEXT_BAR, "")
+    at = pd.DataFrame(prices).ffill().to_numpy()[rows]
+    bets, returns = held[rows[:-1]], np.nan_to_num(at[1:] / at[:-1] - 1)
+    bets, returns = bets - bets.mean(0), returns - returns.mean(0)
+    if np.ptp(bets, axis=1).any():  # a choice among assets is judged apart from the market's moves
+        relative = returns - returns.mean(1, keepdims=True)
+        returns = max(returns, relative, key=lambda each: _steadiness((bets * each).sum(1)))
+    steadiness = _steadiness((bets * returns).sum(1))
+    correlation = (bets * returns).sum() / max(
+        np.linalg.norm(bets) * np.linalg.norm(returns), 1e-300
+    )
+    is_suspect = steadiness > 0.9 and steadiness * len(bets) ** 0.5 > _ONE_TEST + 1
+    return int(is_suspect), Lead(float(correlation), len(bets), NEXT_BAR, "")
+
+
+def _steadiness(gains: np.ndarray) -> float:
+    return float(abs(gains.mean()) / max(gains.std(), 1e-300))
 
 
 def _finding(evidence: _Evidence, table: FeatureTable) -> Finding:

@@ -12,11 +12,11 @@ from trl_trading.errors import UserError
 from trl_trading.evaluation.leakage.audit import Audit, FeatureTable, Finding, part_label
 from trl_trading.evaluation.leakage.correlation import check_leakage
 from trl_trading.evaluation.leakage.perturbation import columns_read
-from trl_trading.options import suggest
-from trl_trading.process import isolated
 from trl_trading.stats.verdict import Caveats
 from trl_trading.strategies import Strategy
 from trl_trading.transforms import MarketFeature
+from trl_trading.utils.options import suggest
+from trl_trading.utils.process import isolated
 
 ACTIONS = "actions"  # what `data.trusted` calls an actions file
 SIGNAL = "signal"  # the signal column of a synthetic market

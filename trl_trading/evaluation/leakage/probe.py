@@ -28,11 +28,6 @@ _SAMPLED_ACCOUNTS = 4096  # accounts, one per row, used to tabulate any other pa
 _HOOKS = ("observe", "gather", "_call", "_step", "_reset", "_inv_call")
 
 
-def is_external(kind: type) -> bool:
-    """Whether a class is the user's or another library's, and so has to be audited."""
-    return not kind.__module__.startswith("trl_trading.")
-
-
 def is_table(part: Part) -> bool:
     """Whether `part` is a market feature that only looks up its precomputed table."""
     kind = type(part)
@@ -50,7 +45,7 @@ def leaves(part: Part) -> Iterator[Part]:
         yield part
 
 
-def named_parts(env: TradingEnv, transforms: Mapping[str, Transform]) -> dict[str, Part]:
+def parts_by_name(env: TradingEnv, transforms: Mapping[str, Transform]) -> dict[str, Part]:
     """Name the scheme, the rules and the transforms, each ordered after the parts it can read."""
     rules = {f"rules[{index}]": rule for index, rule in enumerate(env.rules)}
     return {SCHEME: env.scheme, **rules, **transforms}
@@ -132,7 +127,7 @@ class Probe:
         return tables
 
     def _parts(self, normalized: bool) -> list[Part]:
-        parts = named_parts(self.env, self.pipeline())
+        parts = parts_by_name(self.env, self.pipeline())
         chosen = [parts[name] for name in self.names]
         return [each for each in chosen if normalized or not isinstance(each, Normalize)]
 

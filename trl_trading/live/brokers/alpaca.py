@@ -26,7 +26,7 @@ from trl_trading.live.brokers.base import (
     environment_keys,
     import_extra,
 )
-from trl_trading.options import NonNegative, Positive, checked
+from trl_trading.utils.options import NonNegative, Positive, checked
 
 _DATA_HOST = "https://data.alpaca.markets"
 _FINAL: dict[str, Any] = {name: name for name in ("filled", "canceled", "expired", "rejected")}

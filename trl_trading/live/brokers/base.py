@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 import pandas as pd
 
 from trl_trading.errors import OptionError, UserError
-from trl_trading.options import NonNegative, Positive, checked, suggest
+from trl_trading.utils.options import NonNegative, Positive, checked, suggest
 
 Kind = Literal["fill", "transfer", "dividend", "split", "fee", "interest", "funding"]
 

@@ -22,7 +22,7 @@ from trl_trading.live.brokers.base import (
     environment_keys,
     import_extra,
 )
-from trl_trading.options import NonNegative, Positive, checked, suggest
+from trl_trading.utils.options import NonNegative, Positive, checked, suggest
 
 log = logging.getLogger(__name__)
 _FINAL: dict[str, Any] = {name: name for name in ("canceled", "expired", "rejected")}

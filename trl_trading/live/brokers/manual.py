@@ -9,7 +9,6 @@ from typing import Any, get_args
 
 import pandas as pd
 
-from trl_trading import storage
 from trl_trading.data.readers import names
 from trl_trading.data.readers.files import ReadOptions, find_files
 from trl_trading.data.readers.tables import Table, read_tables
@@ -25,7 +24,8 @@ from trl_trading.live.brokers.base import (
     Order,
     OrderStatus,
 )
-from trl_trading.options import checked
+from trl_trading.utils import storage
+from trl_trading.utils.options import checked
 
 _ORDER_COLUMNS = ["id", "decided_at", "asset", "quantity", "filled", "status"]
 _NUMBERS = ("quantity", "price", "fee", "amount")

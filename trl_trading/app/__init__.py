@@ -1,1 +1,0 @@
-"""The command line and Hydra: parsing overrides, launching sweeps, and printing."""

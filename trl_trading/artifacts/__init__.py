@@ -1,1 +1,0 @@
-"""What is stored on disk: run folders and policy folders."""

@@ -1,0 +1,1 @@
+"""The shell: it parses a command line, calls one command or sweeps it, and prints."""

@@ -1,0 +1,1 @@
+"""Collecting rollouts, in this process or in workers, and storing them."""

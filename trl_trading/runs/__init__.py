@@ -1,0 +1,1 @@
+"""Making runs: training, resuming and walking forward, and reading many of them back."""

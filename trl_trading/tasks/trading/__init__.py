@@ -1,0 +1,1 @@
+"""Trading a market: its periods, audits, baselines, walk-forward accounts and selection."""

@@ -1,0 +1,282 @@
+"""The task of trading a market's bars."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+from torchrl.envs import Compose, EnvBase, Transform
+
+from trl_trading.data import Bars, Period, Periods
+from trl_trading.data.periods import row_at
+from trl_trading.envs import SequentialEpisodes
+from trl_trading.envs.account import RATES
+from trl_trading.envs.transformed import TransformedTradingEnv, pipeline, trading_env
+from trl_trading.errors import UserError
+from trl_trading.evaluation import Result
+from trl_trading.evaluation.backtest import backtest_agent
+from trl_trading.evaluation.explanation import Explanation, explain_agent
+from trl_trading.evaluation.references import References
+from trl_trading.evaluation.validation import Validation
+from trl_trading.experiment.build import make_account, market_env
+from trl_trading.experiment.config import Config, Selection
+from trl_trading.experiment.data import data_options, make_periods
+from trl_trading.experiment.experiment import Experiment
+from trl_trading.experiment.instantiate import config_prefix
+from trl_trading.experiment.policy_folder import SavedPolicy, aligned_bars
+from trl_trading.experiment.run_folder import (
+    WALKFORWARD_FILE,
+    Run,
+    keep_bars,
+    read_folds,
+    walkforward_info,
+)
+from trl_trading.experiment.strategies import (
+    SHIPPED,
+    is_strategy_name,
+    make_strategy,
+    strategy_node,
+)
+from trl_trading.losses import Algorithm
+from trl_trading.losses.base import Teacher
+from trl_trading.policies import Policy
+from trl_trading.policies.agent import Agent, TrainingRecord
+from trl_trading.policies.module import ModulePolicy
+from trl_trading.reporting.blocks import Section
+from trl_trading.reporting.pages import training_report
+from trl_trading.reporting.report import Report
+from trl_trading.reporting.sentences import describe_market
+from trl_trading.stats.verdict import Caveats
+from trl_trading.strategies.actions_file import ActionsFile
+from trl_trading.strategies.agents import as_teacher
+from trl_trading.tasks.base import SPLITS, Task, Validate
+from trl_trading.tasks.trading.audit import audit_before_training, audit_before_verdict
+from trl_trading.tasks.trading.folds import load_fold_policies, stitch_folds, stitched_result
+from trl_trading.tasks.trading.references import check_references, make_references
+from trl_trading.tasks.trading.selection import choose_selection, trading_speed
+from trl_trading.transforms.normalize import Normalize
+
+log = logging.getLogger(__name__)
+_CHANGED = Caveats(("The data has changed since this run was trained. This is on the new data.",))
+
+
+class TradingTask(Task):
+    """Trains on the first bars, validates on the next, and tests on the rest, beside baselines.
+
+    A saved run keeps its periods and its assets, whatever the data is now. A walk-forward sets the
+    `periods` of each fold itself.
+    """
+
+    _explanation: Explanation | None = None  # of the validation period, once it is evaluated
+
+    @cached_property
+    def bars(self) -> Bars:
+        experiment = self.experiment
+        return (
+            aligned_bars(experiment.bars, experiment.saved) if experiment.run else experiment.bars
+        )
+
+    @cached_property
+    def periods(self) -> Periods:
+        return make_periods(self.config, self.bars)
+
+    @cached_property
+    def references(self) -> References:
+        return make_references(self.experiment)
+
+    @property
+    def splits(self) -> tuple[str, ...]:
+        return tuple(name for name in SPLITS[1:] if self.period(name).start < len(self.bars))
+
+    @cached_property
+    def data_hash(self) -> str:
+        return self.bars.fingerprint()
+
+    @property
+    def description(self) -> dict[str, Any]:
+        bars = self.bars
+        valid, test = (TrainingRecord.until(bars, each.start).end for each in self.periods[1:])
+        sizes = {"assets": bars.assets, "bar_seconds": bars.bar_size.total_seconds()}
+        starts = {"start": bars.label(0), "valid_start": valid, "test_start": test}
+        rule = self.experiment.strategies().get("strategy") if self.config.strategy else None
+        return sizes | starts | {"seed": bars.seed, "is_fitted": rule is None or rule.learns}
+
+    def period(self, split: str) -> Period:
+        if self.experiment.run is None:
+            return getattr(self.periods, split)
+        market, bars = self.experiment.saved.market, self.bars
+        if split == "test":
+            return self.test_period(market["test_start"])
+        valid, test = (row_at(bars, market[key], key) for key in ("valid_start", "test_start"))
+        start, stop = (0, valid) if split == "train" else (valid, test)
+        return Period(split, start, stop, range(valid))
+
+    def test_period(self, usual: str) -> Period:
+        """Return the bars from `data.test_start` on or, if that is unset, from the time `usual`."""
+        start, bars = data_options(self.config).test_start or usual, self.bars
+        with config_prefix("data"):
+            row = row_at(bars, start, "test_start")
+        if row > len(bars) - 2:
+            raise UserError(
+                f"The data ends at {bars.label(-1)}, so it has no test period: that starts at "
+                f"{start}, after the policy's training and validation bars. Use later data."
+            )
+        return Period("test", row, len(bars), range(row))
+
+    def make_env(self, split: str, transforms: Sequence[Transform]) -> EnvBase:
+        episodes = None if split == "train" else SequentialEpisodes()
+        env = market_env(self.config, self.bars, self.period(split), transforms, episodes)
+        is_given = self.experiment.given_bars is not None
+        env.base_env.origin = SimpleNamespace(
+            config=self.config, bars=None if is_given else self.bars
+        )
+        return env
+
+    def check(self, earlier: Sequence[str] = ()) -> None:
+        config, bars = self.config, self.bars
+        if config.data.get("series") and not (config.data.get("features") or config.strategy):
+            account = vars(make_account(config, bars))
+            if not any(isinstance(account[key], str) for key in RATES):
+                log.warning(
+                    "The policy sees a series from data.series once data.features names it."
+                )
+        for split in reversed(self.splits):
+            period = self.period(split)
+            check_references(self._references(split), bars, slice(period.start, period.stop))
+        self.warnings = audit_before_training(self.experiment, earlier)
+
+    def describe(self, env: EnvBase) -> str:
+        return describe_market(trading_env(env).market)
+
+    def keep_data(self, config: Config, stage: Path, folder: Path) -> Config:
+        is_given = self.experiment.given_bars is not None
+        return keep_bars(config, self.bars, stage, folder) if is_given else config
+
+    def member_env(self, env: EnvBase, seed: int, is_refit: bool) -> EnvBase:
+        train, valid, _ = self.periods
+        period = replace(train, stop=valid.stop) if is_refit else train
+        base = trading_env(env).replace(seed=seed, period=period)
+        return TransformedTradingEnv(base, Compose(*(each.clone() for each in pipeline(env))))
+
+    def starting_policy(self) -> SavedPolicy | None:
+        if (start := super().starting_policy()) is None:
+            return None
+        seen, unseen = start.record.end_on(self.bars), self.description["test_start"]
+        if seen is not None and pd.Timestamp(seen) > pd.Timestamp(unseen):
+            raise UserError(
+                f"The policy of init= was trained on bars up to {seen}, so a test from {unseen} "
+                f"would not be out of sample. Set data.test_start to {seen} or later."
+            )
+        if start.market.get("bar_seconds") != self.bars.bar_size.total_seconds():
+            raise UserError(
+                "The policy of init= was trained on bars of another size. Use the same."
+            )
+        return start
+
+    def teacher(self, name: str, env: EnvBase) -> Teacher:
+        """Load a teacher from a strategy's name, a run or policy folder, or an actions file."""
+        base, path = trading_env(env), Path(name).expanduser()
+        if is_strategy_name(name):
+            strategy = make_strategy(strategy_node(name), self.config, "The teacher")
+            return Teacher(as_teacher(strategy, base))
+        if path.is_dir():
+            saved, unseen = SavedPolicy.open(path), self.description["test_start"]
+            if (seen := saved.record.end) and pd.Timestamp(seen) > pd.Timestamp(unseen):
+                raise UserError(
+                    f"The teacher in {path} was trained on bars up to {seen}, so it would leak the "
+                    f"test period, which starts at {unseen}. Train it on earlier bars."
+                )
+            if saved.config.strategy:
+                return Teacher(as_teacher(saved.strategy().strategy, base, is_fitted=True))
+            _check_same_inputs(saved, env)
+            return super().teacher(name, env)
+        if not path.is_file():
+            raise UserError(
+                f"There is no teacher {name!r}. Give an actions file, a run folder, a function "
+                f"such as mine.rule, or one of {', '.join(SHIPPED)}."
+            )
+        file = ActionsFile(path, base)
+        rows = range(max(file.first, base.period.start), min(file.last + 2, base.period.stop))
+        if len(rows) < 2:
+            raise UserError(f"{path} has no actions in the training period. Use earlier ones.")
+        return Teacher(file, rows)
+
+    def selection(self, env: EnvBase, algorithm: Algorithm) -> Selection:
+        return choose_selection(self.config.selection, env, algorithm)
+
+    def speed(self, selection: Selection, policy: Policy, env: EnvBase, validate: Any) -> float:
+        return trading_speed(selection, policy, env, validate)
+
+    def validation(self, env: EnvBase, algorithm: Algorithm) -> Validate:
+        return Validation(env, self.periods.valid, algorithm.utility)
+
+    def evaluate(self, agent: Agent, env: EnvBase, split: str) -> Result:
+        period = self.period(split)
+        result = backtest_agent(agent, env, period, self._references(split), split == "test")
+        if split == "valid" and "test" in self.splits:
+            try:
+                self._explanation = explain_agent(agent, env, period, result, repeats=1)
+            except Exception as error:  # a user's part need not work on shuffled inputs
+                if not (self.experiment.own_parts() or isinstance(agent, ModulePolicy)):
+                    raise
+                log.warning(f"The report has no explanation, since that fails with {error!r}.")
+        return result
+
+    def report(self, title: str, valid: Any, test: Any, training: Section) -> Report:
+        return training_report(title, valid, test, training, self._explanation)
+
+    def _references(self, split: str) -> References:
+        return self.references if split == "test" else replace(self.references, index=None)
+
+
+def _check_same_inputs(teacher: SavedPolicy, env: EnvBase) -> None:
+    def statistics(transforms: Sequence[Transform]) -> dict[str, Tensor]:
+        scalers = (each for each in transforms if isinstance(each, Normalize))
+        return {name: values for each in scalers for name, values in each.statistics.items()}
+
+    same_clock = teacher.market.get("bar_seconds") == trading_env(env).bars.bar_size.total_seconds()
+    theirs = statistics(Experiment(teacher.config).replace(saved=teacher).restored_transforms())
+    ours = statistics(pipeline(env))
+    if not same_clock or not all(
+        name in ours and ours[name].shape == values.shape and torch.allclose(ours[name], values)
+        for name, values in theirs.items()
+    ):
+        raise UserError(
+            f"The teacher in {teacher.folder} was trained on other data or other features, so it "
+            "would misread these. Use the same data, periods and transforms as it had."
+        )
+
+
+def backtest_run(experiment: Experiment) -> Result:
+    """Back-test a run, a policy folder or a walk-forward from the start of its test period."""
+    run = Path(str(experiment.run))
+    folds = load_fold_policies(run) if (run / WALKFORWARD_FILE).is_file() else []
+    saved = folds[0].members[0] if folds else experiment.saved
+    task = TradingTask(experiment.replace(saved=saved))
+    experiment, bars = experiment.replace(bars=task.bars), task.bars
+    if folds:
+        first, data_hash = (
+            task.test_period(folds[0].start).start,
+            walkforward_info(run)["data_hash"],
+        )
+        result = stitched_result(folds, stitch_folds(folds, experiment, first), task.references)
+        starts = [fold.start for fold in folds]
+        result = replace(result, folds=read_folds(run).assign(test_start=starts))
+    else:
+        first = task.period("test").start
+        data_hash = Run(run).info["data_hash"] if (run / "run.json").is_file() else None
+        env = task.make_env("test", experiment.restored_transforms())
+        result = task.evaluate(saved.agent(env, experiment.untrained), env, "test")
+    caveats = audit_before_verdict(experiment, saved.warnings)
+    # A fold's hash covers only the bars before its test period.
+    hashes = (None, task.data_hash, bars.head(first).fingerprint())
+    is_own_data = experiment.given_bars is None and experiment.config.data == saved.config.data
+    if is_own_data and data_hash not in hashes:
+        caveats |= _CHANGED
+    return replace(result, caveats=result.caveats | caveats)

@@ -1,1 +1,0 @@
-"""The work behind each command. Objects go in and come out, and nothing is printed."""
