@@ -46,7 +46,7 @@ def scores(losses):
             for seed in SEEDS:
                 with job(*MARKET, *chosen, f"seed={seed}") as run:
                     run.trainer.run()
-                    score = planted.score(run.fits.policy([run.fits.finish()]), run.env)
+                    score = planted.score(run.fits.policy([run.fits.finish()]), run.trainer.env)
                     rows.append((score, run.trainer.frames, run.trainer.seconds))
         score, frames, seconds = map(median, zip(*rows, strict=True))
         each = ", ".join(f"{row[0]:.2f}" for row in rows)
@@ -71,7 +71,7 @@ def race(target=0.9):
                 trainer = run.trainer
                 trainer.validate = None
                 for _ in trainer.rounds():
-                    if (score := planted.score(trainer.learner.policy, run.env)) >= target:
+                    if (score := planted.score(trainer.learner.policy, run.trainer.env)) >= target:
                         break
             theirs = ask("planted_ppo", path=path, seed=seed, target=target)
             print(
@@ -90,7 +90,7 @@ def gym():
             with job(
                 "env=gym", f"env.id={name}", f"loss={loss}", f"frames={frames}", f"seed={seed}"
             ) as run:
-                unseen = EpisodeReturn(run.env, partial(Gym(name, 100).make, 0), seed=1000)
+                unseen = EpisodeReturn(run.trainer.env, partial(Gym(name, 100).make, 0), seed=1000)
                 rows.append((unseen(run.trainer.run())["score"], run.trainer.seconds))
         score, seconds = map(median, zip(*rows, strict=True))
         each = ", ".join(f"{row[0]:.0f}" for row in rows)

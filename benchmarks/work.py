@@ -90,7 +90,7 @@ def result_bars(*overrides):
     """A whole result: a network's account, 6 baselines and 20 placebos, metrics and stress."""
     with job(*overrides) as built:
         started = time.perf_counter()
-        result = evaluate(built.trainer.learner.policy, built.env)
+        result = evaluate(built.trainer.learner.policy, built.trainer.env)
         return len(result.equity) / (time.perf_counter() - started)
 
 

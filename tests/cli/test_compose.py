@@ -27,7 +27,7 @@ def test_a_remembered_config_is_the_one_that_hydra_composes(monkeypatch, overrid
 
 
 def test_so_is_that_of_a_saved_run(monkeypatch, tiny_run):
-    Experiment.open(tiny_run.path, ["env.cash=5"]).config
+    Experiment.open(tiny_run.path, ["env.cash=5"])
     remembered = Experiment.open(tiny_run.path, ["env.fee=0"]).config
     monkeypatch.setattr(hydra, "compose", composing.plain_compose)
     assert remembered == Experiment.open(tiny_run.path, ["env.fee=0"]).config

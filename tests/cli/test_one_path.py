@@ -1,4 +1,4 @@
-"""Every command gives the same files from the shell and from Python, with a preset and overrides."""
+"""A command writes the same files from the shell and from Python, with a preset and overrides."""
 
 import json
 from pathlib import Path
@@ -15,7 +15,7 @@ from trl_trading.data import vendors
 from trl_trading.experiment.config import CONF
 
 PRESET, FEE = "preset=finrl_ensemble", "env.fee=0.002"
-DATA = ["data.path=p.csv", "env.turbulence_bars=20"]
+DATA = ["data.path=p.csv", "env.turbulence_bars=20", "+transforms.turbulence.bars=20"]
 SMALL = [*DATA, FEE, "frames=256", "validate_every=256", "env.num_envs=8", "policy.hidden=[8]"]
 TRAIN = ["preset=finrl", *SMALL, "loss=ppo", "loss.lr=0.002"]
 FOLDS = [PRESET, *SMALL, "loss.gamma=0.8", "loss.tau=0.05", "test_bars=80", "valid_bars=30"]
@@ -124,7 +124,7 @@ def test_the_shell_and_python_find_the_same_leak(cli, home):
 def test_a_loss_that_was_edited_after_composing_is_not_dropped_for_candidates():
     cfg = tt.compose("data=planted")
     cfg.loss.lr = 0.1
-    with pytest.raises(tt.UserError, match="as overrides to tt.compose"):
+    with pytest.raises(tt.UserError, match=r"as overrides to tt.compose"):
         tt.walkforward(cfg, candidates=["ppo", "a2c"])
 
 

@@ -8,6 +8,7 @@ import trl_trading as tt
 from tests.helpers import ROOT, SHARED, bars_of, frame, needs_shared, random_frame, trade
 from trl_trading.data.quality import find_suspects
 from trl_trading.evaluation import evaluate
+from trl_trading.experiment import migrations
 from trl_trading.experiment.config import Config
 from trl_trading.experiment.data import make_bars
 from trl_trading.live.holdings import read_holdings
@@ -263,7 +264,8 @@ def test_a_value_under_no_heading_is_refused_in_holdings(tmp_path):
 
 def test_a_stored_config_without_the_key_reads_its_data_unrepaired():
     config = Config.of(tt.compose(f"data.path={CASES / 'live_row.csv'}", "~data.repair"))
-    assert [len(make_bars(each)) for each in (config, config.upgraded())] == [5, 6]
+    stored = Config(**migrations.config({k: v for k, v in vars(config).items() if k != "task"}))
+    assert [len(make_bars(each)) for each in (config, stored)] == [5, 6]
 
 
 def test_a_live_row_on_the_last_bars_own_day():

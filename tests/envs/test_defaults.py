@@ -67,7 +67,7 @@ def test_the_default_rates_are_stated_in_the_shell(cli):
         ("lot_size", 100, [], {"lot_size": 100}),
         ("cost_bp", 3, [], {"fee": 0.0003}),
         ("spread_bps", 4, [], {"spread": 0.0004}),
-        ("borrow_rate", 0.3, ["env.short=true"], {"borrow_rate": 0.3}),
+        ("borrow_rate", 0.1, ["env.short=true"], {"borrow_rate": 0.1}),
         ("roll_cost", 0.01, ["env.futures=true"], {"roll_cost": 0.01}),
     ],
 )
@@ -132,7 +132,7 @@ def test_a_price_files_spread_is_charged_only_if_it_is_a_fraction(spread, charge
         ("DTB3", 0.25, ["env.rate_unit=percent"], 250),
         ("DTB3", 0.25, ["env.rate_unit=fraction"], 25_000),
         ("DTB3", 5.25, [], 5_250),
-        ("DTB3", 0.0525, [], 5_250),
+        ("tbill", 0.0525, [], 5_250),
         ("bills", 0.05, [], 5_000),
     ],
 )

@@ -16,6 +16,7 @@ from trl_trading.envs import (
     Signals,
     Weights,
 )
+from trl_trading.envs.rules import MaxDrawdown, ProfitTarget
 from trl_trading.transforms import ExposureLimits, VolatilityScaling
 
 BARS, RISK = 24, Risk(volatility_bars=3, position_volatility=2)
@@ -96,6 +97,25 @@ def test_the_ledger_agrees_with_a_plain_account(bars, scheme, terms, seed):
         assert state.position[0].tolist() == pytest.approx(plain.held, rel=1e-6, abs=1e-6)
         assert state.equity.item() == pytest.approx(plain.equity(plain.mark), rel=1e-6, abs=1e-5)
         assert state.cash.item() == pytest.approx(plain.cash, rel=1e-6, abs=1e-5)
+
+
+@settings(max_examples=60)
+@given(markets, terms(COSTS | RATES), seeds, st.sampled_from([0.1, 0.9]), st.sampled_from([0.1, 9]))
+def test_accounts_with_rules_size_their_orders_as_plain_accounts(bars, terms, seed, fall, target):
+    # Nine accounts fill one set of lanes and start another. Weights are on the grid that lots use.
+    rules, scheme = [MaxDrawdown(fall), ProfitTarget(target)], Weights(0.5, 0.9)
+    env = account(bars, scheme=scheme, rules=rules, num_envs=9, **terms).base_env
+    plains = [PlainAccount(bars, env.account, False, fall, target) for _ in range(9)]
+    actions = np.random.default_rng(seed).uniform(-0.7, 0.7, (BARS - 1, *env.action_spec.shape))
+    none = [0] * len(bars.assets)
+    for step in episode(env, torch.tensor(actions.round(6))):
+        for plain, weights, after in zip(
+            plains, step["action"].tolist(), step["next"], strict=True
+        ):
+            plain.advance(none if plain.ruined else plain.orders_for(weights, 0.5, 0.9), none, none)
+            assert after["position"].tolist() == pytest.approx(plain.held, rel=1e-6, abs=1e-6)
+            assert after["cash"].item() == pytest.approx(plain.cash, rel=1e-6, abs=1e-5)
+            assert after["terminated"].item() == plain.ruined
 
 
 @given(markets, schemes, terms(COSTS | RATES), seeds, st.sampled_from([1, "1w"]), st.booleans())

@@ -39,7 +39,7 @@ def test_actions_are_in_the_zone_of_the_prices():
     result = replay(action, "data.timezone=America/New_York", prices=prices)
     assert result.trades["price"].tolist() == [111]  # the close of the bar after 10:00
     prices["time"] = prices["time"].dt.tz_localize("America/New_York")
-    with pytest.raises(tt.UserError, match="name their zone with data.timezone"):
+    with pytest.raises(tt.UserError, match=r"name their zone with data.timezone"):
         replay(action, prices=prices)
 
 
@@ -77,7 +77,7 @@ def test_a_series_whose_name_states_its_unit_is_paid_in_that_unit(name, value):
 
 def test_a_low_benchmark_rate_is_not_taken_for_a_fraction():
     pd.Series(0.0512, DAYS.shift(-3).union(DAYS).rename("date"), name="SONIA").to_csv("r.csv")
-    with pytest.raises(tt.UserError, match="env.rate_unit=percent"):
+    with pytest.raises(tt.UserError, match=r"env.rate_unit=percent"):
         replay(0.0, "data.series=r.csv", "env.cash_rate=SONIA")
 
 
@@ -96,7 +96,7 @@ def test_a_multiplier_among_the_prices_sizes_the_contracts():
 def test_funding_by_date_needs_its_period():
     pd.Series(0.0003, DAYS.shift(-3).union(DAYS).rename("date"), name="A").to_csv("f.csv")
     keys = ("env.fee=0", "env.fill=close", "data.fields.funding=f.csv")
-    with pytest.raises(tt.UserError, match="env.funding_hours is needed"):
+    with pytest.raises(tt.UserError, match=r"env.funding_hours is needed"):
         replay(0.5, *keys)
     paid = replay(0.5, *keys, "env.funding_hours=24").metrics["funding"]["agent"]
     assert paid == pytest.approx(-50_000 * 0.0003 * 365)
@@ -110,7 +110,7 @@ def test_funding_with_a_hole_is_refused():
 
 
 def test_weights_in_percent_are_refused():
-    with pytest.raises(tt.UserError, match="0.2 for 20%"):
+    with pytest.raises(tt.UserError, match=r"0.2 for 20%"):
         replay(20.0)
 
 

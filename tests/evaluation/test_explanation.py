@@ -95,7 +95,7 @@ def test_the_test_period_is_explained_on_request(tiny_run):
     net = found.profits[["long", "short"]].sum(axis=None) - found.profits["costs"].sum()
     assert net == pytest.approx(result.equity["agent"].iloc[-1] - 100_000)
     assert found.exposures["buy_and_hold"] == pytest.approx(result.metrics["beta"]["agent"])
-    with pytest.raises(tt.UserError, match="Did you mean 'valid'"):
+    with pytest.raises(tt.UserError, match="'train', 'valid' or 'test'"):
         tt.explain(tiny_run, "period=validation")
 
 

@@ -102,7 +102,7 @@ ENV = {
     "no_trade_band": ("0.15", FLAT, [0.1, 0.2], "position", [0, 20]),
     "cash_rate": ("0.1", YEAR, [0.0], "equity", [1100]),
     "loan_rate": ("0.1 env.leverage=2 env.fill=close", YEAR, [2.0], "equity", [900]),
-    "borrow_rate": ("0.365 env.short=true env.fill=close", FLAT, [-1.0], "equity", [999]),
+    "borrow_rate": ("0.0365 env.short=true env.fill=close", FLAT, [-1.0], "equity", [999.9]),
     "funding_rate": ("0.001 env.fill=close", FLAT, [1.0], "equity", [997]),
     "funding_hours": ("24 env.funding_rate=0.001 env.fill=close", FLAT, [1.0], "equity", [999]),
     "delist_after": ("2", DELISTED, [[0, 0.5], None, None], "cash", [500, 500, 1000]),
@@ -214,10 +214,15 @@ def close_to(expected):
 
 def test_no_key_is_left_out():
     keys = {key for file in CONF.glob("env/*.yaml") for key in OmegaConf.load(file)}
-    assert keys - {"defaults", "_target_", "env"} == {*ENV, *STARTS, "num_envs", "episode_bars"}
+    assert keys - {"defaults", "_target_", "env", "task"} == {
+        *ENV,
+        *STARTS,
+        "num_envs",
+        "episode_bars",
+    }
     cases = {name: case[0] for name, case in (FEATURES | REWARDS | OVERLAYS).items()}
     cases |= {"Normalize": "clip:", "Standardize": "steps:,clip:"}  # each has a test of its own
-    bases = {"MarketFeature", "Observation", "Overlay", "Penalty", "Reward", "market_feature"}
+    bases = {"MarketFeature", "Observation", "Overlay", "Penalty", "Reward", "market_feature", "pure"}
     for name in set(T.__all__) - bases:
         options = set(inspect.signature(getattr(T, name)).parameters) - {"name"}
         assert options == set(re.findall(r"(?<!{)\b(\w+):", cases.get(name, ""))), name

@@ -101,7 +101,7 @@ def test_a_walk_forward_goes_on_after_a_kill_within_a_strategys_result(cli, monk
             lambda old, new: 1 / 0 if old.name == "metrics.json" else replace(old, new),
         )
         tt.walkforward(tt.compose(*command[1:]), quiet=True)
-    assert Path("walk/folds/001/equal_weight/valid/benchmarks.csv").exists()
+    assert Path("walk/walkforward.json").exists() and not list(Path("walk").rglob("run.json"))
     cli(*command)
 
 

@@ -90,7 +90,7 @@ def test_a_paper_account_of_format_1_is_migrated_whole(cli):
     version, before = contents(shutil.copy(kept / "paper.db", "paper.db"))
     cli("paper", f"run={kept / 'ppo_lstm'}", "account=paper.db")
     migrated, after = contents("paper.db")
-    assert (version, migrated) == (1, 2)
+    assert (version, migrated) == (1, 3)
     old, new = (json.loads(each.pop("account")["terms"][0]) for each in (before, after))
     assert old["policy"] == new["policy"] and old["identity"].items() <= new["identity"].items()
     for name, rows in before.items():

@@ -33,7 +33,7 @@ def test_every_loss_learns_a_strong_signal(tmp_path, name):
     frames = {"pathwise": 128_000, "a2c": 96_000}.get(loss, 64_000 if loss == "trpo" else 40_000)
     chosen += ["loss.lr=0.005", *["loss.max_kl=0.03"] * (loss == "trpo")]
     with job(*MARKET, *data, *chosen, f"frames={frames}", f"validate_every={frames}") as run:
-        assert planted.score(run.trainer.run(), run.env, 0.01, 0.1, bars=2000) > 0.75
+        assert planted.score(run.trainer.run(), run.trainer.env, 0.01, 0.1, bars=2000) > 0.75
 
 
 @pytest.mark.parametrize(("policy", "learns"), [("lstm", True), ("gru", True), ("mlp", False)])
@@ -44,7 +44,7 @@ def test_only_memory_earns_a_signal_that_pays_later(policy, learns):
     account = ("env.short=true", "env.fee=0", "env.num_envs=64", "policy.hidden=[32]")
     budget = ("loss.lr=0.005", "frames=64000", "validate_every=64000")
     with job("data=delayed", f"policy={policy}", *blind, *account, *budget) as run:
-        share = 6 * Validation(run.env, run.task.periods.test)(run.trainer.run())["reward"]
+        share = 6 * Validation(run.trainer.env, run.task.periods.test)(run.trainer.run())["reward"]
     assert share > 0.8 if learns else abs(share) < 0.15
 
 
@@ -53,7 +53,7 @@ def test_only_memory_earns_a_signal_that_pays_later(policy, learns):
 def test_on_noise_it_learns_to_trade_little(loss):
     # Trading at random turns over two thirds of equity a bar, and the planted optimum 0.16.
     with job("data=noise", "env.short=true", f"loss={loss}") as run:
-        steps = run.env.rollout(100, run.trainer.run(), break_when_any_done=False)
+        steps = run.trainer.env.rollout(100, run.trainer.run(), break_when_any_done=False)
     assert steps["action"].diff(dim=1).abs().mean() < 0.03
 
 

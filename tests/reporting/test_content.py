@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+from dataclasses import replace
 from html import unescape
 from pathlib import Path
 from urllib.parse import unquote
@@ -38,7 +39,7 @@ def command(path):
 
 
 def said(result, tmp_path, kind="policy"):
-    backtest_report("A result", result, kind).write(tmp_path / "report.html")
+    backtest_report("A result", replace(result, agent_kind=kind)).write(tmp_path / "report.html")
     return words(tmp_path / "report.html")
 
 

@@ -32,7 +32,7 @@ def equity(folder):
 
 def test_the_run_folder(tiny_run):
     info, folder = tiny_run.info, tiny_run.path
-    assert (info["format"], info["frames"], info["loss"]) == (1, 1024, "ppo")
+    assert (info["format"], info["frames"], info["loss"]) == (3, 1024, "ppo")
     assert info["versions"]["torch"] == version("torch")
     assert OmegaConf.load(folder / "config.yaml").policy.hidden == [8]
     for period, start in ("valid", "2000-01-11 00:00"), ("test", "2000-01-14 08:00"):

@@ -216,7 +216,8 @@ def test_compare_trades_the_pick_again_under_other_terms(cli, walked):
     assert found["overrides"] == ["env.fill=close", "env.fee=0.01"] and "with env.fill" in said
     runs = f"runs={walked.parent}"
     assert "has no effect" in cli("compare", runs, "env.num_envs=2", status=2)
-    assert "cannot sweep env.fee" in cli("compare", "-m", runs, "env.fee=0,0.1", status=2)
+    cli("compare", "-m", runs, "env.fee=0,0.01", "out=fees")
+    assert len(list(Path("fees").glob("env.fee-*/compare.json"))) == 2
     assert "Did you mean" in cli("compare", runs, "env.fea=0", "out=none", status=2)
     assert not Path("none").exists()
 

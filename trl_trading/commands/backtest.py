@@ -125,8 +125,6 @@ def _replay(path: Path, experiment: Experiment) -> Result:
         raise UserError(f"{type(idle[0]).__name__} has no effect on given actions. Drop it.")
     env = market_env(config, bars, Period.whole(bars), overlays, SequentialEpisodes())
     agent = ActionsFile(path, base := trading_env(env))
-    if agent.first == len(bars) - 1:
-        raise UserError(f"{path} starts on the last bar, so nothing can fill. Start it earlier.")
     if (start := base.schedule.first_from(max(base.needs.history, agent.first))) != agent.first:
         raise UserError(
             f"A transform needs the bars up to {bars.label(start)} as history, but {path} starts "

@@ -199,7 +199,8 @@ class Market:
         name = account.funding_rate
         rates = self._series("funding_rate", account, low=-1.0, high=1.0)
         if (paid := self.bars.unlagged(f"{name}{YEARLY}")) is None:
-            if account.funding_hours is None and self.bars.unlagged(str(name)) is not None:
+            values = self.bars.unlagged(str(name))
+            if not account.funding_hours and values is not None and self.bars.bar_size >= clock.DAY:
                 raise OptionError(
                     "funding_hours",
                     f" is needed, since the file of {name} does not show how often it is paid. "

@@ -68,7 +68,12 @@ class ActionsFile(Agent):
                     f"The prices' times have a time zone, and those of {path} have none. Add their "
                     "offsets, or name their zone with data.timezone, which may be UTC."
                 )
-            times, is_utc = pd.Series(in_utc(pd.DatetimeIndex(times), local), times.index), True
+            moved = pd.Series(in_utc(pd.DatetimeIndex(times), local), times.index)
+            # Times that are bars' only as they stand were taken from a result or from `bars.times`.
+            if bars.zone == "UTC" and (
+                moved.isin(bars.times).all() or not times.isin(bars.times).all()
+            ):
+                times = moved
         if is_utc and bars.zone is not None:
             times = times.dt.tz_localize("UTC").dt.tz_convert(bars.zone).dt.tz_localize(None)
         rows = bars.times.get_indexer(pd.DatetimeIndex(times))
@@ -82,6 +87,10 @@ class ActionsFile(Agent):
                 hint = suggest(asset, bars.assets)
                 raise UserError(f"{path} has a column {asset!r}, which is not an asset. {hint}")
             values[rows, bars.assets.index(asset)] = read_numbers(table, label)
+        if rows.min() == len(bars) - 1:
+            raise UserError(
+                f"{path} starts on the last bar, so nothing can fill. Start it earlier."
+            )
         self.__dict__["env"] = env  # not a submodule
         self.record, self.first, self.last = TrainingRecord(), int(rows.min()), int(rows.max())
         self.given = env.market.tensor(~np.isnan(values))

@@ -94,7 +94,7 @@ class Task(ABC):
 
     def member_env(self, env: EnvBase, seed: int, is_refit: bool) -> EnvBase:
         """Return `env` for another member of an ensemble, or with the validation data too."""
-        raise UserError("members and refit work on a market, not on this env. Leave them out.")
+        raise UserError("members and refit work on a market, not on env=gym. Leave them out.")
 
     def starting_policy(self) -> SavedPolicy | None:
         """Open the policy that `init` names."""

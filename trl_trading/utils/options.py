@@ -111,10 +111,11 @@ def _explain(error: ValidationError, names: list[str], name: str = "") -> Option
             complaint = "write it like 09:30-16:00"
         if name == "decide_every":
             complaint = "give a number of bars, a duration that divides a day, like 4h, or 1w or 1M"
+    shown = first["input"] if str(first["input"]).lstrip("-").isdigit() else repr(first["input"])
     is_text = any(each["type"] == "float_parsing" for each in problems)
     if is_text and str(first["input"]).endswith("%"):
         complaint = "write a fraction, such as 0.001 for 0.1%"
-    return OptionError(name, f"={first['input']!r} is not valid: {complaint}.")
+    return OptionError(name, f"={shown} is not valid: {complaint}.")
 
 
 def _is_column(problem: Any) -> bool:
