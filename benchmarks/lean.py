@@ -4,33 +4,56 @@ python -m benchmarks.lean
 """
 
 import time
-from contextlib import nullcontext
+from functools import partial
 from statistics import median
 from unittest.mock import patch
 
+from torchrl.collectors import Collector
 from torchrl.objectives import SACLoss
 
 from benchmarks.common import job
+from trl_trading.collectors.base import ExternalCollector, Single
 from trl_trading.envs.transformed import TransformedTradingEnv
 from trl_trading.losses.sac import FastSACLoss
-
-WITH_TORCHRLS = {
-    "the SAC loss": ("sac", lambda: patch.object(FastSACLoss, "forward", SACLoss.forward)),
-    "the env's step": ("ppo", lambda: patch.object(TransformedTradingEnv, "_fast_path", None)),
-}
+from trl_trading.policies import linear
 
 
-def seconds(loss, patched):
+def torchrls_collector(config, env, policy, steps):
+    frames = steps * env.batch_size.numel()
+    options = {"trust_policy": True, "auto_register_policy_transforms": False}
+    return ExternalCollector(Collector(env, policy, frames_per_batch=frames, **options))
+
+
+def training(loss, frames, *more):
     """Processor time of a tenth of the default run, with a tenth of its validations."""
-    frames = {"ppo": 100_000, "sac": 50_000}[loss]
-    with patched(), job(f"loss={loss}", f"frames={frames}", f"validate_every={frames // 2}") as run:
+    with job(f"loss={loss}", f"frames={frames}", f"validate_every={frames // 2}", *more) as run:
         started = time.process_time()
         run.trainer.run()
         return time.process_time() - started
 
 
+def backtest():
+    """Processor time of the whole test result of a policy that observes its account."""
+    with job("data=planted", "data.bars=20000") as run:
+        started = time.process_time()
+        run.task.evaluate(run.trainer.learner.policy, run.trainer.env, "test")
+        return time.process_time() - started
+
+
+PPO, SAC = partial(training, "ppo", 100_000), partial(training, "sac", 50_000)
+STEP = (TransformedTradingEnv, "_fast_path", None)
+# By name: the work, and the attribute that gives TorchRL's or torch's own version.
+CASES = {
+    "the SAC loss, in `sac`": (SAC, (FastSACLoss, "forward", SACLoss.forward)),
+    "the env's step, in `ppo`": (PPO, STEP),
+    "the env's step, in a back-test": (backtest, STEP),
+    "the collector, in `ppo`": (PPO, (Single, "open", torchrls_collector)),
+}
+if linear._PREFERS_ONEDNN:
+    CASES["the oneDNN layer, in `ppo`"] = (PPO, (linear, "_PREFERS_ONEDNN", False))
+
 if __name__ == "__main__":
     print("| ours | saves |\n| --- | --- |")
-    for name, (loss, theirs) in WITH_TORCHRLS.items():
-        ratios = [seconds(loss, nullcontext) / seconds(loss, theirs) for _ in range(6)]
+    for name, (work, theirs) in CASES.items():
+        ratios = [work() / patch.object(*theirs)(work)() for _ in range(6)]
         print(f"| {name} | {1 - median(ratios[1:]):.0%} |", flush=True)

@@ -17,7 +17,7 @@ from benchmarks import planted
 from benchmarks.common import job, peers
 from trl_trading.data import Planted
 from trl_trading.envs import Gym
-from trl_trading.evaluation.validation import EpisodeReturn
+from trl_trading.evaluation.runner import EpisodeReturn
 from trl_trading.experiment.config import CONF
 
 SEEDS = (0, 1, 2)
@@ -46,7 +46,9 @@ def scores(losses):
             for seed in SEEDS:
                 with job(*MARKET, *chosen, f"seed={seed}") as run:
                     run.trainer.run()
-                    score = planted.score(run.fits.policy([run.fits.finish()]), run.trainer.env)
+                    score = planted.score(
+                        run.ensemble.policy([run.ensemble.finish()]), run.trainer.env
+                    )
                     rows.append((score, run.trainer.frames, run.trainer.seconds))
         score, frames, seconds = map(median, zip(*rows, strict=True))
         each = ", ".join(f"{row[0]:.2f}" for row in rows)

@@ -13,7 +13,7 @@ from pydantic import ConfigDict, TypeAdapter
 import trl_trading as tt
 from docs import reference
 from trl_trading import envs, transforms
-from trl_trading.data.source import DataSource
+from trl_trading.data.bars import DataSource
 from trl_trading.experiment.build import ACCOUNT_PARTS, make_algorithm, make_encoder
 from trl_trading.experiment.config import CONF, Config
 from trl_trading.experiment.data import DataOptions

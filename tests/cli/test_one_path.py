@@ -16,7 +16,7 @@ from trl_trading.experiment.config import CONF
 
 PRESET, FEE = "preset=finrl_ensemble", "env.fee=0.002"
 DATA = ["data.path=p.csv", "env.turbulence_bars=20", "+transforms.turbulence.bars=20"]
-SMALL = [*DATA, FEE, "frames=256", "validate_every=256", "env.num_envs=8", "policy.hidden=[8]"]
+SMALL = [*DATA, FEE, "frames=256", "validate_every=256", "policy.hidden=[8]"]
 TRAIN = ["preset=finrl", *SMALL, "loss=ppo", "loss.lr=0.002"]
 FOLDS = [PRESET, *SMALL, "loss.gamma=0.8", "loss.tau=0.05", "test_bars=80", "valid_bars=30"]
 LIVE = ["preset=finrl", FEE]

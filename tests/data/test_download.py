@@ -159,7 +159,7 @@ def notes(caplog):
 
 
 def closes(path):
-    return tt.load_bars(path).array("close")[:, 0].tolist()
+    return tt.load_bars(path, drop_suspects=False).array("close")[:, 0].tolist()
 
 
 def daily(pairs):
@@ -458,7 +458,7 @@ def test_the_same_command_goes_on_after_a_failure(cli, exchange, clock, failure,
     assert closes("b.csv") == count(2000)
     exchange.failures, exchange.asked = {}, []
     assert "Added 3,760 rows" in cli(*asked)
-    assert tt.load_bars("b.csv").array("close").T.tolist() == [count(2880)] * 2
+    assert tt.load_bars("b.csv", drop_suspects=False).array("close").T.tolist() == [count(2880)] * 2
     # One request looks for older bars, and one fetches the rest.
     assert [query["symbol"] for query in exchange.asked].count("BTCUSDT") == 2
 
@@ -499,7 +499,7 @@ def test_progress_is_reported_and_drawn(cli, exchange, clock, tmp_path, monkeypa
 @pytest.mark.parametrize(
     ("typed", "message"),
     [
-        ("data.assets=[A]", "out=prices.csv"),
+        ("data.assets=[A]", "needs out="),
         ("out=p.csv", "Say what to download"),
         ("out=p.csv vendor=binanse", "Did you mean 'binance'"),
         ("out=p.csv data.bar=3h", "data.bar=3h is not offered by Yahoo"),

@@ -8,7 +8,7 @@ import pytest
 
 import trl_trading as tt
 from tests.helpers import SHARED, frame, needs_shared
-from trl_trading.data.readers.factors import factor_returns, read_factors
+from trl_trading.data.readers.series import factor_returns, read_factors
 
 DAYS = pd.bdate_range("2021-01-04", periods=100, name="date")
 

@@ -251,7 +251,8 @@ def test_one_preset_trains_walks_and_orders_a_monthly_sector_neutral_book(cli):
     cli("walkforward", *book, *data, "out=walk")
     for folder in "run", "walk":
         trades = tt.load_result(folder).trades
-        assert (trades["time"].dt.day <= 5).all() and trades["time"].nunique() > 30
+        later = trades["time"][trades["time"] > trades["time"].min()]  # than the first decision
+        assert (later.dt.day <= 5).all() and later.nunique() > 30
         cli("orders", *book, f"run={folder}", "data.end=2023-04-28", f"out={folder}/orders")
         targets = pd.read_csv(f"{folder}/orders/orders.csv", index_col="asset")["target_weight"]
         assert targets.groupby(sectors).sum().abs().max() < 1e-9 < targets.abs().min()

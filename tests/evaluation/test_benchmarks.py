@@ -9,7 +9,7 @@ import pytest
 import trl_trading as tt
 from tests.helpers import bars_of
 from trl_trading import strategies
-from trl_trading.data.readers.factors import factor_returns, read_factors
+from trl_trading.data.readers.series import factor_returns, read_factors
 from trl_trading.stats.significance import alpha_test, bootstrap_estimates
 
 

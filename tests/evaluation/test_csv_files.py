@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from trl_trading.evaluation.csv_files import significant, write_csv
+from trl_trading.evaluation.result import significant, write_csv
 
 
 @pytest.mark.parametrize("freq", ["D", "min", "250ms"])

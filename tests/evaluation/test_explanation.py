@@ -14,8 +14,8 @@ from tests import own_parts
 from tests.helpers import account, bars_of, trade
 from trl_trading import transforms as T
 from trl_trading.data import Period, Planted
-from trl_trading.evaluation.attribution import profit_by_group
-from trl_trading.evaluation.importance import policy_effects, rank_correlations
+from trl_trading.evaluation.costs import profit_by_group
+from trl_trading.evaluation.explanation import policy_effects, rank_correlations
 
 DECOYS = ("first", "second", "third")
 

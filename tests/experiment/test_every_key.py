@@ -222,7 +222,15 @@ def test_no_key_is_left_out():
     }
     cases = {name: case[0] for name, case in (FEATURES | REWARDS | OVERLAYS).items()}
     cases |= {"Normalize": "clip:", "Standardize": "steps:,clip:"}  # each has a test of its own
-    bases = {"MarketFeature", "Observation", "Overlay", "Penalty", "Reward", "market_feature", "pure"}
+    bases = {
+        "MarketFeature",
+        "Observation",
+        "Overlay",
+        "Penalty",
+        "Reward",
+        "market_feature",
+        "pure",
+    }
     for name in set(T.__all__) - bases:
         options = set(inspect.signature(getattr(T, name)).parameters) - {"name"}
         assert options == set(re.findall(r"(?<!{)\b(\w+):", cases.get(name, ""))), name

@@ -135,7 +135,7 @@ def test_a_comparison_names_links_and_dates_its_runs_under_the_new_fee(cli, tiny
     assert set(found.runs["config"]) == {"loss=ppo", "strategy=momentum", "strategy=cash"}
     cli("compare", "runs=runs", "env.fee=0.01", "out=found")
     page, times = words("found/report.html"), tt.load_result(tiny_run).equity.index
-    assert shlex.join(["trl-trading", "orders", f"run={found.best_run}"]) in page
+    assert f"selected on validation is {found.best_run}" in page and "to trade" not in page
     assert f"{times[0]}".removesuffix(" 00:00:00") + f" to {times[-1]}" in page
     assert "counted as trials: killed." in page
     assert "a fee of 1% " in page and " fee: 0.01 " in page and " fee: 0.001 " not in page
@@ -157,7 +157,7 @@ def test_a_walk_forward_keeps_its_folds_in_a_later_back_test(cli, prices):
     assert len(tt.load_result("walk").folds) == 3
     cli("walkforward", "--config", "walk", "out=copy")
     assert Path("copy/equity.csv").read_text() == Path("walk/equity.csv").read_text()
-    assert "config of a walk-forward" in cli("train", "--config", "walk", status=2)
+    assert "it is for `walkforward`" in cli("train", "--config", "walk", status=2)
     assert "no effect" in cli("walkforward", "--config", "walk", "loss.lr=1", status=2)
 
 

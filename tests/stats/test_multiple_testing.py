@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
 
-from trl_trading.stats.multiple_testing import (
+from trl_trading.stats.significance import (
+    bootstrap_estimates,
     expected_max_sharpe,
     pbo,
+    probabilistic_sharpe_from_moments,
     spa_test,
 )
-from trl_trading.stats.significance import bootstrap_estimates, probabilistic_sharpe_from_moments
 
 
 def noise(*shape, seed=0):

@@ -16,7 +16,7 @@ from tests.strategies import own
 from trl_trading import strategies as S
 from trl_trading import transforms as T
 from trl_trading.evaluation import evaluate
-from trl_trading.experiment.strategies import SHIPPED
+from trl_trading.experiment.build import SHIPPED
 
 MARKETS = SHARED / "markets"
 MINE = "tests.strategies.own"

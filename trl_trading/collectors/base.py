@@ -14,8 +14,8 @@ from torchrl.envs import EnvBase
 from trl_trading import keys
 from trl_trading.collectors.workers import WorkerCollector
 from trl_trading.envs import MaxDrawdown, ProfitTarget, TradingEnv
+from trl_trading.envs.episodes import CalendarSchedule
 from trl_trading.envs.gymnasium import action_recorders
-from trl_trading.envs.schedule import CalendarSchedule
 from trl_trading.envs.schemes import TargetScheme
 from trl_trading.envs.trading import simple_return
 from trl_trading.envs.transformed import detach, pipeline, trading_env, unwrap

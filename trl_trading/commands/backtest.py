@@ -19,7 +19,7 @@ from trl_trading.envs.transformed import trading_env
 from trl_trading.errors import UserError
 from trl_trading.evaluation import Result
 from trl_trading.evaluation.backtest import backtest_agent
-from trl_trading.experiment.build import market_env
+from trl_trading.experiment.build import market_env, strategy_label
 from trl_trading.experiment.config import CONF, DEFAULT_TRANSFORMS, Node
 from trl_trading.experiment.data import data_options, make_periods
 from trl_trading.experiment.experiment import Data, Experiment, PathLike
@@ -35,7 +35,6 @@ from trl_trading.experiment.key_sets import (
 )
 from trl_trading.experiment.result_folder import write_result
 from trl_trading.experiment.run_folder import optional_output
-from trl_trading.experiment.strategies import strategy_label
 from trl_trading.reporting.pages import backtest_report
 from trl_trading.strategies import Strategy
 from trl_trading.strategies.actions_file import ActionsFile

@@ -18,15 +18,13 @@ from trl_trading.evaluation import Result
 from trl_trading.evaluation.comparison import Comparison, compare_returns
 from trl_trading.evaluation.result import AGENT, DOUBT, verdict_on
 from trl_trading.experiment import migrations
-from trl_trading.experiment.build import make_account
+from trl_trading.experiment.build import make_account, strategy_name
 from trl_trading.experiment.experiment import Experiment, PathLike
 from trl_trading.experiment.key_sets import JUDGING, SAVED
 from trl_trading.experiment.overrides import key_of
 from trl_trading.experiment.policy_folder import SavedPolicy
-from trl_trading.experiment.provenance import provenance
-from trl_trading.experiment.result_folder import read_costs, write_result
+from trl_trading.experiment.result_folder import provenance, read_costs, write_result
 from trl_trading.experiment.run_folder import optional_output, read_folds, saved_config
-from trl_trading.experiment.strategies import strategy_name
 from trl_trading.reporting.pages import BestConfig, backtest_report, comparison_report
 from trl_trading.reporting.report import Report
 from trl_trading.runs.trials import Trial, at_common_times, find_trials
@@ -206,10 +204,10 @@ def _check_costs(trials: dict[str, Trial]) -> None:
 def _costs(trial: Trial) -> dict[str, Any]:
     """Return the costs and the rates that a run's account can pay, with their defaults."""
     config = saved_config(trial.folder)
-    terms = make_account(config).market_terms()
+    settings = make_account(config).market_settings()
     if any(map(config.data.get, ("info", "fields", "series"))):  # null may then mean a column
-        return terms
-    return {key: SETTINGS[key].usual if value is None else value for key, value in terms.items()}
+        return settings
+    return {key: SETTINGS[key].usual if value is None else value for key, value in settings.items()}
 
 
 def _configs(trials: dict[str, Trial]) -> dict[str, list[str]]:

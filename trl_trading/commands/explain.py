@@ -11,7 +11,7 @@ from trl_trading.evaluation.explanation import Explanation, explain_agent
 from trl_trading.experiment.build import market_env
 from trl_trading.experiment.experiment import Experiment, PathLike
 from trl_trading.experiment.key_sets import SAVED
-from trl_trading.experiment.provenance import provenance
+from trl_trading.experiment.result_folder import provenance
 from trl_trading.experiment.run_folder import optional_output
 from trl_trading.reporting.pages import explanation_report
 from trl_trading.tasks.trading.task import TradingTask
@@ -44,7 +44,7 @@ def explain(
             transforms = experiment.restored_transforms()
             env = market_env(config, task.bars, rows, transforms, SequentialEpisodes())
             agent = experiment.saved.agent(env, experiment.untrained)
-            result = backtest_agent(agent, env, rows, task.references, judged=False)
+            result = backtest_agent(agent, env, rows, task.references, with_verdict=False)
             found = explain_agent(agent, env, rows, result, _REPEATS)
         if folder is not None:
             report = explanation_report(f"Why {Path(run).name} trades", found)

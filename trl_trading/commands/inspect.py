@@ -114,7 +114,7 @@ def _episode(experiment: Experiment) -> Inspection:
         episode = TensorDict.cat(list(run_episode(env, policy or env.rand_action))).cpu()
         base = trading_env(env)
         specs = Specs({}, ()) if config.strategy else Specs.of(env)
-        result = result_of(base, TrainingRecord(), References(), judged=False)
+        result = result_of(base, TrainingRecord(), References(), with_verdict=False)
         times = pd.Index([base.bars.label(bar) for bar in episode[keys.BAR].tolist()])
         if folder is not None:
             with storage.staging(folder) as stage:

@@ -11,9 +11,8 @@ from trl_trading.experiment.config import invoked_as
 from trl_trading.experiment.experiment import Experiment, PathLike
 from trl_trading.experiment.key_sets import ALL
 from trl_trading.experiment.run_folder import WALKFORWARD_FILE, Run, walkforward_info
-from trl_trading.runs.schedule import WalkForwardConfig
 from trl_trading.runs.training import resume_run
-from trl_trading.runs.walkforward import WalkForward
+from trl_trading.runs.walkforward import WalkForward, WalkForwardConfig
 from trl_trading.utils.options import Count
 
 

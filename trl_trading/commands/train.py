@@ -11,7 +11,7 @@ from trl_trading.experiment.experiment import Data, Experiment, Source
 from trl_trading.experiment.key_sets import ALL, STRATEGY, check_keys
 from trl_trading.experiment.run_folder import Run
 from trl_trading.runs.training import resume_run, train_run
-from trl_trading.training.callbacks import Callback
+from trl_trading.training.trainer import Callback
 
 
 @command(ALL, shell={"cfg": "--config"}, not_repeated=("out", "resume"))

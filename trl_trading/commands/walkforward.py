@@ -8,7 +8,7 @@ from trl_trading.errors import UserError
 from trl_trading.evaluation import Result
 from trl_trading.evaluation.result import RESULT_FILES
 from trl_trading.experiment import migrations
-from trl_trading.experiment.build import make_algorithm
+from trl_trading.experiment.build import is_strategy_name, make_algorithm, strategy_label
 from trl_trading.experiment.compose import compose_node, for_candidates, overrides_of
 from trl_trading.experiment.config import WALKFORWARD_KEYS, Config, Node, literal
 from trl_trading.experiment.experiment import Experiment, Source, source_node
@@ -22,9 +22,7 @@ from trl_trading.experiment.run_folder import (
     output_folder,
     saved_config,
 )
-from trl_trading.experiment.strategies import is_strategy_name, strategy_label
-from trl_trading.runs.schedule import WalkForwardConfig
-from trl_trading.runs.walkforward import WalkForward, candidate_node
+from trl_trading.runs.walkforward import WalkForward, WalkForwardConfig, candidate_node
 
 
 @command(ALL - {"data.valid_start"}, shell={"cfg": "--config"})

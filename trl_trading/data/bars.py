@@ -1,6 +1,7 @@
 """The immutable panel of prices."""
 
 import hashlib
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -260,3 +261,10 @@ class Bars:
             numbers = dict.fromkeys(self.info.select_dtypes("number"), float)
             digest.update(self.info.astype(numbers).to_csv(index=False).encode())
         return digest.hexdigest()
+
+
+class DataSource(ABC):
+    """A source of `Bars`."""
+
+    @abstractmethod
+    def load(self) -> Bars: ...

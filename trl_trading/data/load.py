@@ -16,7 +16,7 @@ from trl_trading.data.adjustments import (
     merge_live_row,
     merge_ticker_case,
 )
-from trl_trading.data.bars import Bars
+from trl_trading.data.bars import Bars, DataSource
 from trl_trading.data.calendar import filter_sessions
 from trl_trading.data.quality import QualityIssue, Suspect, mixed_scale_assets
 from trl_trading.data.readers.assets import with_asset_tables, with_currencies
@@ -47,7 +47,6 @@ from trl_trading.data.screening import (
     with_gaps,
     without_filled_prices,
 )
-from trl_trading.data.source import DataSource
 from trl_trading.data.synthetic import random_walk
 from trl_trading.errors import UserError
 from trl_trading.utils.options import checked

@@ -8,8 +8,7 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
-from trl_trading.data.bars import Bars
-from trl_trading.data.source import DataSource
+from trl_trading.data.bars import Bars, DataSource
 from trl_trading.errors import OptionError
 from trl_trading.utils.limits import require_memory
 from trl_trading.utils.options import Count, Fraction, Natural, Positive, checked

@@ -24,7 +24,7 @@ from trl_trading.data.readers.names import plain
 from trl_trading.errors import OptionError, UserError
 from trl_trading.ledger import Kind, Targets
 from trl_trading.utils.options import (
-    Column,
+    ColumnName,
     Count,
     Fraction,
     NonNegative,
@@ -99,10 +99,10 @@ class AccountConfig:
     holdings: dict[str, float] | None = None
     fill: Literal["next_open", "close"] = _setting("next_open")
 
-    fee: Fraction | dict[str, Fraction] | Column | None = _fee(
+    fee: Fraction | dict[str, Fraction] | ColumnName | None = _fee(
         "a fee of {} on each side", columns=("commission", "cost"), usual=0.001
     )
-    sell_fee: Fraction | dict[str, Fraction] | Column | None = _fee(
+    sell_fee: Fraction | dict[str, Fraction] | ColumnName | None = _fee(
         "on sales a fee of {} instead", usual=None
     )
     min_fee: NonNegative = _setting(0.0, "a fee of at least {}", per_trade=True)
@@ -114,25 +114,25 @@ class AccountConfig:
     leverage: Positive = 1.0
     maintenance_margin: Fraction = 0.0
     futures: bool = False
-    roll_cost: Fraction | dict[str, Fraction] | Column | None = _setting(
+    roll_cost: Fraction | dict[str, Fraction] | ColumnName | None = _setting(
         says="{} a year for rolling",
         supplied_by="asset",
         percent_from=0.2,
         applies=attrgetter("futures"),
     )
-    lot_size: NonNegative | dict[str, Positive] | Column | None = _size(
+    lot_size: NonNegative | dict[str, Positive] | ColumnName | None = _size(
         columns=("lot",), usual=None
     )
-    multiplier: Positive | dict[str, Positive] | Column | None = _size(
+    multiplier: Positive | dict[str, Positive] | ColumnName | None = _size(
         columns=("contractsize", "contractmultiplier", "pointvalue"), usual=1.0
     )
     min_trade: NonNegative = 0.0
     no_trade_band: Fraction = 0.0
 
-    cash_rate: Rate | Column | None = _rate()
-    loan_rate: NonNegative | Column | None = _rate(usual=None, applies=_may_borrow)
-    short_rate: Rate | Column | None = _rate(applies=_sells_shares_short)
-    borrow_rate: NonNegative | dict[str, NonNegative] | Column | None = _setting(
+    cash_rate: Rate | ColumnName | None = _rate()
+    loan_rate: NonNegative | ColumnName | None = _rate(usual=None, applies=_may_borrow)
+    short_rate: Rate | ColumnName | None = _rate(applies=_sells_shares_short)
+    borrow_rate: NonNegative | dict[str, NonNegative] | ColumnName | None = _setting(
         says="borrow fees of {} a year",
         supplied_by="bar",
         columns=("borrow", "borrowfee"),
@@ -206,10 +206,10 @@ class AccountConfig:
         settled._check_in_force(bars)
         return settled
 
-    def market_terms(self) -> dict[str, Any]:
+    def market_settings(self) -> dict[str, Any]:
         """Return the settings that the market makes, of those that apply to this account."""
-        terms = (name for name, its in SETTINGS.items() if its.is_market and its.applies(self))
-        return {name: getattr(self, name) for name in terms}
+        settings = (name for name, its in SETTINGS.items() if its.is_market and its.applies(self))
+        return {name: getattr(self, name) for name in settings}
 
     def _check_in_force(self, bars: Bars) -> None:
         if self.loan_rate and not _may_borrow(self):

@@ -16,7 +16,7 @@ from trl_trading.envs.account import AccountConfig, Orders, per_asset
 from trl_trading.envs.market import Market
 from trl_trading.errors import OptionError, UserError
 from trl_trading.ledger import Kind, State, Targets, size_orders
-from trl_trading.utils.options import Column, Count, Positive, checked
+from trl_trading.utils.options import ColumnName, Count, Positive, checked
 from trl_trading.utils.parts import overrides, pure
 
 Distances = Annotated[tuple[Annotated[float, Field(gt=0, lt=1)], ...], Field(min_length=1)]
@@ -102,7 +102,7 @@ class Weights(TargetScheme):
     `max_gross`. Both default to the account's leverage.
     """
 
-    max_weight: Positive | dict[str, Positive] | Column | None = None
+    max_weight: Positive | dict[str, Positive] | ColumnName | None = None
     max_gross: Positive | None = None
     differentiable = True
 
@@ -242,7 +242,7 @@ class Signals(TargetScheme):
     it is sized at each decision so that `max_stakes` of them use the asset's whole allowance.
     """
 
-    stake: Positive | dict[str, Positive] | Column | None = None
+    stake: Positive | dict[str, Positive] | ColumnName | None = None
     max_stakes: Count = 4
 
     def prepare(self, market: Market, account: AccountConfig) -> TensorSpec:

@@ -30,7 +30,7 @@ def make_ledger(
     drawdowns = (rule.max_drawdown for rule in rules if isinstance(rule, MaxDrawdown))
     targets = (rule.profit_target for rule in rules if isinstance(rule, ProfitTarget))
     # A setting reaches the kernel through the field of its name.
-    terms = {
+    settings = {
         name: getattr(account, name) for name in types.ACCOUNT.names or () if _is_setting(name)
     } | {
         "max_volume_share": account.max_volume_share or math.inf,
@@ -48,18 +48,18 @@ def make_ledger(
     }
     shared = (name for name in types.ASSET.names or () if _is_setting(name))
     options = {name: (name, getattr(account, name)) for name in shared} | options
-    asset_terms: dict[str, Any] = {
+    asset_settings: dict[str, Any] = {
         name: per_asset(*each, market.bars) for name, each in options.items()
     }
     tables = market.tables._replace(schedule=_schedule(market, account, rules))
-    if any(lot := asset_terms["lot"]) and market.bars.adjustment is not None:
+    if any(lot := asset_settings["lot"]) and market.bars.adjustment is not None:
         lots = np.ascontiguousarray(lot / market.adjustment)
         tables = tables._replace(lots=lots, payout=_payouts(market.adjustment, account.futures))
     constants = market.constants
-    asset_terms["borrow"] = constants.get("borrow", 0)
-    asset_terms["funding"] = constants.get("funding", 0)
-    asset_terms["half_spread"] = constants.get("spread", 0) / 2
-    return Ledger(tables, terms, asset_terms)
+    asset_settings["borrow"] = constants.get("borrow", 0)
+    asset_settings["funding"] = constants.get("funding", 0)
+    asset_settings["half_spread"] = constants.get("spread", 0) / 2
+    return Ledger(tables, settings, asset_settings)
 
 
 def _is_setting(name: str) -> bool:

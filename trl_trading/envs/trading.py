@@ -19,10 +19,16 @@ from trl_trading.data import Bars, Period
 from trl_trading.envs.account import ORDER_KEYS, AccountConfig, Orders
 from trl_trading.envs.blotter import Blotter
 from trl_trading.envs.copying import deep_copy
-from trl_trading.envs.episodes import EpisodePlan, Episodes, RandomEpisodes, warn_if_copied
+from trl_trading.envs.episodes import (
+    CalendarSchedule,
+    EpisodePlan,
+    Episodes,
+    RandomEpisodes,
+    make_schedule,
+    warn_if_copied,
+)
 from trl_trading.envs.market import Market
 from trl_trading.envs.rules import Rule
-from trl_trading.envs.schedule import CalendarSchedule, make_schedule
 from trl_trading.envs.schemes import ActionScheme, Weights, gives_targets
 from trl_trading.envs.simulator import make_ledger, open_accounts, starting_holdings
 from trl_trading.errors import OptionError, UserError

@@ -10,15 +10,13 @@ from torchrl.envs import EnvBase
 
 from trl_trading import stats
 from trl_trading.data import Bars, Period, clock
-from trl_trading.data.readers.factors import factor_returns
+from trl_trading.data.readers.series import factor_returns
 from trl_trading.envs import SequentialEpisodes, TradingEnv, derive
 from trl_trading.envs.account import RATES, per_asset
 from trl_trading.envs.blotter import TrackRecord
-from trl_trading.envs.transformed import trading_env
-from trl_trading.evaluation.attribution import profit_by_asset
+from trl_trading.envs.transformed import pipeline, trading_env
 from trl_trading.evaluation.baselines import INDEX, Totals, run_baselines, run_index, run_placebos
-from trl_trading.evaluation.caveats import agent_caveats, record_caveats
-from trl_trading.evaluation.costs import describe_costs, itemize, limit_notes
+from trl_trading.evaluation.costs import describe_costs, itemize, limit_notes, profit_by_asset
 from trl_trading.evaluation.doubts import Doubts
 from trl_trading.evaluation.leakage.findings import as_caveats, check_trusted, strategy_findings
 from trl_trading.evaluation.references import References
@@ -31,6 +29,7 @@ from trl_trading.stats.verdict import Caveats
 from trl_trading.strategies import Strategy
 from trl_trading.strategies.agents import fitted_agent
 from trl_trading.strategies.base import as_strategy
+from trl_trading.transforms import Normalize
 
 
 def evaluate(
@@ -73,24 +72,24 @@ def evaluate(
 
 
 def backtest_agent(
-    agent: Agent, env: EnvBase, period: Period, references: References, judged: bool = True
+    agent: Agent, env: EnvBase, period: Period, references: References, with_verdict: bool = True
 ) -> Result:
     """Trade one account through `period`, and return its result beside the baselines."""
     single = derive(env, period=period, episodes=SequentialEpisodes(), num_envs=1, record=True)
     trade_episode(single, agent)
     base = trading_env(single)
-    result = result_of(base, agent.seen or TrainingRecord(), references, judged)
+    result = result_of(base, agent.seen or TrainingRecord(), references, with_verdict)
     caveats = Caveats(agent.warnings(single)) | agent_caveats(agent, env, base)
     return replace(result, caveats=caveats | result.caveats, agent_kind=agent.kind)
 
 
 def result_of(
-    env: TradingEnv, record: TrainingRecord, references: References, judged: bool = True
+    env: TradingEnv, record: TrainingRecord, references: References, with_verdict: bool = True
 ) -> Result:
     """The result of the episode that `env` has just recorded, for a policy with this `record`."""
     assert env.blotter is not None
     return build_result(
-        env, env.blotter.track(), env.blotter.positions(), record, references, judged
+        env, env.blotter.track(), env.blotter.positions(), record, references, with_verdict
     )
 
 
@@ -100,10 +99,10 @@ def build_result(
     positions: np.ndarray,
     record: TrainingRecord,
     references: References,
-    judged: bool = True,
+    with_verdict: bool = True,
 ) -> Result:
     """The result of an account in `env` that held these `[bar, asset]` units."""
-    placebos = run_placebos(env, own, positions) if judged and len(positions) > 1 else {}
+    placebos = run_placebos(env, own, positions) if with_verdict and len(positions) > 1 else {}
     tracks, caveats = _all_tracks(env, own, references)
     times, assets = env.bars.times[own.rows], list(env.bars.assets)
     close = env.market.close[own.rows].numpy(force=True)
@@ -145,7 +144,7 @@ def build_result(
         alpha = stats.regress(excess[AGENT].to_numpy(), excess[MARKET].to_numpy())[0]
         edge = alpha * bars_per_year
         metrics.loc[metrics.index.isin([AGENT, *placebos]), "alpha"] += edge - plain
-    if judged:
+    if with_verdict:
         doubts = Doubts(env, own, weights.to_numpy(), excess)
         excess, suspects = excess.join(doubts.table()), map(env.bars.label, doubts.suspect_rows)
         caveats |= Caveats(env.bars.warnings, suspect_bars=tuple(suspects))
@@ -160,7 +159,7 @@ def build_result(
         excess=excess,
         caveats=record_caveats(record, env.bars, own.rows.start) | caveats,
         prices=prices,
-        judged=judged,
+        with_verdict=with_verdict,
         cost_summary=describe_costs(env.account),
         profits=profit_by_asset(env, own, positions),
     )
@@ -229,3 +228,37 @@ def _closed(track: TrackRecord, held: pd.Series, close: np.ndarray) -> pd.DataFr
     left = orders.groupby("asset")["quantity"].sum().add(held, fill_value=0)
     left = left.where((left * last).abs() > 1e-9 * track.equity.max(), 0.0)
     return pd.concat([fills(held, 0, first), orders, fills(-left, len(close) - 1, last)])
+
+
+def record_caveats(record: TrainingRecord, bars: Bars, first: int) -> Caveats:
+    """Return the caveats that a policy's training record puts on a result from row `first` on."""
+    end, withheld = record.end_on(bars), None
+    if end is not None and bars.times[first] < pd.Timestamp(end):
+        withheld = (
+            f"the policy was trained and selected on bars before {end}, so this is not out of "
+            "sample. Test it from that time on."
+        )
+    return Caveats(record.warnings, end, withheld)
+
+
+def agent_caveats(agent: Agent, given: EnvBase, traded: TradingEnv) -> Caveats:
+    """Return the in-sample caveats of an agent that acted in `traded`, derived from `given`."""
+    base, period, first = trading_env(given), traded.period, int(traded.plan.starts[0])
+    if (record := agent.seen) is not None and record.end is not None:
+        return record_caveats(record, traded.bars, first)
+    if agent.kind != "policy":  # it reads no observation, and its record is all that it has seen
+        return Caveats()
+    has_weights = any(True for part in agent.parts() for _ in part.parameters(recurse=False))
+    in_sample = period.name in ("train", "valid")
+    is_split = in_sample and period.fit.stop < len(traded.bars)
+    trained_here = base.has_traded and base.period.name == "train" and first < base.period.stop - 1
+    if trained_here or (is_split and has_weights):
+        reason = "these are the agent's training or validation bars, so this is not out of sample."
+        return Caveats(withheld=f"{reason} Use the test period.")
+    if is_split or (in_sample and has_weights):
+        doubt = "so it may not be out of sample. Use the test period from `split`."
+        return Caveats((f"This is not a test period, {doubt}",))
+    if first < period.fit.stop - 1 and any(isinstance(t, Normalize) for t in pipeline(given)):
+        doubt = "so the agent's observations hold look-ahead. Use a period from `split`."
+        return Caveats((f"Normalize was fitted on the bars that are tested, {doubt}",))
+    return Caveats()

@@ -60,13 +60,13 @@ class _Accounts:
         own, market = env.ledger, env.market
         free = {"no_trade_band": 0.0, "largest_first": False}
         free |= {"max_drawdown": math.inf, "profit_target": math.inf}
-        tables, asset_terms = own.market, own.asset_terms
+        tables, asset_settings = own.market, own.asset_settings
         if in_fractions:
-            tables, asset_terms = market.tables, {**asset_terms, "lot": 0.0}
+            tables, asset_settings = market.tables, {**asset_settings, "lot": 0.0}
             free["min_trade"] = 0.0
         elif not obeys_schedule:
             tables = tables._replace(schedule=market.tables.schedule)
-        self._ledger = Ledger(tables, {**own.terms, **free}, asset_terms)
+        self._ledger = Ledger(tables, {**own.settings, **free}, asset_settings)
         self._listed, self._steps = market.listed[rows][:-1], rows.stop - rows.start - 1
         first = market.tensor([rows.start])
         self.start = open_accounts(market, env.account, first, self._steps, False).map(Tensor.cpu)
@@ -204,9 +204,9 @@ def aligned_index(index: Bars, bars: Bars, rows: slice) -> Bars:
 
 def run_index(env: TradingEnv, track: TrackRecord, index: Bars) -> TrackRecord:
     """Buy and hold the index, at the account's flat fee and spread."""
-    terms = vars(env.account)
+    settings = vars(env.account)
     names = ("fee", "spread", "cash_rate")
-    flat = {n: terms[n] for n in names if isinstance(terms[n], int | float)}
+    flat = {n: settings[n] for n in names if isinstance(settings[n], int | float)}
     flat |= {"fill": env.account.fill, "check_rates": False}
     account = AccountConfig(cash=float(track.equity[0]), **flat)
     bars = aligned_index(index, env.bars, track.rows)

@@ -13,12 +13,12 @@ import pandas as pd
 from trl_trading import stats
 from trl_trading.evaluation.result import AGENT, benchmark_returns, verdict_on
 from trl_trading.stats.metrics import exposures
-from trl_trading.stats.multiple_testing import (
+from trl_trading.stats.significance import (
     expected_max_sharpe,
     pbo,
+    probabilistic_sharpe,
     spa_test,
 )
-from trl_trading.stats.significance import probabilistic_sharpe
 from trl_trading.stats.verdict import Caveats, Verdict
 
 

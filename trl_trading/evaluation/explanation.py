@@ -1,24 +1,274 @@
-"""Why a policy trades, and what it earned that on."""
+"""Why a policy trades: permutation importance, partial dependence and rank correlations."""
 
 import json
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
-from torchrl.envs import EnvBase
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.envs import Compose, EnvBase, Transform
 
-from trl_trading.data import Period, clock
-from trl_trading.envs.transformed import pipeline, trading_env
-from trl_trading.evaluation.attribution import profit_by_group
-from trl_trading.evaluation.importance import forecast_effects, policy_effects, rank_correlations
+from trl_trading import keys
+from trl_trading.data import Bars, Period, clock
+from trl_trading.envs import SequentialEpisodes, TradingEnv
+from trl_trading.envs.transformed import TransformedTradingEnv, frozen_clone, pipeline, trading_env
+from trl_trading.evaluation.costs import profit_by_group
 from trl_trading.evaluation.result import AGENT, Result, benchmark_returns
+from trl_trading.evaluation.runner import run_episode
+from trl_trading.ledger.types import equity_divisor
 from trl_trading.policies.agent import Agent
 from trl_trading.stats.metrics import exposures
 from trl_trading.strategies import Forecast
 from trl_trading.strategies.agents import StrategyAgent
-from trl_trading.transforms import MarketFeature
+from trl_trading.transforms import Feedback, Flatten, MarketFeature, Normalize, Observation
+from trl_trading.transforms.base import TradingTransform
+from trl_trading.transforms.rewards import growth
 
+HORIZONS = (1, 5, 21, 63)
+_DECISIONS_PER_PIECE, _BLOCK, _BINS = 126, 21, 12
+_VALUES = 2**24  # of observations that one rollout keeps, which bounds its time and memory
+_CELLS = 100_000  # that a correlation is computed from
 _CURVES = 4
+
+
+class Input(NamedTuple):
+    """One input of a policy: an observation, or one `channel` of its last axis."""
+
+    label: str
+    key: str
+    channel: slice
+
+
+@dataclass(frozen=True)
+class Effect:
+    """What permuting one input does.
+
+    Attributes:
+        position: the mean sum of the changes in the weights.
+        profit: the fall in the mean yearly return.
+        curve: the mean `weight` at each `value` of the input, once that is unrelated to the rest.
+    """
+
+    position: float
+    profit: float
+    curve: pd.DataFrame
+
+
+def policy_effects(agent: Agent, env: EnvBase, period: Period, repeats: int) -> dict[str, Effect]:
+    """Permute each input in blocks of decisions and among the assets, and trade `period` again.
+
+    The period is cut into pieces, which run as parallel accounts with one set for each permutation.
+    """
+    _ = env.observation_spec  # which makes the transforms compute their tables
+    base, inputs = trading_env(env), list(_inputs(env))
+    shapes = {each.key: env.observation_spec[each.key].shape[1:] for each in inputs}
+    decisions = max((period.stop - period.start) // base.decide_every, 1)
+    length = min(decisions, _DECISIONS_PER_PIECE)
+    size = length * sum(shape.numel() for shape in shapes.values()) + 1
+    pieces = max(min(decisions // length, _VALUES // (size * repeats * len(inputs) or 1)), 1)
+    stop = min(period.start + pieces * length * base.decide_every + 1, period.stop)
+    part = Period(period.name, period.start, stop, period.fit)
+
+    def rollout(sets: int, *shufflers: _Shuffler) -> list[TensorDictBase]:
+        own = base.replace(period=part, episodes=SequentialEpisodes(pieces), num_envs=sets * pieces)
+        transforms = []
+        for each in pipeline(env):
+            transforms += [
+                frozen_clone(each),
+                *(s for s in shufflers if s.key in (each.out_keys or ())),
+            ]
+            shufflers = tuple(s for s in shufflers if s not in transforms)
+        return run_episode(TransformedTradingEnv(own, Compose(*transforms)), agent)
+
+    recorders = [_Shuffler(key) for key in shapes]
+    steps = rollout(1, *recorders)
+    weights, returns = _outcome(base, steps)
+    rows = torch.stack([step.get(keys.BAR) for step in steps]).numpy(force=True)
+    investable = torch.as_tensor(base.market.investable[rows], device=weights.device)[:, None]
+    always = np.flatnonzero(base.market.investable[part.start : part.stop].all(0))
+    seen, rng, effects = (
+        {r.key: torch.stack(r.seen) for r in recorders},
+        np.random.default_rng(0),
+        {},
+    )
+    together = max(_VALUES // (size * pieces * repeats), 1)
+    for first in range(0, len(inputs), together):
+        chosen = inputs[first : first + together]
+        sets = [
+            (each, _permuted(seen[each.key][..., each.channel], always, base, rng))
+            for each in chosen
+            for _ in range(repeats)
+        ]
+        shufflers = [_Shuffler(key, sets) for key in {each.key for each in chosen}]
+        outcome = _outcome(base, rollout(len(sets), *shufflers))
+        moved, earned = (each.unflatten(1, (len(chosen), repeats, pieces)) for each in outcome)
+        for number, each in enumerate(chosen):
+            shown = torch.stack([v for i, v in sets if i is each], 1)[: len(moved)]
+            lost = (returns[:, None] - earned[:, number]).mean().item()
+            effects[each.label] = Effect(
+                (moved[:, number] - weights[:, None]).abs().sum(-1).mean().item(),
+                lost * base.bars.bars_per_year / base.decide_every,
+                _response(env, each, shown, moved[:, number], investable),
+            )
+    return effects
+
+
+class _Shuffler(TradingTransform):
+    """Records an observation, or replaces parts of it, with one set of accounts for each."""
+
+    def __init__(self, key: str, sets: list[tuple[Input, Tensor]] | None = None) -> None:
+        super().__init__()
+        self.key, self.sets, self.seen = key, sets, list[Tensor]()
+        self._steps = 0
+
+    def _call(self, step: TensorDictBase) -> TensorDictBase:
+        value, time = step.get(self.key).clone(), self._steps
+        self._steps += 1
+        if self.sets is None:
+            self.seen.append(value)
+        for accounts, (each, shown) in zip(
+            value.chunk(len(self.sets or ()) or 1), self.sets or (), strict=False
+        ):
+            if each.key == self.key:
+                accounts[..., each.channel] = shown[time]
+        return step.set(self.key, value)
+
+    def _reset(self, tensordict: TensorDictBase, fresh: TensorDictBase) -> TensorDictBase:
+        return self._call(fresh)
+
+
+def _inputs(env: EnvBase) -> Iterator[Input]:
+    for each in pipeline(env):
+        if isinstance(each, MarketFeature) and not each.pairwise and each.shape[-1] <= 32:
+            for index, label in enumerate(each.labels(each.shape[-1])):
+                yield Input(label, each.name, slice(index, index + 1))
+        elif _adds_an_input(each, env):
+            yield from (Input(key, key, slice(None)) for key in each.out_keys)
+
+
+def _adds_an_input(transform: Transform, env: EnvBase) -> bool:
+    """Whether a transform writes observations, other than from those that are there already."""
+    if isinstance(transform, Observation | Feedback):
+        return not isinstance(transform, Flatten)
+    specs, written = env.observation_spec, transform.out_keys or ()
+    is_new = not transform.in_keys and not isinstance(transform, TradingTransform)
+    return is_new and all(k in specs.keys() and specs[k].dtype.is_floating_point for k in written)  # noqa: SIM118
+
+
+def _block_order(length: int, rng: np.random.Generator) -> np.ndarray:
+    size = max(min(_BLOCK, length // 6), 1)
+    blocks = np.split(np.roll(np.arange(length), -rng.integers(length)), range(size, length, size))
+    return np.concatenate([blocks[index] for index in rng.permutation(len(blocks))])
+
+
+def _permuted(
+    values: Tensor, always: np.ndarray, env: TradingEnv, rng: np.random.Generator
+) -> Tensor:
+    """Shuffle `[step, piece, ...]` values in blocks of time, and among the `always` assets."""
+    series = values.transpose(0, 1).flatten(0, 1)
+    series = series[_block_order(len(series), rng)]
+    if series.ndim > 2 and series.shape[1] == len(env.bars.assets):
+        series[:, always] = series[:, rng.permutation(always)]
+    return series.unflatten(0, values.shape[1::-1]).transpose(0, 1)
+
+
+def _outcome(env: TradingEnv, steps: list[TensorDictBase]) -> tuple[Tensor, Tensor]:
+    """Return the `[step, account, asset]` weights that each step led to, and its returns."""
+    weights, returns = [], []
+    for step in steps:
+        after = step.get("next")
+        value = after.get(keys.POSITION) * env.market.close[after.get(keys.BAR)]
+        weights.append(value / equity_divisor(after.get(keys.EQUITY)))
+        returns.append(growth(step, after)[:, 0] - 1)
+    return torch.stack(weights), torch.stack(returns)
+
+
+def _response(
+    env: EnvBase, of: Input, shown: Tensor, weights: Tensor, investable: Tensor
+) -> pd.DataFrame:
+    """Relate `[step, repeat, piece, ...]` values of an input to the weights that followed.
+
+    An asset that is not `investable` is left out, since its inputs are only placeholders.
+    """
+    values = shown[..., 0]
+    if values.ndim > 3 and values.shape[3] == weights.shape[3]:
+        values = values.flatten(4)[..., -1] if values.ndim > 4 else values  # a window's newest
+        weights = weights.where(investable, torch.nan)
+    else:
+        values, weights = values.reshape(*values.shape[:3], -1)[..., -1], weights.sum(-1)
+    scalers = (each for each in pipeline(env) if isinstance(each, Normalize))
+    if (scaler := next((each for each in scalers if of.key in each.statistics), None)) is not None:
+        mean, deviation = scaler.statistics[of.key][:, of.channel][:, 0].tolist()
+        values = values * deviation + mean
+    return _binned(values.numpy(force=True), weights.numpy(force=True))
+
+
+def _binned(values: np.ndarray, weights: np.ndarray) -> pd.DataFrame:
+    table = pd.DataFrame(
+        {"value": values.ravel().astype(float), "weight": weights.ravel()}
+    ).dropna()
+    table = table.iloc[:: len(table) // _CELLS + 1]
+    edges = np.unique(table["value"].quantile(np.linspace(0, 1, _BINS + 1)[1:-1]))
+    return table.groupby(edges.searchsorted(table["value"])).mean().reset_index(drop=True)
+
+
+def forecast_effects(
+    strategy: Forecast, bars: Bars, period: Period, repeats: int
+) -> dict[str, Effect]:
+    """Permute each input of a fitted forecast. Its profit here is before costs."""
+    start = max(period.start - 10 * strategy.horizon, 0)
+    bars, rows = bars.head(period.stop), slice(period.start, period.stop - 1)
+    inputs, rng = strategy.inputs(bars), np.random.default_rng(0)
+    later = (
+        bars["close"].pct_change().shift(-1 if "open" in bars else -2).fillna(0).to_numpy()[rows]
+    )
+    always = np.flatnonzero(bars.investable[rows].all(0))
+
+    def weights(of: np.ndarray) -> np.ndarray:
+        return strategy.weights_from(of, bars, start).fillna(0).to_numpy()[rows]
+
+    usual, effects, labels = weights(inputs), {}, np.array(strategy.labels(bars))
+    for label in dict.fromkeys(labels.tolist()):
+        shown, moved, own = [], [], np.flatnonzero(labels == label)
+        for _ in range(repeats):
+            values = inputs[rows][..., own][_block_order(len(usual), rng)]
+            values[:, always] = values[:, rng.permutation(always)]
+            altered = inputs.copy()
+            altered[rows][..., own] = values
+            shown.append(values[..., -1])
+            moved.append(weights(altered))
+        change = np.array(moved) - usual
+        effects[label] = Effect(
+            float(np.abs(change).sum(-1).mean()),
+            float(-(change * later).sum(-1).mean() * bars.bars_per_year),
+            _binned(np.array(shown), np.array(moved)),
+        )
+    return effects
+
+
+def rank_correlations(features: list[MarketFeature], bars: Bars, period: Period) -> pd.DataFrame:
+    """Return each feature's rank correlation with the returns over the next `HORIZONS` bars.
+
+    All assets and bars of `period` are pooled. A return that ends after it is left out.
+    """
+    bars = bars.head(period.stop)
+    cells = np.flatnonzero((bars.priced & bars.members)[period.start :])
+    rows, assets = np.divmod(cells[:: math.ceil(len(cells) / _CELLS) or 1], len(bars.assets))
+    rows, close = rows + period.start, bars["close"]
+    later = pd.DataFrame({h: (close.shift(-h) / close).to_numpy()[rows, assets] for h in HORIZONS})
+    found = {}
+    for feature in (each for each in features if not each.pairwise):
+        table = feature.table(bars)
+        values = table[rows, assets] if table.ndim == 3 else table[rows]
+        for label, column in zip(feature.labels(values.shape[1]), values.T, strict=True):
+            both = later.assign(own=column).rank()
+            found[label] = both.corr(min_periods=30)["own"][list(HORIZONS)]
+    return pd.DataFrame(found, list(HORIZONS)).T
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,6 +1,8 @@
 """The outcome of a back-test, and its folder."""
 
+import csv
 import html
+import io
 import json
 import math
 from collections.abc import Sequence
@@ -11,11 +13,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 
 from trl_trading import stats
 from trl_trading.data import clock
+from trl_trading.data.clock import are_dates
 from trl_trading.errors import UserError
-from trl_trading.evaluation.csv_files import significant, write_csv
 from trl_trading.policies.agent import AgentKind
 from trl_trading.stats.metrics import AT_LISTINGS, MIN_RETURNS, MIN_YEARS, drawdown
 from trl_trading.stats.verdict import Caveats, Verdict
@@ -62,7 +67,7 @@ class Result:
         excess: what the edge is measured on; see `excess_returns`, `BENCHMARK` and `DOUBT`.
         caveats: what the policy has seen, and every warning about the result.
         prices: each asset's closes.
-        judged: false for a period that the agent was chosen on, which can have no verdict.
+        with_verdict: false for a period that the agent was chosen on, which can have no verdict.
         stress: the content of `stress.json`; None for such a period, or for a single bar.
         cost_summary: sentences that state the costs and the rates of interest in force.
         profits: by asset, the agent's price gain while `long` and while `short`, and its `costs`.
@@ -81,7 +86,7 @@ class Result:
     excess: pd.DataFrame
     caveats: Caveats
     prices: pd.DataFrame
-    judged: bool
+    with_verdict: bool
     stress: dict[str, Any] | None = None
     cost_summary: str = ""
     profits: pd.DataFrame = field(default_factory=pd.DataFrame)
@@ -127,7 +132,7 @@ class Result:
 
     @cached_property
     def verdict(self) -> Verdict:
-        if not self.judged:
+        if not self.with_verdict:
             raise UserError("The policy was selected on this period. Use the test period.")
         return verdict_on(self.excess, self.bars_per_year, self.caveats)
 
@@ -249,3 +254,42 @@ def excess_returns(
 def escape_formula(name: str) -> str:
     """`name`, behind an apostrophe if a spreadsheet would take it for a formula."""
     return f"'{name}" if name.startswith(("=", "+", "-", "@", "\t", "\r")) else name
+
+
+def write_csv(table: pd.DataFrame, path: Path) -> None:
+    """Write the columns of `table`, so that pandas reads back the same values and types."""
+    columns = [_column(values) for _, values in table.items()]
+    text = (pc.unique(each) for each in columns if pa.types.is_large_string(each.type))
+    has_separator = any(pc.any(pc.match_substring_regex(t, '[,"\r\n]')).as_py() for t in text)
+    options = pyarrow.csv.WriteOptions(
+        include_header=False, quoting_style="needed" if has_separator else "none"
+    )
+    csv.writer(header := io.StringIO(), lineterminator="\n").writerow(table.columns)
+    with path.open("wb") as file:
+        file.write(header.getvalue().encode())
+        pyarrow.csv.write_csv(pa.table(columns, list(map(str, table.columns))), file, options)
+
+
+def _column(values: pd.Series) -> pa.Array:
+    if values.dtype.kind == "M":
+        times = pd.DatetimeIndex(values)
+        if are_dates(times):
+            return pa.array(times).cast(pa.date32())
+        return pa.array(times.as_unit("s") if (times == times.floor("s")).all() else times)
+    if values.dtype.kind != "f":
+        return pa.array(values, pa.large_string())
+    numbers = values.to_numpy()
+    is_whole = (numbers == np.trunc(numbers)) & (np.abs(numbers) < 1e10)
+    text = pa.array(values).cast(pa.string())
+    if not is_whole.any():
+        return text
+    return pc.if_else(
+        is_whole, pc.binary_join_element_wise(text, ".0", ""), text
+    )  # or "1" is read as an integer
+
+
+def significant(values: np.ndarray, digits: int) -> np.ndarray:
+    """Round to significant digits, down to 1e-16 or so."""
+    sizes = np.abs(values).clip(1e-16, 10.0 ** (digits - 1))
+    scale = 10.0 ** (digits - 1 - np.floor(np.log10(sizes)))
+    return np.round(values * scale) / scale

@@ -1,11 +1,14 @@
-"""Building the env, the transforms and the algorithm that a config describes."""
+"""Building the env, the transforms, the algorithm and the strategies that a config describes."""
 
+import inspect
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from inspect import signature
+from pathlib import Path
 from typing import Any
 
 import torch
+from omegaconf import OmegaConf
 from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
 from torchrl.objectives import LossModule
 
@@ -16,7 +19,7 @@ from trl_trading.envs.episodes import Episodes
 from trl_trading.envs.rules import Rule
 from trl_trading.envs.transformed import TransformedTradingEnv, frozen_clone
 from trl_trading.errors import OptionError, UserError
-from trl_trading.experiment.config import Config, Node
+from trl_trading.experiment.config import CONF, Config, Node
 from trl_trading.experiment.data import data_options
 from trl_trading.experiment.instantiate import (
     built_options,
@@ -31,20 +34,25 @@ from trl_trading.experiment.instantiate import (
 from trl_trading.losses import Algorithm, AuxiliaryLoss, Learner, Teacher, from_torchrl
 from trl_trading.policies import Encoder, Specs
 from trl_trading.policies.policy import EncoderFactory
+from trl_trading.strategies import Forecast, Strategy
+from trl_trading.strategies.base import as_strategy
 from trl_trading.transforms import (
     Columns,
     ExposureLimits,
     Feedback,
+    MarketFeature,
     ScaledReturns,
     VolatilityScaling,
 )
 from trl_trading.utils.options import suggest
+from trl_trading.utils.parts import is_local
 
 log = logging.getLogger(__name__)
 _CLOCK_RULES = (envs.FlattenAt, envs.Session)
 _RULES: tuple[Any, ...] = (*_CLOCK_RULES, envs.MaxDrawdown, envs.ProfitTarget, envs.MaxTurbulence)
 CONSTRAINT_KEYS = ("max_net", "max_beta", "max_group", "beta_bars", "target_volatility")
 ACCOUNT_PARTS = (envs.AccountConfig, envs.RandomEpisodes, *_RULES)
+SHIPPED = sorted(file.stem for file in (CONF / "strategy").glob("*.yaml") if file.stem != "none")
 
 
 def make_learner(cfg: Mapping[Any, Any] | Config, env: EnvBase) -> Learner:
@@ -229,3 +237,66 @@ def make_device(name: str) -> torch.device:
     if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
         raise UserError(f"device={name} was asked for, but torch sees no such GPU. Use device=cpu.")
     return torch.device(name)
+
+
+def is_strategy_name(name: str) -> bool:
+    """Whether `name` is a shipped strategy's, or an import path such as "mine.rule"."""
+    parts = name.split(".")
+    is_path = len(parts) > 1 and all(map(str.isidentifier, parts)) and not _is_table(name)
+    return name in SHIPPED or (is_path and not Path(name).exists())
+
+
+def _is_table(name: str) -> bool:
+    return name.endswith((".csv", ".gz", ".zip", ".parquet", ".xlsx", ".tsv", ".txt"))
+
+
+def strategy_node(name: str) -> Node:
+    if name not in SHIPPED:
+        return {"_target_": name}
+    node: Any = OmegaConf.to_container(OmegaConf.load(CONF / "strategy" / f"{name}.yaml"))
+    return node
+
+
+def make_strategy(
+    node: Node, config: Config, key: str = "strategy", extra: Sequence[Transform] = ()
+) -> Strategy:
+    """Build the strategy of `node`. A `Forecast` gets the config's market features."""
+    found = find_target(node, key)
+    is_class = inspect.isclass(found)
+    is_marked = is_class and issubclass(found, Strategy)
+    is_plain = inspect.isfunction(found) or (is_class and hasattr(found, "weights"))
+    # A stored config must not call just anything.
+    if not (is_marked or (is_plain and is_local(found))):
+        raise UserError(
+            f"{key} names {node['_target_']}, which is not a strategy. Name a function or a class "
+            "in your own file. From an installed package, name a function with @strategy or a "
+            "subclass of Strategy."
+        )
+    with config_prefix(key):
+        options = built_options(node, key, found)
+        if (
+            is_class
+            and issubclass(found, Forecast)
+            and "features" in inspect.signature(found).parameters
+        ):
+            pipeline = make_transforms(config, extra)
+            options["features"] = [each for each in pipeline if isinstance(each, MarketFeature)]
+        return as_strategy(found, **options)
+
+
+def strategy_label(node: Node) -> str:
+    """Return the last part of `strategy_name`, in lower case, as the name of a folder."""
+    return strategy_name(node).rpartition(".")[2].lower()
+
+
+def strategy_name(node: Node) -> str:
+    """Name `node` by the option that it comes from, a forecast's model, or its import path."""
+    target, *parts = kinds = _kinds(node)
+    if own := [name for name in SHIPPED if _kinds(strategy_node(name)) == kinds]:
+        return own[0]
+    is_forecast = target == strategy_node("ridge")["_target_"] and any(parts)
+    return parts[0].rpartition(".")[2] if is_forecast else target
+
+
+def _kinds(node: Node) -> list[Any]:
+    return [node["_target_"], *(v.get("_target_") for v in node.values() if isinstance(v, dict))]

@@ -138,7 +138,7 @@ def escape(text: str) -> str:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
-def run_identity(config: Config, data_hash: str | None, passed: list[str]) -> dict[str, Any]:
+def run_identity(config: Config, data_hash: str | None, extra: list[str]) -> dict[str, Any]:
     """Return the settings that identify a run, by dotted key.
 
     Files are identified by their content, so they may move.
@@ -154,7 +154,7 @@ def run_identity(config: Config, data_hash: str | None, passed: list[str]) -> di
         if key.endswith((".demonstrations", ".teacher")) and value and Path(value).is_absolute():
             settings[key] = f"content {_digest(Path(value))}"
     order = [name for name, node in (config.transforms or {}).items() if node]
-    return settings | {"the transforms": order + passed, _DATA: data_hash and data_hash[:16]}
+    return settings | {"the transforms": order + extra, _DATA: data_hash and data_hash[:16]}
 
 
 def changed_keys(before: dict[str, Any], now: dict[str, Any]) -> list[str]:

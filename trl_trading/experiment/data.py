@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import pandas as pd
 
 from trl_trading.data import Bars, Periods, load_bars, split
+from trl_trading.data.bars import DataSource
 from trl_trading.data.calendar import fill_grid, is_calendar_interval
 from trl_trading.data.load import Files
-from trl_trading.data.source import DataSource
 from trl_trading.errors import UserError
 from trl_trading.experiment.config import Config
 from trl_trading.experiment.instantiate import config_prefix, instantiate, pop_fields

@@ -16,7 +16,14 @@ from trl_trading.data import Bars
 from trl_trading.envs.schemes import ActionScheme, Weights
 from trl_trading.envs.transformed import untrained_clones
 from trl_trading.errors import UserError
-from trl_trading.experiment.build import make_device, make_transforms, named_transforms
+from trl_trading.experiment.build import (
+    is_strategy_name,
+    make_device,
+    make_strategy,
+    make_transforms,
+    named_transforms,
+    strategy_node,
+)
 from trl_trading.experiment.code import named_parts, refuse_edits
 from trl_trading.experiment.compose import compose_node
 from trl_trading.experiment.config import (
@@ -32,7 +39,6 @@ from trl_trading.experiment.instantiate import find_class
 from trl_trading.experiment.overrides import CONFIG_DIR, key_of
 from trl_trading.experiment.policy_folder import SavedPolicy
 from trl_trading.experiment.run_folder import Run, read_config, saved_config, with_absolute_paths
-from trl_trading.experiment.strategies import is_strategy_name, make_strategy, strategy_node
 from trl_trading.strategies import Strategy
 from trl_trading.transforms import Overlay
 from trl_trading.utils.parts import is_builtin
@@ -134,7 +140,7 @@ class Experiment:
         return SavedPolicy.open(str(self.run))
 
     @property
-    def passed(self) -> list[str]:
+    def extra_transforms(self) -> list[str]:
         """The classes of the passed transforms, by which a run recognises them."""
         return [type(transform).__name__ for transform in self.transforms]
 
@@ -159,11 +165,11 @@ class Experiment:
             changeable: the kinds that may differ from the saved config's.
         """
         saved, config = self.saved, self.config
-        if self.passed[: len(saved.passed)] != saved.passed:
+        if self.extra_transforms[: len(saved.extra_transforms)] != saved.extra_transforms:
             raise UserError(
-                f"This run was trained with {', '.join(saved.passed)} passed in Python. Pass the "
-                "same again as transforms=[...], or train with +transforms.NAME._target_=... "
-                "instead."
+                f"This run was trained with {', '.join(saved.extra_transforms)} passed in Python. "
+                "Pass the same again as transforms=[...], or train with "
+                "+transforms.NAME._target_=... instead."
             )
         for key, transform in (named_transforms(saved.config) | named_transforms(config)).items():
             nodes = [

@@ -19,10 +19,9 @@ from trl_trading.data import Bars
 from trl_trading.envs.transformed import frozen_clone, load_state, pipeline, trading_env
 from trl_trading.errors import UserError
 from trl_trading.experiment import migrations
-from trl_trading.experiment.build import make_algorithm, make_encoder
+from trl_trading.experiment.build import make_algorithm, make_encoder, make_strategy
 from trl_trading.experiment.code import code_digests, config_parts, named_parts, refuse_edits
 from trl_trading.experiment.config import Config, Node
-from trl_trading.experiment.strategies import make_strategy
 from trl_trading.policies import Networks, Policy, Specs
 from trl_trading.policies.agent import Agent, TrainingRecord
 from trl_trading.policies.module import ModuleDescription, ModulePolicy
@@ -48,7 +47,7 @@ class SavedPolicy:
         config: the config of the run that trained the agent.
         market: the `Task.description`. For a market, that is its `assets`, `bar_seconds`, `start`,
             `valid_start`, `test_start`, any synthetic `seed`, and whether the agent `is_fitted`.
-        passed: the classes of the transforms that were passed in Python, after the config's.
+        extra_transforms: the classes of the transforms that were passed in Python.
         members: for an ensemble, the `loss` node of each.
         code: digests of the user's own parts, as they were in training.
         warnings: those raised before and during training.
@@ -60,7 +59,7 @@ class SavedPolicy:
     config: Config
     specs: Specs
     market: dict[str, Any]
-    passed: list[str]
+    extra_transforms: list[str]
     members: list[Node]
     code: dict[str, str]
     warnings: Sequence[str]
@@ -129,7 +128,7 @@ class SavedPolicy:
         rebuild = named_parts({"_target_": (own["module"] or {}).get("rebuild")})
         code = code_digests([*map(type, transforms), *config_parts(self.config), *rebuild])
         content = {"format": FORMAT, "config": vars(self.config), "specs": self.specs.to_json()}
-        content |= {"market": self.market, "passed": self.passed, "members": self.members}
+        content |= {"market": self.market, "passed": self.extra_transforms, "members": self.members}
         content |= {"code": code | self.code, "warnings": self.warnings}
         storage.write_json(folder / "policy.json", content | own)
 
@@ -142,18 +141,18 @@ class SavedPolicy:
             config = replace(config, transforms=(config.transforms or {}) | seen)
         return replace(self, folder=self.folder.with_name("student"), config=config)
 
-    def agent(self, env: EnvBase, passed: Sequence[Transform] = ()) -> Agent:
-        """Load the agent, ready to act in `env`. `passed` are transforms from Python."""
+    def agent(self, env: EnvBase, extra: Sequence[Transform] = ()) -> Agent:
+        """Load the agent, ready to act in `env`. `extra` are transforms from Python."""
         if self.config.strategy:
-            return self.strategy(passed)
+            return self.strategy(extra)
         policy = self.policy_for(Specs.of(env))
         for network in policy.networks if self.speeds else ():
             network.leverage = trading_env(env).account.leverage
         return policy.to(env.device or "cpu")
 
-    def strategy(self, passed: Sequence[Transform] = ()) -> StrategyAgent:
+    def strategy(self, extra: Sequence[Transform] = ()) -> StrategyAgent:
         """Build the strategy, and fit it as it was fitted then."""
-        strategy = make_strategy(self.config.strategy, self.config, passed=passed)
+        strategy = make_strategy(self.config.strategy, self.config, extra=extra)
         refuse_edits(self.code, named_parts(self.config.strategy))
         agent = StrategyAgent(strategy)
         if strategy.learns:

@@ -2,18 +2,21 @@
 
 import io
 import os
+import shlex
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
+from omegaconf import OmegaConf
 
 from trl_trading.errors import DamagedFile, UserError
 from trl_trading.evaluation.result import AGENT, MARKET, Result
 from trl_trading.experiment import migrations
-from trl_trading.experiment.config import Config
-from trl_trading.experiment.provenance import provenance
-from trl_trading.experiment.run_folder import read_folds, saved_config
+from trl_trading.experiment.config import INVOCATION, Config, literal
+from trl_trading.experiment.run_folder import library_versions, read_folds, saved_config
+from trl_trading.reporting.blocks import Block, Code, Section, Text
 from trl_trading.reporting.report import Report
 from trl_trading.stats.verdict import Caveats, Verdict
 from trl_trading.utils import storage
@@ -42,7 +45,7 @@ def load_result(path: str | os.PathLike[str]) -> Result:
         cost_summary=read_costs(folder),
         caveats=caveats,
         prices=pd.DataFrame(index=equity.index),  # a result folder holds none
-        judged=verdict is not None,
+        with_verdict=verdict is not None,
         stress=storage.read_json(stress) if stress.is_file() else None,
         folder=folder,
         folds=read_folds(folder),
@@ -107,3 +110,30 @@ def _orders(path: Path) -> pd.DataFrame:
 
 def _unescaped(name: str) -> str:
     return name[1:] if name.startswith(("'=", "'+", "'-", "'@", "'\t", "'\r", "'time")) else name
+
+
+def provenance(
+    config: Config, data_hash: str | None, command: str | None = None, **settings: Any
+) -> Section:
+    """Describe how to reproduce a result.
+
+    Args:
+        command: the command that repeats the run in `config.out` from that folder's config. It is
+            shown if no `invoked_as` names one.
+        settings: the command's own keys.
+    """
+    words = INVOCATION.get() or (command and [command, "--config", str(config.out)])
+    how: Block = Text(["This result was made by a Python program. Run that program again."])
+    if words:
+        caption = "Run this command in the same working folder, with the same files:"
+        how = Code(caption, shlex.join(["trl-trading", *words]))
+    facts = library_versions() | ({"data (SHA-256)": data_hash} if data_hash else {})
+    versions = "\n".join(f"{name}: {value}" for name, value in facts.items())
+    text = OmegaConf.to_yaml(literal(vars(config) | {"out": None} | settings))
+    caption = f"Config, which the option --config of {command} loads" if command else "Config"
+    details = [
+        how,
+        Code("Versions and data", versions, True),
+        Code(caption, text, True, "config.yaml"),
+    ]
+    return Section("To reproduce it", details=details)

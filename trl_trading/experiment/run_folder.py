@@ -20,6 +20,7 @@ from trl_trading.data import Bars
 from trl_trading.errors import DamagedFile, UserError
 from trl_trading.evaluation.result import RESULT_FILES
 from trl_trading.experiment import migrations
+from trl_trading.experiment.build import is_strategy_name
 from trl_trading.experiment.config import (
     DATA_FILES,
     WALKFORWARD_KEYS,
@@ -31,7 +32,6 @@ from trl_trading.experiment.config import (
 )
 from trl_trading.experiment.data import data_options
 from trl_trading.experiment.policy_folder import SavedPolicy
-from trl_trading.experiment.strategies import is_strategy_name
 from trl_trading.utils import storage
 
 OWN_BARS = "bars.parquet"

@@ -43,15 +43,15 @@ def _log(account: Account, assets: Assets, fills: Array, number: int) -> None:
     for buys in range(2):
         for index, asset in enumerate(assets):
             filled, why = lane(asset.filled, number), lane(asset.fill_reason, number)
-            asked = lane(asset.order_qty, number) if is_trade else filled
-            is_news = is_trade if account.dry_run else filled != 0 or (asked != 0 and why != 0)
+            requested = lane(asset.order_qty, number) if is_trade else filled
+            is_news = is_trade if account.dry_run else filled != 0 or (requested != 0 and why != 0)
             if not is_news or (filled > 0) != buys:
                 continue
             if account.fills < len(fills):
                 row = fills[account.fills]
                 row[types.OF_ACCOUNT], row[types.OF_ASSET] = lane(account.number, number), index
                 row[types.AT_BAR], row[types.IN_STEP] = lane(account.bar, number), account.step
-                row[types.REASON], row[types.ORDERED], row[types.QUANTITY] = why, asked, filled
+                row[types.REASON], row[types.ORDERED], row[types.QUANTITY] = why, requested, filled
                 row[types.PRICE] = lane(asset.fill_price, number)
                 row[types.COST] = lane(asset.cost, number)
             account.fills += 1

@@ -30,12 +30,12 @@ def size_orders(account: Account, assets: Assets, bounds: np.ndarray) -> None:
     for asset in assets:
         weight = asset.weight * account.scale if account.max_gross < np.inf else asset.target
         units = weight * account.equity / asset.close
-        asked = where(is_rebalanced(asset, weight), units - asset.position, 0.0)
+        requested = where(is_rebalanced(asset, weight), units - asset.position, 0.0)
         if account.stakes:
             most, side = abs(where(asset.kind == Kind.STAKE, units, weight)), sign(weight)
             stake = minimum(maximum(most - side * asset.position, 0.0), most / account.stakes)
-            asked = where(asset.kind >= Kind.STAKE, side * stake, asked)
-        asset.order_qty = where(asset.kind == Kind.UNITS, weight, asked)
+            requested = where(asset.kind >= Kind.STAKE, side * stake, requested)
+        asset.order_qty = where(asset.kind == Kind.UNITS, weight, requested)
 
 
 @inlined
@@ -122,8 +122,8 @@ def overrule(account: Account, assets: Assets, schedule: Array, decides: bool) -
             why = where(why != 0, why, due)
             asset.takes_orders |= due == Reason.UNIVERSE  # a former member can always be closed
         asset.forced, asset.exited = why != 0, False
-        asked = where(asset.forced, -asset.position, asset.order_qty)
-        asset.order_qty = where(asset.takes_orders, asked, asked * 0.0)  # a NaN stays
+        requested = where(asset.forced, -asset.position, asset.order_qty)
+        asset.order_qty = where(asset.takes_orders, requested, requested * 0.0)  # a NaN stays
         if account.record_reasons:
             asset.reason = where(asset.forced, why, asset.reason)
         overruled |= asset.forced

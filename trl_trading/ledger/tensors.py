@@ -102,17 +102,17 @@ class _Scratch:
 
 
 class Ledger:
-    """A market and an account's terms. It holds no account: states go in and come out.
+    """A market and an account's settings. It holds no account: states go in and come out.
 
     Args:
-        terms: values for fields of `ACCOUNT`.
-        asset_terms: a value for each asset, for fields of `ASSET`.
+        settings: values for fields of `ACCOUNT`.
+        asset_settings: a value for each asset, for fields of `ASSET`.
     """
 
     def __init__(
-        self, market: MarketTables, terms: Mapping[str, Any], asset_terms: Mapping[str, Any]
+        self, market: MarketTables, settings: Mapping[str, Any], asset_settings: Mapping[str, Any]
     ) -> None:
-        self.market, self.terms, self.asset_terms = market, terms, asset_terms
+        self.market, self.settings, self.asset_settings = market, settings, asset_settings
         self._idle: list[_Scratch] = []
 
     def __getstate__(self) -> dict[str, Any]:
@@ -130,7 +130,9 @@ class Ledger:
         Args:
             record: keep the fills.
         """
-        if is_settled := self.terms["futures"]:  # the kernel books a contract as if it were bought
+        if is_settled := self.settings[
+            "futures"
+        ]:  # the kernel books a contract as if it were bought
             notional = (state.position * state.price).sum(-1, keepdim=True)
             state = state._replace(cash=state.equity - notional)
         history = _history(state, bars)
@@ -175,17 +177,17 @@ class Ledger:
         """Return working memory that no other thread has. Put it into `_idle` after use."""
         with suppress(IndexError):
             return self._idle.pop()
-        scratch, terms = _Scratch(self.market.close.shape[1]), self.terms
+        scratch, settings = _Scratch(self.market.close.shape[1]), self.settings
         account, assets = scratch.records
         assets["volume"] = np.inf
-        for records, values in (account, terms), (assets, self.asset_terms):
+        for records, values in (account, settings), (assets, self.asset_settings):
             for name, value in values.items():
                 records[name].T[:] = value
         assets["lot_units"].T[:], account["has_lots"] = assets["lot"], assets["lot"].any()
-        nonlinear = account["nonlinear"] = terms["min_fee"] or terms["impact"]
+        nonlinear = account["nonlinear"] = settings["min_fee"] or settings["impact"]
         # A spread is below 1, so only at such a fee can a sale cost more than it brings.
         is_dear = assets["sell_fee"].max() > 0.5
-        has_minimum = terms["min_trade"] or terms["no_trade_band"]
+        has_minimum = settings["min_trade"] or settings["no_trade_band"]
         account["limits_size"] = nonlinear or is_dear or has_minimum or len(self.market.volume)
         return scratch
 

@@ -15,8 +15,7 @@ from trl_trading.data import Bars, Period, clock
 from trl_trading.envs import TradingEnv, derive
 from trl_trading.envs.account import require_one_currency
 from trl_trading.envs.blotter import TrackRecord
-from trl_trading.envs.episodes import OpenEndedEpisode
-from trl_trading.envs.schedule import CalendarSchedule, RegularSchedule
+from trl_trading.envs.episodes import CalendarSchedule, OpenEndedEpisode, RegularSchedule
 from trl_trading.envs.transformed import trading_env
 from trl_trading.errors import UserError
 from trl_trading.evaluation.backtest import build_result

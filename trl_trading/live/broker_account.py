@@ -36,8 +36,8 @@ class _BookedLedger(Ledger):
     def __init__(self, ledger: Ledger, first: int, cash: np.ndarray, units: np.ndarray) -> None:
         simulated = ("payout", "delisted", "schedule", "accrual")
         unused = {name: getattr(ledger.market, name)[:0] for name in simulated}
-        terms = {**ledger.terms, "on_margin": False}
-        super().__init__(ledger.market._replace(**unused), terms, ledger.asset_terms)
+        settings = {**ledger.settings, "on_margin": False}
+        super().__init__(ledger.market._replace(**unused), settings, ledger.asset_settings)
         self.first, self.cash, self.units, self.scale = first, cash, units, np.ones(len(cash))
 
     def run(

@@ -77,4 +77,4 @@ def previewer(ledger: Ledger, rows: np.ndarray, real: np.ndarray) -> Ledger:
     if len(market.volume):
         market = market._replace(volume=real * np.where(market.volume > 0, market.volume, np.inf))
     changes = {"max_volume_share": np.inf, "fills_at_close": True, "dry_run": True}
-    return Ledger(market, {**ledger.terms, **changes}, ledger.asset_terms)
+    return Ledger(market, {**ledger.settings, **changes}, ledger.asset_settings)

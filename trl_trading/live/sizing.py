@@ -121,7 +121,7 @@ class OrderSizer:
         Args:
             halted: the account's. With None, the rules and the band have had their say already.
         """
-        market, terms = self._ledger.market, {**self._ledger.terms, "on_margin": False}
+        market, settings = self._ledger.market, {**self._ledger.settings, "on_margin": False}
         market = market._replace(
             **dict.fromkeys(("open", "high", "low", "close"), np.tile(self._values, (2, 1))),
             delisted=market.delisted[:0],
@@ -129,7 +129,7 @@ class OrderSizer:
         )
         if halted is None:
             market = market._replace(schedule=market.schedule[:0])
-            terms["no_trade_band"] = 0.0
+            settings["no_trade_band"] = 0.0
         position, price = (torch.tensor(each[None]) for each in (held, self._values))
         worth, bar = (
             torch.tensor([[equity]], dtype=torch.float64),
@@ -139,7 +139,11 @@ class OrderSizer:
         books = (cash, position, price, tradable, worth, worth, worth)
         state = State(bar, bar + 1, *books, torch.tensor([[halted or 0]]))
         targets = Targets(torch.tensor(asked[None]), Kind.UNITS)
-        log = Ledger(market, terms, self._ledger.asset_terms).step(state, targets, True)[1].fills
+        log = (
+            Ledger(market, settings, self._ledger.asset_settings)
+            .step(state, targets, True)[1]
+            .fills
+        )
         return SimpleNamespace(**dict(zip(FILL_COLUMNS, log[log[:, 1].argsort()].T, strict=True)))
 
     def _by_asset(self, values: Mapping[str, float], rest: float = 0.0) -> np.ndarray:

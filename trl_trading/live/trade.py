@@ -21,7 +21,7 @@ from trl_trading.live.connection import Connection
 from trl_trading.live.limits import Limits
 from trl_trading.live.shortfall import AccountHistory, Shortfall
 from trl_trading.live.trader import Trader
-from trl_trading.reporting.broker import broker_report
+from trl_trading.reporting.pages import broker_report
 from trl_trading.reporting.report import Report
 from trl_trading.tasks.trading.references import make_references
 from trl_trading.utils import storage

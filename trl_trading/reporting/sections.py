@@ -9,7 +9,7 @@ from trl_trading.evaluation.explanation import Explanation
 from trl_trading.evaluation.result import AGENT, MARKET, Result
 from trl_trading.reporting import charts, sentences, tables
 from trl_trading.reporting.blocks import Block, KeyFigures, Notice, Section, Text, Timeline
-from trl_trading.reporting.tables import RETURN, Column, format_value
+from trl_trading.reporting.tables import RETURN, MetricColumn, format_value
 from trl_trading.stats.metrics import MIN_RETURNS, MIN_YEARS
 from trl_trading.stats.verdict import Verdict
 from trl_trading.utils.options import counted
@@ -126,12 +126,18 @@ def explanation_blocks(found: Explanation, most: int) -> list[Block]:
     blocks: list[Block] = [Text([f"On the {period} period, {found.start} to {found.end}."])]
     if len(found.importance):
         table = pd.DataFrame({"position": found.importance, "profit": found.profit_importance})
-        columns: dict[Any, Column] = {
-            "position": Column("Change in weights", "{:.2%}", "the mean, summed over the assets"),
-            "profit": Column("Yearly return lost", RETURN, "negative if shuffling the input helps"),
+        columns: dict[Any, MetricColumn] = {
+            "position": MetricColumn(
+                "Change in weights", "{:.2%}", "the mean, summed over the assets"
+            ),
+            "profit": MetricColumn(
+                "Yearly return lost", RETURN, "negative if shuffling the input helps"
+            ),
         }
         horizons: Any = found.correlations.columns
-        columns |= {h: Column(f"Rank corr., {counted(h, 'bar')}", "{:+z.3f}") for h in horizons}
+        columns |= {
+            h: MetricColumn(f"Rank corr., {counted(h, 'bar')}", "{:+z.3f}") for h in horizons
+        }
         said = [
             "Permutation importance: what changes when an input is shuffled.",
             "The rank correlations are between the input and the return over the next bars.",

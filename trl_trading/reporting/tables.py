@@ -17,55 +17,79 @@ from trl_trading.reporting.blocks import Span, Table
 from trl_trading.stats.metrics import MIN_RETURNS, MIN_YEARS
 
 
-class Column(NamedTuple):
+class MetricColumn(NamedTuple):
     heading: str
     style: str
     meaning: str = ""
 
 
-Columns = Mapping[str, Column]
+Columns = Mapping[str, MetricColumn]
 RETURN = "{:+z,.1%}"
 MAIN_COLUMNS = {
-    "total_return": Column("Total return", RETURN, "the change in equity, after all costs"),
-    "annual_return": Column("Annual return", RETURN, "the total return as a compound yearly rate"),
-    "volatility": Column("Volatility", "{:.1%}", "the annualised standard deviation of returns"),
-    "sharpe": Column("Sharpe", "{:z.2f}", "the yearly return above the cash rate, over volatility"),
-    "max_drawdown": Column("Max drawdown", "{:.1%}", "the largest fall from a peak"),
-    "turnover": Column("Turnover", "{:,.1f}", "value bought plus value sold a year, over equity"),
-    "cost_share": Column("Costs", "{:.1%}", "fees, spread and impact, over the starting capital"),
+    "total_return": MetricColumn("Total return", RETURN, "the change in equity, after all costs"),
+    "annual_return": MetricColumn(
+        "Annual return", RETURN, "the total return as a compound yearly rate"
+    ),
+    "volatility": MetricColumn(
+        "Volatility", "{:.1%}", "the annualised standard deviation of returns"
+    ),
+    "sharpe": MetricColumn(
+        "Sharpe", "{:z.2f}", "the yearly return above the cash rate, over volatility"
+    ),
+    "max_drawdown": MetricColumn("Max drawdown", "{:.1%}", "the largest fall from a peak"),
+    "turnover": MetricColumn(
+        "Turnover", "{:,.1f}", "value bought plus value sold a year, over equity"
+    ),
+    "cost_share": MetricColumn(
+        "Costs", "{:.1%}", "fees, spread and impact, over the starting capital"
+    ),
 }
 EXTRA_COLUMNS = {
-    "sortino": Column("Sortino", "{:z.2f}", "the Sharpe ratio, with downside deviation as risk"),
-    "calmar": Column("Calmar", "{:z.2f}", "the annual return over the max drawdown"),
-    "alpha": Column("Alpha", RETURN, "the yearly return beyond what beta explains"),
-    "beta": Column("Beta", "{:z.2f}", "the slope of the returns against those of buy-and-hold"),
-    "exposure": Column("Gross exposure", "{:.0%}", "mean long plus short positions, over equity"),
-    "net_exposure": Column(
+    "sortino": MetricColumn(
+        "Sortino", "{:z.2f}", "the Sharpe ratio, with downside deviation as risk"
+    ),
+    "calmar": MetricColumn("Calmar", "{:z.2f}", "the annual return over the max drawdown"),
+    "alpha": MetricColumn("Alpha", RETURN, "the yearly return beyond what beta explains"),
+    "beta": MetricColumn(
+        "Beta", "{:z.2f}", "the slope of the returns against those of buy-and-hold"
+    ),
+    "exposure": MetricColumn(
+        "Gross exposure", "{:.0%}", "mean long plus short positions, over equity"
+    ),
+    "net_exposure": MetricColumn(
         "Net exposure", "{:z.0%}", "mean long less short positions, over equity"
     ),
 }
 _TRIP_COLUMNS = {
-    "round_trips": Column("Round trips", "{:,.0f}", "positions, each from opening to closing"),
-    "win_rate": Column("Win rate", "{:.0%}", "the share of round trips that gained, after costs"),
-    "mean_profit": Column("Mean profit", "{:+z,.0f}", "of a round trip, in the account's currency"),
-    "profit_factor": Column("Profit factor", "{:.2f}", "the round trips' gains over their losses"),
-    "mean_bars_held": Column("Bars held", "{:,.0f}", "the mean length of a round trip"),
+    "round_trips": MetricColumn(
+        "Round trips", "{:,.0f}", "positions, each from opening to closing"
+    ),
+    "win_rate": MetricColumn(
+        "Win rate", "{:.0%}", "the share of round trips that gained, after costs"
+    ),
+    "mean_profit": MetricColumn(
+        "Mean profit", "{:+z,.0f}", "of a round trip, in the account's currency"
+    ),
+    "profit_factor": MetricColumn(
+        "Profit factor", "{:.2f}", "the round trips' gains over their losses"
+    ),
+    "mean_bars_held": MetricColumn("Bars held", "{:,.0f}", "the mean length of a round trip"),
 }
 _BREAKDOWN_COLUMNS = {
-    "bars": Column("Bars", "{:,.0f}"),
-    AGENT: Column("Agent", RETURN, "the agent's return over those bars"),
-    MARKET: Column("Buy-and-hold", RETURN, "buy-and-hold's return over those bars"),
-    "edge": Column("Alpha a year", RETURN, "given for half a year or more"),
+    "bars": MetricColumn("Bars", "{:,.0f}"),
+    AGENT: MetricColumn("Agent", RETURN, "the agent's return over those bars"),
+    MARKET: MetricColumn("Buy-and-hold", RETURN, "buy-and-hold's return over those bars"),
+    "edge": MetricColumn("Alpha a year", RETURN, "given for half a year or more"),
 }
 _ORDER_COLUMNS = {
-    "quantity": Column("Buy (+) or sell", "{:+z,.6g}", "the units to trade"),
-    "price": Column("Last price", "{:,.6g}"),
-    "cost": Column("Estimated cost", "{:,.2f}", "fees, spread and impact at the last price"),
-    "held": Column("Held", "{:z,.6g}", "the units held now; negative is short"),
-    "weight": Column("Weight", "{:z.1%}", "the position's value over equity, now"),
-    "target_weight": Column("Target", "{:z.1%}", "the weight that the policy wants"),
-    "stop": Column("Stop-loss", "{:.1%}"),
-    "take": Column("Take-profit", "{:.1%}"),
+    "quantity": MetricColumn("Buy (+) or sell", "{:+z,.6g}", "the units to trade"),
+    "price": MetricColumn("Last price", "{:,.6g}"),
+    "cost": MetricColumn("Estimated cost", "{:,.2f}", "fees, spread and impact at the last price"),
+    "held": MetricColumn("Held", "{:z,.6g}", "the units held now; negative is short"),
+    "weight": MetricColumn("Weight", "{:z.1%}", "the position's value over equity, now"),
+    "target_weight": MetricColumn("Target", "{:z.1%}", "the weight that the policy wants"),
+    "stop": MetricColumn("Stop-loss", "{:.1%}"),
+    "take": MetricColumn("Take-profit", "{:.1%}"),
 }
 _YEARLY_RETURNS = ("annual_return", "alpha", "calmar")
 _YEARLY_RISKS = ("volatility", "sharpe", "sortino", "calmar")
@@ -159,7 +183,7 @@ def folds_table(folds: pd.DataFrame, equity: pd.DataFrame) -> Table:
     columns = {name: _BREAKDOWN_COLUMNS[name] for name in (AGENT, MARKET)}
     for name in table.filter(regex="^valid_sharpe_").columns:
         heading = name.replace("valid_sharpe_", "Validation Sharpe, ")
-        columns[name] = Column(heading, "{:z.2f}")
+        columns[name] = MetricColumn(heading, "{:z.2f}")
     figures = format_table(table, columns)
     words = {"Trades from": table["start"], "To": table["end"], "Chosen": table["chosen"]}
     meaning = {"Chosen": "the candidate that traded the fold, by its validation Sharpe ratio"}
@@ -169,21 +193,23 @@ def folds_table(folds: pd.DataFrame, equity: pd.DataFrame) -> Table:
 def _speed(found: Comparison) -> Columns:
     meaning = "the lowest share of the way to its target that a policy trades; at 0 it holds cash"
     is_slowed = (found.runs["speed"] < 1).any()
-    return {"speed": Column("Slowed to", "{:.3g}", meaning)} if is_slowed else {}
+    return {"speed": MetricColumn("Slowed to", "{:.3g}", meaning)} if is_slowed else {}
 
 
 def ranking_table(found: Comparison) -> Table:
     table = found.runs.groupby("config", sort=False)["sharpe"].agg(["count", "mean", "min", "max"])
     names = {"mean": "Mean Sharpe", "min": "Lowest", "max": "Highest"}
-    columns = {name: Column(heading, "{:z.2f}") for name, heading in names.items()}
+    columns = {name: MetricColumn(heading, "{:z.2f}") for name, heading in names.items()}
     table["speed"] = found.runs.groupby("config")["speed"].min()
-    shown = format_table(table, {"count": Column("Seeds", "{:.0f}"), **columns, **_speed(found)})
+    shown = format_table(
+        table, {"count": MetricColumn("Seeds", "{:.0f}"), **columns, **_speed(found)}
+    )
     return replace(shown, terminal_rows=_TERMINAL_CONFIGS)
 
 
 def runs_table(found: Comparison, links: Mapping[str, str]) -> Table:
     runs = found.runs.set_index("run")
-    columns = {"sharpe": Column("Validation Sharpe", "{:z.2f}"), **_speed(found)}
+    columns = {"sharpe": MetricColumn("Validation Sharpe", "{:z.2f}"), **_speed(found)}
     return replace(format_table(runs, columns, Config=runs["config"]), links=links)
 
 
@@ -211,9 +237,9 @@ def profits_table(profits: pd.DataFrame, most: int) -> Table:
     if len(rest := table.drop(shown.index)):
         shown.loc[f"{len(rest)} others"] = rest.sum()
     columns = {
-        "long": Column("Long", "{:z,.0f}", "the price gain of long positions"),
-        "short": Column("Short", "{:z,.0f}", "the price gain of short positions"),
-        "costs": Column("Costs", "{:z,.0f}"),
-        "net": Column("Net", "{:z,.0f}", "both gains less costs, in the account's currency"),
+        "long": MetricColumn("Long", "{:z,.0f}", "the price gain of long positions"),
+        "short": MetricColumn("Short", "{:z,.0f}", "the price gain of short positions"),
+        "costs": MetricColumn("Costs", "{:z,.0f}"),
+        "net": MetricColumn("Net", "{:z,.0f}", "both gains less costs, in the account's currency"),
     }
     return format_table(pd.concat([shown, table.sum().to_frame("all").T]), columns)

@@ -21,7 +21,7 @@ from trl_trading.policies.agent import TrainingRecord
 from trl_trading.policies.policy import Ensemble
 from trl_trading.tasks.base import Task
 from trl_trading.training import Trainer
-from trl_trading.training.callbacks import Row
+from trl_trading.training.trainer import Row
 from trl_trading.utils.process import seed_everything
 
 

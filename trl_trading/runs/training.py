@@ -19,7 +19,7 @@ from trl_trading.envs.transformed import trading_env
 from trl_trading.errors import UserError
 from trl_trading.evaluation.result import AGENT
 from trl_trading.experiment import migrations
-from trl_trading.experiment.build import make_algorithm, run_label
+from trl_trading.experiment.build import make_algorithm, run_label, strategy_label
 from trl_trading.experiment.code import config_parts, refuse_edits
 from trl_trading.experiment.config import Config, check_same, run_identity
 from trl_trading.experiment.experiment import Experiment
@@ -31,7 +31,6 @@ from trl_trading.experiment.run_folder import (
     saved_config,
     with_absolute_paths,
 )
-from trl_trading.experiment.strategies import strategy_label
 from trl_trading.losses.auxiliary import StudentLoss
 from trl_trading.policies import Specs
 from trl_trading.policies.agent import TrainingRecord
@@ -62,8 +61,10 @@ class TrainingJob:
         self.label, self.folder = run_label(config), Path(str(config.out))
         self.logger = instantiate(config.logger, "logger", Logger)
         self.logger.check()
-        self.fits = fits = EnsembleTrainer(task, callbacks)
-        self.writer = RunWriter(task, replace(config, frames=fits.budget, selection=fits.selection))
+        self.ensemble = ensemble = EnsembleTrainer(task, callbacks)
+        self.writer = RunWriter(
+            task, replace(config, frames=ensemble.budget, selection=ensemble.selection)
+        )
         record = self.trainer.learner.policy.record or TrainingRecord()
         self.writer.warnings = [*dict.fromkeys(task.warnings + record.warnings)]
         self._checkpoints = Checkpoints(self.folder / "checkpoint")
@@ -72,7 +73,7 @@ class TrainingJob:
 
     @property
     def trainer(self) -> Trainer:
-        return self.fits.trainer
+        return self.ensemble.trainer
 
     @property
     def config(self) -> Config:
@@ -80,7 +81,7 @@ class TrainingJob:
 
     @property
     def identity(self) -> dict[str, Any]:
-        return run_identity(self.config, self.task.data_hash, self.task.experiment.passed)
+        return run_identity(self.config, self.task.data_hash, self.task.experiment.extra_transforms)
 
     def _try_saving(self) -> None:
         """Save and reload before training, to fail early if a user's part cannot be loaded."""
@@ -112,7 +113,7 @@ class TrainingJob:
                 f"frames={trainer.budget} is below the {state['trainer']['frames']:,} that the run "
                 "has done. Raise it."
             )
-        self.fits.restore(state)
+        self.ensemble.restore(state)
 
     def run(self, trained: Callable[[], None] = lambda: None) -> Report | None:
         """Train to the budget, call `trained`, then write the policy, results and report."""
@@ -132,30 +133,37 @@ class TrainingJob:
 
     def _train(self, signals: SignalHandler) -> list[Fit]:
         """Run every fit that is left, and return them all."""
-        fits, config = self.fits, self.config
+        ensemble, config = self.ensemble, self.config
         progress.say(self.task.describe(self.trainer.env))
-        with progress.bar(f"Training {self.label}", fits.count * fits.budget, "frames") as show:
+        with progress.bar(
+            f"Training {self.label}", ensemble.count * ensemble.budget, "frames"
+        ) as show:
             while True:
                 self._train_fit(signals, show)
-                done = [*fits.earlier, fits.finish()]
-                if config.refit and len(done) == fits.validated:
-                    self._save_policy(self.folder / BEFORE_REFIT, fits.policy(done))
-                if len(done) == fits.count:
+                done = [*ensemble.earlier, ensemble.finish()]
+                if config.refit and len(done) == ensemble.validated:
+                    self._save_policy(self.folder / BEFORE_REFIT, ensemble.policy(done))
+                if len(done) == ensemble.count:
                     break
-                fits.start_next(done[-1])
-        self.logger.publish(fits.curve)
+                ensemble.start_next(done[-1])
+        self.logger.publish(ensemble.curve)
         return done
 
     def _train_fit(self, signals: SignalHandler, show: Callable[[int, str], None]) -> None:
-        fits, trainer, every, remark = self.fits, self.trainer, self.config.checkpoint_every, ""
+        ensemble, trainer, every, remark = (
+            self.ensemble,
+            self.trainer,
+            self.config.checkpoint_every,
+            "",
+        )
         saved_frames, saved_time = trainer.frames, time.monotonic()
         signals.wait = True
-        with closing(fits.rounds()) as rounds:
+        with closing(ensemble.rounds()) as rounds:
             for row in rounds:
                 if row is not None:
                     remark = f"(validation score {row['valid_score']:+.3g})"
-                    self.writer.write_curve(pd.DataFrame(fits.curve))
-                show(len(fits.earlier) * fits.budget + trainer.frames, remark)
+                    self.writer.write_curve(pd.DataFrame(ensemble.curve))
+                show(len(ensemble.earlier) * ensemble.budget + trainer.frames, remark)
                 if every is None:
                     due = time.monotonic() - saved_time > _SECONDS_BETWEEN_CHECKPOINTS
                 else:
@@ -169,15 +177,15 @@ class TrainingJob:
         signals.raise_pending()
 
     def _save(self) -> None:
-        state = {"identity": self.identity, **self.fits.snapshot()}
-        self._checkpoints.save(self.fits.frames, state)
+        state = {"identity": self.identity, **self.ensemble.snapshot()}
+        self._checkpoints.save(self.ensemble.frames, state)
         self._write_info()
-        self.logger.publish(self.fits.curve)
+        self.logger.publish(self.ensemble.curve)
 
     def _finish(self, fits: list[Fit]) -> Report | None:
         config, writer, env = self.config, self.writer, self.trainer.env
         final = fits[-config.members :]
-        saved = self._save_policy(self.folder / "policy", self.fits.policy(final))
+        saved = self._save_policy(self.folder / "policy", self.ensemble.policy(final))
         for term in self.trainer.learner.terms.values():
             if isinstance(term, StudentLoss):
                 saved.as_student(term.hidden).write(term.policy, env)
@@ -186,19 +194,19 @@ class TrainingJob:
             valid = writer.reloaded(SavedPolicy.open(self.folder / BEFORE_REFIT), env)
         kept_at = final[0].kept_at if config.members == 1 else None
         selection = describe_selection(config, [fit.speed for fit in final], kept_at)
-        outcomes, curve = writer.evaluate(valid=valid, test=test), pd.DataFrame(self.fits.curve)
+        outcomes, curve = writer.evaluate(valid=valid, test=test), pd.DataFrame(self.ensemble.curve)
         report = writer.write_results(self.label, outcomes, curve, selection, kept_at)
         self._write_info(fits)
         return report
 
     def _write_info(self, finished: Sequence[Fit] = ()) -> None:
         """Write `run.json`. With several fits, its frames and `kept_at` are those of the first."""
-        trainer, earlier = self.trainer, self.fits.earlier
+        trainer, earlier = self.trainer, self.ensemble.earlier
         scores = [*(fit.score for fit in earlier), trainer.best.get("score", math.nan)]
         self.writer.write_info(
             bool(finished),
             earlier[0].frames if earlier else trainer.frames,
-            fmean(scores[: self.fits.validated]),
+            fmean(scores[: self.ensemble.validated]),
             loss=trainer.learner.algorithm.name,
             train_seconds=trainer.seconds + sum(fit.seconds for fit in earlier),
             final_weights=trainer.weights_hash() if finished else None,
@@ -287,11 +295,11 @@ def resume_run(folder: Path, experiment: Experiment) -> Report | None:
             return fit_strategy(task)
         job = TrainingJob(task)
         if info:
-            before = run_identity(job.config, info["data_hash"], experiment.passed)
+            before = run_identity(job.config, info["data_hash"], experiment.extra_transforms)
             check_same(before, job.identity, folder)
         job.restore()
         done = job.trainer.frames or info.get("frames", 0)
-        if info.get("finished") and job.fits.count > 1:
+        if info.get("finished") and job.ensemble.count > 1:
             progress.say(f"{folder} is finished.")
             return None
         if info.get("finished") and done >= job.trainer.budget:
@@ -299,7 +307,11 @@ def resume_run(folder: Path, experiment: Experiment) -> Report | None:
             return None
         if info.get("finished") and not job.trainer.frames:
             raise UserError(f"{folder} has no checkpoint left to go on from. Train anew.")
-        fit = f"fit {len(job.fits.earlier) + 1} of {job.fits.count} " if job.fits.count > 1 else ""
+        fit = (
+            f"fit {len(job.ensemble.earlier) + 1} of {job.ensemble.count} "
+            if job.ensemble.count > 1
+            else ""
+        )
         progress.say(f"Resuming {fit}from {job.trainer.frames:,} of {job.trainer.budget:,} frames.")
         if frames != saved.frames:
             progress.say("Schedules now follow the new budget, so a decayed rate rises again.")

@@ -1,5 +1,6 @@
-"""A walk-forward: training each fold, choosing its policy, and writing the result."""
+"""A walk-forward: planning its folds, training each, choosing its policy, and the result."""
 
+import math
 import multiprocessing
 import operator
 import os
@@ -8,18 +9,19 @@ import shutil
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, NamedTuple
 
 import pandas as pd
+from pydantic import Field
 
-from trl_trading.data import Period, Periods
+from trl_trading.data import Bars, Period, Periods
 from trl_trading.envs import SequentialEpisodes
 from trl_trading.envs.transformed import pipeline, trading_env
-from trl_trading.errors import Stopped, UserError
+from trl_trading.errors import OptionError, Stopped, UserError
 from trl_trading.evaluation import Result
 from trl_trading.evaluation.references import References
 from trl_trading.evaluation.result import replaceable_files
@@ -29,7 +31,7 @@ from trl_trading.experiment.config import Config, Node, check_same, run_identity
 from trl_trading.experiment.data import make_periods
 from trl_trading.experiment.experiment import Experiment
 from trl_trading.experiment.policy_folder import SavedPolicy
-from trl_trading.experiment.provenance import provenance
+from trl_trading.experiment.result_folder import provenance
 from trl_trading.experiment.run_folder import (
     FOLDS_FILE,
     WALKFORWARD_FILE,
@@ -41,7 +43,6 @@ from trl_trading.experiment.run_folder import (
 )
 from trl_trading.reporting.pages import walkforward_report
 from trl_trading.reporting.report import Report
-from trl_trading.runs.schedule import WalkForwardConfig
 from trl_trading.runs.training import TrainingJob, fit_strategy
 from trl_trading.tasks.base import make_task
 from trl_trading.tasks.trading.audit import audit_before_training
@@ -51,11 +52,74 @@ from trl_trading.tasks.trading.task import TradingTask
 from trl_trading.training.checkpoints import Checkpoints
 from trl_trading.utils import progress, storage
 from trl_trading.utils.limits import require_memory
+from trl_trading.utils.options import Count, Natural, checked
 from trl_trading.utils.process import SignalHandler, exit_with_parent
 from trl_trading.utils.progress import Display
 from trl_trading.utils.storage import FORMAT
 
+_DEFAULT_FOLDS = 4
 _BYTES_PER_PROCESS = 300e6  # once it has imported torch
+
+
+class Fold(NamedTuple):
+    """One fold's periods. `trades` is the rows on which its policy decides; empty for the last."""
+
+    train: Period
+    valid: Period
+    trades: range
+
+
+@checked
+@dataclass(frozen=True, kw_only=True)
+class WalkForwardConfig:
+    """The settings of a walk-forward, which `docs/judging.md` explains. Lengths are in bars."""
+
+    candidates: Annotated[dict[str, Node], Field(min_length=1)]
+    ensemble: Literal["best", "average"] = "best"
+    train_bars: Annotated[int, Field(ge=2)] | None = None
+    valid_bars: Annotated[int, Field(ge=2)] | None = None
+    test_bars: Count | None = None
+    gap: Natural = 5
+    warm_start: bool = False
+    jobs: Count = 1
+
+    def __post_init__(self) -> None:
+        if self.ensemble == "average" and len(self.candidates) < 2:
+            raise OptionError("ensemble", "=average needs several, as in 'candidates=[ppo,a2c]'.")
+        if self.warm_start and self.jobs > len(self.candidates):
+            raise UserError(
+                "With warm_start, each fold waits for the one before, so only candidates can "
+                f"train in parallel. Use at most jobs={len(self.candidates)}."
+            )
+
+    def folds(self, bars: Bars, first: int, decide_every: int) -> list[Fold]:
+        """Plan the folds that trade from row `first` to the end, and a last one for future bars."""
+        last = len(bars) - 1
+        usual = min((last - first) / _DEFAULT_FOLDS, bars.bars_per_year)
+        length = self.test_bars or decide_every * math.ceil(usual / decide_every)
+        if length % decide_every:
+            raise OptionError("test_bars", f"={length} should be a multiple of env.decide_every.")
+        trades = [range(row, min(row + length, last)) for row in range(first, last, length)]
+        ends = [each.start - self.gap for each in trades]
+        folds = []
+        for end, rows in zip([*ends, len(bars)], [*trades, range(0)], strict=True):
+            middle = end - (self.valid_bars or max(length, 2))
+            stop = middle - self.gap
+            start = 0 if self.train_bars is None else stop - self.train_bars
+            if start < 0 or stop < 2:
+                raise UserError(
+                    f"The {first} bars before {bars.label(first)} are too few for the first fold's "
+                    f"windows and gaps. Raise data.test_start, or lower {self._lengths()}."
+                )
+            fit = range(start, stop)
+            folds.append(
+                Fold(Period("train", start, stop, fit), Period("valid", middle, end, fit), rows)
+            )
+        return folds
+
+    def _lengths(self) -> str:
+        validation = "valid_bars" if self.valid_bars else "test_bars"
+        return f"train_bars or {validation}" if self.train_bars else validation
 
 
 class WalkForward:

@@ -13,7 +13,7 @@ from trl_trading.evaluation.leakage.probe import leaves
 from trl_trading.experiment.code import code_digests, config_parts
 from trl_trading.experiment.config import Config
 from trl_trading.experiment.policy_folder import BEFORE_REFIT, EARLIER_POLICIES, SavedPolicy
-from trl_trading.experiment.provenance import provenance
+from trl_trading.experiment.result_folder import provenance
 from trl_trading.experiment.run_folder import (
     OWN_BARS,
     OWN_INFO,
@@ -69,7 +69,7 @@ class RunWriter:
             *dict.fromkeys([*self.warnings, *(agent.seen or TrainingRecord()).warnings])
         ]
         losses = [self.config.loss] * members if members > 1 else []
-        about = (self.task.description, self.task.experiment.passed, losses, self._code)
+        about = (self.task.description, self.task.experiment.extra_transforms, losses, self._code)
         saved = SavedPolicy(
             folder or self.folder / "policy", self.config, specs, *about, self.warnings
         )
@@ -113,7 +113,9 @@ class RunWriter:
         title = f"{label} in {Path(str(self.config.out)).name}"
         training = training_section(curve, selection, kept_at)
         report = self.task.report(title, outcomes["valid"], outcomes["test"], training)
-        has_command = (self.config.loss or self.config.strategy) and not self.task.experiment.passed
+        has_command = (
+            self.config.loss or self.config.strategy
+        ) and not self.task.experiment.extra_transforms
         facts = provenance(self.config, self.task.data_hash, "train" if has_command else None)
         report.write(self.folder / "report.html", facts)
         return report

@@ -60,7 +60,7 @@ class ActionsFile(Agent):
         times, is_utc = read_times(
             table, [time], ReadOptions(), bars.times, not are_dates(bars.times)
         )
-        if not (is_utc or bars.zone is None or are_dates(bars.times)):
+        if not (is_utc or bars.zone is None or bars.seed is not None or are_dates(bars.times)):
             # The bars are in another zone than the one that they were written in.
             local = bars.market_zone or (bars.zone if bars.zone != "UTC" else None)
             if local is None:

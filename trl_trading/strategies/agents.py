@@ -14,7 +14,7 @@ from torchrl.envs import EnvBase
 from trl_trading import keys
 from trl_trading.data import Bars
 from trl_trading.envs import AccountConfig, Risk, TradingEnv, Weights
-from trl_trading.envs.schedule import CalendarSchedule
+from trl_trading.envs.episodes import CalendarSchedule
 from trl_trading.envs.schemes import gives_targets
 from trl_trading.envs.transformed import trading_env
 from trl_trading.ledger import Targets

@@ -9,7 +9,7 @@ from torchrl.envs import Compose, EnvBase, InitTracker, Transform, TransformedEn
 from trl_trading.envs import Gym
 from trl_trading.envs.transformed import independent_clone
 from trl_trading.errors import UserError
-from trl_trading.evaluation.validation import EpisodeReturn
+from trl_trading.evaluation.runner import EpisodeReturn
 from trl_trading.experiment.build import make_device
 from trl_trading.experiment.experiment import Experiment
 from trl_trading.experiment.instantiate import config_prefix, instantiate

@@ -1,4 +1,4 @@
-"""The one training loop. It also chooses the policy, by validation score."""
+"""The one training loop, and its callbacks. It also chooses the policy, by validation score."""
 
 import copy
 import hashlib
@@ -26,14 +26,40 @@ from trl_trading.losses import Algorithm, Learner
 from trl_trading.losses.torchrl import learner_for
 from trl_trading.policies import Policy
 from trl_trading.policies.agent import TrainingRecord
-from trl_trading.training.callbacks import Callback, FunctionCallback, Row
 from trl_trading.utils.options import Count, checked
 from trl_trading.utils.process import get_rng_state, set_rng_state
 
+Row = dict[str, float]
 log = logging.getLogger(__name__)
 _VALIDATIONS = 20
 _PROGRESS = ("frames", "seconds", "curve", "best")
 _EXPLORATION = (AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessModule)
+
+
+class Callback:
+    """Subclass this and write any of its methods. Each may call `trainer.stop()`."""
+
+    def on_start(self, trainer: Any) -> None:
+        """Called before the first round, also of a resumed run."""
+
+    def on_round(self, trainer: Any, figures: Row) -> None:
+        """Called after each round, with the means of its losses and other figures."""
+
+    def on_validation(self, trainer: Any, row: Row) -> None:
+        """Called with each new row of the learning curve."""
+
+    def on_end(self, trainer: Any) -> None:
+        """Called once the budget is spent, or training has been stopped by a callback."""
+
+
+class FunctionCallback(Callback):
+    """A plain `function(trainer, row)`, which is called at each validation."""
+
+    def __init__(self, function: Callable[[Any, Row], object]) -> None:
+        self.function = function
+
+    def on_validation(self, trainer: Any, row: Row) -> None:
+        self.function(trainer, row)
 
 
 @checked

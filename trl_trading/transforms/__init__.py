@@ -2,7 +2,6 @@
 
 from trl_trading.transforms.account import AccountHistory, AccountState, Feedback
 from trl_trading.transforms.base import Flatten, Observation
-from trl_trading.transforms.constraints import ExposureLimits, VolatilityScaling
 from trl_trading.transforms.features import (
     AverageGradients,
     Calendar,
@@ -17,7 +16,14 @@ from trl_trading.transforms.features import (
     market_feature,
 )
 from trl_trading.transforms.normalize import Normalize, Standardize
-from trl_trading.transforms.overlays import Overlay, StopLoss, TurnoverCap, VolatilityTarget
+from trl_trading.transforms.overlays import (
+    ExposureLimits,
+    Overlay,
+    StopLoss,
+    TurnoverCap,
+    VolatilityScaling,
+    VolatilityTarget,
+)
 from trl_trading.transforms.rewards import (
     DifferentialSharpe,
     DrawdownPenalty,

@@ -23,7 +23,7 @@ Duration = Annotated[str, Field(pattern=r"^[1-9](\d{0,5} ?(s|min|h)|\d{0,3} ?[dD
 Interval = Annotated[
     str, Field(pattern=r"^[1-9](\d{0,5} ?(s|min|h)|\d{0,3} ?[dDwWM])$")
 ]  # months too
-Column = Annotated[str, Field(strict=True, pattern=r"^[^\d.+-]|[A-Za-z_]{2}")]  # not a number
+ColumnName = Annotated[str, Field(strict=True, pattern=r"^[^\d.+-]|[A-Za-z_]{2}")]  # not a number
 ClockTime = Annotated[str, Field(pattern=r"^([01]\d|2[0-3]):[0-5]\d$")]
 _Class = TypeVar("_Class", bound=type)
 _CONFIG = ConfigDict(

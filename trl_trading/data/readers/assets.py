@@ -15,7 +15,7 @@ from trl_trading.data.readers import names
 from trl_trading.data.readers.files import ReadOptions
 from trl_trading.data.readers.panel import QUOTED_IN
 from trl_trading.data.readers.side import assets_named, side_options, side_tables
-from trl_trading.data.readers.tables import Table
+from trl_trading.data.readers.tables import RawTable
 from trl_trading.data.readers.values import parse_numbers, read_times
 from trl_trading.errors import OptionError, UserError
 
@@ -73,7 +73,7 @@ def _merged_currencies(info: pd.DataFrame, bars: Bars, path: str) -> pd.DataFram
     return info.rename(columns=dict.fromkeys(labels, CURRENCY)).assign(**{CURRENCY: merged})
 
 
-def _read(option: str, path: str, options: ReadOptions, bars: Bars) -> tuple[Table, pd.Series]:
+def _read(option: str, path: str, options: ReadOptions, bars: Bars) -> tuple[RawTable, pd.Series]:
     """Read a table with a column of assets. Return the rest, and the assets of the known rows."""
     found = [
         t for t in side_tables(path, options, names.ASSET) if "asset" in map(names.role, t.frame)
@@ -132,7 +132,9 @@ def _read_members(path: str, options: ReadOptions, bars: Bars) -> np.ndarray:
     return np.where(bars.priced, members, np.nan)  # like every field of stored bars
 
 
-def _spell_times(table: Table, rows: pd.Index, options: ReadOptions, path: str) -> list[pd.Series]:
+def _spell_times(
+    table: RawTable, rows: pd.Index, options: ReadOptions, path: str
+) -> list[pd.Series]:
     """Read the starts and the ends of the spells in `rows`; NaT where a cell is empty."""
     labels = [c for known in (_STARTS, _ENDS) for c in _named(table, known)[:1]]
     if len(labels) < 2:
@@ -154,5 +156,5 @@ def _spell_times(table: Table, rows: pd.Index, options: ReadOptions, path: str) 
     return [read(table.frame.loc[rows, label]) for label in labels]
 
 
-def _named(table: Table, known: Collection[str]) -> list[str]:
+def _named(table: RawTable, known: Collection[str]) -> list[str]:
     return [str(label) for label in table.frame if names.plain(label) in known]

@@ -11,7 +11,7 @@ import pandas as pd
 from trl_trading.data.bars import PRICES
 from trl_trading.data.readers import names
 from trl_trading.data.readers.files import ReadOptions
-from trl_trading.data.readers.tables import Table
+from trl_trading.data.readers.tables import RawTable
 from trl_trading.data.readers.values import parse_numbers
 from trl_trading.errors import OptionError, UserError
 from trl_trading.utils.options import suggest
@@ -49,7 +49,7 @@ class ColumnRoles:
         return ", ".join([time, *known])
 
 
-def detect_columns(table: Table, options: ReadOptions) -> ColumnRoles:
+def detect_columns(table: RawTable, options: ReadOptions) -> ColumnRoles:
     """Detect the role of each column.
 
     `options.columns` fixes some roles, by label or by column number from 1. In a file of returns,
@@ -83,7 +83,7 @@ def detect_columns(table: Table, options: ReadOptions) -> ColumnRoles:
     return columns
 
 
-def _special_roles(table: Table, returns: bool) -> dict[str, Any]:
+def _special_roles(table: RawTable, returns: bool) -> dict[str, Any]:
     """Find the roles that only a file of returns or a CRSP file has."""
     labels = {names.plain(label): label for label in table.frame if isinstance(label, str)}
     roles = {names.role(label) for label in labels}
@@ -96,7 +96,7 @@ def _special_roles(table: Table, returns: bool) -> dict[str, Any]:
     return found
 
 
-def _find_adjusted(table: Table, roles: dict[str, Any]) -> None:
+def _find_adjusted(table: RawTable, roles: dict[str, Any]) -> None:
     """Give a column such as "Adj Last" the role of the adjusted close, if it moves like one."""
     adjusted = [name for name in roles if names.ADJUSTED.fullmatch(names.plain(name))]
     if not adjusted or "adj_close" in roles or "adj" in names.plain(roles["close"]):
@@ -113,7 +113,7 @@ def _find_adjusted(table: Table, roles: dict[str, Any]) -> None:
     roles["adj_close"] = roles.pop(adjusted[0])
 
 
-def find_time(table: Table, chosen: dict[str, Any]) -> list[Any]:
+def find_time(table: RawTable, chosen: dict[str, Any]) -> list[Any]:
     frame: Any = table.frame
 
     def looks(label: Any, pattern: re.Pattern[str]) -> bool:
@@ -145,7 +145,7 @@ def find_time(table: Table, chosen: dict[str, Any]) -> list[Any]:
     return [date, *[label for label in clocks if label != date][:1]]
 
 
-def _label(table: Table, role: str, name: str) -> Any:
+def _label(table: RawTable, role: str, name: str) -> Any:
     if role not in names.ROLES:
         raise OptionError("columns", f" has no role {role!r}. {suggest(role, names.ROLES)}")
     labels = list(table.frame)
@@ -157,7 +157,7 @@ def _label(table: Table, role: str, name: str) -> Any:
     raise OptionError("columns", f".{role}={name} is not a column of {table.origin}. {hint}")
 
 
-def _by_name(table: Table, labels: list[str], chosen: dict[str, Any]) -> dict[str, Any]:
+def _by_name(table: RawTable, labels: list[str], chosen: dict[str, Any]) -> dict[str, Any]:
     letters = set("ohlc") <= {label.lower() for label in labels} and len(labels) < 12
     candidates: dict[str, list[tuple[int, str]]] = {}
     for label in labels:
@@ -186,7 +186,7 @@ def _by_name(table: Table, labels: list[str], chosen: dict[str, Any]) -> dict[st
     return roles | _others(labels, roles)
 
 
-def _find_units(table: Table, labels: list[str], roles: dict[str, Any]) -> None:
+def _find_units(table: RawTable, labels: list[str], roles: dict[str, Any]) -> None:
     """If one volume column is another times the price, assign them to money and unit volume."""
     volumes = {each: _numbers(table, each) for each in labels if "volume" in names.plain(each)}
     close = _numbers(table, roles["close"])
@@ -199,7 +199,7 @@ def _find_units(table: Table, labels: list[str], roles: dict[str, Any]) -> None:
                 return
 
 
-def _by_position(table: Table, labels: list[str], chosen: dict[str, Any]) -> dict[str, Any]:
+def _by_position(table: RawTable, labels: list[str], chosen: dict[str, Any]) -> dict[str, Any]:
     values = {label: _numbers(table, label) for label in labels}
     numeric = [label for label in labels if values[label].notna().any()]
     text = [label for label in labels if label not in numeric]
@@ -227,7 +227,7 @@ def _by_position(table: Table, labels: list[str], chosen: dict[str, Any]) -> dic
 
 
 def _side_by_side(
-    table: Table, labels: list[Any], roles: dict[str, Any], returns: bool
+    table: RawTable, labels: list[Any], roles: dict[str, Any], returns: bool
 ) -> dict[Any, Any]:
     """Map each asset to its columns, in a wide table with a group or a close per asset."""
     groups: dict[str, dict[str, Any]] = {}
@@ -298,9 +298,9 @@ def _others(labels: list[str], roles: dict[str, Any]) -> dict[str, str]:
     return {c: c for c in labels if c not in taken and names.role(c) not in ("time", "asset")}
 
 
-def _numbers(table: Table, label: Any) -> pd.Series:
+def _numbers(table: RawTable, label: Any) -> pd.Series:
     return parse_numbers(table.frame[label], table.decimal)[0]
 
 
-def _listed(table: Table) -> str:
+def _listed(table: RawTable) -> str:
     return f"Its columns are {', '.join(map(str, table.frame.columns[:20]))}."

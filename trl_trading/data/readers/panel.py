@@ -12,7 +12,7 @@ from trl_trading.data.bars import PRICES, UNLAGGED, VENDOR_SPLITS, Bars
 from trl_trading.data.readers.columns import ColumnRoles, detect_columns
 from trl_trading.data.readers.files import ReadOptions
 from trl_trading.data.readers.names import CURRENCY_COLUMNS, EMPTY, ROLES, plain
-from trl_trading.data.readers.tables import Table
+from trl_trading.data.readers.tables import RawTable
 from trl_trading.data.readers.values import parse_numbers, read_numbers, read_times
 from trl_trading.errors import OptionError, UserError
 from trl_trading.utils.limits import memory
@@ -39,12 +39,12 @@ class Rows:
     """
 
     frame: pd.DataFrame
-    table: Table
+    table: RawTable
     columns: ColumnRoles
     utc: bool
 
 
-def read_rows(table: Table, options: ReadOptions) -> Rows:
+def read_rows(table: RawTable, options: ReadOptions) -> Rows:
     nothing = UserError(f"There is no row with a close in {table.origin}. Check the file.")
     if table.frame.empty:
         raise nothing
@@ -70,7 +70,7 @@ def read_rows(table: Table, options: ReadOptions) -> Rows:
     return Rows(frame, replace(table, frame=pd.DataFrame()), columns, utc)
 
 
-def _without_fixed_point(table: Table) -> Table:
+def _without_fixed_point(table: RawTable) -> RawTable:
     """Scale Databento's prices, if they are whole billionths. The largest int64 is no price."""
     labels = {plain(label): label for label in table.frame if isinstance(label, str)}
     if not labels.keys() & {"tsevent", "tsrecv", "publisherid"}:
@@ -99,7 +99,7 @@ def describe_row(row: pd.Series) -> str:
 
 
 def _asset_rows(
-    table: Table,
+    table: RawTable,
     times: pd.Series,
     asset: str | None,
     roles: dict[str, Any],
@@ -147,7 +147,7 @@ def _remedy(prices: pd.Series) -> str:
     )
 
 
-def _growth(table: Table, roles: dict[str, Any], wanted: pd.Series, values: str) -> pd.Series:
+def _growth(table: RawTable, roles: dict[str, Any], wanted: pd.Series, values: str) -> pd.Series:
     """Read returns as growth factors (1 + return), which `compound_returns` turns into prices."""
     if "close" not in roles:
         raise UserError(f"{table.origin} has no returns. Name them with data.columns.close=NAME.")
@@ -187,7 +187,7 @@ def _derive(fields: dict[str, pd.Series]) -> None:
         fields["volume"] = fields["volume"].where(fields["volume"] >= 0)
 
 
-def _extra(table: Table, name: str, label: Any) -> dict[str, pd.Series]:
+def _extra(table: RawTable, name: str, label: Any) -> dict[str, pd.Series]:
     """Read an extra column as numbers, with NaN for other cells. Of text, keep a currency."""
     column = table.frame[label]
     if parse_numbers(column.dropna().head(100), table.decimal)[1].mean() > 0.5:
@@ -195,7 +195,7 @@ def _extra(table: Table, name: str, label: Any) -> dict[str, pd.Series]:
     return {name: parse_numbers(column, table.decimal)[0]}
 
 
-def _assets(table: Table, asset: str | None, roles: dict[str, Any]) -> pd.Series:
+def _assets(table: RawTable, asset: str | None, roles: dict[str, Any]) -> pd.Series:
     index = table.frame.index
     if "asset" not in roles:
         only = pd.Categorical.from_codes(
@@ -208,7 +208,7 @@ def _assets(table: Table, asset: str | None, roles: dict[str, Any]) -> pd.Series
     return names.astype("category")
 
 
-def _where(table: Table, keep: pd.Series) -> Table:
+def _where(table: RawTable, keep: pd.Series) -> RawTable:
     return table if keep.all() else replace(table, frame=table.frame[keep])
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from trl_trading.data.readers import names
 from trl_trading.data.readers.files import ReadOptions, find_files
-from trl_trading.data.readers.tables import Table, read_tables
+from trl_trading.data.readers.tables import RawTable, read_tables
 from trl_trading.errors import UserError
 
 
@@ -15,7 +15,7 @@ def side_options(options: ReadOptions) -> ReadOptions:
     return replace(options, columns={}, repair=True)
 
 
-def side_tables(path: str, options: ReadOptions, header: Collection[str] = ()) -> list[Table]:
+def side_tables(path: str, options: ReadOptions, header: Collection[str] = ()) -> list[RawTable]:
     """Read every table at `path`, without its empty rows. `header` is as in `read_tables`."""
     own = side_options(options)
     tables = [table for file in find_files(path) for table in read_tables(file, own, header)]

@@ -145,7 +145,7 @@ def _or_last(last: str, cell: str) -> str:
 
 
 @dataclass(frozen=True)
-class Table:
+class RawTable:
     """A table, and where it came from.
 
     Attributes:
@@ -175,7 +175,7 @@ class Table:
         return UserError(f"In {self.place(row)}, column {label!r} holds {held}, {problem}")
 
 
-def read_tables(file: File, options: ReadOptions, header: Collection[str] = ()) -> list[Table]:
+def read_tables(file: File, options: ReadOptions, header: Collection[str] = ()) -> list[RawTable]:
     """Read the table in a file, or one table from each sheet of a workbook that has one.
 
     Args:
@@ -208,7 +208,7 @@ def read_tables(file: File, options: ReadOptions, header: Collection[str] = ()) 
 
 def from_frame(
     frame: pd.DataFrame, options: ReadOptions, origin: str = "the DataFrame", stem: str = "asset"
-) -> Table:
+) -> RawTable:
     """Make a table from a DataFrame. The index becomes columns if it is named or not numeric."""
     index = frame.index
     labels: list[Any] = list(frame.columns)
@@ -228,7 +228,7 @@ def from_frame(
     whole.columns = _distinct([*levels, *labels])
     cells = [c for row in whole.head(_FIRST_LINES).to_numpy() for c in row if isinstance(c, str)]
     decimal, gaps = decimal_mark(cells, None, origin, options), frame.attrs.get(EMPTY_ROWS, "")
-    return Table(whole, origin, stem, decimal=decimal, gaps=tuple(gaps.split()))
+    return RawTable(whole, origin, stem, decimal=decimal, gaps=tuple(gaps.split()))
 
 
 def _columnar(file: File) -> pd.DataFrame:
@@ -248,7 +248,7 @@ def _candles(file: File) -> pd.DataFrame:
     return frame
 
 
-def _sheets(file: File, options: ReadOptions, header: Collection[str]) -> list[Table]:
+def _sheets(file: File, options: ReadOptions, header: Collection[str]) -> list[RawTable]:
     with file.open() as stream:
         as_text: dict[str, Any] = {"header": None, "dtype": object, "keep_default_na": False}
         sheets = pd.read_excel(stream, sheet_name=None, engine="calamine", **as_text)
@@ -261,7 +261,7 @@ def _sheets(file: File, options: ReadOptions, header: Collection[str]) -> list[T
     return [replace(tables[0], stem=file.name.stem)] if len(tables) == 1 else tables
 
 
-def _text(file: File, options: ReadOptions, header: Collection[str]) -> list[Table]:
+def _text(file: File, options: ReadOptions, header: Collection[str]) -> list[RawTable]:
     with file.open() as stream:
         encoding = options.encoding or json.detect_encoding(stream.read(4))
     with io.TextIOWrapper(file.open(), encoding) as text:
@@ -292,7 +292,7 @@ def _text(file: File, options: ReadOptions, header: Collection[str]) -> list[Tab
     frame = frame.set_axis(pd.RangeIndex(len(frame)) + layout.skip + 1)
     frame = frame.set_axis(labels, axis="columns")
     frame = _without_text_lines(frame, layout) if layout.has_times else frame
-    table = Table(frame, file.origin, file.name.stem, "line", decimal, bool(layout.labels))
+    table = RawTable(frame, file.origin, file.name.stem, "line", decimal, bool(layout.labels))
     for label in labels[len(layout.labels) :] if layout.labels else ():
         if (row := frame[label].first_valid_index()) is not None:
             raise table.bad(row, label, "beyond the header's last column. Correct that line.")

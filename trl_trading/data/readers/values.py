@@ -11,7 +11,7 @@ import pandas as pd
 
 from trl_trading.data.readers.files import ReadOptions
 from trl_trading.data.readers.names import CURRENCY, EMPTY, SPACES, number_pattern
-from trl_trading.data.readers.tables import Table
+from trl_trading.data.readers.tables import RawTable
 from trl_trading.errors import OptionError, UserError
 
 _SUFFIXES = {"K": "e3", "k": "e3", "M": "e6", "B": "e9", "%": "e-2"}
@@ -42,7 +42,7 @@ _EPOCHS = {"s": 1e11, "ms": 1e14, "us": 1e17, "ns": 9e18}  # the largest value o
 _SAMPLE = 500
 
 
-def read_numbers(table: Table, label: Any, checked: pd.Series | bool = True) -> pd.Series:
+def read_numbers(table: RawTable, label: Any, checked: pd.Series | bool = True) -> pd.Series:
     """Read a column as finite numbers, NaN if empty. Refuse other text in the rows `checked`."""
     numbers, bad = parse_numbers(table.frame[label], table.decimal)
     if bad.any() and (bad := bad & checked).any():
@@ -78,7 +78,7 @@ class Times(NamedTuple):
 
 
 def read_times(
-    table: Table,
+    table: RawTable,
     labels: Sequence[Any],
     options: ReadOptions,
     among: pd.DatetimeIndex | None = None,
@@ -103,7 +103,7 @@ def read_times(
 
     def bad(which: pd.Series, problem: str) -> UserError:
         row = column.index[np.argmax(which.to_numpy()[codes])]
-        whole = Table(column.to_frame(labels[0]), table.origin, table.stem, table.unit)
+        whole = RawTable(column.to_frame(labels[0]), table.origin, table.stem, table.unit)
         return whole.bad(row, labels[0], problem)
 
     cells, where = pd.Series(distinct), f"{table.origin}, column {labels[0]!r}"

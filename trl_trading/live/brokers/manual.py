@@ -11,7 +11,7 @@ import pandas as pd
 
 from trl_trading.data.readers import names
 from trl_trading.data.readers.files import ReadOptions, find_files
-from trl_trading.data.readers.tables import Table, read_tables
+from trl_trading.data.readers.tables import RawTable, read_tables
 from trl_trading.data.readers.values import read_numbers, read_times
 from trl_trading.errors import UserError
 from trl_trading.evaluation.result import escape_formula
@@ -173,7 +173,7 @@ def _read_activities(path: Path, setup: AccountSetup) -> Iterator[Activity]:
 
 
 def _activity(
-    row: Any, table: Table, line: object, labels: dict[str, Any], setup: AccountSetup
+    row: Any, table: RawTable, line: object, labels: dict[str, Any], setup: AccountSetup
 ) -> Activity:
     def refuse(column: str, problem: str) -> UserError:
         if column not in labels:

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from trl_trading.data import Bars
-from trl_trading.data.readers.factors import factor_returns, read_factors
+from trl_trading.data.readers.series import factor_returns, read_factors
 from trl_trading.envs import TradingEnv
 from trl_trading.envs.account import RATES
 from trl_trading.envs.blotter import TrackRecord
@@ -14,17 +14,17 @@ from trl_trading.errors import UserError
 from trl_trading.evaluation.baselines import INDEX, aligned_index
 from trl_trading.evaluation.references import References, Rerun
 from trl_trading.evaluation.result import AGENT
-from trl_trading.experiment.build import make_account
+from trl_trading.experiment.build import (
+    SHIPPED,
+    is_strategy_name,
+    make_account,
+    strategy_node,
+)
 from trl_trading.experiment.config import Config
 from trl_trading.experiment.data import make_index
 from trl_trading.experiment.experiment import Experiment
 from trl_trading.experiment.policy_folder import SavedPolicy, aligned_bars
 from trl_trading.experiment.run_folder import WALKFORWARD_FILE
-from trl_trading.experiment.strategies import (
-    SHIPPED,
-    is_strategy_name,
-    strategy_node,
-)
 from trl_trading.stats.verdict import Caveats
 from trl_trading.strategies import Strategy
 from trl_trading.tasks.trading.folds import FoldPolicy, load_fold_policies, stitch_folds
@@ -70,8 +70,8 @@ def _rerun(
 ) -> tuple[TrackRecord, Caveats]:
     """Trade another run with its own scheme and limits, at the costs of `config`."""
     saved, first = policies[0].members[0], env.bars.times[rows.start]
-    own, terms = make_account(saved.config), make_account(config).market_terms()
-    shared = {key: terms[key] for key in own.market_terms() if key in terms}
+    own, settings = make_account(saved.config), make_account(config).market_settings()
+    shared = {key: settings[key] for key in own.market_settings() if key in settings}
     node = saved.config.env | shared | {key: config.env[key] for key in ("cash", "check_rates")}
     has_series = any(isinstance(node[key], str) for key in RATES)
     node["rate_unit"] = (config.env["rate_unit"] or own.rate_unit) if has_series else None

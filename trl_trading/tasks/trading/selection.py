@@ -24,17 +24,17 @@ _LEVEL = 0.025  # of the one-sided tests: a t-statistic of about 2
 _SLOW_SPEED = 2.0  # a year: a slowed policy closes most of the gap to its target in six months
 
 
-def choose_selection(asked: Selection | None, env: EnvBase, algorithm: Algorithm) -> Selection:
-    """Return `asked`, refusing a rule that cannot work. None gives "significant" where it can."""
-    if asked == "profitable" and not isinstance(trading_env(env).scheme, Weights):
+def choose_selection(selection: Selection | None, env: EnvBase, algorithm: Algorithm) -> Selection:
+    """Refuse a `selection` that cannot work. None gives "significant" where that can."""
+    if selection == "profitable" and not isinstance(trading_env(env).scheme, Weights):
         raise UserError(
             "selection=profitable needs env=weights or env=risk, where an action of 0 is cash. "
             "Use selection=best or selection=last."
         )
     need = _unmet_need(env, algorithm)
-    if asked == "significant" and need:
+    if selection == "significant" and need:
         raise UserError(f"selection=significant needs {need}. Use selection=best.")
-    return asked or ("best" if need else "significant")
+    return selection or ("best" if need else "significant")
 
 
 def _unmet_need(env: EnvBase, algorithm: Algorithm) -> str | None:

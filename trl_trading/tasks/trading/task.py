@@ -23,8 +23,15 @@ from trl_trading.evaluation import Result
 from trl_trading.evaluation.backtest import backtest_agent
 from trl_trading.evaluation.explanation import Explanation, explain_agent
 from trl_trading.evaluation.references import References
-from trl_trading.evaluation.validation import Validation
-from trl_trading.experiment.build import make_account, market_env
+from trl_trading.evaluation.runner import Validation
+from trl_trading.experiment.build import (
+    SHIPPED,
+    is_strategy_name,
+    make_account,
+    make_strategy,
+    market_env,
+    strategy_node,
+)
 from trl_trading.experiment.config import Config, Selection
 from trl_trading.experiment.data import data_options, make_periods
 from trl_trading.experiment.experiment import Experiment
@@ -36,12 +43,6 @@ from trl_trading.experiment.run_folder import (
     keep_bars,
     read_folds,
     walkforward_info,
-)
-from trl_trading.experiment.strategies import (
-    SHIPPED,
-    is_strategy_name,
-    make_strategy,
-    strategy_node,
 )
 from trl_trading.losses import Algorithm
 from trl_trading.losses.base import Teacher
