@@ -52,7 +52,8 @@ def _become(words, cwd, environment, folder):
     os.environ.update(environment)
     sys.warnoptions.clear()
     warnings.resetwarnings()
-    while words[0] == "-W":
+    while words[0].startswith("-W"):
+        words = words if words[0] == "-W" else ["-W", words[0][2:], *words[1:]]
         sys.warnoptions.append(words[1])
         warnings._setoption(words[1])
         words = words[2:]

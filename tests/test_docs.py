@@ -26,7 +26,7 @@ BLOCKS = {
 }
 BLOCKS["--help"] = [
     ("sh", f"trl-trading {line}")
-    for name in sorted(COMMANDS, key=lambda name: name == "orders")  # it reads paper's account
+    for name in sorted(COMMANDS, key=lambda name: (name != "train", name == "orders"))
     for line in read_help(name).examples
 ]
 NOT_OURS = ("make ", "pip ", "source ", "pytest ", "python -m benchmarks.")
@@ -40,7 +40,7 @@ SMALLER = {
     r"preset=btgym": "transforms.gradients.lengths=[2,4] transforms.gradients.window=4",
     r"preset=systematic": "members=1",
     r"out=runs/futures": "seed=0,1",
-    r"broker=manual": "allow_stale=true",
+    r"broker=manual|^orders.*holdings=": "allow_stale=true",
     r"loss=bc": "loss.demonstration_frames=256",
 }
 

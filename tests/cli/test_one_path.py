@@ -42,8 +42,8 @@ CASES = {
         lambda out: tt.compare("run", "env.fee=0.003", f"out={out}"),
     ),
     "orders": (
-        ["run=run", *LIVE, "holdings=held.csv", "out=OUT"],
-        lambda out: tt.orders("run", *LIVE, f"out={out}", holdings="held.csv"),
+        ["run=run", *LIVE, "holdings=held.csv", "allow_stale=true", "out=OUT"],
+        lambda out: tt.orders("run", *LIVE, f"out={out}", holdings="held.csv", allow_stale=True),
     ),
     "paper": (
         ["run=run", "account=OUT.db", *LIVE, "start=2021-11-01", "out=OUT"],

@@ -11,7 +11,7 @@ from trl_trading.evaluation import evaluate
 from trl_trading.experiment import migrations
 from trl_trading.experiment.config import Config
 from trl_trading.experiment.data import make_bars
-from trl_trading.live.holdings import read_holdings
+from trl_trading.live.brokers.exports import read_holdings
 
 CASES = ROOT / "tests" / "cases"
 

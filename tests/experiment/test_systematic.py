@@ -78,7 +78,7 @@ def test_the_slow_market_has_its_persistence_and_correlation():
 @pytest.mark.slow
 def test_it_comes_close_to_the_best_rule_on_the_slow_market():
     with job(*PRESET, "data=slow") as run:
-        assert slow.score(run.trainer.run(), run.env) > 0.8
+        assert slow.score(run.trainer.run(), run.trainer.env) > 0.8
 
 
 def panel(kind, bars=2500, assets=12):

@@ -137,8 +137,19 @@ def test_a_kept_broker_account_goes_on(cli):
     with Path("broker.fills.csv").open("a") as fills:
         fills.write("2010-07-09 15:00,AAPL,-10,260,1,,\n")
     keys = "account=broker.db broker=manual allow_stale=true send=true env.cash=10000"
-    cli("trade", f"run={kept / 'ensemble'}", "data.end=2010-07-09", *keys.split())
+    words = ("trade", f"run={kept / 'ensemble'}", "data.end=2010-07-09", *keys.split())
+    assert "no fill is listed for the orders of 2010-07-08" in cli(*words, status=2)
+    cli(*words, "accept=true")
     expected = [10_000, 9_499 + 10 * 258.665, 9_499 + 10 * 258.09, 9_499 + 2_600 - 1]
     assert contents("broker.db")[1]["equity"]["equity"].tolist() == pytest.approx(expected)
     orders = pd.read_csv("broker.orders.csv")
     assert orders["status"][8:12].tolist() == ["filled", *["canceled"] * 3]
+
+
+def test_a_kept_account_at_bybit_goes_on_by_hand(cli):
+    kept = Path(__file__).parent / "v2"
+    with closing(sqlite3.connect(shutil.copy(kept / "broker.db", "broker.db"))) as db, db:
+        db.execute("""UPDATE broker SET value = '"Ccxt bybit"' WHERE name = 'broker'""")
+    keys = "account=broker.db broker=manual allow_stale=true accept=true data.end=2010-07-09"
+    positions = tt.trade(kept / "ensemble", "broker.db", *keys.split()[1:]).positions
+    assert positions["quantity"].tolist() == [10, 9_499]

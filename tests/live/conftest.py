@@ -23,9 +23,8 @@ def policies(tmp_path_factory):
 
 
 @pytest.fixture
-def desk(cli, server, policies, broker_keys, monkeypatch):
+def desk(cli, server, policies, broker_keys):
     """Gives a `Desk` for a policy and a fake broker."""
-    monkeypatch.setattr("trl_trading.experiment.run_folder.saved_config", desks.remembered_config)
 
     def make(policy="long", venue=None, **weights):
         """`day0=[...]` are the weights that the policy `given` wants on its first bar."""

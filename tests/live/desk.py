@@ -11,7 +11,6 @@ import pytest
 import trl_trading as tt
 from tests.helpers import random_frame
 from tests.live.common import SMALL, scramble
-from trl_trading.experiment.run_folder import saved_config
 from trl_trading.utils import progress
 from trl_trading.utils.progress import Display
 
@@ -32,7 +31,6 @@ POLICIES = {
     "given_long": "strategy=tests.live.desk.given",
 }
 WEIGHTS = {}  # by row, for the strategy `given`; the tests set them
-remembered_config = cache(saved_config)
 
 
 def given(bars):
@@ -65,12 +63,12 @@ class Desk:
         """Move to the evening of a bar, and download it."""
         self.row, venue, table = row, self.venue, self.table if table is None else table
         table[table["time"] <= TIMES[row]].to_parquet("so_far.parquet", index=False)
-        venue.prices |= CLOSES.iloc[row].to_dict()
+        venue.prices |= CLOSES.iloc[row].add_suffix(venue.suffix).to_dict()
         venue.now, venue.is_open = TIMES[row] + pd.Timedelta(hours=22), False
 
     def open(self):
         """Move to the open of the next bar, which fills the orders that are waiting."""
-        self.venue.prices |= OPENS.iloc[self.row + 1].to_dict()
+        self.venue.prices |= OPENS.iloc[self.row + 1].add_suffix(self.venue.suffix).to_dict()
         self.venue.now = TIMES[self.row + 1] + pd.Timedelta(hours=14.5)
         self.venue.open()
 
@@ -104,7 +102,9 @@ class Desk:
         entries = table("activities")
         held = entries.groupby("asset")["quantity"].sum().reindex(list("ABC"), fill_value=0.0)
         assert entries["amount"].sum() == pytest.approx(self.venue.cash, abs=1e-6)
-        assert held.tolist() == pytest.approx([self.venue.positions[a] for a in "ABC"], abs=1e-8)
+        assert held.tolist() == pytest.approx(
+            [self.venue.positions[a + self.venue.suffix] for a in "ABC"], abs=1e-8
+        )
 
 
 def table(name, account="live.db"):

@@ -121,7 +121,7 @@ def test_a_split_that_the_data_does_not_show_yet_stops_trading(holder):
     desk = holder(day1=[0.2, 0, 0])
     desk.close(FIRST + 1)
     desk.venue.split("A", 4)
-    assert "A has split since the newest bar" in desk.send(status=2)
+    assert "A has split in the account since" in desk.send(status=2)
     assert not desk.venue.orders
 
 

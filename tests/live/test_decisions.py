@@ -20,7 +20,7 @@ from tests.live.common import (
     scramble,
     upto,
 )
-from trl_trading.live.checks import warn_if_stale
+from trl_trading.live import timing
 
 
 def train(cli, *overrides):
@@ -82,7 +82,7 @@ DAYS = pd.bdate_range(end="2026-03-06", periods=100)  # to a Friday
 @pytest.mark.parametrize(
     ("times", "now", "expected"),
     [
-        (ALL_HOURS, "2026-03-11 12:58", "closes in 2 minutes"),
+        (ALL_HOURS, "2026-03-11 12:58", "unfinished"),
         (ALL_HOURS, "2026-03-11 13:05", ""),
         (ALL_HOURS, "2026-03-12 09:00", "is 20 hours old"),
         (SESSIONS, "2026-03-11 16:30", "stale"),
@@ -93,8 +93,8 @@ DAYS = pd.bdate_range(end="2026-03-06", periods=100)  # to a Friday
         (DAYS, "2026-03-11 12:00", "stale"),
     ],
 )
-def test_unfinished_and_stale_go_by_the_bars_own_clock(caplog, times, now, expected):
+def test_unfinished_and_stale_go_by_the_bars_own_clock(times, now, expected):
     bars = bars_of([1.0] * len(times), times=times)
-    caplog.clear()
-    warn_if_stale(bars, pd.Timestamp(now), None)
-    assert expected in caplog.text and bool(expected) == bool(caplog.text)
+    age = pd.Timestamp(now) - timing.closed_in_utc(bars, None)[-1]
+    found = "unfinished" if age < pd.Timedelta(0) else timing.staleness(bars, age) or ""
+    assert expected in found and bool(expected) == bool(found)

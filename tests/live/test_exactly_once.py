@@ -23,17 +23,17 @@ from trl_trading.experiment.compose import compose_from, primary
 from trl_trading.experiment.config import resolved
 from trl_trading.experiment.experiment import Experiment
 from trl_trading.experiment.instantiate import instantiate
-from trl_trading.live import account as accounts
-from trl_trading.live import journal
+from trl_trading.live import store, update
+from trl_trading.live.account import LiveAccount
 from trl_trading.live.brokers import Broker
+from trl_trading.live.checks import Limits
 from trl_trading.live.connection import Connection
-from trl_trading.live.limits import Limits
-from trl_trading.live.trader import Trader
+from trl_trading.live.executors.broker import BrokerExecutor
 
 slow = pytest.mark.slow
 HALF_IN_A = [("A", 50_000 / CLOSES["A"].iloc[FIRST])]
 NO_LIMITS = dict.fromkeys(("max_order", "max_turnover", "max_loss", "max_price_gap"))
-NO_LIMITS = Limits(**NO_LIMITS, cash_buffer=0, allow_stale=False, allow_suspect=True)
+NO_LIMITS = Limits(**NO_LIMITS, cash_buffer=0, allow_margin=False)
 OUTCOMES = [(1.0, "filled")] * 10 + [(0.4, "open")] * 3
 OUTCOMES += [(0.4, "expired"), (0.0, "rejected"), (0.0, "refused")]
 
@@ -82,7 +82,7 @@ class Schedule:
                 with ThreadPoolExecutor() as pool:
                     calls = [pool.submit(succeeds) for _ in range(1 + at_once)]
                 if any(traders := [each.result() for each in calls]):
-                    if not all(each.journal.with_status("waiting") for each in traders if each):
+                    if not all(each.store.with_status("waiting") for each in traders if each):
                         self.venue.sleep(60)  # for any order that is still on its way
                         return
                     self.venue.open()
@@ -132,9 +132,8 @@ def test_seeded_schedules_of_faults(desk, server, monkeypatch, kind, seeds):
     days = [[-0.2, 0.1, 0.5], [0.3, 0.3, 0.1]] if shorts else [[0.1, 0.4, 0.4], [0.6, 0.0, 0.3]]
     desk = desk("given" if shorts else "given_long", new_venue(), day0=days[0], day1=days[1])
     experiment, seen = Experiment.open(desk.run, ["data.path=so_far.parquet"]), Counter()
-    load, build, built = accounts.account_bars, accounts.market_env, {}
-    bars = cache(lambda row: load(Experiment(experiment.config, run=experiment.run)))
-    monkeypatch.setattr(accounts, "account_bars", lambda *_: bars(desk.row))
+    build, built = update.market_env, {}
+    bars = cache(lambda row: Experiment(experiment.config, run=experiment.run).bars)
     monkeypatch.setattr(experiment, "restored_transforms", cache(experiment.restored_transforms))
     node = resolved(compose_from(primary({}, "broker"), list(desk.broker)))["broker"]
 
@@ -143,15 +142,15 @@ def test_seeded_schedules_of_faults(desk, server, monkeypatch, kind, seeds):
             built[key] = build(config, bars, period, untrained_clones(transforms), episodes)
         return built[key]
 
-    monkeypatch.setattr(accounts, "market_env", build_once)
+    monkeypatch.setattr(update, "market_env", build_once)
 
     def call():
         """`trade send=true`, less its command line, its reading of the data and its report."""
         path = Path("live.db")
-        with journal.locked(path), Connection(instantiate(node, "broker", Broker), path) as link:
-            trader = Trader(experiment, path, link, NO_LIMITS, False, False)
-            trader.trade(send=True, wait=0.2)
-            return trader
+        with store.locked(path), Connection(instantiate(node, "broker", Broker), path) as link:
+            executor = BrokerExecutor(path, link, NO_LIMITS, send=True, wait=0.2, accept=False)
+            LiveAccount(experiment.replace(bars=bars(desk.row)), executor, path, None).advance()
+            return executor
 
     for seed in seeds:
         Path("live.db").unlink(missing_ok=True)

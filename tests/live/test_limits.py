@@ -7,7 +7,7 @@ from tests.live.common import PRICES, STOP
 from tests.live.desk import CLOSES, FIRST, TABLE, TIMES, placed, table
 from tests.live.fakes.alpaca import FakeAlpaca
 from tests.live.fakes.binance import FakeBinance
-from trl_trading.live import journal
+from trl_trading.live import store
 
 slow = pytest.mark.slow
 
@@ -85,7 +85,7 @@ def test_a_halt_holds_until_it_is_lifted_and_close_all_needs_no_data(desk):
 def test_a_halt_stops_a_call_that_is_sending(desk, tmp_path):
     desk = desk("given_long", day0=[0.3, 0.3, 0.3])
     path = tmp_path / "live.db"
-    desk.venue.before_reply = lambda method, _: method == "POST" and journal.set_halted(path, True)
+    desk.venue.before_reply = lambda method, _: method == "POST" and store.set_halted(path, True)
     assert "Sent 1 order" in desk.send()
     assert table("orders")["status"].tolist() == ["open", "pending", "pending"]
 

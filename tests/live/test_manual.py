@@ -9,7 +9,7 @@ from tests.live.desk import CLOSES, FIRST, TIMES, table
 
 slow = pytest.mark.slow
 A, DAY = CLOSES["A"].to_numpy()[FIRST:], [each.date() for each in TIMES[FIRST:]]
-SHARES = round(50_000 / A[0])
+SHARES, PRICE = round(50_000 / A[0]), round(A[1], 2)
 
 
 @pytest.fixture
@@ -30,14 +30,14 @@ def test_orders_are_written_once_and_real_fills_are_booked(manual):
     orders = pd.read_csv("live.orders.csv")
     assert orders[["asset", "quantity", "status"]].to_numpy().tolist() == [["A", SHARES, "open"]]
     write_fills(
-        f"{DAY[1]} 14:31,A,{SHARES - 100},51,2,,",
-        f"{DAY[1]} 14:40,a,100,52,1,,",
+        f"{DAY[1]} 14:31,A,{SHARES - 100},{PRICE},2,,",
+        f"{DAY[1]} 14:40,a,100,{PRICE + 0.5},1,,",
         f"{DAY[1]} 15:00,,,,,deposit,5000",
         f"{DAY[1]} 15:00,A,,,,dividend,30",
     )
     manual.close(FIRST + 1)
     found = manual.account("send=true")
-    paid = (SHARES - 100) * 51 + 100 * 52 + 3
+    paid = SHARES * PRICE + 50 + 3
     assert found.result.equity["agent"].tolist() == pytest.approx(
         [100_000, 100_030 - paid + SHARES * A[1]]
     )
@@ -46,22 +46,20 @@ def test_orders_are_written_once_and_real_fills_are_booked(manual):
 
 
 @slow
-def test_a_row_may_be_corrected_and_other_assets_are_left_alone(manual):
+def test_other_assets_are_left_alone(manual):
     head = "Date,Symbol,Side,Qty,Price,Commission"
-    write_fills(f"{DAY[1]},A,BUY,{SHARES},510,2", f"{DAY[1]},Z,BUY,10,7,0", head=head)
+    write_fills(f"{DAY[1]},A,BUY,{SHARES},{PRICE},2", f"{DAY[1]},Z,BUY,10,7,0", head=head)
     assert "The policy does not trade Z" in manual.look()
-    write_fills(f"{DAY[1]},A,BUY,{SHARES},51,2", f"{DAY[1]},Z,BUY,10,7,0", head=head)
     manual.close(FIRST + 1)
-    assert manual.account("send=true").result.trades["price"].tolist() == [51]
+    assert manual.account("send=true").result.trades["price"].tolist() == [PRICE]
     assert table("equity")["transfers"].tolist() == [0, -70]
-    write_fills(f"{DAY[1]},A,BUY,{SHARES},51,2", head=head)  # a bar has counted that row by now
-    assert "accept=true" in manual.send(status=2)
 
 
 @slow
-def test_an_order_with_no_fill_is_canceled_by_the_next_decision_with_a_warning(manual):
+def test_an_order_with_no_fill_stops_trading_until_it_is_given_up(manual):
     manual.close(FIRST + 2)
-    assert "add those fills first" in manual.send()
+    assert "no fill is listed" in manual.send(status=2)
+    manual.send("accept=true")
     assert pd.read_csv("live.orders.csv")["status"].tolist() == ["canceled"]
 
 
@@ -71,7 +69,7 @@ def test_a_bad_file_of_fills_is_refused_by_line_and_column(manual):
         (f"{DAY[1]},A,5,,,,", "a fill needs a price above 0"),
         (f"{DAY[1]},A,five,51,,,", "five"),
         (f"{DAY[1]},,5,51,,,", "a quantity needs one"),
-        (f"{DAY[1]},A,,,,gift,5", "none of fill, transfer"),
+        (f"{DAY[1]},A,,,,gift,5", "none of buy, sell"),
     ]:
         write_fills(row)
         said = manual.send(status=2)

@@ -11,7 +11,10 @@ FREE = ("env.fee=0", "env.spread=0", "env.min_fee=0", "env.impact=0", "env.cash_
 
 
 def ordered(cli, *typed):
-    said = cli("orders", *typed, "out=orders")
+    is_real = any(word.startswith("holdings=") for word in typed)
+    said = cli(
+        "orders", *typed, *["allow_stale=true", "allow_partial=true"] * is_real, "out=orders"
+    )
     return pd.read_csv("orders/orders.csv", index_col="asset"), said
 
 
@@ -126,7 +129,9 @@ def test_other_bars_and_missing_features_are_refused(cli, run):
     blind = upto(99, TABLE.drop(columns="extra"))
     assert "no numeric column 'extra'" in cli("orders", "run=seeing", blind, status=2)
     stopped = TABLE.assign(extra=TABLE["extra"].where(TABLE["time"] < TIMES[90]))
-    assert "extra is empty after 2021-04-03" in cli("orders", "run=seeing", upto(99, stopped))
+    assert "extra has no new value from 2021-04-04 on" in cli(
+        "orders", "run=seeing", upto(99, stopped)
+    )
 
 
 @pytest.mark.parametrize(

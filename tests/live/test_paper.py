@@ -4,7 +4,6 @@ import sqlite3
 import time
 from contextlib import closing
 from pathlib import Path
-from unittest.mock import patch
 
 import pandas as pd
 import pytest
@@ -94,7 +93,9 @@ def test_a_split_that_is_adjusted_late_gives_the_units_that_were_due(cli, run, l
     # A splits in four on bar 92, which the vendor first shows as a fall.
     raw, before = TABLE.copy(), (TABLE["asset"] == "A") & (TABLE["time"] < TIMES[92])
     raw.loc[before, PRICES] *= 4
-    assert "A price jumps" in cli("paper", run, ACCOUNT, START, upto(91 + late, raw), status=2)
+    assert "data.drop_suspects=" in cli(
+        "paper", run, ACCOUNT, START, upto(91 + late, raw), status=2
+    )
     cli("paper", run, ACCOUNT, START, upto(91 + late, raw), "data.drop_suspects=false")
     equity, positions = records("paper.db", "equity", "positions")
     held = positions.set_index(["asset", "time"])["quantity"]["A", str(TIMES[91])]
@@ -151,21 +152,6 @@ def test_a_file_may_lose_its_oldest_bars(cli, runs):
     # Exponential averages remember a little of the bars that have gone.
     equity = pd.read_csv("paper/equity.csv")["agent"].tolist()
     assert equity == pytest.approx(expected.equity["agent"].tolist(), rel=1e-4)
-
-
-def test_a_call_that_is_overtaken_starts_again(cli, runs, run):
-    cli("paper", run, ACCOUNT, upto(FIRST))
-    write = store.write
-
-    def overtaken(*arguments):
-        with patch.object(store, "write", write):
-            if store.read(Path("paper.db"))[0].revision == 1:
-                cli("paper", run, ACCOUNT, upto(93))
-        write(*arguments)
-
-    with patch.object(store, "write", overtaken):
-        assert "took 6 new bars" in cli("paper", run, ACCOUNT, "out=paper")
-    assert_same("paper", tt.backtest(runs("mlp")))
 
 
 @pytest.mark.slow

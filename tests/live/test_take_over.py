@@ -14,7 +14,8 @@ from tests.live.desk import FIRST, TIMES, table
 def orders_for_the_same_holdings(run, positions):
     """What `orders` says for these positions, which is what a policy without memory must order."""
     positions[["asset", "quantity"]].to_csv("held.csv", index=False)
-    return tt.orders(run, "data.path=so_far.parquet", "holdings=held.csv")["quantity"].tolist()
+    found = tt.orders(run, "data.path=so_far.parquet", holdings="held.csv", allow_stale=True)
+    return found["quantity"].tolist()
 
 
 def test_doubts_about_a_policy_stay_with_its_returns(cli):

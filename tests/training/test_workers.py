@@ -88,7 +88,7 @@ def test_it_learns_from_workers(chosen):
         "frames=200000",
         "validate_every=200000",
     ) as run:
-        assert planted.score(run.trainer.run(), run.env, 0.01, 0.1, bars=2000) > 0.75
+        assert planted.score(run.trainer.run(), run.trainer.env, 0.01, 0.1, bars=2000) > 0.75
 
 
 @slow

@@ -19,6 +19,7 @@ from trl_trading.commands._command import Command
 from trl_trading.errors import UserError
 from trl_trading.experiment.compose import explained, primary
 from trl_trading.experiment.config import CONF
+from trl_trading.experiment.key_sets import ALL, STRATEGY, topic_of
 from trl_trading.experiment.overrides import deletable, key_of, protect, value_of
 from trl_trading.reporting.console import Terminal
 from trl_trading.utils import progress
@@ -52,9 +53,10 @@ def launch(name: str, words: list[str], sweeping: bool, show: str | None) -> int
         _hydra(source, lambda cfg: None, ["--cfg", show, *typed, *settings])
         return 0
     sweep = Sweep(name, words, Plugins(name, source, typed))
+    has_both = "none" in (value_of(words, "strategy") or "").split(",")
 
     def job(cfg: DictConfig) -> float | None:
-        return sweep.job(partial(_run_job, name))
+        return sweep.job(partial(_run_job, name, has_both))
 
     with sweep.recording():
         _hydra(source, job, ["--multirun", *typed, *sweep.settings])
@@ -65,8 +67,14 @@ def load_command(name: str) -> Command:
     return getattr(import_module(f"trl_trading.commands.{name}"), read_help(name).function).command
 
 
-def _run_job(name: str, words: list[str]) -> int:
-    """Run one job of a sweep, or resume it. A job that trains shows no test period."""
+def _run_job(name: str, has_both: bool, words: list[str]) -> int:
+    """Run one job of a sweep, or resume it. A job that trains shows no test period.
+
+    Args:
+        has_both: whether the sweep has strategies and policies, whose keys are not for those.
+    """
+    if has_both and value_of(words, "strategy") != "none":
+        words = [word for word in words if topic_of(key_of(word)) not in ALL - STRATEGY]
     put_working_folder_on_path()  # it may be in a process of its own
     command = load_command(name)
     options = {key: True for key in ("quiet", "resume") if key in command.parameters}

@@ -5,11 +5,23 @@ from pathlib import Path
 import pandas as pd
 
 from trl_trading.commands._command import command
-from trl_trading.experiment.experiment import PathLike
+from trl_trading.envs.rules import MaxDrawdown, ProfitTarget
+from trl_trading.envs.transformed import pipeline
+from trl_trading.errors import UserError
+from trl_trading.experiment.experiment import Experiment, PathLike
 from trl_trading.experiment.key_sets import HOLDINGS, SAVED, check_keys
-from trl_trading.live.account import open_experiment
-from trl_trading.live.paper_account import next_orders, orders_folder, write_orders
+from trl_trading.live.account import LiveAccount
+from trl_trading.live.brokers.exports import read_holdings
+from trl_trading.live.checks import Allowed
+from trl_trading.live.executors.simulator import Simulator
+from trl_trading.live.metadata import account_bars, newest_bars, open_experiment
+from trl_trading.live.outputs import conclude, orders_folder, write_orders
+from trl_trading.live.session import TradingSession
+from trl_trading.policies.policy import Policy
+from trl_trading.transforms.account import AccountHistory, Feedback
+from trl_trading.transforms.features import MarketFeature
 from trl_trading.utils import progress
+from trl_trading.utils.parts import is_pure
 
 
 @command(SAVED, writes=True)
@@ -18,6 +30,9 @@ def orders(
     *overrides: str,
     holdings: PathLike | None = None,
     account: PathLike | None = None,
+    allow_stale: bool = False,
+    allow_partial: bool = False,
+    allow_suspect: bool = False,
 ) -> pd.DataFrame:
     """List the orders after the newest bar, for your holdings or a paper account.
 
@@ -25,20 +40,78 @@ def orders(
 
     Args:
         run: the folder of a run, a walk-forward or a policy.
-        holdings: a file with the columns asset and quantity, and a row for cash.
+        holdings: your broker's export of positions, or a file of asset and quantity with cash.
         account: a paper account's file.
+        allow_stale: decide although the newest bar is stale.
+        allow_partial: decide although the newest bar is incomplete, or a signal is late.
+        allow_suspect: decide although a new bar is suspect.
 
     Examples:
         orders run=runs/first data.path=prices.csv holdings=held.csv
         orders run=runs/first data.path=prices.csv account=paper.db
     """
+    if holdings and account:
+        raise UserError("An account has its own holdings. Give holdings= or account=, not both.")
     if holdings is not None:
         check_keys("orders holdings=", overrides, SAVED - HOLDINGS)
-    held, path = (None if each is None else Path(each).expanduser() for each in (holdings, account))
+    path = None if account is None else Path(account).expanduser()
     experiment = open_experiment(run, overrides, path)
     folder = None if experiment.config.out is None else orders_folder(experiment.config)
-    ticket = next_orders(experiment, held, path)
-    progress.show(ticket.report(experiment.config))
+    if holdings is not None:
+        experiment = _holding(experiment, Path(holdings).expanduser())
+    allowed = Allowed(allow_stale or not (holdings or account), allow_partial, allow_suspect)
+    is_checked = holdings or account or allow_partial or allow_suspect
+    executor = Simulator(
+        stores=False, is_older=bool(holdings and experiment.config.env["holdings"])
+    )
+    with experiment.isolated():
+        live = LiveAccount(experiment, executor, path, allowed if is_checked else None)
+        if path is not None and live.head is None:
+            raise UserError(f"There is no paper account at {path}. Start one with `paper`.")
+        live.advance()
+        executor.notes[:0] = _notes(live, holdings is not None)
+        outcome = conclude(live)
+    progress.show(outcome.report)
     if folder is not None:
-        progress.say(f"Wrote {write_orders(ticket, folder)}.")
-    return ticket.orders
+        progress.say(f"Wrote {write_orders(outcome.orders, folder)}.")
+    return outcome.orders
+
+
+def _holding(experiment: Experiment, file: Path) -> Experiment:
+    """Return the experiment, with an account that opens with what the file lists."""
+    env, bars = experiment.config.env, account_bars(newest_bars(experiment), experiment.saved)
+    cash, held = read_holdings(file, bars, env["short"])
+    return experiment.configured(env=env | {"cash": cash, "holdings": held or None})
+
+
+def _notes(live: LiveAccount, has_holdings: bool) -> list[str]:
+    if live.path is not None:
+        behind = "The account is behind the data. These orders follow what `paper` will record."
+        return [behind] if live.update.new_bars else []
+    if not has_holdings:
+        return ["With no holdings= or account=, these are the first orders of a new account."]
+    if not (assumed := _assumptions(live.update.session)):
+        return []
+    return [
+        f"A holdings file has no memory, so it is assumed that {'; that '.join(assumed)}. With "
+        "account=, a paper account gives all of that exactly."
+    ]
+
+
+def _assumptions(session: TradingSession) -> list[str]:
+    """List what the policy or the rules need to know that a holdings file does not say."""
+    base, transforms, agent = session.base, pipeline(session.env), session.agent
+    external = [t for t in transforms if not is_pure(t) and not isinstance(t, MarketFeature)]
+    assumptions = {
+        "the recurrent state is zero": isinstance(agent, Policy) and agent.state_size,
+        "positions were entered at the newest close, with no stop set": base.needs.stops,
+        "the account has had no drawdown and no profit": any(
+            isinstance(rule, MaxDrawdown | ProfitTarget) for rule in base.rules
+        ),
+        "the account has no history": any(
+            isinstance(each, AccountHistory | Feedback) for each in transforms
+        ),
+        "the newest bar is one to decide on": base.schedule.multiple > 1,
+        **{f"{type(each).__name__} starts afresh": True for each in external},
+    }
+    return [text for text, applies in assumptions.items() if applies]

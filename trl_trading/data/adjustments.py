@@ -16,6 +16,7 @@ from trl_trading.data.readers.files import ReadOptions
 from trl_trading.data.readers.panel import Rows, describe_row, is_wanted
 from trl_trading.errors import UserError
 
+_DIVIDEND_COLUMNS = ("dividends", "dividend", "dividendamount", "divcash", "exdividend")
 _SPLIT_COLUMNS = ("stocksplits", "splits", "split", "splitratio", "splitfactor", "splitcoefficient")
 
 
@@ -128,8 +129,32 @@ def adjust_for_dividends(rows: Rows, options: ReadOptions) -> pd.DataFrame:
             "Fill it in, delete the row, or use raw prices with data.adjust=false."
         )
     close = frame.pop("adj_close").where(~lacking, frame["close"])
+    if options.repair:
+        close = close * _unreflected_dividends(frame, close.mask(lacking))
     factor = close / frame["close"]
     scaled = {name: frame[name] * factor for name in ("open", "high", "low") if name in frame}
     if "volume" in frame:
         scaled["volume"] = frame["volume"] / factor
     return frame.assign(**scaled, close=close, **{ADJUSTMENT: factor})
+
+
+def _unreflected_dividends(rows: pd.DataFrame, adjusted: pd.Series) -> np.ndarray | float:
+    """Return each row's factor for the listed dividends that the adjusted close leaves out.
+
+    It leaves them out in a file that grows by appending, whose old rows are never adjusted again.
+    """
+    column = next((name for name in rows if names.plain(name) in _DIVIDEND_COLUMNS), None)
+    if column is None or not (is_paid := (rows[column] > 0) & adjusted.notna()).any():
+        return 1.0
+    times, close, paid = (rows[name].to_numpy() for name in ("time", "close", column))
+    known, scale = np.log(adjusted.to_numpy() / close), np.ones(len(rows))
+    for asset in rows["asset"][is_paid].unique():
+        own = np.flatnonzero(rows["asset"] == asset)
+        distinct = own[np.unique(times[own], return_index=True)[1]]
+        for at in np.flatnonzero(paid[distinct[1:]] > 0) + 1:
+            share = paid[distinct[at]] / close[distinct[at - 1]]
+            # Rounding to cents would hide a dividend of less than a cent or two.
+            is_visible = share * adjusted.to_numpy()[distinct[at]] > 0.02 and share < 0.5
+            if is_visible and np.ptp(known[distinct[max(at - 2, 0) : at + 2]]) < share / 10:
+                scale[own[times[own] < times[distinct[at]]]] *= 1 - share
+    return scale

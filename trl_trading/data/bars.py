@@ -24,7 +24,7 @@ CURRENCY = "currency"  # the column of `info` that the assets have if their curr
 VENDOR_SPLITS = "split adjustment" + UNLAGGED
 EMPTY_ROWS = "times without prices"  # in the `attrs` of a stored frame
 _ABOUT: tuple[str, ...] = ("stamp", "seed", "warnings", "zone", "calendars", "info", "market_zone")
-_ABOUT += ("unscreened", "repairs")
+_ABOUT += ("unscreened", "repairs", "overdue")
 
 
 class Bars:
@@ -45,6 +45,7 @@ class Bars:
         market_zone: the time zone of the market's own clock, if it was given.
         unscreened: the assets whose suspect bars count as real, by `drop_suspects=False`.
         repairs: a sentence for each kind of bar that the loader made a gap.
+        overdue: for each field from a file of its own, the first bar that it is late for, if any.
     """
 
     def __init__(
@@ -61,12 +62,14 @@ class Bars:
         market_zone: str | None = None,
         unscreened: Sequence[str] = (),
         repairs: Sequence[str] = (),
+        overdue: Mapping[str, pd.Timestamp | None] | None = None,
     ) -> None:
         self.times = times.as_unit("us").rename("time")
         self.assets = tuple(assets)
         self.stamp, self.seed, self.warnings = stamp, seed, tuple(warnings)
         self.zone, self.market_zone, self.calendars = zone, market_zone, dict(calendars or {})
         self.unscreened, self.repairs = tuple(unscreened), tuple(repairs)
+        self.overdue = dict(overdue or {})
         self.info = (pd.DataFrame() if info is None else info).reindex(list(self.assets))
         self._shared: dict[str, Any] = {}
         self._adopt(fields)

@@ -63,6 +63,22 @@ def coverage_issues(bars: Bars) -> Iterator[QualityIssue]:
     yield QualityIssue("Gaps", cases)
 
 
+def overdue_from(table: pd.DataFrame, bars: Bars) -> pd.Timestamp | None:
+    """Return the first bar for which a series, or a `[time, asset]` field, has been late since.
+
+    A column that has had a value for every recent bar is late at once. Any other is late after
+    three times its longest recent pause. In a large panel, a tenth of the assets may be late.
+    """
+    rows = []
+    for name, column in table.items():
+        if name in bars.assets and not bars.priced[-1, bars.assets.index(name)]:
+            continue
+        if len(seen := np.unique(bars.times.searchsorted(column.dropna().index))[-250:]) > 1:
+            rows.append(seen[-1] + 1 + 3 * (np.diff(seen).max() - 1))
+    row = sorted(rows)[len(rows) // 10] if rows else len(bars)
+    return bars.times[row] if row < len(bars) else None
+
+
 def describe_bars(bars: Bars) -> str:
     """Give the number of bars and of assets, and the first and the last time."""
     span = f"{bars.label(0)} to {bars.label(-1)}"
@@ -124,6 +140,12 @@ def find_suspects(bars: Bars) -> list[Suspect]:
     return sorted(found, key=lambda each: -abs(np.log(each.ratio)))
 
 
+def unconfirmed_moves(bars: Bars) -> list[Suspect]:
+    """Find large moves of single assets on the newest bar, which no later bar can confirm yet."""
+    assets = np.flatnonzero(bars.priced[-1]).tolist() if bars.seed is None else ()
+    return [found for asset in assets if (found := _Asset(bars, asset).newest_move())]
+
+
 def without_suspects(bars: Bars, suspects: list[Suspect]) -> Bars:
     """Replace suspect bars with gaps. A jump would outlast its gap, so it is also adjusted for."""
     fields = {name: bars.array(name).copy() for name in (*PRICES, "volume") if name in bars}
@@ -170,6 +192,15 @@ class _Asset:
                 found.append(each)
                 explained |= set(range(at, int(self.rows.searchsorted(each.last)) + 1))
         return found + self._prints(least, explained)
+
+    def newest_move(self) -> Suspect | None:
+        if (at := len(self.rows) - 1) < 2:
+            return None
+        usual = self._usual(at) * (self.rows[at] - self.rows[at - 1]) ** 0.5
+        is_large = abs(self.moves[at]) > min(max(0.1, _SPIKE * usual), max(0.25, _JUMP * usual))
+        if not is_large or self._has_surged(at) or self._is_market_wide(at):
+            return None
+        return self._suspect("jump", at, at, self.moves[at])
 
     def _spike(self, at: int) -> Suspect | None:
         size = abs(self.moves[at])

@@ -266,7 +266,7 @@ def require_one_currency(bars: Bars) -> None:
 def unit_in(name: str) -> float | None:
     """Return the unit that a column's name states, as `cost_bp` and `Fee (%)` do."""
     found = _UNIT.search(name)
-    return found and (1e-4 if found[1].lower().startswith("bp") else 0.01)  # type: ignore[return-value]
+    return found and (1e-4 if found[1].lower().startswith("bp") else 0.01)
 
 
 def _bare(name: str) -> str:

@@ -132,7 +132,11 @@ class Doubts:
         an agent that makes much of its alpha from the reversals.
         """
         own, charged = self.returns - self.returns.mean(0), self._round_trip_costs()
-        products = [each[1:] * each[:-1] for each in (own, self.history - self.history.mean(0))]
+        history = self.history - self.history.mean(0)
+        # A bounce ends after one bar. A reversal that goes on for longer is the market's own.
+        scaled = _standardized(history)
+        lasting = min(np.mean([(scaled[lag:] * scaled[:-lag]).mean() for lag in (2, 3)]), 0.0)
+        products = [each[1:] * each[:-1] - lasting * each.var(0) for each in (own, history)]
         covariance = products[0].mean(0)
         unpaid = (2 * np.sqrt((-covariance).clip(min=0)) - charged).clip(min=0)
         suspect = unpaid > EPSILON

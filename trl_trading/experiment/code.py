@@ -56,14 +56,16 @@ def source_digest(part: Any) -> str:
 
 def refuse_edits(trained: Mapping[str, str], parts: Iterable[Any]) -> None:
     """Raise if one of `parts` is no longer the code whose digest `trained` has."""
-    for part in parts:
-        name = _name(part)
-        now = code_digests([part]).get(name) if name in trained else None
-        if now and {*now.split()}.isdisjoint(trained[name].split()):
-            raise UserError(
-                f"{name}, or code that it uses, has been edited since the run was trained. "
-                "Restore it, or train again with another out=."
-            )
+    if names := edited(trained, code_digests(part for part in parts if _name(part) in trained)):
+        raise UserError(
+            f"{names[0]}, or code that it uses, has been edited since the run was trained. "
+            "Restore it, or train again with another out=."
+        )
+
+
+def edited(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """List the parts that both have digests of, and whose code differs."""
+    return [n for n in now if n in before and {*now[n].split()}.isdisjoint(before[n].split())]
 
 
 def _name(part: Any) -> str:

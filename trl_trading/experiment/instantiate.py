@@ -29,8 +29,8 @@ def find_target(node: Mapping[str, Any], key: str) -> Any:
         return pkgutil.resolve_name(target)
     except (ImportError, AttributeError, ValueError) as error:
         raise UserError(
-            f"Cannot import {key}._target_={target}: {error}. Check the name, and that its module "
-            "is in the working folder or on PYTHONPATH."
+            f"Cannot import {key}._target_={target}: {error}. Check the name. If its module is not "
+            "in the working folder, as under cron, set PYTHONPATH to the folder that has it."
         ) from error
 
 

@@ -32,6 +32,12 @@ ALL = ENV | STRATEGY | LEARNING
 _LISTED_APART = {name for name in ALL if "." in name}
 
 
+def topic_of(key: str) -> str:
+    """Return the name under which the sets list a key."""
+    first, second = [*key.split("."), ""][:2]
+    return f"{first}.{second}" if f"{first}.{second}" in _LISTED_APART else first
+
+
 def check_keys(
     command: str,
     overrides: Iterable[str],
@@ -46,8 +52,7 @@ def check_keys(
         others: the command's own keys, to suggest for a mistyped one.
     """
     for key in map(key_of, overrides):
-        first, second = [*key.split("."), ""][:2]
-        topic = f"{first}.{second}" if f"{first}.{second}" in _LISTED_APART else first
+        topic = topic_of(key)
         if {key, topic} & {*accepted, CONFIG_DIR, "hydra.searchpath"}:
             continue
         if topic in ignored:

@@ -142,8 +142,8 @@ def checkpoint(state: Node) -> Node:
     return {"fits": []} | state | {"trainer": trainer, "identity": identity}
 
 
-def account(stored: Node, data: Node, digest: str, record: TrainingRecord) -> Node:
-    """Upgrade an account's metadata, given the `data`, digest and record of the policy at hand."""
+def account(stored: Node, data: Node, digest: str, record: TrainingRecord, code: Node) -> Node:
+    """Upgrade an account's metadata, given what is known of the policy at hand."""
     if "format" in stored:
         return stored
     settings = stored["settings"] | {"env": _env(stored["settings"]["env"], data)}
@@ -151,8 +151,20 @@ def account(stored: Node, data: Node, digest: str, record: TrainingRecord) -> No
     is_same = stored["policy"] == digest
     warnings = [_UNRECORDED] if "earlier" in stored or not is_same else []
     usual: Node = {"earlier": [], "trained_until": record.end, "handover": None}
+    usual |= {"code": code, "calendar": None, "newest_bar": None}
+    usual |= {"drop_suspects": data.get("drop_suspects")}
     upgraded = {"format": FORMAT, "settings": settings, "identity": identity}
     return usual | stored | upgraded | {"warnings": [*warnings, *record.warnings * is_same]}
+
+
+def broker_facts(stored: Node) -> Node:
+    """Upgrade what an account knows of its broker. One at Bybit or OKX goes on by hand."""
+    if "allow_margin" in stored or "setup" not in stored:
+        return stored
+    facts = stored | {"allow_margin": stored["setup"]["on_margin"]}
+    if stored["broker"] in ("Ccxt bybit", "Ccxt okx"):
+        facts |= {"broker": "Manual", "live": False, "settled_until": stored.get("reconciled")}
+    return facts
 
 
 def verdict(stored: Node) -> Node:

@@ -1,362 +1,308 @@
-"""What paper and broker accounts share: their metadata, their sessions and their result folder."""
+"""The one path of `orders`, `paper` and `trade`: reconcile, decide, check, record and execute."""
 
+import hashlib
 import logging
-import os
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
 
 from trl_trading import keys
-from trl_trading.data import Bars, Period, clock
-from trl_trading.envs import TradingEnv, derive
-from trl_trading.envs.account import require_one_currency
-from trl_trading.envs.blotter import TrackRecord
-from trl_trading.envs.episodes import CalendarSchedule, OpenEndedEpisode, RegularSchedule
-from trl_trading.envs.transformed import trading_env
+from trl_trading.data import Bars, clock
+from trl_trading.data.calendar import is_calendar_interval
+from trl_trading.data.periods import row_at
+from trl_trading.envs.episodes import CalendarSchedule
 from trl_trading.errors import UserError
-from trl_trading.evaluation.backtest import build_result
-from trl_trading.evaluation.references import References
-from trl_trading.evaluation.result import RESULT_FILES, Result, escape_formula, replaceable_files
-from trl_trading.experiment import migrations
-from trl_trading.experiment.build import market_env
-from trl_trading.experiment.config import Config, changed_keys, run_identity
-from trl_trading.experiment.experiment import Experiment, PathLike
-from trl_trading.experiment.policy_folder import SavedPolicy, aligned_bars, limit_assets
-from trl_trading.experiment.result_folder import write_result
-from trl_trading.experiment.run_folder import choose_folder, named_folder
-from trl_trading.live import store
-from trl_trading.live.checks import (
-    check_history,
-    warn_if_out_of_range,
-    warn_if_stale,
-    warn_of_empty_columns,
-)
-from trl_trading.live.session import TradingSession
+from trl_trading.experiment.experiment import Experiment
+from trl_trading.live import checks, metadata, store, timing
+from trl_trading.live.checks import Allowed
+from trl_trading.live.splits import find_revisions
 from trl_trading.live.store import AccountHeader
-from trl_trading.policies.agent import AgentKind, TrainingRecord
-from trl_trading.reporting.pages import account_report
-from trl_trading.reporting.report import Report
-from trl_trading.reporting.sections import orders_section
-from trl_trading.strategies.agents import StrategyAgent
-from trl_trading.tasks.trading.audit import audit_before_verdict
-from trl_trading.utils import storage
+from trl_trading.live.update import Executor, Update
 from trl_trading.utils.options import counted
-from trl_trading.utils.storage import FORMAT
 
-Session = TypeVar("Session", bound=TradingSession)
 log = logging.getLogger(__name__)
-_OWNER = ".account"  # in a result folder: the path of the account that may overwrite it
-_FIXED = ("env.futures", "env.multiplier")  # these say what the account's numbers mean
 
 
-class OrderTicket(NamedTuple):
-    """The orders for after the newest bar.
+class LiveAccount:
+    """One call on an account. The caller holds the lock, if the executor stores anything.
+
+    Args:
+        path: its file; None for an account that exists for this call alone.
+        allowed: the doubts that the user has answered. With None, the orders are for no real
+            account, so the data is used as it is.
+        take_over: allow a policy or settings that are new to the account.
+        start: the time at which a new account starts; by default the newest bar.
 
     Attributes:
-        orders: the content of `orders.csv`.
-        fills: when they are meant to fill, such as "at the next open".
-        notes: sentences about the account that the orders are for.
-        warnings: doubts about the data, which were logged too.
+        update: the account at the newest bar, after `advance`.
+        metadata: its metadata from then on.
     """
 
-    orders: pd.DataFrame
-    fills: str
-    notes: list[str]
-    warnings: Sequence[str] = ()
+    update: Update
 
-    def report(self, config: Config, result: Result | None = None) -> Report:
-        """Describe these orders, and the account's `result` so far."""
-        orders = orders_section(self.orders, self.fills, self.notes)
-        title = f"Paper account in {Path(str(config.out)).name}"
-        return account_report(title, [orders], self.warnings, result)
+    def __init__(
+        self,
+        experiment: Experiment,
+        executor: Executor,
+        path: Path | None,
+        allowed: Allowed | None,
+        take_over: bool = False,
+        start: str | None = None,
+    ) -> None:
+        self.executor, self.path, self.allowed = executor, path, allowed
+        self._may_take_over, self._start = take_over, start
+        self.head, self.tables = None, dict[str, pd.DataFrame]()
+        if path is not None:
+            self.head, self.tables = metadata.read_account(path, experiment.saved, *executor.tables)
+            if (has_broker := bool(store.broker_facts(path))) and not executor.is_broker:
+                raise UserError(
+                    f"{path} is a broker account. Use `trade`, which sends nothing unasked."
+                )
+            if self.head is not None and executor.is_broker and not has_broker:
+                raise UserError(f"{path} is a paper account. Use `paper`, or name a new file.")
+            if self.head is not None:
+                experiment = metadata.account_policy(experiment, self.head, path, take_over)
+        self.experiment, self.config = experiment, experiment.config
+        self._is_paper = path is not None and not executor.is_broker
 
+    def advance(self, covering: bool = False) -> None:
+        """Decide on the newest bar. If the executor stores, record that and execute it.
 
-def open_experiment(
-    run: PathLike, overrides: Sequence[str], account: Path | None, takes_over: bool = False
-) -> Experiment:
-    """Open a run with all of its data, and the `env` and `transforms` that an account stores.
+        Args:
+            covering: refuse data that does not cover all of the account's life.
+        """
+        executor = self.executor
+        self._read()
+        if covering and not self.is_covered:
+            first = self.metadata["first"]
+            raise UserError(
+                f"The baselines of out= need the bars from {first}. Use data with those."
+            )
+        problems = self._decide()
+        if problems and executor.is_broker and not executor.stores:
+            executor.warnings += [
+                f"With send=true, this would stop the orders. {p}" for p in problems
+            ]
+            problems = []
+        if executor.stores and not problems and executor.cancel_replaced(self.update):
+            problems = self._decide()  # on what those orders have left
+        if problems:
+            said = "No order was sent." if executor.is_broker else "There are no orders."
+            raise UserError(f"{said} {' '.join(problems)}")
+        if executor.stores:
+            self._record()
+            executor.execute()
+        self._describe()
 
-    A new policy that takes over brings its own instead.
-    """
+    def review(self) -> None:
+        """Bring the account to the newest bar in memory alone, whatever a check would say."""
+        self._read()
+        self._decide()
+        self._describe()
 
-    def for_account(config: Config) -> Config:
-        config = replace(config, data=config.data | ({"end": None} if "end" in config.data else {}))
-        saved = SavedPolicy.open(os.fspath(run))
-        if account is None or (head := read_account(account, saved)[0]) is None:
-            return config
-        is_new = takes_over and saved.digest != head.metadata["policy"]
-        return config if is_new else replace(config, **head.metadata["settings"])
+    @property
+    def is_covered(self) -> bool:
+        """Whether the data reaches back to the account's start."""
+        return pd.Timestamp(self.metadata["first"]) >= self.update.bars.times[0]
 
-    if account is not None:  # which may already store the transforms that were added earlier
-        overrides = [f"+{word}" if word.startswith("+transforms.") else word for word in overrides]
-    return Experiment.open(run, overrides, upgrade=for_account)
-
-
-def read_account(
-    path: Path, saved: SavedPolicy, *tables: str
-) -> tuple[AccountHeader | None, dict[str, pd.DataFrame]]:
-    """Read an account's header, in today's format, and these tables."""
-    head, found = store.read(path, *tables)
-    if head is not None:
-        own = saved.earlier(head.metadata["policy"]) or saved
-        metadata = migrations.account(head.metadata, own.config.data, own.digest, own.record)
-        head = replace(head, metadata=metadata)
-    return head, found
-
-
-def account_policy(experiment: Experiment, head: AccountHeader, path: Path) -> Experiment:
-    """Keep the policy that the account has, if the run has trained further."""
-    saved, digest = experiment.saved, head.metadata["policy"]
-    if digest == saved.digest or not (earlier := saved.earlier(digest)):
-        return experiment
-    log.warning(
-        f"The run has trained on since {path} began, and the account keeps the policy that it "
-        "began with. To trade the newer one, run this once with take_over=true."
-    )
-    return experiment.replace(saved=earlier)
-
-
-def account_bars(
-    experiment: Experiment, head: AccountHeader | None = None, takes_over: bool = False
-) -> Bars:
-    """Load the bars, limited to the policy's assets or to an account's."""
-    bars = aligned_bars(experiment.bars, experiment.saved)
-    if head is None:
-        return bars
-    assets = head.metadata["assets"]
-    if not takes_over or len(assets) == len(bars.assets) == 1:
-        return limit_assets(bars, assets, "The account")
-    if lacking := [asset for asset in assets if asset not in bars.assets]:
-        raise UserError(
-            f"The new policy does not trade {', '.join(lacking)}, as the account does. Train it on "
-            "all of the account's assets, or start a new account."
+    def _read(self) -> None:
+        """Load the bars that have closed, and find where the account goes on from."""
+        experiment, head, path = self.experiment, self.head, self.path
+        takes_over = False
+        if head is not None and path is not None:
+            takes_over = metadata.is_take_over(experiment, path, head, self._may_take_over)
+            if self._start not in (None, head.metadata["start"], first := head.metadata["first"]):
+                raise UserError(
+                    f"{path} started at {first}. Leave start= out, or name a new account."
+                )
+            self._start = head.metadata["start"]
+        bars = experiment.bars if self.allowed is None else metadata.newest_bars(experiment)
+        bars = metadata.account_bars(bars, experiment.saved, head, takes_over)
+        time = self.executor.connect(self.config, bars, head is None)
+        zone = self.config.data.get("timezone") or self.config.env.get("timezone")
+        self._age = time.now - timing.closed_in_utc(bars, zone)[-1]
+        calendar = self._calendar(bars)
+        bars = timing.on_calendar(bars, calendar)
+        closed_at = timing.closed_in_utc(bars, zone)
+        bars = self._finished(bars, timing.count_finished(bars, closed_at, time))
+        closed_at = closed_at[: len(bars)]
+        self._age, digest = time.now - closed_at[-1], _digest_of_newest(bars)
+        self._answered = self._answered_now(bars)
+        if head is not None and not takes_over:
+            self._reconsider(head, bars, digest)
+        first = len(bars) - 1
+        if self.head is None and self._start is not None:
+            first = row_at(bars, self._start, "start")
+        if first == len(bars):
+            newest = bars.label(-1)
+            raise UserError(f"start={self._start} is after the newest bar, {newest}. Lower it.")
+        self.update = Update(
+            experiment, path, self.head, self.tables, bars, closed_at, first, takes_over
         )
-    return bars
+        self._set_metadata()
+        self.metadata |= {"calendar": calendar, "newest_bar": digest}
+        self.metadata["drop_suspects"] = self.config.data.get("drop_suspects")
 
+    def _calendar(self, bars: Bars) -> str | None:
+        """Name the exchange whose holidays end the account's weeks or months early."""
+        every, known = self.config.env["decide_every"], self.head and self.head.metadata["calendar"]
+        if bars.calendars or self.allowed is None or not is_calendar_interval(every):
+            return None
+        if known or (self._is_replay(bars) and self._start):  # which must equal the back-test
+            return known or None
+        if name := timing.find_calendar(bars, every):
+            self.executor.notes.append(
+                f"The data has the holidays of data.calendar={name}, which is used."
+            )
+        return name
 
-def account_metadata(experiment: Experiment) -> dict[str, Any]:
-    """Return what only a take-over changes, in the form that JSON reads back."""
-    config = experiment.config
-    settings = run_identity(config, None, []).items()
-    return {
-        "policy": experiment.saved.digest,
-        "settings": {"env": config.env, "transforms": config.transforms},
-        "identity": {
-            k: v for k, v in settings if k.startswith(("env.", "transforms.", "the transforms"))
-        },
-    }
+    def _is_replay(self, bars: Bars) -> bool:
+        return self._is_paper and timing.staleness(bars, self._age) is not None
 
-
-def first_metadata(
-    experiment: Experiment, bars: Bars, row: int, start: str | None = None
-) -> dict[str, Any]:
-    """Return the metadata of an account that starts at `row`."""
-    first: dict[str, Any] = {"assets": bars.assets, "start": start, "first": bars.label(row)}
-    record = experiment.saved.record
-    first |= {"trained_until": record.end_on(bars), "warnings": record.warnings}
-    first |= {"format": FORMAT, "earlier": [], "handover": None}
-    return account_metadata(experiment) | first
-
-
-def is_take_over(experiment: Experiment, path: Path, head: AccountHeader, allowed: bool) -> bool:
-    """Return whether the policy or its settings are new to the account. Refuse that unasked."""
-    before, now = head.metadata, account_metadata(experiment)
-    changed = changed_keys(before["identity"], now["identity"])
-    if fixed := [key for key in changed if key in _FIXED]:
-        was = before["identity"][fixed[0]]
-        raise UserError(f"{path} has {fixed[0]}={was} for good. Keep that, or start a new account.")
-    remedy = "run this once with take_over=true"
-    if before["policy"] != now["policy"] and not allowed:
-        raise UserError(f"{path} is traded by another policy. Give its own run, or {remedy}.")
-    if changed and not allowed:
-        was = before["identity"][changed[0]]
-        raise UserError(f"{path} has {changed[0]}={was}. Leave that as it is, or {remedy}.")
-    return bool(changed) or before["policy"] != now["policy"]
-
-
-def taken_over(
-    experiment: Experiment, head: AccountHeader, bars: Bars, decides: bool = True
-) -> tuple[dict[str, Any], str]:
-    """Return an account's metadata after a take-over at the newest bar, and a sentence about it.
-
-    Args:
-        decides: false if the old policy's decision on that bar stands.
-    """
-    before, now = head.metadata, account_metadata(experiment)
-    metadata = before | now | {"assets": bars.assets}
-    # The returns so far stay in the account's result, and so do the doubts about them.
-    record = experiment.saved.record
-    metadata["warnings"] = [*dict.fromkeys([*before["warnings"], *record.warnings])]
-    metadata["handover"] = str(bars.times[-1] + pd.Timedelta(0 if decides else 1, "us"))
-    metadata["earlier"] = [*before["earlier"], [before["policy"], bars.label(-1)]]
-    # The account's past stays out of sample if the new policy has seen none of the bars it trades.
-    end, unseen = record.end_on(bars), bars.times[-1] + bars.bar_size
-    if end is not None and pd.Timestamp(end) > unseen:
-        metadata["trained_until"] = end
-    said = f"The policy takes over {'at' if decides else 'after'} {bars.label(-1)}"
-    changes = [
-        f"{key} from {before['identity'][key]} to {now['identity'][key]}"
-        for key in changed_keys(before["identity"], now["identity"])
-        if key not in ("env.cash", "env.holdings")
-    ]
-    return metadata, f"{said}, and changes {'; '.join(changes)}." if changes else f"{said}."
-
-
-def new_session(experiment: Experiment, bars: Bars, row: int, kind: type[Session]) -> Session:
-    """Build a trading session at `row`, for an account that has yet to begin or be restored."""
-    require_one_currency(bars)  # even for fractional futures, or the quantities would be wrong
-    period = Period("newest", row, len(bars), range(row))
-    config, saved = experiment.config, experiment.saved
-    env = market_env(config, bars, period, experiment.restored_transforms(), OpenEndedEpisode())
-    policy = saved.agent(env)
-    policy.attach(env)
-    _require_due(trading_env(env).schedule, config, bars, row)
-    if isinstance(policy, StrategyAgent) and (policy.first is None or policy.first > row):
-        raise UserError(
-            f"Too short a history: {policy.strategy.name} gives no weight up to {bars.label(row)}. "
-            "Use data that starts earlier."
+    def _finished(self, bars: Bars, count: int) -> Bars:
+        """Leave out the unfinished bars, for an account that can wait for them."""
+        self._unfinished = ""
+        if count == len(bars) or (self.head and self.head.last >= bars.times[count]):
+            return bars
+        said = f"The bar at {bars.label(count)} is unfinished"
+        zone = " If the data's times are not in UTC, set data.timezone." * (
+            not clock.are_dates(bars.times)
         )
-    check_history(env, row, pd.Timestamp(saved.market["start"] or bars.times[0]))
-    return kind(derive(env, num_envs=1, record=True), policy)
+        if self.path is None:
+            self._unfinished = f"{said}, so its price is not its close.{zone}"
+            return bars
+        if count < 2:
+            raise UserError(
+                f"{said}, and too few bars have closed before it. Check the data's times.{zone}"
+            )
+        log.warning(f"{said}, so the data is used up to the one before.{zone}")
+        return bars.head(count)
 
+    def _answered_now(self, bars: Bars) -> tuple[str, ...]:
+        """Return the assets whose jumps this call, and no earlier one, has declared real."""
+        before = self.head.metadata if self.head else self.experiment.saved.config.data
+        is_new = self.config.data.get("drop_suspects") != before.get("drop_suspects")
+        return bars.unscreened if is_new else ()
 
-def _require_due(schedule: RegularSchedule, config: Config, bars: Bars, row: int) -> None:
-    if (due := schedule.first_from(row)) != row:
-        raise UserError(
-            f"With env.decide_every={config.env['decide_every']}, nothing is decided at the close "
-            f"of the bar at {bars.label(row)}. Ask again when such a bar as {bars.label(due)} is "
-            "the newest, or start a paper account there with start=."
+    def _reconsider(self, head: AccountHeader, bars: Bars, digest: str) -> None:
+        """Go back to before the newest decision, if its bar was repaired and it sent nothing."""
+        is_repaired = bars.times[-1] == head.last and head.metadata["newest_bar"] not in (
+            None,
+            digest,
         )
+        if is_repaired and self._is_paper and head.previous is None:
+            # Starting again would hide a change in the bars before it, as to another asset's.
+            adjustments, changed = find_revisions(self.tables["bars"], bars)
+            is_repaired = not adjustments and not (changed["time"] < head.last).any()
+        if is_repaired and self.executor.retract(head.last):
+            before = head.previous and replace(head.previous, metadata=head.metadata)
+            tables = self.tables.items() if before else ()
+            self.head = before
+            self.tables = {k: v[v["time"] <= before.last].copy() for k, v in tables if before}
+            self.executor.notes.append("The newest bar has changed, so it is decided on again.")
 
+    def _set_metadata(self) -> None:
+        update, head, is_broker = self.update, self.head, self.executor.is_broker
+        if head is None:
+            self.metadata = metadata.first_metadata(
+                self.experiment, update.bars, update.first, self._start
+            )
+            if is_broker:  # whose first positions are another's
+                self.metadata["handover"] = str(update.bars.times[-1])
+        elif update.takes_over:
+            decides = bool(update.new_bars) or not is_broker
+            self.metadata, said = metadata.taken_over(self.experiment, head, update.bars, decides)
+            self.executor.notes.append(said)
+        else:
+            self.metadata = dict(head.metadata)
 
-def resumed_session(
-    experiment: Experiment,
-    path: Path,
-    head: AccountHeader,
-    bars: Bars,
-    kind: type[Session],
-    takes_over: bool = False,
-) -> Session:
-    """Build a session at an account's last decision."""
-    if bars.times[-1] < head.last:
-        last = clock.label(head.last)
-        raise UserError(
-            f"The data ends at {bars.label(-1)}, but {path} has seen {last}. Use newer data."
+    def _decide(self) -> list[str]:
+        """Reconcile and decide. Return a sentence for each reason to place no order."""
+        update, executor = self.update, self.executor
+        update.prepare(executor.session_class)
+        executor.reconcile(update)
+        update.run(executor)
+        breaches = executor.plan(update)
+        return [] if self.allowed is None else [*self._problems(self.allowed), *breaches]
+
+    def _problems(self, allowed: Allowed) -> list[str]:
+        update, bars, found = self.update, self.update.bars, []
+        stale = timing.staleness(bars, self._age)
+        if stale and not (allowed.stale or self._is_paper):
+            found.append(f"{stale} Download newer bars, or add allow_stale=true.")
+        if not (update.new_bars or self.executor.has_unsent()):
+            return found
+        suspects = checks.suspect_bars(bars, update.first_new, self._answered)[:3]
+        if not allowed.suspect and (doubts := suspects + self.executor.split_doubts()):
+            split = " For a split that the prices do not adjust for, set data.drop_suspects=true."
+            found.append(
+                f"The data is suspect: {'; '.join(doubts)}.{split * bool(suspects)} Correct that "
+                "or, if all is right, run this once with allow_suspect=true."
+            )
+        if not allowed.partial and self._unfinished:
+            found.append(
+                f"{self._unfinished} Ask again once it has closed, or add allow_partial=true."
+            )
+        if allowed.partial or not (update.new_bars and update.latest):
+            return found
+        lacking, missing = (
+            [*checks.late_fields(update.session)],
+            checks.missing_assets(update.session),
         )
-    if head.snapshot.time not in bars.times:
-        decided = clock.label(head.snapshot.time)
-        raise UserError(
-            f"The data lacks the bar at {decided}, where {path} last decided. Use data with it."
+        # In a replay, a few gaps are history. Half of the assets at once are a broken download.
+        if missing and (2 * len(missing) >= len(bars.assets) or not self._is_replay(bars)):
+            lacking.append(f"the bar at {bars.label(-1)} lacks {', '.join(missing[:10])}")
+        if lacking:
+            found.append(
+                f"The data is incomplete: {'; '.join(lacking)}. Complete it or, to decide without "
+                "that, add allow_partial=true."
+            )
+        return found
+
+    def _record(self) -> None:
+        update, head = self.update, self.head
+        if self.path is None or not (rows := self.executor.rows(update)):
+            return
+        # A decision can be made again, unless the call has also changed what came before it.
+        is_plain = update.new_bars and not update.takes_over
+        if not is_plain or any(each.name == "adjustments" for each in rows):
+            self.metadata["newest_bar"] = None
+        previous = head if self.metadata["newest_bar"] else None
+        new = AccountHeader(self.metadata, update.bars.times[-1], update.snapshot, previous)
+        store.write(self.path, new, head.last if head else None, rows, self.executor.write)
+
+    def _describe(self) -> None:
+        """Add the notes and the warnings about the newest bar."""
+        update, notes, warnings = self.update, self.executor.notes, self.executor.warnings
+        session, base, state = update.session, update.env, update.env.state
+        stale = timing.staleness(update.bars, self._age)
+        if stale and not (self.allowed and self.allowed.stale and self._is_paper):
+            warnings.append(stale)
+        warnings += [self._unfinished] if self._unfinished else []
+        warnings += checks.out_of_range(session.env, session.step)
+        if self.allowed is None:
+            warnings += [f"The data is incomplete: {text}." for text in checks.late_fields(session)]
+        notes.append(
+            f"At the close of {base.bars.close_label(-1)} the account is worth "
+            f"{state.equity.item():,.2f}, with {state.cash.item():z,.2f} in cash."
         )
-    row = int(bars.times.searchsorted(head.snapshot.time))
-    session = new_session(experiment, bars, row, kind)
-    if takes_over:
-        _require_due(session.base.schedule, experiment.config, bars, len(bars) - 1)
-    elif head.metadata["handover"]:
-        handover = int(bars.times.searchsorted(pd.Timestamp(head.metadata["handover"])))
-        if handover < len(bars):
-            session.agent.take_over(handover)
-    return session
+        if isinstance(base.schedule, CalendarSchedule) and not session.places_orders:
+            period = "month" if str(base.decision_interval).endswith("M") else "week"
+            every = f"env.decide_every={base.decision_interval}"
+            notes.append(f"With {every}, the policy next decides on the last bar of a {period}.")
+        elif not session.decides:
+            wait = base.decide_every - int(state.bar - session.step[keys.BAR])
+            notes.append(f"The policy next decides in {counted(wait, 'bar')}.")
+        if state.halted.item():
+            notes.append("A rule or ruin has ended it, so it only closes what it holds.")
+        market = base.market
+        if (is_idle := market.listed[-1] & ~market.tables.live[-1].astype(bool)).any():
+            idle = ", ".join(np.array(update.bars.assets)[is_idle])
+            notes.append(f"No price on that bar, so untradable: {idle}.")
 
 
-def data_timezone(config: Config) -> str | None:
-    return config.data.get("timezone") or config.env.get("timezone")
-
-
-def make_ticket(
-    session: TradingSession, config: Config, notes: list[str], now: pd.Timestamp | None = None
-) -> OrderTicket:
-    """Collect the session's orders for after the newest bar, and log any warning about the data.
-
-    Args:
-        now: in UTC; by default this machine's time.
-    """
-    base, orders = session.base, session.orders()
-    now = now or pd.Timestamp.now("UTC").tz_localize(None)
-    warnings = [
-        *warn_if_stale(base.bars, now, data_timezone(config)),
-        *warn_of_empty_columns(session.env),
-        *warn_if_out_of_range(session.env, session.step),
-    ]
-    state = base.state
-    notes.append(
-        f"At the close of {base.bars.close_label(-1)} the account is worth "
-        f"{state.equity.item():,.2f}, with {state.cash.item():z,.2f} in cash."
-    )
-    if isinstance(base.schedule, CalendarSchedule) and not session.places_orders:
-        period = "month" if str(base.decision_interval).endswith("M") else "week"
-        every = f"env.decide_every={base.decision_interval}"
-        notes.append(f"With {every}, the policy next decides on the last bar of a {period}.")
-    elif not session.decides:
-        wait = base.decide_every - int(state.bar - session.step[keys.BAR])
-        notes.append(f"The policy next decides in {counted(wait, 'bar')}.")
-    if state.halted.item():
-        notes.append("A rule or ruin has ended it, so it only closes what it holds.")
-    if len(idle := orders["asset"][(orders["reason"] == "no_price") & orders["price"].notna()]):
-        notes.append(f"No price on that bar, so untradable: {', '.join(idle)}.")
-    fills = "at the next open" if base.market.has_opens[-1] else "at the next close"
-    if base.account.fill == "close":
-        fills = "at that close"
-    orders.attrs["notes"] = notes
-    return OrderTicket(orders, fills, notes, warnings)
-
-
-def positions_table(
-    held: pd.Series, prices: pd.Series, multipliers: np.ndarray, equity: float, futures: bool
-) -> pd.DataFrame:
-    """Return the content of `positions.csv`, which `holdings=` reads. All are by asset."""
-    table = pd.DataFrame({"quantity": held, "price": prices, "value": held * prices * multipliers})
-    table = table[held != 0]
-    cash = equity if futures else equity - table["value"].sum()
-    table.loc["CASH" if "cash" in held.index else "cash"] = (cash, 1.0, cash)
-    table["weight"] = table["value"] / equity if equity > 0 else 0.0
-    return table.rename_axis("asset").reset_index()
-
-
-def result_folder(config: Config, account: Path) -> Path:
-    """Return `config.out`, if it is free or holds this account's own earlier result."""
-    folder = named_folder(config)
-    if (folder / _OWNER).is_file():
-        owner = folder / (folder / _OWNER).read_text(encoding="utf-8")
-        if owner.resolve() == account.resolve():
-            return folder
-    return choose_folder(config, "", (*RESULT_FILES, _OWNER))
-
-
-def account_result(
-    experiment: Experiment,
-    env: TradingEnv,
-    metadata: dict[str, Any],
-    track: tuple[TrackRecord, np.ndarray],
-    references: References,
-) -> Result:
-    """Return the result of an account's track record and positions."""
-    saved = experiment.saved
-    record = saved.record
-    if metadata["earlier"]:
-        record = TrainingRecord(metadata["trained_until"], warnings=tuple(metadata["warnings"]))
-    result = build_result(env, *track, record, references)
-    caveats = audit_before_verdict(experiment.replace(bars=env.bars), saved.warnings)
-    kind: AgentKind = "strategy" if saved.config.strategy else "policy"
-    return replace(result, caveats=result.caveats | caveats, agent_kind=kind)
-
-
-def write_account(
-    config: Config, path: Path, result: Result, report: Report, tables: dict[str, pd.DataFrame]
-) -> None:
-    """Write an account's result, and `tables` by file name. The caller holds the folder's lock."""
-    folder = result_folder(config, path)  # another account may have written first
-    storage.write_text(folder / _OWNER, os.path.relpath(path.resolve(), folder.resolve()))
-    write_result(result, folder, config, report, RESULT_FILES if replaceable_files(folder) else ())
-    for name, table in tables.items():
-        file, heading = folder / name, ",".join(table.columns[:8]).encode()
-        if file.exists() and not file.read_bytes().startswith(heading):
-            log.warning(f"{file} is not a file of ours, so it is left as it is. Move it away.")
-            continue
-        if "asset" in table:
-            table = table.assign(asset=table["asset"].map(escape_formula))
-        storage.write_text(file, table.to_csv(index=False, lineterminator="\n"))
+def _digest_of_newest(bars: Bars) -> str:
+    values = np.nan_to_num([bars.array(name)[-1] for name in sorted(bars.fields)], nan=-np.inf)
+    return hashlib.sha256(values.tobytes()).hexdigest()

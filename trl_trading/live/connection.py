@@ -51,6 +51,7 @@ class BrokerError(UserError):
 def redact(text: str) -> str:
     """Put text on one short line, without the values of the environment's keys and secrets."""
     secrets = {value.strip() for name, value in os.environ.items() if SECRET_NAME.search(name)}
+    secrets |= {line.strip() for secret in secrets for line in re.split(r"\n|\\n", secret)}
     for secret in sorted((each for each in secrets if len(each) > 3), key=len, reverse=True):
         text = text.replace(secret, "***")
     return " ".join(re.sub(r"signature=\w+", "signature=***", text).split())[:400]
@@ -120,6 +121,11 @@ class Connection:
             return size
 
         return self._read(f"describe {asset}", read) if quantity else 0.0
+
+    def max_quantity(self, asset: str, price: float) -> float:
+        return self._read(
+            f"describe {asset}", lambda: float(self.broker.max_quantity(asset, price))
+        )
 
     def find_order(self, order: Order) -> OrderStatus | None:
         def read() -> OrderStatus | None:

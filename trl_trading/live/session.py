@@ -1,8 +1,9 @@
 """A trading session: one account that trades up to the newest bar, and can be stored."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,15 +18,16 @@ from trl_trading.envs.attributes import AttributeState
 from trl_trading.envs.checks import check_finite
 from trl_trading.envs.transformed import TransformedTradingEnv, load_state, pipeline, trading_env
 from trl_trading.errors import UserError
-from trl_trading.ledger import State
-from trl_trading.live.orders import Decision, order_sheet
+from trl_trading.ledger import History, Kind, Ledger, State, Targets, types
 from trl_trading.policies.agent import Agent
 from trl_trading.utils.parts import is_pure
 
+Decision = tuple[State, Orders]  # of one account
 # A snapshot's entries by asset, with their values for an asset that is new to the account.
 _PER_ASSET = {f"state/{name}": 0 for name in ("position", "tradable", "stop", "take")}
 _PER_ASSET |= {"state/price": 1, "state/entry": 1, "state/stopped_at": -1}
 _PER_ASSET |= {f"decided/{key}": 0 for key in ORDER_KEYS}
+_HOLD = Targets(torch.zeros(()), Kind.HOLD)
 
 
 @dataclass(frozen=True)
@@ -177,10 +179,6 @@ class TradingSession:
             return state, base.orders(self._decided)
         return state, Orders(torch.zeros_like(state.position))
 
-    def orders(self) -> pd.DataFrame:
-        """Return what to trade after this bar, as it would fill at this bar's close."""
-        return order_sheet(self.base, [self.decision()])
-
     def _adopt(self, snapshot: Snapshot, ratios: np.ndarray, owed: np.ndarray) -> TensorDictBase:
         """Give the env the snapshot's account, and return all of the snapshot's tensors."""
         tensors = TensorDict(snapshot.tensors, device=self.base.device).unflatten_keys("/")
@@ -233,6 +231,88 @@ class TradingSession:
             for number, each in enumerate(pipeline(self.env))
             if not is_pure(each) and not hasattr(each, "frozen_copy")
         ]
+
+
+class _BookedLedger(Ledger):
+    """Fills nothing. It takes each close's cash and positions from the books, and marks them.
+
+    Attributes:
+        scale: `[row]`, by which the books are multiplied, so that a transfer is no return.
+    """
+
+    def __init__(self, ledger: Ledger, first: int, cash: np.ndarray, units: np.ndarray) -> None:
+        simulated = ("payout", "delisted", "schedule", "accrual")
+        unused = {name: getattr(ledger.market, name)[:0] for name in simulated}
+        settings = {**ledger.settings, "on_margin": False}
+        super().__init__(ledger.market._replace(**unused), settings, ledger.asset_settings)
+        self.first, self.cash, self.units, self.scale = first, cash, units, np.ones(len(cash))
+
+    def run(
+        self, state: State, targets: Targets, bars: int, every: int = 1, record: bool = False
+    ) -> tuple[State, History]:
+        history = super().run(state, _HOLD, bars, bars, True)[1]
+        for step in range(1, bars + 1):
+            row, halted = int(state.bar) + 1 - self.first, state.halted
+            position = state.position.new_tensor(self.units[None, row] * self.scale[row])
+            cash = torch.full_like(state.cash, self.cash[row] * self.scale[row])
+            equity = cash + (position * state.price).sum(-1, keepdim=True)
+            booked = state._replace(cash=cash, position=position, equity=equity, halted=halted * 0)
+            state, marked = super().run(booked, _HOLD, 1, 1, True)
+            state = state._replace(halted=halted.where(halted > 0, state.halted))
+            history.arrays.totals[:, step] = marked.arrays.totals[:, 1]
+            history.arrays.totals[types.HALTED, step] = int(state.halted)
+            history.arrays.holdings[:, step] = marked.arrays.holdings[:, 1]
+        return state, history._replace(fills=history.fills[:0])
+
+
+class BrokerSession(TradingSession):
+    """A session whose fills are the broker's. Call `follow` before it trades."""
+
+    def follow(self, cash: np.ndarray, units: np.ndarray, growth: np.ndarray) -> None:
+        """Take the books of each close from the account's bar on.
+
+        Args:
+            growth: the factor by which that bar's transfers changed the equity.
+        """
+        self._booked = _BookedLedger(self.base.ledger, int(self.base.state.bar), cash, units)
+        self._growth = growth
+
+    def restate(self, highest: float) -> None:
+        """Take the account at its bar from the books, whose past has been corrected."""
+        state, booked = self.base.state, self._booked
+        position = state.position.new_tensor(booked.units[:1])
+        cash = torch.full_like(state.cash, booked.cash[0])
+        equity = cash + (position * state.price).sum(-1, keepdim=True)
+        cash = equity if self.base.account.futures else cash
+        peak = torch.full_like(equity, highest)
+        self.base.adopt(state._replace(cash=cash, position=position, equity=equity, peak=peak))
+
+    def _execute(self) -> TensorDictBase:
+        base, row = self.base, int(self.base.state.bar)
+        end = min(base.schedule.next_after(row), len(base.bars) - 1)
+        return self._on_books(end - row, super()._execute)
+
+    def _hold(self, orders: Orders, bars: int) -> None:
+        self._on_books(bars, lambda: self.base.run(None, bars, bars))
+
+    def _on_books(self, bars: int, move: Callable[[], Any]) -> Any:
+        """Move on by `bars`, as if their transfers had been in the account all along."""
+        base, booked, state = self.base, self._booked, self.base.state
+        row = int(state.bar) - booked.first
+        later = self._growth[row + 1 : row + bars + 1]
+        booked.scale[row : row + bars + 1] = np.append(later[::-1].cumprod()[::-1], 1.0)
+        if (scale := float(booked.scale[row])) != 1:
+            money = ("cash", "position", "equity", "initial", "peak")
+            base.adopt(state._replace(**{name: getattr(state, name) * scale for name in money}))
+            for step in self.step, getattr(self, "_decided", self.step):
+                state = base.state
+                step.update({keys.CASH: state.cash, keys.EQUITY: state.equity})
+                step.set(keys.POSITION, state.position)
+        simulator, base.ledger = base.ledger, booked
+        try:
+            return move()
+        finally:
+            base.ledger = simulator
 
 
 def _is_finite(step: TensorDictBase) -> bool:

@@ -9,7 +9,7 @@ import pandas as pd
 from tests.live.fakes.venue import KEY, SECRET, Refusal, Venue, query_of
 
 CODES = {"deposit": "CSD", "dividend": "DIV", "interest": "INT", "split": "SPLIT", "fee": "FEE"}
-CODES |= {"merger": "MA", "transfer in": "ACATS"}
+CODES |= {"merger": "MA", "transfer in": "ACATS", "coin fee": "CFEE", "stock dividend": "DIV"}
 
 
 def _id(number):
@@ -32,6 +32,7 @@ class FakeAlpaca(Venue):
     def __init__(self, cash=100_000.0, fee=0.0, margin=1, whole=()):
         super().__init__(cash, fee)
         self.margin, self.whole, self.account_id, self.lists_fees = margin, whole, _id(77), True
+        self.exact = {}  # positions that have more digits than a float
 
     def whole_steps(self, quantity):
         return round(quantity, 9)
@@ -55,7 +56,8 @@ class FakeAlpaca(Venue):
         return self.margin * self.equity - gross - reserved
 
     def _needs(self, symbol, quantity):
-        return abs(quantity) * self.prices[symbol] * (1.03 if quantity < 0 else 1)
+        collar = 1.03 if quantity < 0 else self.ask * (1.02 if "/" in symbol else 1)
+        return abs(quantity) * self.prices[symbol] * collar
 
     def refusal_for_funds(self):
         return Refusal(403, 40310000, "insufficient buying power")
@@ -109,6 +111,7 @@ class FakeAlpaca(Venue):
             "client_order_id is too long": len(name) > 48,
             "asset not found": symbol not in self.prices,
             "qty is not valid": size <= 0 or size.as_tuple().exponent < -9 or "notional" in request,
+            "order notional is over 200000": is_coin and float(size) * self.prices[symbol] > 2e5,
             "invalid time_in_force": request["time_in_force"] not in allowed,
             "asset is not fractionable": is_fraction and symbol in self.whole,
             "fractional orders cannot be sold short": is_fraction and held + quantity < 0,
@@ -120,6 +123,7 @@ class FakeAlpaca(Venue):
         is_opening, value = quantity * held >= 0, self._needs(symbol, quantity)
         forbidden = {
             "insufficient qty available for order": not is_opening and abs(quantity) > abs(free),
+            "insufficient balance": not is_opening and size > Decimal(self.exact.get(symbol, size)),
             "potential wash trade detected": any(o.quantity * quantity < 0 for o in working),
             "account is not allowed to short": held + quantity < 0
             and (self.margin == 1 or self.equity < 2000),
@@ -152,6 +156,7 @@ class FakeAlpaca(Venue):
         numbers |= dict.fromkeys(("avg_entry_price", "current_price", "lastday_price"), price)
         numbers |= {"qty": held, "qty_available": held, "market_value": held * price}
         return {name: _text(value) for name, value in numbers.items()} | {
+            "qty": self.exact.get(symbol, _text(held)),
             "asset_id": _id(1),
             "symbol": symbol.replace("/", ""),
             "exchange": "NASDAQ",
@@ -192,6 +197,7 @@ class FakeAlpaca(Venue):
             times = {"date": _stamp(each.time.normalize()), "created_at": _stamp(each.time)}
             facts = {"activity_type": CODES[each.kind], "net_amount": _text(each.amount)}
             facts |= {"qty": _text(each.quantity)} if "quantity" in vars(each) else {}
+            facts |= {"activity_sub_type": "SDIV"} if each.kind == "stock dividend" else {}
             return name | times | facts | ({"symbol": each.symbol} if each.symbol else {})
         return name | {
             "activity_type": "FILL",
@@ -203,3 +209,19 @@ class FakeAlpaca(Venue):
             "price": _text(each.price),
             "order_id": _id(each.order.number),
         }
+
+
+class FakeAlpacaCoins(FakeAlpaca):
+    """A sale's fee comes out of its proceeds at once, and is listed at the day's end."""
+
+    arguments, suffix = ("broker=alpaca", "broker.symbols={A:A/USD,B:B/USD,C:C/USD}"), "/USD"
+    unlisted = 0.0
+
+    def fill(self, order, quantity, price):
+        super().fill(order, quantity, price)
+        fee = 0.0025 * max(-quantity, 0) * price
+        self.cash, self.unlisted = self.cash - fee, self.unlisted + fee
+
+    def end_day(self):
+        self.record("coin fee", amount=-self.unlisted, symbol=None)
+        self.unlisted = 0.0

@@ -3,7 +3,9 @@
 As at Binance, a client id is unique among open orders only, so a filled order can trade twice.
 """
 
+import base64
 import hmac
+import time
 from collections import defaultdict
 from decimal import Decimal
 
@@ -17,8 +19,8 @@ STATUSES = {
 }
 
 
-def _ms(time):
-    return time.value // 10**6
+def _ms(moment):
+    return moment.value // 10**6
 
 
 def _text(number):
@@ -26,7 +28,18 @@ def _text(number):
 
 
 class FakeBinance(Venue):
-    """Spot markets against USDT. With `fee_in_coin`, a purchase pays its fee in what it buys."""
+    """Spot markets against USDT. With `fee_in_coin`, a purchase pays its fee in what it buys.
+
+    Attributes:
+        fee_coin: pays every fee while it lasts, as BNB does.
+        most: the largest market order.
+        behind: if set, its clock is this many seconds behind ours, and it checks each request's.
+        public_key: checks the signatures, in place of the secret.
+        order_error: the refusal that every order gets.
+    """
+
+    fee_coin = behind = public_key = order_error = None
+    most = "9000000"
 
     arguments = ("broker=ccxt", "broker.symbols={A:A/USDT,B:B/USDT,C:C/USDT}")
 
@@ -41,7 +54,12 @@ class FakeBinance(Venue):
         super().fill(order, quantity, price)
         trade = self.activities[-1]
         trade.currency = "USDT"
-        if self.fee_in_coin and quantity > 0:
+        coin = self.fee_coin
+        if coin and self.positions[coin] >= (due := round(trade.fee / self.prices[coin], 8)):
+            self.cash += trade.fee
+            trade.fee, trade.currency = due, coin
+            self.positions[coin] = round(self.positions[coin] - due, 9)
+        elif self.fee_in_coin and quantity > 0:
             self.cash += trade.fee
             trade.fee, trade.currency = round(quantity * self.fee, 8), order.symbol
             self.positions[order.symbol] = round(self.positions[order.symbol] - trade.fee, 9)
@@ -60,13 +78,17 @@ class FakeBinance(Venue):
             case "exchangeInfo":
                 return 200, {"symbols": [self.market(each) for each in "ABCD"]}
             case "time":
-                return 200, {"serverTime": _ms(self.now)}
+                return 200, {"serverTime": self.server_time()}
             case "ticker/24hr":
                 return 200, {"symbol": asked["symbol"], "lastPrice": repr(self.prices[symbol])}
         signed = text.partition("&signature=")[0].encode()
         if headers.get("X-MBX-APIKEY") != KEY:
             raise Refusal(401, -2015, f"Invalid API-key {headers.get('X-MBX-APIKEY')}.")
-        if asked["signature"] != hmac.new(SECRET.encode(), signed, "sha256").hexdigest():
+        if self.behind and int(asked["timestamp"]) > self.server_time() + 1000:
+            raise Refusal(400, -1021, "Timestamp for this request was 1000ms ahead of the server.")
+        if self.public_key:
+            self.public_key.verify(base64.b64decode(asked["signature"]), signed)
+        elif asked["signature"] != hmac.new(SECRET.encode(), signed, "sha256").hexdigest():
             raise Refusal(400, -1022, "Signature for this request is not valid.")
         recent = [a for a in self.activities if _ms(a.time) >= int(asked.get("startTime", 0))]
         match method, name:
@@ -80,6 +102,9 @@ class FakeBinance(Venue):
                 fills = [each for each in fills if _ms(each.time) <= until]
                 return 200, [self.trade(each) for each in fills[: int(asked["limit"])]]
         return 200, self.read(name, asked, recent)
+
+    def server_time(self):
+        return int(1000 * (time.time() - self.behind)) if self.behind else _ms(self.now)
 
     def read(self, name, asked, recent):
         match name:
@@ -117,6 +142,10 @@ class FakeBinance(Venue):
         assert asked["type"] == "MARKET" and len(name) <= 36
         if any(each.client_id == name for each in self.working()):
             raise Refusal(400, -2010, "Duplicate order sent.")
+        if self.order_error:
+            raise self.order_error
+        if size > Decimal(self.most):
+            raise Refusal(400, -1013, "Filter failure: MARKET_LOT_SIZE")
         if size <= 0 or size % Decimal(self.step):
             raise Refusal(400, -1013, "Filter failure: LOT_SIZE")
         if float(size) * self.prices[symbol] < self.least and not reduces:
@@ -128,7 +157,7 @@ class FakeBinance(Venue):
         free = {
             each["asset"]: float(each["free"]) for each in self.read("account", {}, [])["balances"]
         }
-        cost = quantity * self.prices[symbol] * (1 + self.fee * (not self.fee_in_coin))
+        cost = quantity * self.prices[symbol] * self.ask * (1 + self.fee * (not self.fee_in_coin))
         if cost > free["USDT"] + 1e-6 or -quantity > free.get(symbol, 0):
             raise self.refusal_for_funds()
 
@@ -159,6 +188,7 @@ class FakeBinance(Venue):
             "filters": [
                 {"filterType": "PRICE_FILTER", "tickSize": "0.00000001"},
                 {"filterType": "LOT_SIZE", **lots},
+                {"filterType": "MARKET_LOT_SIZE", **lots, "maxQty": self.most},
                 {"filterType": "NOTIONAL", "minNotional": str(self.least)},
             ],
         }
@@ -236,6 +266,8 @@ class FakePerpetuals(FakeBinance):
                 return [self.position(*each) for each in held.items()]
             case "income":
                 kinds = {"funding": "FUNDING_FEE", "deposit": "TRANSFER"}
+                others = ("COMMISSION_REBATE", "REFERRAL_KICKBACK", "INSURANCE_CLEAR")
+                kinds |= {name: name for name in others}
                 rows = [
                     {"symbol": f"{a.symbol}USDT" if a.symbol else "", "incomeType": kinds[a.kind]}
                     | {"income": _text(a.amount), "asset": "USDT", "time": _ms(a.time)}

@@ -28,7 +28,10 @@ class Venue:
             "rejected" for one that is taken and then fails, or "refused" for one that is not taken.
         held_back: orders that are on their way, each with the seconds that it still needs.
         missing: the paths that are not served.
+        ask: over the last trade. Funds are checked at it.
     """
+
+    suffix, ask = "", 1.0
 
     def __init__(self, cash=100_000.0, fee=0.0):
         self.cash, self.fee, self.positions, self.prices = cash, fee, defaultdict(float), {}

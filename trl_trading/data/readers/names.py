@@ -64,7 +64,6 @@ CRSP |= {
 }
 RETURNS = ("return", "returns", "ret", "dlyret", "totalreturn", "pctchange", "pctchg")
 CURRENCY_COLUMNS = ("currency", "ccy", "curcdd", "crncy", "currencycode", "curr")
-QUANTITY = ("quantity", "qty", "shares", "units", "position")  # in a holdings file
 # These letters are tickers too, so they name fields only if o, h, l and c are all present.
 LETTERS = {"o": "open", "h": "high", "l": "low", "c": "close", "v": "volume", "t": "time"}
 EMPTY = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL", "None", "-", "--", ".")

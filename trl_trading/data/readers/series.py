@@ -8,6 +8,7 @@ import pandas as pd
 
 from trl_trading.data import clock
 from trl_trading.data.bars import ADJUSTMENT, UNLAGGED, VENDOR_SPLITS, YEARLY, Bars
+from trl_trading.data.quality import overdue_from
 from trl_trading.data.readers import names
 from trl_trading.data.readers.columns import find_time
 from trl_trading.data.readers.files import ReadOptions
@@ -45,6 +46,8 @@ def with_series(bars: Bars, options: ReadOptions, utc: bool, known_at: pd.Dateti
                 _mean_during(column.set_axis(starts), bars),
             )
             bars = _with_field(bars, str(name), seen[:, None], during[:, None], table.origin)
+            late = overdue_from(column.to_frame(), bars)
+            bars = bars.replace(overdue=bars.overdue | {str(name): late})
     return bars
 
 
@@ -139,6 +142,7 @@ def with_fields(bars: Bars, options: ReadOptions, utc: bool, known_at: pd.Dateti
         bars = _with_field(
             bars, name, seen, np.stack([_mean_during(s, bars) for s in own], 1), path
         )
+        bars = bars.replace(overdue=bars.overdue | {name: overdue_from(table, bars)})
         if is_paid:
             rates = np.stack([_mean_during(_yearly(each), bars) for each in own], 1)
             bars = bars.with_fields({name + YEARLY + UNLAGGED: rates})
@@ -151,7 +155,8 @@ def _check_payments(paid: pd.Series, origin: str) -> None:
     if len(paid) > 2 and steps.max() > max(10 * steps.median(), 7 * clock.DAY):
         raise UserError(
             f"{origin} has no rate for {paid.name} in the {steps.max().days} days before "
-            f"{clock.label(steps.idxmax())}. Add those rates, or a 0 for each day without any."
+            f"{clock.label(paid.index[steps.argmax()])}. Add those rates, or a 0 for each day "
+            "without any."
         )
 
 

@@ -90,7 +90,7 @@ def read_times(
 
     Args:
         labels: the column of the times, or those of the date and of the time of day.
-        among: known times that should include these, used to tell day from month.
+        among: known times or days that should include these, used to tell day from month.
         intraday: keep the time of day, even if the rows are a day apart.
     """
     column = table.frame[labels[0]]
@@ -242,7 +242,10 @@ def _by_trial(text: pd.Series, where: str, among: pd.DatetimeIndex | None) -> pd
     tightest = min(readings, key=lambda date: readings[date].max() - readings[date].min())
     readings = {d: t for d, t in readings.items() if (d[1] == "y") == (tightest[1] == "y")}
     if among is not None:
-        readings = {d: t for d, t in readings.items() if t.isin(among).all()} or readings
+        hits = {
+            d: (t.isin(among) | t.dt.normalize().isin(among)).sum() for d, t in readings.items()
+        }
+        readings = {d: t for d, t in readings.items() if hits[d] == max(hits.values())}
     (one, times), *others = readings.items()
     for other, rival in others:
         if times.notna().all() and (differ := times != rival).any():

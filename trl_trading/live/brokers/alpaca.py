@@ -14,10 +14,10 @@ from trl_trading.errors import UserError
 from trl_trading.live.brokers.base import (
     AccountSetup,
     Activity,
+    ActivityKind,
     Balance,
     Broker,
     Clock,
-    Kind,
     Order,
     OrderRejected,
     OrderStatus,
@@ -31,7 +31,7 @@ from trl_trading.utils.options import NonNegative, Positive, checked
 _DATA_HOST = "https://data.alpaca.markets"
 _FINAL: dict[str, Any] = {name: name for name in ("filled", "canceled", "expired", "rejected")}
 _FINAL["replaced"] = "canceled"  # by hand; the new order's fills are booked as trades by hand
-_KINDS: dict[Kind, str] = {
+_KINDS: dict[ActivityKind, str] = {
     "dividend": "DIV.*|CGD",
     "interest": "INT.*",
     "fee": "C?FEE|PT[CR]",
@@ -40,7 +40,9 @@ _KINDS: dict[Kind, str] = {
 }
 _OPTION = re.compile(r"[A-Z]+\d{6}[CP]\d{8}")
 _PAGE = 100
-_MIN_PURCHASE = 1.0  # dollars
+_MIN_PURCHASE, _MAX_COIN_ORDER = 1.0, 200_000.0  # dollars
+_COLLAR = 1.02  # a purchase of coins must be covered at this multiple of the price
+_COIN_FEE = 0.003  # it takes up to 0.25% from a sale's proceeds, and lists that at the day's end
 
 
 @checked
@@ -63,7 +65,7 @@ class Alpaca(Broker):
         grace_period: NonNegative = 1.0,  # short, since Alpaca also refuses an id that it has seen
     ) -> None:
         super().__init__(live, timeout, grace_period)
-        url = checked_url(url, live, ["api.alpaca.markets"])
+        url = checked_url(url, live, ["paper-api.alpaca.markets"])
         self.url, self.symbols = url and url.removesuffix("/v2"), symbols or {}
 
     def connect(self, setup: AccountSetup) -> None:
@@ -71,6 +73,15 @@ class Alpaca(Broker):
         self._error = import_extra("alpaca.common.exceptions", "alpaca").APIError
         keys = environment_keys("APCA_API_KEY_ID", "APCA_API_SECRET_KEY")
         self._symbols = broker_symbols(setup, self.symbols)
+        for symbol in self._symbols.values():
+            if re.search(r"/(?!USD$)|..USD[TC]$", symbol):
+                raise UserError(
+                    f"Alpaca pays for {symbol} with another coin, and the account counts in "
+                    "dollars. Name the pair in USD, as in 'broker.symbols={BTC/USDT:BTC/USD}'."
+                )
+        if any("/" in symbol for symbol in self._symbols.values()):
+            self.purchase_margin, self.unlisted_fee = _COLLAR, _COIN_FEE
+        self._held: dict[str, str] = {}  # as text, since a float loses the last of nine decimals
         # Positions name the pair BTC/USD as BTCUSD.
         self._assets = {s.replace("/", ""): asset for asset, s in self._symbols.items()}
         self._rules: dict[str, dict[str, Any]] = {}
@@ -88,6 +99,7 @@ class Alpaca(Broker):
         for each in self._get("/positions"):
             quantity = float(each["qty"])
             if asset := self._asset(each):
+                self._held[asset] = each["qty"].removeprefix("-")
                 positions[asset] = -abs(quantity) if each.get("side") == "short" else quantity
         power = account.get("buying_power")
         if any("/" in symbol for symbol in self._symbols.values()):
@@ -95,10 +107,11 @@ class Alpaca(Broker):
         return Balance(account["cash"], positions, power, account.get("id", ""))
 
     def submit(self, order: Order) -> OrderStatus:
-        symbol = self._symbols[order.asset]
+        symbol, size = self._symbols[order.asset], abs(order.quantity)
+        held = self._held.get(order.asset, "0")
         request = {
             "symbol": symbol,
-            "qty": np.format_float_positional(abs(order.quantity), 9, trim="-"),
+            "qty": held if size == float(held) else np.format_float_positional(size, 9, trim="-"),
             "side": "buy" if order.quantity > 0 else "sell",
             "type": "market",
             "time_in_force": "gtc" if "/" in symbol else "day",
@@ -185,6 +198,10 @@ class Alpaca(Broker):
             return 0.0
         return size if quantity > 0 else -size
 
+    def max_quantity(self, asset: str, price: float) -> float:
+        is_capped = "/" in self._symbols[asset] and price > 0
+        return _MAX_COIN_ORDER / (price * _COLLAR**2) if is_capped else np.inf
+
     def _get(self, path: str, query: dict[str, Any] | None = None, missing: Any = None) -> Any:
         """Make one request. `missing` stands for the reply if there is no such thing."""
         try:
@@ -222,6 +239,8 @@ class Alpaca(Broker):
         if kind is None:  # such as a merger, whose effect is for the user to accept
             return None
         moved = quantity if asset and (kind == "transfer" or code == "CFEE") else 0.0
+        if reply.get("activity_sub_type") == "SDIV":  # a dividend in shares is a small split
+            kind = "split"
         return Activity(reply["id"], time, kind, asset, moved, amount=amount)
 
 

@@ -4,6 +4,7 @@ Assets have the names of the data. Quantities are real shares, coins or contract
 a purchase or a long position. A time without a zone is in UTC.
 """
 
+import math
 import os
 import warnings
 from abc import ABC, abstractmethod
@@ -19,7 +20,7 @@ import pandas as pd
 from trl_trading.errors import OptionError, UserError
 from trl_trading.utils.options import NonNegative, Positive, checked, suggest
 
-Kind = Literal["fill", "transfer", "dividend", "split", "fee", "interest", "funding"]
+ActivityKind = Literal["fill", "transfer", "dividend", "split", "fee", "interest", "funding"]
 
 
 class OrderRejected(Exception):
@@ -35,6 +36,7 @@ class AccountSetup:
         multipliers: the units in one contract, for each asset of the policy.
         on_margin: whether the policy may sell short or borrow.
         cash, holdings: `env.cash` and `env.holdings`, as they were when the account began.
+        others: the broker's names of what it held outside the policy at the previous call.
     """
 
     path: Path
@@ -43,6 +45,7 @@ class AccountSetup:
     on_margin: bool
     cash: float
     holdings: Mapping[str, float]
+    others: Sequence[str] = ()
 
 
 @checked
@@ -121,7 +124,7 @@ class Activity:
 
     id: str
     time: Any
-    kind: Kind
+    kind: ActivityKind
     asset: str = ""
     quantity: float = 0.0
     price: NonNegative = 0.0
@@ -146,7 +149,9 @@ class Broker(ABC):
     live, timeout, grace_period = False, 10.0, 10.0
     # False where the user writes the fills down later, so none can be waited for.
     reports_fills = True
-    short_margin = 1.0  # the buying power that a short sale takes, over its value
+    # The buying power that a short sale and a purchase take, over their value.
+    short_margin = purchase_margin = 1.0
+    unlisted_fee = 0.0  # the most that a fill pays before that is listed, over its value
 
     def __init__(
         self, live: bool = False, timeout: Positive = 10.0, grace_period: NonNegative = 10.0
@@ -188,6 +193,10 @@ class Broker(ABC):
         """Round an order towards zero to a size that the broker takes, which may be 0."""
         return quantity
 
+    def max_quantity(self, asset: str, price: float) -> float:
+        """Return the largest size of one order. A larger one is sent in parts."""
+        return math.inf
+
 
 def import_extra(module: str, extra: str) -> Any:
     try:
@@ -200,24 +209,30 @@ def import_extra(module: str, extra: str) -> Any:
 
 def environment_keys(*names: str) -> list[str]:
     """Read keys from the environment, and refuse to go on without one."""
-    keys = [os.environ.get(name, "").strip() for name in names]
+    # A PEM key has several lines, which an environment file gives as a backslash and an n.
+    keys = [os.environ.get(name, "").replace("\\n", "\n").strip() for name in names]
     if not all(keys):
         raise UserError(f"The broker's keys are missing. Export {' and '.join(names)}.")
     for name, key in zip(names, keys, strict=True):
-        if not (key.isascii() and key.isprintable()):
+        text = "".join(key.splitlines()) if key.startswith("-----BEGIN") else key
+        if not (text.isascii() and text.isprintable()):
             raise UserError(f"{name} holds characters that no key has. Copy the key again.")
     return keys
 
 
-def checked_url(url: str | None, live: bool, live_hosts: Iterable[str]) -> str | None:
-    """Refuse an address that holds a password, or that leads to real money unasked."""
+def checked_url(url: str | None, live: bool, sandboxes: Iterable[str]) -> str | None:
+    """Refuse an address that holds a password, or that may lead to real money unasked."""
     if url is None:
         return None
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname or "@" in url or parts.query:
         raise OptionError("url", " should be a plain address, such as https://example.com.")
-    if parts.hostname.rstrip(".") in live_hosts and not live:
-        raise OptionError("url", f"={url} trades real money. Drop it, or add broker.live=true.")
+    if not live and parts.hostname.rstrip(".") not in (*sandboxes, "localhost", "127.0.0.1", "::1"):
+        raise OptionError(
+            "url",
+            f"={url} is no known sandbox, so it may be one that trades real money. Drop it, or add "
+            "broker.live=true.",
+        )
     return url.rstrip("/")
 
 

@@ -1,13 +1,15 @@
 """Crypto exchanges through ccxt: spot markets, and perpetuals that settle in the quote currency."""
 
 import logging
+import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 from urllib.parse import urlsplit
 
 import pandas as pd
 
-from trl_trading.errors import UserError
+from trl_trading.errors import OptionError, UserError
 from trl_trading.live.brokers.base import (
     AccountSetup,
     Activity,
@@ -24,10 +26,18 @@ from trl_trading.live.brokers.base import (
 )
 from trl_trading.utils.options import NonNegative, Positive, checked, suggest
 
-log = logging.getLogger(__name__)
 _FINAL: dict[str, Any] = {name: name for name in ("canceled", "expired", "rejected")}
 _FINAL["closed"] = "filled"
-_LIVE_HOSTS = ("api.binance.com", "fapi.binance.com", "api.bybit.com")
+_SANDBOXES = ("testnet.binance.vision", "testnet.binancefuture.com")
+_SANDBOXES += ("demo-api.binance.com", "demo-fapi.binance.com")  # type: ignore[assignment]
+# The kinds of a futures account's income that are neither a fill nor funding.
+_INCOME = dict.fromkeys(("COMMISSION_REBATE", "REFERRAL_KICKBACK", "API_REBATE"), "fee")
+_INCOME |= {"FEE_RETURN": "fee", "INSURANCE_CLEAR": "fee", "CONTEST_REWARD": "transfer"}
+_INCOME |= dict.fromkeys(("TRANSFER", "INTERNAL_TRANSFER", "WELCOME_BONUS"), "transfer")
+_REMEDIES = {
+    "-2015": "These keys may not trade. Enable trading for them, and allow this machine's address.",
+    "-4061": "The account is in hedge mode. Set it to one-way mode.",
+}
 _PAGE = 1000
 _WEEK = 7 * 86_400_000  # milliseconds; the longest span that Binance lists trades for
 _RECEIVE_WINDOW = 5000  # milliseconds; Binance drops a request that takes longer to arrive
@@ -37,17 +47,17 @@ _SILENT = logging.Logger("ccxt", logging.CRITICAL)
 
 @checked
 class Ccxt(Broker):
-    """A crypto exchange. Keys come from such variables as BINANCE_API_KEY and BINANCE_SECRET.
+    """Binance. Keys come from BINANCE_API_KEY and BINANCE_SECRET, which may be a PEM key.
 
     Args:
-        exchange: only `binance` is tested. All three can find an order by its client id.
+        exchange: `binance`. For any other exchange, use `Manual`.
         url: another address, for orders and prices alike.
         symbols: the broker's symbol for each asset that the data names otherwise.
     """
 
     def __init__(
         self,
-        exchange: Literal["binance", "bybit", "okx"] = "binance",
+        exchange: str = "binance",
         live: bool = False,
         url: str | None = None,
         symbols: dict[str, str] | None = None,
@@ -55,8 +65,10 @@ class Ccxt(Broker):
         grace_period: NonNegative = 6.0,  # a second more than the receive window
     ) -> None:
         super().__init__(live, timeout, grace_period)
+        if exchange != "binance":
+            raise OptionError("exchange", f"={exchange} is not supported. Use broker=manual.")
         self.exchange, self.symbols = exchange, symbols or {}
-        self.url = checked_url(url, live, _LIVE_HOSTS)
+        self.url = checked_url(url, live, _SANDBOXES)
 
     def connect(self, setup: AccountSetup) -> None:
         self._ccxt = import_extra("ccxt", "crypto")
@@ -68,10 +80,10 @@ class Ccxt(Broker):
                 "as in 'broker.symbols={BTC/USDT:BTC/USDT:USDT}', or train without env.short and "
                 "env.leverage."
             )
-        if self.exchange != "binance":
-            log.warning(f"broker.exchange={self.exchange} has not been tested, even on a fake.")
         self._client = self._new_client()
         self._client.load_markets()
+        self._optional(self._client.load_time_difference)  # Binance refuses a clock that is fast
+        self._others, self._fee_prices = set(setup.others), dict[str, float]()
         self._markets = {asset: self._market(asset, symbol) for asset, symbol in symbols.items()}
         self._currency, *others = {market["quote"] for market in self._markets.values()}
         if others:
@@ -97,6 +109,10 @@ class Ccxt(Broker):
         if self._is_swap:
             return self._swap_balance(cash, found["info"])
         held = {asset: found["total"].get(coin) or 0.0 for coin, asset in self._coins.items()}
+        for coin, amount in found["total"].items():
+            if amount and coin not in self._coins and self._pair(coin) in self._client.markets:
+                held[self._pair(coin)] = amount
+                self._others.add(self._pair(coin))
         free = found["free"].get(self._currency) or 0.0
         return Balance(cash, held, free, str(found["info"].get("uid", "")))
 
@@ -108,28 +124,29 @@ class Ccxt(Broker):
         side = "buy" if order.quantity > 0 else "sell"
         amount = float(f"{abs(order.quantity) / _size(market):.14g}")
         refusals = (ccxt.InsufficientFunds, ccxt.BadRequest, ccxt.AuthenticationError)
+        refusals += (ccxt.InvalidOrder, ccxt.OperationRejected)  # type: ignore[assignment]
         try:
             reply = self._client.create_order(
                 market["symbol"], "market", side, amount, None, params
             )
-        except (*refusals, ccxt.InvalidOrder, ccxt.OperationRejected) as error:
-            if "duplicate" in str(error).lower():
+        except ccxt.BaseError as error:
+            for code, remedy in _REMEDIES.items():
+                if re.search(rf'"code": ?{code}\b', str(error)):
+                    raise UserError(f"{remedy} Then run this again.") from None
+            if not isinstance(error, refusals) or "duplicate" in str(error).lower():
                 raise
             raise OrderRejected(str(error)) from None
         return self._status(reply, market)
 
     def find_order(self, order: Order) -> OrderStatus | None:
         market = self._markets[order.asset]
-        params = {"acknowledged": True} if self.exchange == "bybit" else {}
         try:
-            reply = self._client.fetch_order_with_client_order_id(
-                order.client_id, market["symbol"], params
-            )
+            reply = self._client.fetch_order_with_client_order_id(order.client_id, market["symbol"])
         except self._ccxt.OrderNotFound:
             if order.id is None:
                 return None
             try:
-                reply = self._client.fetch_order(order.id, market["symbol"], params)
+                reply = self._client.fetch_order(order.id, market["symbol"])
             except self._ccxt.OrderNotFound:
                 return None
         return self._status(reply, market)
@@ -144,9 +161,12 @@ class Ccxt(Broker):
         client, start = self._client, since.value // 10**6
         for asset, market in self._markets.items():
             for trade in self._history(client.fetch_my_trades, market["symbol"], start):
-                yield from self._fill(asset, trade)
+                yield from self._fill(asset, trade, market)
         if not self._is_swap:
             yield from self._transfers(start)
+            for symbol in sorted(self._others & client.markets.keys()):
+                for trade in self._history(client.fetch_my_trades, symbol, start):
+                    yield from self._fill(symbol, trade, client.markets[symbol])
             return
         assets = {market["symbol"]: asset for asset, market in self._markets.items()}
         for each in self._history(client.fetch_funding_history, None, start):
@@ -156,9 +176,12 @@ class Ccxt(Broker):
                 kind: Any = "funding" if asset else "transfer"
                 yield Activity(name, _time(each), kind, asset, amount=each["amount"])
         for each in self._history(client.fetch_ledger, None, start):
-            if each["type"] == "transfer" and each["currency"] == self._currency:
-                amount = each["amount"] * (1 if each["direction"] == "in" else -1)
-                yield Activity(f"transfer {each['id']}", _time(each), "transfer", amount=amount)
+            code, symbol = each["info"]["incomeType"], each["info"].get("symbol")
+            is_other = symbol and symbol not in (own["id"] for own in self._markets.values())
+            kind = "transfer" if is_other and code != "FUNDING_FEE" else _INCOME.get(code)
+            if kind and each["currency"] == self._currency:
+                name = f"{code.lower()} {each['id']}"
+                yield Activity(name, _time(each), kind, amount=float(each["info"]["income"]))
 
     def prices(self, assets: Sequence[str]) -> Mapping[str, float]:
         fetch = self._client.fetch_ticker
@@ -182,24 +205,24 @@ class Ccxt(Broker):
             return 0.0
         return size if quantity > 0 else -size
 
+    def max_quantity(self, asset: str, price: float) -> float:
+        market = self._markets[asset]
+        limits = (market["limits"].get(name, {}).get("max") for name in ("amount", "market"))
+        return min(filter(None, limits), default=math.inf) * _size(market)
+
+    def _pair(self, coin: str) -> str:
+        return f"{coin}/{self._currency}" + f":{self._currency}" * self._is_swap
+
     def _new_client(self) -> Any:
-        names = {"apiKey": "API_KEY", "secret": "SECRET"}
-        names |= {"password": "PASSWORD"} if self.exchange == "okx" else {}
-        keys = environment_keys(*(f"{self.exchange.upper()}_{name}" for name in names.values()))
+        key, secret = environment_keys("BINANCE_API_KEY", "BINANCE_SECRET")
         options: dict[str, Any] = {"defaultType": "swap" if self._is_swap else "spot"}
         options["maxRetriesOnFailure"] = 0  # or ccxt would repeat an order
-        if self.exchange == "binance":
-            options |= {"fetchMarkets": {"types": ["linear" if self._is_swap else "spot"]}}
-            options |= {"fetchCurrencies": False, "fetchMargins": False}
-            options |= {"recvWindow": _RECEIVE_WINDOW}
+        options |= {"fetchMarkets": {"types": ["linear" if self._is_swap else "spot"]}}
+        options |= {"fetchCurrencies": False, "fetchMargins": False, "recvWindow": _RECEIVE_WINDOW}
         settings = {"timeout": int(1000 * self.timeout), "options": options, "logger": _SILENT}
-        client = getattr(self._ccxt, self.exchange)(dict(zip(names, keys, strict=True)) | settings)
-        is_binance = self.exchange == "binance"  # whose sandbox is no more than another address
-        is_sandbox = not (self.live or (is_binance and self.url))
-        if is_sandbox and is_binance and self._is_swap:
-            client.enable_demo_trading(True)
-        elif is_sandbox:
-            client.set_sandbox_mode(True)
+        client = self._ccxt.binance({"apiKey": key, "secret": secret} | settings)
+        if not (self.live or self.url):  # its sandboxes are no more than other addresses
+            (client.enable_demo_trading if self._is_swap else client.set_sandbox_mode)(True)
         if self.url is not None:
             paths = {name: urlsplit(each).path for name, each in client.urls["api"].items()}
             client.urls["api"] = {name: self.url + path for name, path in paths.items()}
@@ -258,7 +281,7 @@ class Ccxt(Broker):
             if (asset := assets.get(each["symbol"])) is None or not each["contracts"]:
                 continue
             if each["hedged"]:
-                raise UserError("The account is in hedge mode. Set it to one-way mode.")
+                raise UserError(_REMEDIES["-4061"])
             size = each["contracts"] * _size(self._markets[asset])
             held[asset] = -size if each["side"] == "short" else size
             entry_value += held[asset] * each["entryPrice"]
@@ -273,15 +296,29 @@ class Ccxt(Broker):
         filled, price = (reply["filled"] or 0.0) * _size(market), reply["average"] or 0.0
         return OrderStatus(reply["id"], _FINAL.get(reply["status"], "open"), filled, price)
 
-    def _fill(self, asset: str, trade: Mapping[str, Any]) -> Iterator[Activity]:
-        """Yield a fill, and any fee that was taken in one of the policy's coins."""
+    def _fill(self, asset: str, trade: Mapping[str, Any], market: Any) -> Iterator[Activity]:
+        """Yield a fill, and any fee that was taken in a coin, as in BNB."""
         name, time, fee = f"{trade['symbol']} {trade['id']}", _time(trade), trade["fee"] or {}
-        size = trade["amount"] * _size(self._markets[asset])
+        size, cost, coin = (
+            trade["amount"] * _size(market),
+            fee.get("cost"),
+            str(fee.get("currency")),
+        )
         quantity, order = size if trade["side"] == "buy" else -size, trade["order"] or ""
-        paid = (fee.get("cost") or 0.0) if fee.get("currency") == self._currency else 0.0
-        yield Activity(name, time, "fill", asset, quantity, trade["price"], paid, order_id=order)
-        if fee.get("cost") and (coin := self._coins.get(fee["currency"])):
-            yield Activity(f"{name} fee", time, "fee", coin, -fee["cost"], order_id=order)
+        paid = cost if coin == self._currency else 0.0
+        is_outside = asset in self._markets and coin not in self._coins
+        if cost and is_outside and self._pair(coin) in self._client.markets:
+            # A coin outside the policy paid it, so that much money has come into the account.
+            if coin not in self._fee_prices:
+                ticker = self._optional(self._client.fetch_ticker, self._pair(coin))
+                self._fee_prices[coin] = (ticker and ticker["last"]) or 0.0
+            paid = cost * self._fee_prices[coin]
+            yield Activity(f"{name} fee", time, "transfer", amount=paid)
+        yield Activity(
+            name, time, "fill", asset, quantity, trade["price"], paid or 0, order_id=order
+        )
+        if cost and coin in self._coins:
+            yield Activity(f"{name} fee", time, "fee", self._coins[coin], -cost, order_id=order)
 
     def _transfers(self, start: int) -> Iterator[Activity]:
         for fetch, sign in (self._client.fetch_deposits, 1), (self._client.fetch_withdrawals, -1):

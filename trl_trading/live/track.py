@@ -1,4 +1,4 @@
-"""A broker account's track record, and its implementation shortfall against a paper account."""
+"""An account's track record from its tables, and a broker account's implementation shortfall."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,11 +11,33 @@ from trl_trading.envs import TradingEnv
 from trl_trading.envs.blotter import ACCRUALS, TrackRecord
 from trl_trading.envs.simulator import open_accounts
 from trl_trading.ledger import Kind, Targets, types
-from trl_trading.live.broker_account import growth_by_transfers
-from trl_trading.live.journal import AccountStore, Entry
-from trl_trading.live.paper import recorded_track
+from trl_trading.live.store import AccountStore, Booking
+from trl_trading.live.valuation import growth_by_transfers
 
 _FILL_COLUMNS = ["time", "bar", "asset", "quantity", "price", "fee", "order"]
+
+
+def recorded_track(
+    tables: dict[str, pd.DataFrame], env: TradingEnv
+) -> tuple[TrackRecord, np.ndarray]:
+    """Return an account's whole life on the clock of `env`, and its `[bar, asset]` positions."""
+    bars = env.bars
+    equity = tables["equity"].set_index("time")
+    rows = slice(*bars.times.slice_locs(equity.index[0], equity.index[-1]))
+    times, fills = bars.times[rows], tables["fills"]
+    held = tables["positions"].pivot(index="time", columns="asset", values="quantity")
+    held = held.reindex(equity.index, columns=list(bars.assets)).fillna(0.0)
+    # The vendor may have added or dropped bars since.
+    steps = np.searchsorted(times, equity.index[fills["step"].to_numpy(int)], "right") - 1
+    fills = fills.assign(step=steps.clip(0, len(times) - 2))
+    accruals = equity[list(ACCRUALS)]
+    if not len(env.market.tables.accrual):  # none can have accrued, even where none was recorded
+        accruals = accruals.fillna(0.0)
+    accrued = accruals.cumsum(skipna=False)
+    equity, held, accrued = (t.reindex(times, method="ffill") for t in (equity, held, accrued))
+    net = (held.to_numpy() * env.market.tables.close[rows]).sum(1)
+    books = (equity["equity"].to_numpy(), equity["gross"].to_numpy(), net)
+    return TrackRecord(rows, *books, np.diff(accrued, axis=0), fills), held.to_numpy()
 
 
 @dataclass(frozen=True)
@@ -33,12 +55,12 @@ class Shortfall:
     equity: pd.DataFrame
 
 
-class AccountHistory:
+class BrokerHistory:
     """All that a broker account has recorded, on the clock of `env`.
 
     Args:
-        tables: as in `BrokerUpdate.tables`.
-        bars_of: by id, the bar of each entry that has none of its own yet.
+        tables: the account's, in real units at real prices.
+        bars_of: by id, the bar of each entry that is counted in this call.
 
     Attributes:
         fills: the real fills, each with its share of the fees that were charged apart.
@@ -48,17 +70,17 @@ class AccountHistory:
         self,
         env: TradingEnv,
         tables: Mapping[str, pd.DataFrame],
-        journal: AccountStore,
+        store: AccountStore,
         bars_of: Mapping[str, pd.Timestamp],
     ) -> None:
         self.env, self._tables = env, tables
-        self._orders = {each.id: each for each in journal.orders}
+        self._orders = {each.id: each for each in store.orders}
         self._equity = equity = tables["equity"].set_index("time")
         growth = growth_by_transfers(equity["equity"].to_numpy(), equity["transfers"].to_numpy())
         self._scale = pd.Series(1 / growth.cumprod(), equity.index)
         self._prices = tables["bars"].set_index(["time", "asset"]).sort_index()
         self._multipliers = pd.Series(env.market.multiplier, list(env.bars.assets))
-        self.fills = self._real_fills(journal.entries, bars_of)
+        self.fills = self._real_fills(store.entries, bars_of)
 
     @property
     def time_weighted(self) -> pd.Series:
@@ -109,12 +131,11 @@ class AccountHistory:
         fills, times = self.fills, self._equity.index
         orders = [self._orders.get(each) for each in fills["order"]]
         name = "close" if self.env.account.fill == "close" else "open"
-        paper = np.full(len(fills), np.nan)
-        for index, order in enumerate(orders):
-            if order is not None and order.leg != "flatten":
-                row = int(times.searchsorted(order.time)) + (name == "open")
-                if row < len(times):
-                    paper[index] = self._prices[name].get((times[row], order.asset), np.nan)
+        decided = [order.time if order and order.leg != "flatten" else None for order in orders]
+        rows = times.get_indexer(pd.DatetimeIndex(decided))
+        filled = np.where(rows < 0, len(times), rows + (name == "open"))
+        places = [pd.Series(times).reindex(filled), fills["asset"]]
+        paper = self._prices[name].reindex(pd.MultiIndex.from_arrays(places)).to_numpy()
         value = self._value(fills)
         slippage = np.sign(fills["quantity"]) * (fills["price"] / paper - 1)
         rates = np.array([np.nan if each is None else each.cost_rate for each in orders])
@@ -153,13 +174,13 @@ class AccountHistory:
         return pd.Series(np.concatenate(path), weights.index)
 
     def _real_fills(
-        self, entries: Sequence[Entry], bars_of: Mapping[str, pd.Timestamp]
+        self, entries: Sequence[Booking], bars_of: Mapping[str, pd.Timestamp]
     ) -> pd.DataFrame:
         ours = {each.broker_id: each.id for each in self._orders.values() if each.broker_id}
         rows, fees = [], []
         for each in entries:
             if each.kind == "fill":
-                bar, order = each.bar or bars_of.get(each.id), ours.get(each.order_id, "")
+                bar, order = bars_of.get(each.id) or each.bar, ours.get(each.order_id, "")
                 rows.append(
                     (each.time, bar, each.asset, each.quantity, each.price, each.fee, order)
                 )
