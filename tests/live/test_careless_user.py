@@ -1,6 +1,7 @@
 """After each of a careless user's calls, the books equal the truth or trading has stopped."""
 
 import random
+import sys
 from collections import Counter
 from functools import cache
 from pathlib import Path
@@ -34,12 +35,12 @@ LIMITS = Limits(
     allow_margin=False,
 )
 SLIPS = ("late", "twice", "price", "more", "fewer", "side", "asset", "year")
+RULE = """
+import numpy as np
 
-
-def swinging(bars):
-    """Every bar moves money from one asset to the other."""
-    tilt = np.outer(np.sin(bars.times.day_of_year * 2.0), [0.2, -0.2])
-    return bars["close"] * 0 + 0.45 + tilt
+def rule(bars):  # every bar moves money from one asset to the other
+    return bars["close"] * 0 + 0.45 + np.outer(np.sin(bars.times.day_of_year * 2.0), [0.2, -0.2])
+"""
 
 
 class Market:
@@ -121,7 +122,9 @@ class User:
     def save(self):
         if self.chance.random() < 0.2:
             self.chance.shuffle(self.typed)
-        form, mark, comma = self.chance.choice([("%F %T", ",", "."), ("%d/%m/%Y %H:%M", ";", ",")])
+        form, mark, comma = self.chance.choice(
+            [("%F %T", ",", ".")] * 4 + [("%d/%m/%Y %H:%M", ";", ",")]
+        )
         lines = [["time", "asset", "quantity", "price", "fee", "kind", "amount"]]
         for row in self.typed:
             cells = (str(cell).replace(".", comma) for cell in [*row.values()][1:])
@@ -166,8 +169,16 @@ def play(seed, market, call, seen):
 def test_sixty_days_of_a_careless_user(cli, monkeypatch, first):
     market, seen = Market(first // 10), Counter()
     market.file(FIRST).to_csv("p.csv", index=False)
-    rule = "strategy=tests.live.test_careless_user.swinging"
-    cli("train", rule, "data.path=p.csv", "env.lot_size=1", "audit=false", "out=run")
+    Path("swinging.py").write_text(RULE)
+    sys.modules.pop("swinging", None)
+    cli(
+        "train",
+        "strategy=swinging.rule",
+        "data.path=p.csv",
+        "env.lot_size=1",
+        "audit=false",
+        "out=run",
+    )
     experiment, build, built = Experiment.open("run"), update.market_env, {}
     bars = cache(lambda row: tt.load_bars(market.file(row)))
 

@@ -6,7 +6,7 @@ the cash. The file is the truth: a corrected row takes the place of the one that
 
 import hashlib
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -88,6 +88,7 @@ class ManualReconciler(Reconciler):
         kept, new, gone, places = _compared(
             [e for e in own if not settled or e.time > settled], rows
         )
+        repeated = _repeated(rows) if new else set()
         first = rows[0].time.normalize() if rows else pd.Timestamp.max
         # An export may reach back only so far.
         older = [e for e in gone if e.time < first and (rows or e.bar)]
@@ -103,7 +104,7 @@ class ManualReconciler(Reconciler):
         unchecked = [e for e in kept if not e.bar and e.id not in store.facts.get("checked", ())]
         problems = [
             *self._row_problems(new, unchecked, places, prices),
-            *_repeats(kept, new, groups, places),
+            *(f"{places[e.id]} repeats another row" for e in new if places[e.id] in repeated),
             *self._order_problems(groups, new, due, places),
             *self._book_problems(entries, new, places, prices),
             *(
@@ -295,7 +296,7 @@ def _compared(
             while name in taken:
                 name += "+"
             taken.add(name)
-            new.append(entry := replace(row, id=name))
+            new.append(entry := replace(row, id=name, order_id=""))
         places[entry.id] = row.id
     gone = {entry.id: entry for same in by_key.values() for entry in same}
     newest = max((entry.bar for entry in booked if entry.bar), default=pd.Timestamp.min)
@@ -348,18 +349,10 @@ def _matched(orders: list[OrderRecord], booked: list[Booking], new: list[Booking
     return groups
 
 
-def _repeats(
-    kept: list[Booking], new: list[Booking], groups: list[_Group], places: dict[str, str]
-) -> Iterator[str]:
-    """Describe the new rows that repeat another, unless they make up an order between them."""
-    if not new:
-        return
-    counts = Counter(map(_key, kept))
-    whole = {g.first.id for g in groups if math.isclose(g.filled, g.size, rel_tol=1e-6)}
-    for entry in new:
-        if counts[key := _key(entry)] and entry.order_id not in whole:
-            yield f"{places[entry.id]} repeats another row"
-        counts[key] += 1
+def _repeated(rows: list[Booking]) -> set[str]:
+    """Return the places of the rows that repeat another, also in any id that the broker gave."""
+    firsts = {(_key(row), row.order_id): row.id for row in rows[::-1]}
+    return {row.id for row in rows} - set(firsts.values())
 
 
 def _due(orders: list[OrderRecord], newest: pd.Timestamp | None) -> list[OrderRecord]:

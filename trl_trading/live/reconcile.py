@@ -156,7 +156,9 @@ class Reconciler:
         amount = activity.amount - paid - activity.fee
         if is_outside or (activity.asset and activity.asset not in self.setup.multipliers):
             return Booking(activity.id, activity.time, "transfer", amount=amount)
-        return replace(Booking(**vars(activity)), amount=amount)
+        entry = Booking(**vars(activity))
+        entry.amount = amount
+        return entry
 
     def _explain(self, new: list[Booking], now: pd.Timestamp) -> dict[str, float]:
         """Add the entries that can be inferred to `new`, and return the differences left."""

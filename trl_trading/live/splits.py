@@ -200,7 +200,7 @@ class TradedPrices:
         return factor, doubts
 
     def _around_split(self, column: int, row: int) -> np.ndarray:
-        """Return an asset's factors, at the old prices until the account's shares split on `row`."""
+        """Return an asset's factors, at the old prices until the shares split on `row`."""
         then, now = self._then[self.first_new - 1, column], self._now[self.first_new - 1 :, column]
         is_before = np.arange(self.first_new, len(self.bars)) < row
         # The vendor may have restated the earlier bars, or may date the split otherwise.

@@ -7,6 +7,7 @@ is trusted: whether it is audited, whether a config may name it, and whether its
 import inspect
 import sys
 import sysconfig
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -52,9 +53,13 @@ def is_user_defined(definition: Any) -> bool:
 def is_local(definition: Any) -> bool:
     """Whether a class, a function or a module is from the user's files, and not installed."""
     file = getattr(sys.modules.get(_module(definition)), "__file__", None)
+    return is_user_defined(definition) and not (file and _is_installed(file))
+
+
+@cache
+def _is_installed(file: str) -> bool:
     homes = (sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-    is_installed = file is not None and any(map(Path(file).is_relative_to, homes))
-    return is_user_defined(definition) and not is_installed
+    return any(map(Path(file).is_relative_to, homes))
 
 
 def _module(definition: Any) -> str:

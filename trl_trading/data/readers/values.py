@@ -210,25 +210,38 @@ def _formatted(text: pd.Series, form: str) -> pd.Series:
     except (ValueError, re.error) as error:
         raise OptionError("date_format", f"={form} is not valid ({error}). Correct it.") from None
     times = times.dt.tz_localize(None).dt.as_unit("us")
+    if not times.count():
+        return times
     # pandas reads the words "now" and "today" under any format.
     return times.where(times.dt.year.between(1700, 2200) & ~text.isin(["now", "today"]))
 
 
-def _with_clock(text: pd.Series, date: str) -> pd.Series:
-    times, left = pd.Series(pd.NaT, text.index, dtype="datetime64[us]"), text
-    for ending, clock in _CLOCKS.items():
-        if (fits := left.str.contains(ending)).any():
-            times[left.index[fits]] = _formatted(left[fits], date + clock)
-            left = left[times[left.index].isna()]
+def _clocks_of(text: pd.Series) -> dict[str, np.ndarray]:
+    """Return the time-of-day formats that any of the texts may have, with the mask of those."""
+    masks = {clock: text.str.contains(ending).to_numpy(bool) for ending, clock in _CLOCKS.items()}
+    return {clock: mask for clock, mask in masks.items() if mask.any()}
+
+
+def _with_clock(
+    text: pd.Series, date: str, clocks: dict[str, np.ndarray] | None = None
+) -> pd.Series:
+    values = np.full(len(text), np.datetime64("NaT", "us"))
+    for clock, mask in (clocks or _clocks_of(text)).items():
+        if (left := mask & np.isnat(values)).any():
+            values[left] = _formatted(text[left], date + clock).to_numpy()
+    times = pd.Series(values, text.index)
+    if "%y" not in date or not times.count():
+        return times
     future = times > pd.Timestamp.now() + pd.DateOffset(years=1)
-    return times.mask(future, times - pd.DateOffset(years=100)) if "%y" in date else times
+    return times.mask(future, times - pd.DateOffset(years=100))
 
 
 def _by_trial(text: pd.Series, where: str, among: pd.DatetimeIndex | None) -> pd.Series:
     """Parse with the date format that fits the most rows, and refuse a tie that is ambiguous."""
 
     def best(rows: pd.Series, dates: Sequence[str]) -> dict[str, pd.Series]:
-        readings = {date: _with_clock(rows, date) for date in dates}
+        clocks = _clocks_of(rows)
+        readings = {date: _with_clock(rows, date, clocks) for date in dates}
         most = max(times.count() for times in readings.values())
         return {date: times for date, times in readings.items() if times.count() == most}
 
@@ -237,7 +250,7 @@ def _by_trial(text: pd.Series, where: str, among: pd.DatetimeIndex | None) -> pd
     fitting = best(sample, [d for d in _DATES if set(re.sub("%.", "", d)) <= marks])
     if not (first := next(iter(fitting.values()))).count():
         return first.reindex(text.index)
-    readings = best(text, list(fitting))
+    readings = fitting if len(sample) == len(text) else best(text, list(fitting))
     # A format that mistakes days for years spreads the dates over decades.
     tightest = min(readings, key=lambda date: readings[date].max() - readings[date].min())
     readings = {d: t for d, t in readings.items() if (d[1] == "y") == (tightest[1] == "y")}

@@ -86,8 +86,8 @@ class _Export:
         return [self.plain[name] for name in _HEADINGS[role].split() if name in self.plain]
 
     def text(self, label: Any) -> pd.Series:
-        cells = self.table.frame[label].astype("str").fillna("").str.strip()
-        return cells.mask(cells.isin(("-", "--")), "").str.removeprefix("'")
+        cells = self.table.frame[label].astype("str").fillna("")
+        return cells.str.replace(r"^\s*(--?\s*$|')|^\s+|\s+$", "", regex=True)
 
     def numbers(self, label: Any) -> np.ndarray:
         return read_numbers(self.table, label).fillna(0.0).to_numpy()
@@ -153,7 +153,7 @@ def _positions(export: _Export, assets: Sequence[str]) -> tuple[float | None, pd
 def read_activities(
     path: Path, setup: AccountSetup, options: ReadOptions, likely: Sequence[pd.DatetimeIndex]
 ) -> Iterator[Activity]:
-    """Read a file of fills. Each activity's id is the place of its row, for messages.
+    """Read a file of fills. An activity's `id` is its row's place, and its `order_id` any trade id.
 
     Args:
         likely: sets of days, from the most likely on, that tell a day from a month.
@@ -181,6 +181,7 @@ def read_activities(
     rows["has_sides"] = rows["side"].any() or not export.plain.keys().isdisjoint(
         ("side", "buysell")
     )
+    rows["trade_id"] = export.text(labels["id"]) if "id" in labels else ""
     if "cost" in export.plain:  # in our own files it is the fee, and in others the amount
         cost = np.abs(export.numbers(export.plain["cost"]))
         is_fee = (cost < rows["value"] / 2) & (rows["fee"] == 0)
@@ -235,9 +236,9 @@ def _kinds(export: _Export) -> tuple[pd.Series, pd.Series]:
     table, kinds = export.table, pd.Series("", export.table.frame.index)
     named, known = export.labels("kind"), {*export.labels("asset"), *export.labels("vague")}
     for label in (*named, *(label for label in table.frame if label not in named)):
-        cells = export.text(label)
-        if label not in named and not cells.iloc[0][:1].isalpha():
+        if label not in named and not str(table.frame[label].iloc[0]).strip()[:1].isalpha():
             continue
+        cells = export.text(label)
         words = {
             cell: (found := _KINDS.search(cell)) and found.lastgroup for cell in cells.unique()
         }
@@ -297,7 +298,16 @@ def _activity(row: Any, table: RawTable, labels: dict[str, Any], is_signed: bool
                 "amount", f"but the quantity, the price and the fees give {expected:,.2f}."
             )
         fee = fee if abs(implied - fee) < 1e-6 else implied
-    return Activity(place, row.time, "fill", row.asset, side * abs(quantity), row.price, fee)
+    return Activity(
+        place,
+        row.time,
+        "fill",
+        row.asset,
+        side * abs(quantity),
+        row.price,
+        fee,
+        order_id=row.trade_id,
+    )
 
 
 def read_canceled(path: Path) -> set[str]:
