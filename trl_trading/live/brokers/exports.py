@@ -59,7 +59,7 @@ _WORDS = {
     "transfer": r"transfer(red)?|journal|wire|ach",
 }
 _KINDS = re.compile("|".join(rf"\b(?P<{kind}>{words})\b" for kind, words in _WORDS.items()), re.I)
-_CASH = re.compile(r"(?i)cash\b.*|.*\*\*|pending activity|usd|fcash|spaxx|fdrxx|fzfxx|vmfxx")
+_CASH = re.compile(r"(?i)cash\b.*|pending activity|usd|(fcash|core|[a-z]{3}xx)(\*\*)?")
 _TOTAL = re.compile(r"(?i)(\w+ ){0,2}(sub)?totals?:?")
 FILLS_FORM = "time,asset,quantity,price,fee"
 _HOLDINGS_FORM = "It should have the columns asset and quantity, and a row named cash."
@@ -100,7 +100,11 @@ def read_holdings(path: Path, bars: Bars, short: bool) -> tuple[float, dict[str,
     """Read the cash, and the real shares of each position."""
     if not path.is_file():
         raise UserError(f"There is no holdings file at {path}. Check the path.")
-    export = _Export(path, ReadOptions(), _HOLDINGS_FORM)
+    try:
+        export = _Export(path, ReadOptions(), _HOLDINGS_FORM)
+    except UserError as error:  # the reader names a key of the price file
+        remedy = "Write them without a mark for thousands, and with a point for decimals."
+        raise UserError(re.sub("Name the decimal mark.*", remedy, str(error))) from None
     cash, held = _positions(export, bars.assets)
     if cash is None and "cash" in bars.assets:
         raise UserError(
@@ -163,7 +167,8 @@ def read_activities(
         raise UserError(f"{path} has no column {lacking[0]!r}. Head it {FILLS_FORM}.")
     labels = {role: found[0] for role in _HEADINGS if (found := export.labels(role))}
     is_dated = export.text(labels["time"]).str.contains(r"^\w{0,9}\W?\d")
-    export.keep(is_dated | (export.text(labels["price"]) != ""))  # or it is a total or a note
+    is_total = export.text(export.table.frame.columns[0]).str.fullmatch(_TOTAL.pattern)
+    export.keep(~is_total & (is_dated | export.text(labels["price"]).str.contains(r"\d")))
     if "id" in labels:  # exports that overlap repeat rows whole
         export.keep(~export.table.frame.duplicated() | (export.text(labels["id"]) == ""))
     if export.table.frame.empty:
@@ -178,8 +183,9 @@ def read_activities(
     rows["value"] = (rows["quantity"] * rows["price"]).abs()
     rows["value"] *= rows["asset"].map(setup.multipliers).fillna(1.0).astype(float)
     rows["fee"], rows["kind"], rows["side"] = _fees(export), *_kinds(export)
-    rows["has_sides"] = rows["side"].any() or not export.plain.keys().isdisjoint(
-        ("side", "buysell")
+    rows["has_sides"] = rows["side"].any() or export.labels("kind") not in (
+        [],
+        [export.plain.get("kind")],
     )
     rows["trade_id"] = export.text(labels["id"]) if "id" in labels else ""
     if "cost" in export.plain:  # in our own files it is the fee, and in others the amount
