@@ -1,12 +1,13 @@
 # All our keys. A Hydra application of your own can name this in its defaults.
 defaults:
   - _self_
+  - task: trading  # builds the env, and validates and tests a policy; the env's option chooses it
   - data: file
   - transforms: default
   - env: weights
   - policy: mlp
   - loss: ppo
-  - optional tuned@loss: ${env}/${loss}  # the loss's settings for another kind of env
+  - optional tuned@loss: ${task}/${loss}  # the loss's settings for another kind of task
   - strategy: none  # a rule or a supervised model to trade in place of a policy
   - collector: single
   - logger: csv
@@ -17,8 +18,6 @@ defaults:
   - optional tuned/policy: ${preset}/${policy}
   - optional tuned/loss: ${preset}/${loss}
 
-task:  # builds the env, and validates and tests a policy; the env's option chooses it
-  _target_: trl_trading.tasks.TradingTask
 seed: 0  # the random seed of the initial weights, the episodes and exploration
 device: cpu  # cpu, cuda or cuda:N
 threads: 1            # torch's CPU threads; the same seed gives the same weights at the same count

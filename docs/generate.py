@@ -84,7 +84,9 @@ def with_defaults(path):
         classes = [DataOptions]
     else:
         nodes = [each for each in (node, *node.values()) if isinstance(each, dict)]
-        classes = [pkgutil.resolve_name(n["_target_"]) for n in nodes if "_target_" in n]
+        classes = [
+            pkgutil.resolve_name(n["_target_"]) for n in nodes if n.get("_target_", "???") != "???"
+        ]
         classes = [each for each in classes if each.__module__.startswith("trl_trading")]
     written = {}
     for cls in classes:

@@ -107,7 +107,7 @@ def _meaning(cls, key, files, within=None):
     for file in (CONF / f"{name}.yaml" for name in files):
         text = file.read_text() if file.exists() else ""
         text = text.partition(f"{within}:")[2] if within else text
-        if found := re.search(rf"(?m)^ *{key}: .*?# (.*)", text):
+        if found := re.search(rf"(?m)^[ -]*{key}: .*?# (.*)", text):
             return found[1]
     raise ValueError(f"Nothing says what {key} of {cls.__name__} means.")
 

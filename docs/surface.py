@@ -24,7 +24,9 @@ MEMBERS = {
     "Callback": "on_start on_round on_validation on_end",
     "Period": "name start stop fit",
     "Periods": "train valid test",
-    "TradingEnv": "bars period account scheme state",
+    "TradingEnv": "bars period account scheme state extra_cost",
+    "DataSource": "load is_synthetic",
+    "GenericTask": "baselines metrics",
     "State": "bar cash position price tradable equity peak weights orders_for",
     "Orders": "quantity reason stop take",
     "ActionScheme": "prepare orders",
@@ -44,10 +46,11 @@ MEMBERS = {
     "Learner": "policy loss update",
     "AuxiliaryLoss": "build",
     "AuxiliaryLossModule": "learner actor features",
-    "Trainer": "run rounds curve frames stop learner",
-    "Task": "experiment config make_env validation evaluate report",
+    "Trainer": "run rounds curve frames stop learner env",
+    "Task": "experiment config make_env validation evaluate report joint_verdict",
     "Logger": "open write close",
-    "Broker": "connect balance submit find_order cancel activities prices clock round_quantity",
+    "Broker": "connect balance submit find_order cancel activities prices clock round_quantity"
+    " max_quantity",
     "AccountSetup": "path assets multipliers on_margin cash holdings",
     "Order": "client_id asset quantity reduce_only decided_at id",
     "Result": """equity trades unfilled weights metrics bars_per_year stress verdict save
@@ -75,7 +78,7 @@ def parameters(part):
 
 def options(group):
     files = (CONF / group).glob("*.yaml")
-    return sorted(file.stem for file in files if file.stem not in ("account", "common"))
+    return sorted(file.stem for file in files if file.stem not in ("account", "common", "custom"))
 
 
 @cache

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from trl_trading.experiment.run_folder import Run as Run
     from trl_trading.experiment.run_folder import load_policy as load_policy
     from trl_trading.runs.script import save_run as save_run
+    from trl_trading.runs.sweeps import load_runs as load_runs
     from trl_trading.tasks.base import make_env as make_env
 
 # Importing torch takes seconds, so each name is loaded when it is first used.
@@ -45,6 +46,7 @@ _HOMES = {
     "load_bars": "data",
     "load_policy": "experiment.run_folder",
     "load_result": "experiment.result_folder",
+    "load_runs": "runs.sweeps",
     "make_env": "tasks.base",
     "make_learner": "experiment.build",
     "save_run": "runs.script",

@@ -45,3 +45,6 @@ NOISE = "noise"  # the state of correlated exploration noise
 STEPS = "steps_to_next_obs"  # how many steps an n-step transition spans
 PRIORITY_WEIGHT = "priority_weight"  # corrects for prioritised sampling
 IS_DEMONSTRATION = "is_demonstration"
+
+
+LEDGER = (BAR, CASH, EQUITY, POSITION, TRADABLE)  # what an env on a market shows of its accounts

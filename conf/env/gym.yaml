@@ -1,10 +1,9 @@
 # @package _global_
 defaults:
+  - override /task: generic
   - override /data: null
   - override /transforms: null
 
-task:
-  _target_: trl_trading.tasks.GenericTask
 env:
   _target_: trl_trading.envs.Gym
   id: ???  # the gymnasium env

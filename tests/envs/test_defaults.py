@@ -221,7 +221,7 @@ def test_a_new_monthly_account_trades_at_once_and_only_once(cli):
     cli("train", "strategy=equal_weight", "data.path=p.csv", "env.decide_every=1M", "out=run")
     assert tt.orders("run")["target_weight"].tolist() == [1]
     Path("held.csv").write_text("asset,quantity\nA,5\ncash,1000\n")
-    assert tt.orders("run", "holdings=held.csv")["quantity"].tolist() == [0]
+    assert tt.orders("run", "holdings=held.csv", allow_stale=True)["quantity"].tolist() == [0]
     for rows in 26, 27, 28, 30:
         table[:rows].to_csv("p.csv", index=False)
         account = tt.paper("run", "paper.db")

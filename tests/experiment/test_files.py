@@ -153,5 +153,5 @@ def test_assets_named_cash_and_time(cli):
     Path("held.csv").write_text("asset,quantity\ncash,7\n")
     assert "CASH,1000" in cli("orders", "run=run", "holdings=held.csv", status=2)
     Path("held.csv").write_text("asset,quantity\ncash,7\nCASH,1000\n")
-    cli("orders", "run=run", "holdings=held.csv", "out=today")
+    cli("orders", "run=run", "holdings=held.csv", "allow_stale=true", "out=today")
     assert pd.read_csv("today/orders.csv")["held"].tolist() == [7, 0]

@@ -109,6 +109,22 @@ def test_every_fee_is_paid_and_nothing_else(name, cash):
         ("time,asset,quantity,price,cost\n2024-03-04,AAA,100,10,2", -1002),
         ("Date,Side,Symbol,Qty,Price,Tax,Total fees\n2024-03-04,Buy,AAA,2,10,1,3", -23),
         ("Date,Side,Symbol,Qty,Price,ID" + "\n2024-03-04,Buy,AAA,2,10,X1" * 2, -20),
+        ("Date,Side,Symbol,Qty,Price,GST,STT\n2024-03-04,BUY_TO_OPEN,AAA,2,10,1,2", -23),
+        ("Date,Type,Ticker,Qty,Price\n2024-03-04,SELL - MARKET,AAA,2,10", 20),
+        ("Date,Symbol,Qty,Price,,Total\n2024-03-04,AAA,2,10,USD,-20\n,,,,,,Small print", -20),
+        ("time,asset,quantity,price,kind,amount\n2024-03-04,,,,deposit,-500", -500),
+        (
+            "Date,Action,Symbol,Qty,Price,Amount\n2024-03-04,Buy,AAA,2,10,-20\n"
+            "2024-03-05,Service Fee,,,,25",
+            5,
+        ),
+        (
+            "Trades,Header,Symbol,Date/Time,Quantity,T. Price\nTrades,Data,AAA,2024-03-04,2,10\n"
+            "Deposits & Withdrawals,Header,Currency,Settle Date,Description,Amount\n"
+            "Deposits & Withdrawals,Data,USD,2024-03-05,Wire,1000\n"
+            "Deposits & Withdrawals,Data,Total,,,1000",
+            980,
+        ),
         ("Date,Action,Symbol,Qty,Price\n2024-03-04,Exchange,AAA,2,10", "which is none of buy"),
         ("Date,Side,Symbol,Qty,Price\n2024-03-04,Buy,AAA,-2,10", "but the row is a purchase"),
         ("Date,Side,Symbol,Qty,Price\n2024-03-04,,AAA,2,10", "nothing gives the side"),
@@ -123,6 +139,19 @@ def test_a_side_is_read_or_refused_and_the_amount_must_agree(tmp_path, text, exp
             read(file)
     else:
         assert cash_change(read(file)) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("asset,quantity\nAAA,6\ncash,10\nAAA,6\ncash,10", "line 4 repeats another row"),
+        ("Account Number,Symbol,Quantity\nX1,AAA,6\nX2,cash,10", "the accounts X1 and X2"),
+    ],
+)
+def test_holdings_are_not_added_up_by_mistake(tmp_path, text, message):
+    (file := tmp_path / "held.csv").write_text(text)
+    with pytest.raises(tt.UserError, match=message):
+        read_holdings(file, bars_of({"AAA": [1, 2]}), False)
 
 
 def test_a_sale_is_a_sale(case):
@@ -213,6 +242,7 @@ def test_rows_from_before_the_holdings_do_not_count_twice(case):
     Path("all.csv").write_text(Path("sold.csv").read_text() + "2024-03-08,Buy,AAA,20,100\n")
     assert "set broker.start=2024-03-12" in call("day2.csv", "all.csv", status=2)
     assert holds(call("day2.csv", None, "broker.start=2024-03-12")) == {"cash": 10_000}
+    assert holds(call("day2.csv")) == {"cash": 10_000}
 
 
 @slow

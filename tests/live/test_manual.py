@@ -75,3 +75,37 @@ def test_a_bad_file_of_fills_is_refused_by_line_and_column(manual):
         said = manual.send(status=2)
         assert message in said and "live.fills.csv" in said
     assert table("activities")["kind"].tolist() == ["opening"]
+
+
+@slow
+def test_close_all_takes_the_place_of_the_open_orders(manual):
+    write_fills(bought := f"{DAY[1]} 14:31,A,{SHARES},{PRICE},0,,")
+    manual.close(FIRST + 2)
+    manual.send()
+    sheet = manual.account("close_all=true", "send=true").orders
+    assert sheet["quantity"].tolist() == [-SHARES, 0, 0]
+    write_fills(bought, f"{DAY[3]} 14:31,A,{-SHARES},{round(A[2], 2)},0,,")
+    assert manual.account("send=true").log["status"].tolist() == ["filled", "canceled", "filled"]
+
+
+@slow
+def test_the_deposit_that_funded_the_account_does_not_count_twice(manual):
+    write_fills(f"{DAY[0] - pd.Timedelta(days=3)} 15:00,,,,,deposit,100000")
+    assert "from before the account began" in manual.send(status=2)
+
+
+@slow
+def test_orders_that_have_lost_their_cash_are_not_left_open(manual):
+    write_fills(f"{DAY[1]} 01:00,,,,,withdrawal,80000")
+    assert "no longer pays for the open orders" in manual.send(status=2)
+    assert manual.account("send=true", "accept=true").log["status"].tolist() == ["canceled"]
+
+
+@slow
+def test_another_run_of_the_same_rule_must_take_over(manual, cli):
+    rule = ("strategy=equal_weight", "data.path=so_far.parquet", "audit=false")
+    cli("train", *rule, "out=daily")
+    cli("train", *rule, "env.fee=0.01", "out=dear")
+    cli("paper", "run=daily", "account=p.db")
+    assert "take_over=true" in cli("paper", "run=dear", "account=p.db", status=2)
+    assert "env.fee from" in cli("paper", "run=dear", "account=p.db", "take_over=true")

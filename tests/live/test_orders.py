@@ -141,7 +141,7 @@ def test_other_bars_and_missing_features_are_refused(cli, run):
         ("asset,quantity\nA,1\n", "no row for cash"),
         ("asset,quantity\ncash,1000\nA,-1\n", "is short of A"),
         ("asset,quantity\ncash,1\nA,some\n", "'A,some' is not an asset and its units"),
-        ("asset,quantity\ncash,25,000\n", "beyond the header's last column"),
+        ("asset,quantity\ncash,25,000\n", "under no heading"),
         ("asset,quantity\ncash,1\nA,40%\n", "'A,40%' is not"),
         ("asset,quantity\ncash,1\nA,$5000\n", "'A,$5000' is not"),
         ("asset,quantity\ncash,0\n", "nothing to trade with"),

@@ -18,7 +18,11 @@ def _shipped(group, module):
     classes = {name.lower(): getattr(module, name) for name in module.__all__}
     classes["shared"] = policies.SharedMLP
     files = sorted((CONF / group).glob("*.yaml"))
-    ours = (f for f in files if "_target_: trl_trading" in f.read_text() and f.stem != "gym")
+    ours = (
+        f
+        for f in files
+        if "_target_: trl_trading" in f.read_text() and f.stem not in ("gym", "custom", "execution")
+    )
     return {file.stem: classes[file.stem] for file in ours}
 
 

@@ -65,14 +65,13 @@ def test_an_unfinished_run_counts_as_a_trial(cli, sweep):
     assert found["best_by_luck"] > compared(cli, sweep)["best_by_luck"]
 
 
-@pytest.mark.parametrize(
-    ("typed", "differ"),
-    [("data.assets=[A,B]", "data"), ("data.valid_start=2021-06-01", "validation periods")],
-)
-def test_runs_on_other_data_or_periods_are_refused(cli, sweep, typed, differ):
+def test_runs_on_other_periods_are_refused_and_other_data_is_another_market(cli, sweep):
     shutil.copytree(sweep, "mixed")
-    cli("train", *SMALL, f"data.path={sweep.parent}/prices.csv", typed, "out=mixed/other")
-    assert f"have different {differ}," in cli("compare", "runs=mixed", status=2)
+    small = (*SMALL, f"data.path={sweep.parent}/prices.csv")
+    cli("train", *small, "data.assets=[A,B]", "out=mixed/other")
+    assert sorted(each.trials for each in tt.compare("mixed").markets.values()) == [1, 4]
+    cli("train", *small, "data.valid_start=2021-06-01", "out=mixed/later")
+    assert "have different validation periods," in cli("compare", "runs=mixed", status=2)
 
 
 def test_it_names_a_run_to_trade_only_with_an_edge(cli, sweep):

@@ -224,7 +224,7 @@ def test_orders_for_holdings_have_the_weights_of_the_back_test(cli):
     day = pd.Timestamp("2021-07-30")  # the month's last bar, with weights from its first
     TABLE[TABLE["time"] <= day].to_csv("so_far.csv", index=False)
     Path("held.csv").write_text("asset,quantity\ncash,100000\nA,1\n")
-    found = tt.orders("run", "data.path=so_far.csv", "holdings=held.csv")
+    found = tt.orders("run", "data.path=so_far.csv", "holdings=held.csv", allow_stale=True)
     monthly = S.InverseVolatility().weights(tt.load_bars("prices.csv")).loc["2021-07-01"]
     assert found["target_weight"].tolist() == pytest.approx(monthly.tolist(), abs=2e-3)
 

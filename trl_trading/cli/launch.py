@@ -1,6 +1,7 @@
 """Running a command line: once, or through Hydra for each combination of a sweep."""
 
 import os
+import re
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -101,6 +102,9 @@ def _for_hydra(command: Command, words: list[str], sweeping: bool) -> tuple[str,
         is_added = (key in own and key != "out") or (
             is_foreign and "." in key and "hydra" not in key
         )
+        # Hydra first composes without the swept keys. Let that see one of the options and its keys.
+        if sweeping and (CONF / key).is_dir() and (first := re.match(r"[\w/]+=\w+(?=,)", word)):
+            typed.append(first[0])
         typed.append(f"++{protected.lstrip('+')}" if is_added and word[0] != "~" else protected)
     return primary(node, name="swept"), deletable(typed)
 

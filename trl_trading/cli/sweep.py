@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 import pandas as pd
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
 from trl_trading.cli.plugins import Plugins
@@ -24,7 +25,7 @@ from trl_trading.errors import Stopped, UserError
 from trl_trading.experiment.overrides import Protected, key_of, protect, value_of
 from trl_trading.reporting import console
 
-_SHOWN = ("sharpe", "total_return", "max_drawdown", "turnover")
+_SHOWN = ("mean_return", "sharpe", "total_return", "max_drawdown", "turnover")
 Read = TypeVar("Read")
 
 
@@ -115,6 +116,9 @@ class Sweep:
             traceback.print_exc()
             outcome |= {"status": 1, "error": repr(error)}
         self._outcomes.mkdir(parents=True, exist_ok=True)
+        parsed = OverridesParser.create().parse_overrides([*own.values()])
+        swept = {word.key_or_group: word.value() for word in parsed}
+        (self._outcomes / f"{name}.swept").write_text(json.dumps(swept))  # for load_runs
         # Not .json: the job named run would leave a run.json, which marks a run folder.
         (self._outcomes / f"{name}.job").write_text(json.dumps(outcome))
         return self._no_score if math.isnan(score) else score
@@ -137,7 +141,7 @@ class Sweep:
             table = pd.DataFrame(rows, dtype=float).T
             is_slowed = (table["speed"] < 1).any()
             table = table if is_slowed else table.drop(columns="speed")
-            by = "sharpe" if "sharpe" in table else "score"  # scores may be in different units
+            by = next(name for name in ("sharpe", "mean_return", "score") if name in table)
             ranked = table.sort_values(by, ascending=False)
             console.say(f"\nValidation figures of the runs in {self.folder}, by {by}:")
             console.table(ranked.map(lambda value: "n/a" if math.isnan(value) else f"{value:.4g}"))

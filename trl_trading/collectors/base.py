@@ -71,6 +71,7 @@ class Collector:
         with statistics_without_gradients(pipeline(self._env)):
             for _ in range(self._steps):
                 done, step = self._env.step_and_maybe_reset(self.agent(step))
+                done = done if done.ndim == 1 else done.reshape(-1)  # as from a `SerialEnv`
                 taken.append(done.exclude(*unwanted) if unwanted else done)
         if torch.is_grad_enabled():
             self._step = step.detach()
@@ -87,7 +88,8 @@ class Collector:
         step = self._step.to_dict()
         if isinstance(base := unwrap(self._env), TradingEnv):
             return {"env": base.get_state().to_dict(), "step": step}
-        return {"episodes": [each.snapshot() for each in action_recorders(base)], "step": step}
+        episodes = [each.snapshot() for each in action_recorders(base)]
+        return {"episodes": episodes, "step": step, "buffers": dict(base.named_buffers())}
 
     def restore(self, saved: dict[str, Any]) -> None:
         if isinstance(base := unwrap(self._env), TradingEnv):
@@ -95,6 +97,8 @@ class Collector:
         else:
             for each, episode in zip(action_recorders(base), saved["episodes"], strict=True):
                 each.restore(episode)
+            for name, buffer in base.named_buffers():
+                buffer.data = saved["buffers"][name].to(buffer.device)
         self._step = TensorDict(saved["step"], base.batch_size).to(base.device or "cpu")
 
 

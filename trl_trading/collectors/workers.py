@@ -6,6 +6,7 @@ import os
 import signal
 import warnings
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,8 +15,8 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
 from torchrl.weight_update import SharedMemWeightSyncScheme
 
-from trl_trading.envs import Gym, TradingEnv, derive
-from trl_trading.envs.transformed import frozen_clone, pipeline, unwrap
+from trl_trading.envs import TradingEnv, derive
+from trl_trading.envs.transformed import frozen_clone, pipeline, set_training, unwrap
 from trl_trading.errors import UserError
 from trl_trading.policies import Policy
 from trl_trading.utils.process import exit_with_parent
@@ -107,21 +108,24 @@ def _worker_envs(env: EnvBase, accounts: int, seeds: list[int]) -> list[Any]:
     base = unwrap(env)
     if not isinstance(base, TradingEnv):
         transforms = [frozen_clone(each) for each in pipeline(env)]
-        gym = Gym(base.settings.id, accounts, base.settings.options)
-        return [partial(_gym_env, gym, seed, transforms, _Guard()) for seed in seeds]
+        if (settings := getattr(base, "settings", None)) is None:
+            raise UserError("Workers cannot make copies of this env. Use collector=single.")
+        settings = replace(settings, num_envs=accounts)
+        return [partial(_other_env, settings, seed, transforms, _Guard()) for seed in seeds]
     # Sent as they are, their tensors go through shared memory: there is one panel for all.
     base.bars.share_memory()
     first = derive(env, device="cpu", num_envs=accounts).to("cpu")
     _ = first.observation_spec
     envs = [derive(first, seed=seed) for seed in seeds]
     for each in envs:
-        _ = each.observation_spec
+        _ = set_training(each, True).observation_spec
         each.base_env.guard = _Guard()
     return envs
 
 
-def _gym_env(gym: Gym, seed: int, transforms: list[Transform], guard: object) -> EnvBase:
-    return TransformedEnv(gym.make(seed), Compose(*map(frozen_clone, transforms)))
+def _other_env(settings: Any, seed: int, transforms: list[Transform], guard: object) -> EnvBase:
+    env = TransformedEnv(settings.make(seed), Compose(*map(frozen_clone, transforms)))
+    return set_training(env, True)
 
 
 class _Guard:

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
+import pandas as pd
 from omegaconf import OmegaConf
 from torchrl.envs import Transform
 
@@ -33,7 +34,7 @@ from trl_trading.experiment.key_sets import (
     STRATEGY,
     check_keys,
 )
-from trl_trading.experiment.result_folder import write_result
+from trl_trading.experiment.result_folder import provenance, write_result
 from trl_trading.experiment.run_folder import optional_output
 from trl_trading.reporting.pages import backtest_report
 from trl_trading.strategies import Strategy
@@ -41,11 +42,13 @@ from trl_trading.strategies.actions_file import ActionsFile
 from trl_trading.strategies.agents import fitted_agent
 from trl_trading.strategies.base import as_strategy
 from trl_trading.strategies.forecasts import Forecast
+from trl_trading.tasks.base import make_task
 from trl_trading.tasks.trading.audit import audit_actions, audit_before_verdict
 from trl_trading.tasks.trading.references import make_references
-from trl_trading.tasks.trading.task import backtest_run
+from trl_trading.tasks.trading.task import TradingTask, backtest_run
 from trl_trading.transforms import Overlay
 from trl_trading.transforms.features import MarketFeature
+from trl_trading.utils import storage
 
 log = logging.getLogger(__name__)
 _OF_RUN = SAVED | JUDGING | {"data.test_start"}
@@ -90,6 +93,8 @@ def backtest(
         check_keys("backtest run=", overrides, _OF_RUN)
         experiment = Experiment.open(run, overrides, bars, transforms)
         subject, trade = Path(run).resolve().name, partial(backtest_run)
+        if not isinstance(make_task(experiment), TradingTask):
+            return _test_again(experiment, f"Test of {subject}")
     else:
         is_config = run is None or isinstance(run, Mapping)
         experiment = Experiment.compose(
@@ -113,6 +118,26 @@ def backtest(
             write_result(result, folder, experiment.config, report)
             announce(report, folder)
     return result
+
+
+def _test_again(experiment: Experiment, title: str) -> Any:
+    """Run the test of a run whose task is not trading, and return that task's outcome."""
+    with optional_output(experiment.config) as folder, experiment.isolated():
+        task = make_task(experiment.on_unseen_market() if experiment.saved.market else experiment)
+        saved = task.experiment.saved
+        if saved.market and (seen := saved.record.end_on(experiment.bars)):
+            start = experiment.config.data["test_start"] or seen
+            if pd.Timestamp(start) < pd.Timestamp(seen):
+                raise UserError(f"The policy has seen the bars before {seen}. Test from there on.")
+        env = task.make_env("test", experiment.restored_transforms())
+        outcome = task.evaluate(saved.agent(env, experiment.untrained), env, "test")
+        if folder is not None:
+            report = task.report(title, None, outcome, None)
+            with storage.staging(folder) as stage:
+                outcome.save(stage)
+                report.write(stage / "report.html", provenance(experiment.config, task.data_hash))
+            announce(report, folder)
+    return outcome
 
 
 def _replay(path: Path, experiment: Experiment) -> Result:

@@ -267,7 +267,15 @@ class Bars:
 
 
 class DataSource(ABC):
-    """A source of `Bars`."""
+    """Subclass this and write `load`. Its constructor gets the keys under `data`.
+
+    Attributes:
+        is_synthetic: whether its prices owe nothing to any real ones. A policy that is trained on
+            them may then be tested on all of a file.
+    """
+
+    is_synthetic = False
 
     @abstractmethod
-    def load(self) -> Bars: ...
+    def load(self) -> Bars:
+        """Return the bars, the same each time. `load_bars` makes them from a DataFrame."""

@@ -16,13 +16,13 @@ from trl_trading.envs.trading import TradingEnv
 from trl_trading.envs.transformed import pipeline, unwrap
 from trl_trading.utils.parts import is_user_defined
 
-_MAX_VALUES = 100_000  # a larger array is taken for market data, not state
+_MAX_VALUES = 1_000_000  # a larger array is taken for market data, not state
 _FRAMEWORK = {*vars(nn.Module()), "_container", "_parent", "env", "_arguments", "_config"}
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set)}
 
 
 class AttributeState:
-    """Saves the attributes of user-defined transforms and schemes.
+    """Saves the attributes of user-defined transforms, schemes and envs.
 
     Construct it before the env's first reset.
 
@@ -33,7 +33,7 @@ class AttributeState:
     def __init__(self, env: EnvBase) -> None:
         _ = env.observation_spec  # makes the transforms compute their tables
         base = unwrap(env)
-        parts = [*pipeline(env), *([base.scheme] if isinstance(base, TradingEnv) else [])]
+        parts = [*pipeline(env), *([base.scheme] if isinstance(base, TradingEnv) else []), base]
         self._parts = {
             str(number): part for number, part in enumerate(parts) if is_user_defined(part)
         }
@@ -58,7 +58,9 @@ class AttributeState:
 
     def _encoded(self) -> Iterator[tuple[str, str]]:
         for path, owner in self._owners():
-            for name in vars(owner).keys() - _FRAMEWORK:
+            for name in (
+                vars(owner).keys() - _FRAMEWORK - getattr(owner, "framework_attributes", set())
+            ):
                 with suppress(TypeError):
                     yield f"{path}/{name}", json.dumps(_encode(vars(owner)[name]))
 
@@ -73,7 +75,8 @@ class AttributeState:
                 pending += [
                     (f"{path}/{name}", each)
                     for name, each in inner.items()
-                    if hasattr(each, "__dict__")
+                    if name not in vars(owner).get("framework_attributes", ())
+                    and hasattr(each, "__dict__")
                     and is_user_defined(each)
                     and not isinstance(each, type)
                 ]

@@ -68,18 +68,37 @@ class Blotter:
         totals[0, types.NET] = (position * price).sum(1)
         # Each part has the totals by close, the first account's positions, and the fills.
         self._parts = [(totals, position[:1].copy(), np.empty((0, len(types.FILL_COLUMNS))))]
-        self._packed = 0
+        self._packed = self._latest = 0
 
     def add(self, history: History) -> None:
         """Append a recorded run that starts at the latest close."""
         totals, holdings, fills = history.arrays.totals, history.arrays.holdings, history.fills
         fills[:, types.IN_STEP] += self._steps
-        self._steps += totals.shape[1] - 1
+        self._latest = totals.shape[1] - 1
+        self._steps += self._latest
         self._parts.append(
             (totals[:, 1:, :, 0].swapaxes(0, 1), holdings[types.POSITION, 1:, 0], fills)
         )
         if len(self._parts) - self._packed >= _PACK_EVERY:
             self._pack(self._packed)
+
+    def settle(self, state: State) -> None:
+        """Bring the latest close to `state`, which a subclass of the env may have changed.
+
+        What it took is a cost of that step's fills or, if there were none, interest.
+        """
+        totals, positions, fills = self._parts[-1]
+        taken = totals[-1, types.EQUITY] - state.equity.numpy(force=True)[:, 0]
+        if not (self._steps and taken.any()):
+            return
+        totals[-1, types.EQUITY] = state.equity.numpy(force=True)[:, 0]
+        positions[-1] = state.position[0].numpy(force=True)
+        account = fills[:, types.OF_ACCOUNT].astype(int)
+        values = np.abs(fills[:, types.QUANTITY] * fills[:, types.PRICE])
+        values *= fills[:, types.IN_STEP] >= self._steps - self._latest
+        traded = np.bincount(account, values, len(taken))
+        fills[:, types.COST] += taken[account] * values / traded[account].clip(min=1e-300)
+        totals[-1, types.INTEREST] -= taken * (traded == 0)
 
     def positions(self) -> np.ndarray:
         """Return the first account's `[bar, asset]` positions, in units."""

@@ -1,5 +1,6 @@
 """Checks that name the part at fault: transforms that cannot run, and NaN or infinity."""
 
+import traceback
 from collections.abc import Sequence
 
 import torch
@@ -58,17 +59,27 @@ def validate_transforms(env: TradingEnv, transforms: Sequence[Transform]) -> Non
         except UserError:
             raise
         except Exception as error:
-            reason = (str(error).strip().splitlines() or [""])[0][:300]
-            raise UserError(
-                f"{name} fails on this env with {type(error).__name__}: {reason} Check its "
-                "options; in Python, the traceback is this error's cause."
-            ) from error
+            raise failure_of(transform, error) from error
+
+
+def failure_of(part: object, error: Exception) -> UserError:
+    """Describe an error in a user's part, with the user's own line."""
+    frames = [
+        f", at {frame.f_code.co_filename}:{line}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__") == type(part).__module__
+    ]
+    reason = (str(error).strip().splitlines() or [""])[0][:300].rstrip(".")
+    return UserError(
+        f"{type(part).__name__} fails on this env with {type(error).__name__}: {reason}"
+        f"{frames[-1] if frames else ''}. Check it, and its options."
+    )
 
 
 def _try_steps(base: TradingEnv, transforms: list[Transform], name: str) -> None:
     training = TransformedTradingEnv(base.replace(num_envs=3), Compose(*transforms).to(base.device))
     _ = training.observation_spec  # some transforms know their keys only now
-    last, books = transforms[-1], set(base.observation_spec.keys())
+    last, books = transforms[-1], {*keys.LEDGER, keys.IS_INIT}
     taken = [key for key in last.out_keys or () if key in books]
     if taken and not isinstance(last, InitTracker):  # InitTracker writes what the env already does
         raise UserError(
@@ -130,7 +141,7 @@ def check_finite(steps: TensorDictBase, env: EnvBase) -> None:
             where = f" for {bars.assets[rest[0]]}"
         bar = steps.get(("next", keys.BAR) if after else keys.BAR)[account, time]
         where += f" at {bars.label(int(bar))}"
-    remedy = "Lower loss.lr" if name in _FROM_POLICY else "Fix the transform that writes it"
+    remedy = "Lower loss.lr" if name in _FROM_POLICY else "Fix the part that writes it"
     raise UserError(
         f"The entry {name!r} is {value[account, time, *rest].item()}{where}. No weight was "
         f"changed by it. {remedy}."

@@ -1,10 +1,12 @@
 """The one trading env."""
 
+import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -42,6 +44,7 @@ _PERIOD_NAMES = {"train": "training", "valid": "validation"}
 _BYTES_PER_POSITION = 200  # for the ledger's tensors during a step
 _HOLD = Targets(torch.zeros(()), Kind.HOLD)
 _OUT_OF_BARS = "An account has run out of bars. Reset the accounts that are done."
+_HOOKS = ("extra_cost", "step", "_step", "_reset", "trade", "run", "observe", "orders")
 _opened: ContextVar[list["TradingEnv"] | None] = ContextVar("opened", default=None)
 
 
@@ -86,6 +89,9 @@ class TradingEnv(EnvBase):
     simple return on equity. Running out of bars is `truncated`; ruin, or a rule that ends the
     account, is `terminated`. `trl_trading.keys` lists the entries.
 
+    A subclass may write `extra_cost`, or override a step. It is then stepped bar by bar wherever it
+    is used, so its constructor must pass `**kwargs` on.
+
     Args:
         period: the bars to trade; all of them by default.
         scheme: how an action becomes orders; `Weights()` by default.
@@ -101,6 +107,16 @@ class TradingEnv(EnvBase):
     batch_locked = True
     origin: Any = None  # from `make_env`: its `config`, and its `bars` unless they were passed
     _unused_scheme: ActionScheme
+    _blotter: Blotter | None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.__signature__ = _signature(cls)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        made = super().__new__(cls)
+        vars(made)["_arguments"] = args, kwargs
+        return made
 
     def __init__(
         self,
@@ -132,7 +148,7 @@ class TradingEnv(EnvBase):
         self.__dict__["_unused_scheme"] = deep_copy(scheme or Weights())
         self.scheme = deep_copy(self._unused_scheme)
         self.stated_account = account or AccountConfig()
-        self.account = self.stated_account.on(bars)
+        self._account = self.stated_account.on(bars)
         self.rules = tuple(rules)
         self.episodes = episodes or RandomEpisodes()
         self.num_envs, self.record, self.decision_interval = num_envs, record, decide_every
@@ -144,7 +160,9 @@ class TradingEnv(EnvBase):
         )
         self._holdings = starting_holdings(self.market, self.account)
         self._own_rules = [rule for rule in self.rules if type(rule).ends is not Rule.ends]
-        self.blotter: Blotter | None = None
+        self._blotter = None
+        self._given_targets: Targets | None = None
+        self.is_extended = any(getattr(type(self), n) is not getattr(TradingEnv, n) for n in _HOOKS)
         # The runs of the latest step, each with the accounts that it moved, or None for all.
         self.histories: list[tuple[History, Tensor | None]] = []
         self.needs = Needs(stops=self.scheme.brackets)
@@ -158,6 +176,55 @@ class TradingEnv(EnvBase):
         self._any_halted = False
         self._no_flags = torch.zeros(4, num_envs, 1, dtype=torch.bool, device=self.device)
         self._make_specs()
+        self.framework_attributes = {*vars(self), "framework_attributes", "plan"}
+
+    def __repr__(self) -> str:
+        bars, period, usual = self.bars, self.period, vars(AccountConfig())
+        assets = ", ".join([*bars.assets[:5], *["..."] * (len(bars.assets) > 5)])
+        span = f"{bars.label(min(period.start, len(bars) - 1))} to {bars.label(period.stop - 1)}"
+        options = {"num_envs": self.num_envs, "decide_every": self.decision_interval}
+        options |= {k: v for k, v in vars(self.stated_account).items() if v != usual[k]}
+        said = ", ".join(f"{k}={v!r}" for k, v in (options | self.own_arguments).items())
+        scheme = type(self.scheme).__name__
+        return f"{type(self).__name__}([{assets}], {period.name}: {span}, {scheme}, {said})"
+
+    @property
+    def own_arguments(self) -> dict[str, Any]:
+        """What a subclass was given beyond the arguments of `TradingEnv`."""
+        args, kwargs = self._arguments
+        parameters = _signature(type(self)).parameters.values()
+        names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+        given = dict(zip(names, args, strict=False)) | kwargs
+        return {name: value for name, value in given.items() if name not in _PARAMETERS}
+
+    @property
+    def account(self) -> AccountConfig:
+        """The settings in force. New ones take effect from the next step."""
+        return self._account
+
+    @account.setter
+    def account(self, account: AccountConfig) -> None:
+        fixed = ("short", "leverage", "futures", "multiplier")
+        if changed := [
+            n for n in fixed if getattr(account.on(self.bars), n) != getattr(self._account, n)
+        ]:
+            raise UserError(
+                f"An env's {changed[0]} shapes its actions, and cannot change. Make a new env."
+            )
+        other = self.replace(account=account)
+        names = ("stated_account", "_account", "market", "ledger", "_holdings")
+        self.__dict__.update({name: vars(other)[name] for name in names})
+
+    @property
+    def blotter(self) -> Blotter | None:
+        """Every close and every order since the last reset, if the env records."""
+        if self._blotter is not None and self.is_extended:
+            self._blotter.settle(self.state)
+        return self._blotter
+
+    def extra_cost(self, before: State, after: State) -> Tensor | None:
+        """Return the `[B, 1]` money that a subclass charges for a step between these states."""
+        return None
 
     def replace(self, **changes: Any) -> "TradingEnv":
         """A new env like this one, but for the constructor arguments given."""
@@ -169,14 +236,22 @@ class TradingEnv(EnvBase):
             is_same = not changes.keys() & {"scheme", "rules"}
             arguments["shared"] = (self.market, self.ledger if is_same else None)
         arguments["seed"] = self._seed
-        env = TradingEnv(**arguments | changes)
+        try:
+            env = type(self)(**self.own_arguments | arguments | changes)
+        except TypeError as error:
+            if type(self) is TradingEnv:
+                raise
+            raise UserError(
+                f"{type(self).__name__} cannot be made again for another period: {error}. Let its "
+                "constructor take **kwargs, and pass them on to TradingEnv's."
+            ) from error
         env._is_reseeded, env.origin = "seed" in changes, self.origin
         return env
 
     @property
     def can_run(self) -> bool:
         """Whether `run` can take many decisions at once, and skip no code of the user's."""
-        return gives_targets(self.scheme) and not self._own_rules
+        return gives_targets(self.scheme) and not (self._own_rules or self.is_extended)
 
     @property
     def bars_left(self) -> int:
@@ -203,7 +278,7 @@ class TradingEnv(EnvBase):
 
     def set_state(self, saved: TensorDictBase) -> None:
         self._generator.set_state(saved["generator"].cpu())
-        self.adopt(State(**saved["accounts"].to(self.device)))
+        self.restart(State(**saved["accounts"].to(self.device)))
 
     def detach(self) -> None:
         """Cut the accounts off from any gradient."""
@@ -214,13 +289,17 @@ class TradingEnv(EnvBase):
         return self._any_halted or not self._bars_left
 
     def adopt(self, state: State) -> None:
-        """Continue from these accounts, with a new blotter."""
+        """Continue from these accounts, which are the env's own with some change."""
         self.__dict__.update(
             _state=state,
             _bars_left=int((state.end - state.bar).min()),
             _any_halted=bool(state.halted.any()),
-            blotter=Blotter(self.market, state) if self.record else None,
         )
+
+    def restart(self, state: State) -> None:
+        """Continue from other accounts, with a new blotter."""
+        self.adopt(state)
+        self.__dict__["_blotter"] = Blotter(self.market, state) if self.record else None
 
     def state_in(self, tensordict: TensorDictBase) -> State:
         """The accounts of any `[B]` steps of this env, as far as their entries tell."""
@@ -241,8 +320,28 @@ class TradingEnv(EnvBase):
 
     def trade(self, orders: Orders | Targets | None) -> State:
         """Place orders, or none, and move on to the next decision. This is all that a step does."""
-        if isinstance(orders, Orders):
-            orders = orders.targets()
+        before = self.state
+        state = self._move(orders.targets() if isinstance(orders, Orders) else orders)
+        if self.is_extended and (cost := self.extra_cost(before, state)) is not None:
+            if cost.shape != state.cash.shape:
+                raise UserError(
+                    f"{type(self).__name__}.extra_cost gives the shape {list(cost.shape)}. Return "
+                    "one number for each account, as [B, 1]."
+                )
+            self.adopt(state._replace(cash=state.cash - cost, equity=state.equity - cost))
+        return self.state
+
+    def step_with(self, step: TensorDictBase, targets: Targets) -> TensorDictBase:
+        """Take a whole step, with these targets in place of an action. Return the next step."""
+        self.__dict__["_given_targets"] = targets
+        try:
+            return step.exclude(keys.ACTION).update(
+                self._step(step.set(keys.ACTION, targets.value))
+            )
+        finally:
+            self.__dict__["_given_targets"] = None
+
+    def _move(self, orders: Targets | None) -> State:
         self.histories.clear()
         if isinstance(self.schedule, CalendarSchedule):
             return self._trade_to_period_end(orders, self.schedule)
@@ -306,9 +405,10 @@ class TradingEnv(EnvBase):
         if bars > self._bars_left:
             raise UserError(_OUT_OF_BARS)
         every = every or self.decide_every
+        blotter = self.blotter
         state, history = self.ledger.run(state, targets or _HOLD, bars, every, self.record)
-        if self.blotter is not None:
-            self.blotter.add(history)
+        if blotter is not None:
+            blotter.add(history)
         # Not by assignment, which on a module takes as long as the ledger.
         self.__dict__.update(
             _state=state,
@@ -335,8 +435,12 @@ class TradingEnv(EnvBase):
         return action.view(shape) if action.ndim == 1 and len(action) == shape.numel() else action
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if torch.compiler.is_compiling():  # the ledger is compiled already, and is no graph
+            return torch.compiler.disable(TradingEnv._step)(self, tensordict)
         before, scheme = self.state, self.scheme
-        if gives_targets(scheme) and tensordict.get(keys.ORDER, None) is None:
+        if self._given_targets is not None:
+            state = self.trade(self._given_targets)
+        elif gives_targets(scheme) and tensordict.get(keys.ORDER, None) is None:
             state = self.trade(
                 scheme.targets(self._action(tensordict), before.tradable, before.bar)
             )
@@ -359,12 +463,13 @@ class TradingEnv(EnvBase):
         if self.carries_over and self._state is not None:
             chosen = torch.ones_like(self._state.halted, dtype=torch.bool)
         else:
-            chosen = self._open(None if tensordict is None else tensordict.get(keys.RESET, None))
+            asked = None if tensordict is None else tensordict.get(keys.RESET, None)
+            chosen = self._open(asked, self.__dict__.pop("given_start", given_start(tensordict)))
         flags = (keys.DONE, keys.TERMINATED, keys.TRUNCATED)
         entries = {flag: torch.zeros_like(chosen) for flag in flags}
         return self.observe(entries | {keys.IS_INIT: chosen.clone()})
 
-    def _open(self, chosen: Tensor | None) -> Tensor:
+    def _open(self, chosen: Tensor | None, start: Tensor | None) -> Tensor:
         """Start new episodes for the chosen accounts, or for all. Returns which, as `[B, 1]`."""
         plan = self.plan
         if (watcher := _opened.get()) is not None:
@@ -375,13 +480,19 @@ class TradingEnv(EnvBase):
             picks = torch.randint(len(plan.starts), self.batch_size, generator=self._generator)
         else:
             picks = torch.arange(self.num_envs) % len(plan.starts)
-        start = torch.from_numpy(plan.starts)[picks].to(self.device)
-        state = open_accounts(self.market, self.account, start, plan.length, self.needs.stops)
+        first, last = max(self.period.start, self.needs.history), self.period.stop - 1
+        if start is not None and not ((start >= first) & (start < last)).all():
+            raise UserError(f"An episode of this env can start on the bars {first} to {last - 1}.")
+        bar = (torch.from_numpy(plan.starts)[picks] if start is None else start).to(self.device)
+        state = open_accounts(self.market, self.account, bar, plan.length, self.needs.stops)
+        if start is not None:
+            state = state._replace(end=state.end.clamp_max(last))
         if chosen is None or self._state is None:
-            self.adopt(state)
+            self.restart(state)
             return torch.ones_like(state.halted, dtype=torch.bool)
         chosen = chosen.reshape(-1, 1)
-        self.adopt(State(*(_pick(chosen, *pair) for pair in zip(state, self._state, strict=True))))  # type: ignore[arg-type]
+        picked: Any = (_pick(chosen, *pair) for pair in zip(state, self._state, strict=True))
+        self.restart(State(*picked))
         return chosen
 
     def _set_seed(self, seed: int | None) -> None:
@@ -451,6 +562,23 @@ class TradingEnv(EnvBase):
         self.reward_spec = composite({keys.REWARD: Unbounded((accounts, 1), dtype=torch.float32)})
         ends = (keys.DONE, keys.TERMINATED, keys.TRUNCATED)
         self.done_spec = composite({key: flags(1) for key in ends})
+
+
+def _signature(cls: type) -> inspect.Signature:
+    """Return the constructor's signature, which `inspect` would take from TorchRL's metaclass."""
+    return inspect.signature(MethodType(cls.__init__, cls))  # type: ignore[misc]
+
+
+TradingEnv.__signature__ = _signature(TradingEnv)
+_PARAMETERS = _signature(TradingEnv).parameters
+
+
+def given_start(tensordict: TensorDictBase | None) -> Tensor | None:
+    """Return the `[B]` bars that a caller of `reset` asks for. A finished step has none."""
+    if tensordict is None or keys.RESET in tensordict or keys.BAR not in tensordict:
+        return None
+    has_ended = tensordict.get(keys.DONE, torch.tensor(False)).any()
+    return None if has_ended else tensordict.get(keys.BAR).reshape(-1).long()
 
 
 def simple_return(before: Tensor, after: Tensor) -> Tensor:

@@ -21,10 +21,10 @@ from torchrl.envs import (
 
 from trl_trading import keys
 from trl_trading.envs.copying import deep_copy
-from trl_trading.envs.trading import TradingEnv
+from trl_trading.envs.trading import TradingEnv, given_start
 from trl_trading.errors import UserError
 from trl_trading.utils.internals import entries_of, unchecked_tensordict
-from trl_trading.utils.parts import is_pure, overrides
+from trl_trading.utils.parts import is_pure, is_user_defined, overrides
 
 _HOOKS = ("_step", "_call", "inv", "_inv_call", "_apply_transform", "_inv_apply_transform")
 
@@ -62,6 +62,8 @@ class TransformedTradingEnv(TransformedEnv):
                     base.provide(transform.env_needs())
 
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(TransformedTradingEnv.step)(self, tensordict)
         path = self._fast_path_for(tensordict)
         if path is None or not entries_of(tensordict).keys().isdisjoint(("next", "_step")):
             return super().step(tensordict)
@@ -75,6 +77,11 @@ class TransformedTradingEnv(TransformedEnv):
             after = self._step_proc_data(after)
         entries_of(tensordict)["next"] = after
         return tensordict
+
+    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
+        if (start := given_start(tensordict)) is not None:  # TorchRL would not pass it on
+            vars(unwrap(self))["given_start"] = start
+        return super()._reset(tensordict, **kwargs)
 
     def decide(self, tensordict: TensorDictBase) -> TensorDictBase:
         """The first half of a step: run the overlays and the scheme, and add their orders."""
@@ -119,7 +126,7 @@ class TransformedTradingEnv(TransformedEnv):
         base, pipeline = self.base_env, self.transform
         if not (isinstance(base, TradingEnv) and isinstance(pipeline, Compose)):
             return None
-        if not all(map(is_plain, pipeline)):
+        if base.is_extended or not all(map(is_plain, pipeline)):
             return None
         inverse = [each for each in pipeline if has_inverse(each)][::-1]
         own = any(overrides(t, "observe", "reward", "penalty") for t in pipeline)
@@ -155,11 +162,20 @@ def pipeline(env: EnvBase) -> list[Transform]:
 
 def detach(env: EnvBase) -> None:
     """Cut the accounts, and the tensors that transforms keep, off from any gradient."""
-    trading_env(env).detach()
-    for module in (module for transform in pipeline(env) for module in transform.modules()):
+    if isinstance(base := unwrap(env), TradingEnv):
+        base.detach()
+    parts = [*pipeline(env), *([base] if is_user_defined(base) else [])]
+    for module in (module for part in parts for module in part.modules()):
         for name, value in [*vars(module).items(), *module.named_buffers(recurse=False)]:
             if isinstance(value, Tensor | TensorDictBase) and value.requires_grad:
                 setattr(module, name, value.detach())
+
+
+def set_training(env: EnvBase, mode: bool) -> EnvBase:
+    """Set `training` on the env and on its transforms. TorchRL's `train` leaves the env out."""
+    for part in (unwrap(env), *pipeline(env)):
+        part.train(mode)
+    return env
 
 
 def derive(env: EnvBase, **changes: Any) -> TransformedTradingEnv:
@@ -172,7 +188,7 @@ def derive(env: EnvBase, **changes: Any) -> TransformedTradingEnv:
 
 def with_base_env(env: EnvBase, base: EnvBase) -> TransformedTradingEnv:
     """`base` under copies of `env`'s transforms as they are now."""
-    return TransformedTradingEnv(base, Compose(*map(frozen_clone, pipeline(env))))
+    return TransformedTradingEnv(base.eval(), Compose(*map(frozen_clone, pipeline(env))))
 
 
 def frozen_clone(transform: Transform) -> Transform:

@@ -70,14 +70,56 @@ class _Accounts:
         self._listed, self._steps = market.listed[rows][:-1], rows.stop - rows.start - 1
         first = market.tensor([rows.start])
         self.start = open_accounts(market, env.account, first, self._steps, False).map(Tensor.cpu)
-        self.has_schedule = bool(len(tables.schedule))
+        self.has_schedule, self._env = bool(len(tables.schedule)), env
 
-    def run(self, weights: np.ndarray, trades: np.ndarray, record: bool, **more: Any) -> History:
-        """Trade to the `[step, account, asset]` weights wherever `trades` is true."""
+    def track(self, weights: np.ndarray, trades: np.ndarray) -> TrackRecord:
+        """Trade one account to the `[step, asset]` weights wherever `trades` is true."""
+        if self._env.is_extended:
+            return self._stepped(weights[:, None], trades[:, None]).track()
+        blotter = Blotter(self._env.market, self.start)
+        blotter.add(self._run(weights[:, None], trades[:, None], record=True))
+        return blotter.track()
+
+    def totals(
+        self, own: TrackRecord, weights: np.ndarray, trades: np.ndarray, **more: Any
+    ) -> list[Totals]:
+        """Like `track`, for `[step, account, asset]` weights. All start as `own` does."""
+        if self._env.is_extended:
+            blotter = self._stepped(weights, trades)
+            return [Totals.of(blotter.track(account)) for account in range(weights.shape[1])]
+        rows = [types.EQUITY, types.GROSS, types.TRADED, types.COSTS]
+        totals = self._run(weights, trades, False, **more).arrays.totals[rows, 1:, :, 0]
+        return [
+            Totals(
+                np.append(own.equity[0], equity),
+                np.append(own.gross[0], gross),
+                value.copy(),
+                float(costs.sum()),
+            )
+            for equity, gross, value, costs in totals.transpose(2, 0, 1)
+        ]
+
+    def _run(self, weights: np.ndarray, trades: np.ndarray, record: bool, **more: Any) -> History:
         kinds = (trades & self._listed[:, None]).view(np.int8) * np.int8(Kind.WEIGHT)
         targets = Targets(torch.from_numpy(weights), torch.from_numpy(kinds), retry=True, **more)
         start = self.start.map(lambda each: each.expand(weights.shape[1], *each.shape[1:]))
         return self._ledger.run(start, targets, self._steps, 1, record)[1]
+
+    def _stepped(self, weights: np.ndarray, trades: np.ndarray) -> Blotter:
+        """Step the accounts through a subclass of the env, so that they pay its costs."""
+        count, first = weights.shape[1], int(self.start.bar)
+        env = self._env.replace(num_envs=count, record=True, decide_every=1, rules=()).eval()
+        env.ledger, env.carries_over = self._ledger, True
+        env.restart(self.start.map(lambda each: each.repeat_interleave(count, 0).to(env.device)))
+        step, due = env.reset(), np.zeros(trades.shape[1:], bool)
+        with torch.no_grad():
+            for row in range(self._steps):
+                due = (trades[row] | due) & self._listed[row]
+                kinds = env.market.tensor(due * np.int8(Kind.WEIGHT))
+                step = env.step_with(step, Targets(env.market.tensor(weights[row]), kinds))
+                due &= ~env.bars.priced[first + row + (env.account.fill != "close")]
+        assert env.blotter is not None
+        return env.blotter
 
 
 def run_baselines(
@@ -103,9 +145,7 @@ def run_baselines(
         )
         due = (is_new | (np.arange(len(latest)) == 0)[:, None]) & ~np.isnan(latest)
         accounts = kinds[name == MARKET or name in benchmarks]
-        blotter = Blotter(env.market, accounts.start)
-        blotter.add(accounts.run(np.nan_to_num(latest)[:, None], due[:, None], record=True))
-        tracks[name] = blotter.track()
+        tracks[name] = accounts.track(np.nan_to_num(latest), due)
     return tracks
 
 
@@ -125,22 +165,9 @@ def run_placebos(env: TradingEnv, track: TrackRecord, positions: np.ndarray) -> 
     if len(payout):
         traded = ~np.isclose(positions[1:], held * (1 - payout), 1e-12, 0)
 
-    def totals(history: History) -> list[Totals]:
-        rows = [types.EQUITY, types.GROSS, types.TRADED, types.COSTS]
-        by_account = history.arrays.totals[rows, 1:, :, 0].transpose(2, 0, 1)
-        return [
-            Totals(
-                np.append(track.equity[0], equity),
-                np.append(track.gross[0], gross),
-                value.copy(),
-                float(costs.sum()),
-            )
-            for equity, gross, value, costs in by_account
-        ]
-
     late, exits = np.roll(traded, 1, 0), _forced_exits(env, track, positions)
     late[0] = False
-    found = totals(accounts.run(np.roll(weights, 1, 0)[:, None], late[:, None], False, exits=exits))
+    found = accounts.totals(track, np.roll(weights, 1, 0)[:, None], late[:, None], exits=exits)
     traded[0] = True  # where the shifted series wraps round
     shuffles = list(_shuffles(env, track.rows))
     together = max(min(_VALUES_PER_CALL // weights.size, WIDTH), 1)
@@ -156,7 +183,7 @@ def run_placebos(env: TradingEnv, track: TrackRecord, positions: np.ndarray) -> 
             for each in (weights, traded)
         )
         trades[0] = True
-        found += totals(accounts.run(moved, trades, False, reopen=accounts.has_schedule))
+        found += accounts.totals(track, moved, trades, reopen=accounts.has_schedule)
     return dict(zip((LATE, *RANDOM), found, strict=True))
 
 

@@ -35,6 +35,7 @@ class Comparison:
         unfinished: the names of the runs that count as trials, but left no result.
         best_run: the folder of the best config's best run on validation.
         test_metrics: a row for each of the best config's seeds, their mean, and each baseline.
+        table: the content of `table.csv`.
     """
 
     runs: pd.DataFrame
@@ -48,6 +49,7 @@ class Comparison:
     unfinished: Sequence[str] = ()
     best_run: Path | None = None
     test_metrics: pd.DataFrame = field(default_factory=pd.DataFrame)
+    table: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def __repr__(self) -> str:
         best = self.runs["config"][0]
@@ -68,6 +70,56 @@ class Comparison:
             "validation": self.runs.to_dict("records"),
             "unfinished": list(self.unfinished),
         }
+
+
+@dataclass(frozen=True, repr=False)
+class Ranking:
+    """The outcome of comparing runs on an env that has no equity, by their mean return.
+
+    Attributes:
+        runs: the `run`, `config`, `rank` and validation `score` of each, from the best down.
+        verdict: that of the best config, if its task gives one.
+    """
+
+    runs: pd.DataFrame
+    best_run: Path
+    verdict: Verdict | None
+    table: pd.DataFrame = field(default_factory=pd.DataFrame)
+
+    def __repr__(self) -> str:
+        return f"Ranking({len(self.runs)} runs, best {self.runs['config'][0]})"
+
+    def to_json(self) -> dict[str, Any]:
+        best = {"best": self.runs["run"][0], "best_config": self.runs["config"][0]}
+        verdict = asdict(self.verdict) if self.verdict else {}
+        runs = self.runs.astype(object).where(self.runs.notna(), None).to_dict("records")
+        return {"trials": len(self.runs), **best, **verdict, "validation": runs}
+
+
+@dataclass(frozen=True, repr=False)
+class Comparisons:
+    """The outcome of comparing runs on several markets.
+
+    Attributes:
+        markets: each market's own comparison and verdict, by name.
+        table: the content of `table.csv`.
+        across_markets: by config, the interquartile mean `iqm`, from `low` to `high`.
+    """
+
+    markets: Mapping[str, Comparison | Ranking]
+    table: pd.DataFrame
+    across_markets: pd.DataFrame
+
+    def __repr__(self) -> str:
+        return f"Comparisons({dict(self.markets)})"
+
+
+def ranked(runs: pd.DataFrame, by: str) -> pd.DataFrame:
+    """Add the `rank` of each run's config by its mean of `by`, and sort from the best down."""
+    means = runs.groupby("config")[by].mean()
+    ranks = means.rank(method="first", ascending=False, na_option="bottom")
+    runs = runs.assign(rank=runs["config"].map(ranks).astype(int))
+    return runs.sort_values(["rank", by], ascending=[True, False], ignore_index=True)
 
 
 def compare_returns(
@@ -94,10 +146,7 @@ def compare_returns(
         return stats.sharpe(excess[AGENT].to_numpy(), per_year) or 0.0
 
     rows = [(run, config, sharpe(valid[run])) for config, runs in configs.items() for run in runs]
-    runs = pd.DataFrame(rows, columns=["run", "config", "sharpe"])
-    ranks = runs.groupby("config")["sharpe"].mean().rank(method="first", ascending=False)
-    runs["rank"] = runs["config"].map(ranks).astype(int)
-    runs = runs.sort_values(["rank", "sharpe"], ascending=[True, False], ignore_index=True)
+    runs = ranked(pd.DataFrame(rows, columns=["run", "config", "sharpe"]), "sharpe")
 
     trials = len(runs) + failed
     luck = expected_max_sharpe(trials, float(np.var(runs["sharpe"], ddof=int(len(runs) > 1))))

@@ -15,11 +15,12 @@ from trl_trading.data import Period
 from trl_trading.envs import SequentialEpisodes, TradingEnv
 from trl_trading.envs.checks import check_finite
 from trl_trading.envs.episodes import CalendarSchedule
-from trl_trading.envs.transformed import trading_env, with_base_env
+from trl_trading.envs.transformed import set_training, trading_env, with_base_env
 from trl_trading.losses.pathwise import wants_excess_returns
 from trl_trading.policies.agent import Agent, AgentLike, as_agent
 from trl_trading.transforms.rewards import excess_return, growth
 from trl_trading.utils import progress
+from trl_trading.utils.process import seeded
 
 _LONG = 10_000  # decisions, from which a back-test shows a progress bar
 _DECISIONS_PER_PIECE = 126
@@ -57,7 +58,7 @@ def play(
 
 def start_episode(env: EnvBase, agent: Agent) -> TensorDictBase:
     agent.attach(env)
-    return env.eval().reset()
+    return set_training(env, False).reset()
 
 
 def run_episode(env: EnvBase, agent: AgentLike, bars: int | None = None) -> list[TensorDictBase]:
@@ -157,7 +158,7 @@ class Validation:
 
 
 class EpisodeReturn:
-    """The mean return of one deterministic episode in each copy of an env, from the same seeds.
+    """Plays one deterministic episode in each copy of an env, always from the same seeds.
 
     Args:
         env: the training env, whose transforms are used.
@@ -168,23 +169,36 @@ class EpisodeReturn:
         self._training, self._make, self._seed = env, make, seed
 
     @cached_property
-    def _base(self) -> EnvBase:
-        return self._make()
+    def base(self) -> EnvBase:
+        return self._make().eval()
 
-    def __call__(self, policy: AgentLike) -> dict[str, float]:
-        env, agent = with_base_env(self._training, self._base), as_agent(policy)
-        total, steps, running = 0.0, 0, torch.tensor(True)
+    def play(self, policy: AgentLike) -> TensorDictBase:
+        """Return the `[episodes, time]` steps. Their "mask" is false after an episode's end."""
+        env, agent, steps = with_base_env(self._training, self.base), as_agent(policy), []
+        running = torch.ones(*env.batch_size, 1, dtype=torch.bool, device=env.device)
 
         def add(taken: TensorDictBase) -> bool:
-            nonlocal total, steps, running
-            total += float((taken.get(("next", keys.REWARD)) * running).sum())
-            steps += int(running.sum())
+            nonlocal running
+            steps.append(taken.clone().set("mask", running))
             running = running & ~taken.get(("next", keys.DONE))
             return not running.any()
 
-        with torch.random.fork_rng([]), torch.no_grad():
+        with seeded(self._seed, env.device), torch.no_grad():
             env.set_seed(self._seed)
-            first = start_episode(env, agent)
-            running = torch.ones_like(first.get(keys.DONE))
-            play(env, agent, first, _MAX_STEPS, add, resets=True)
-        return {"score": total / running.numel(), "reward": total / steps}
+            play(env, agent, start_episode(env, agent), _MAX_STEPS, add, resets=True)
+        shared = set.intersection(*(set(step.keys(True, True)) for step in steps))
+        return torch.stack([step.select(*shared) for step in steps], 1)
+
+    def score(
+        self, policy: AgentLike, utility: Callable[[Tensor, Tensor], Tensor]
+    ) -> dict[str, float]:
+        """Score a policy by the utility of an episode: by default, that is its mean return."""
+        steps = self.play(policy)
+        rewards = (steps["next", keys.REWARD] * steps["mask"])[..., 0].double()
+        score = utility(rewards, rewards) * rewards.shape[1]
+        total = float(rewards.sum())
+        return {
+            "score": float(score),
+            "reward": total / int(steps["mask"].sum()),
+            "return": total / len(steps),
+        }

@@ -52,6 +52,7 @@ _CLOCK_RULES = (envs.FlattenAt, envs.Session)
 _RULES: tuple[Any, ...] = (*_CLOCK_RULES, envs.MaxDrawdown, envs.ProfitTarget, envs.MaxTurbulence)
 CONSTRAINT_KEYS = ("max_net", "max_beta", "max_group", "beta_bars", "target_volatility")
 ACCOUNT_PARTS = (envs.AccountConfig, envs.RandomEpisodes, *_RULES)
+_SCHEMES = ("risk", "shares", "positions", "signals", "brackets")  # besides the default
 SHIPPED = sorted(file.stem for file in (CONF / "strategy").glob("*.yaml") if file.stem != "none")
 
 
@@ -117,11 +118,18 @@ def market_env(
     """Build the trading env, passing each flat key of `env` to the part that takes it."""
     node = {name: value for name, value in config.env.items() if name not in CONSTRAINT_KEYS}
     with config_prefix("env"):
-        scheme = find_class(node, "env", envs.ActionScheme)
+        kind, scheme = env_classes(node)
+        node = {k: v for k, v in node.items() if k != "scheme"}
+        if kind is find_target(node, "env"):
+            node["_target_"] = _scheme_target(config.env)
+        added = [
+            n for n in signature(kind).parameters if n not in signature(envs.TradingEnv).parameters
+        ]
         takers: tuple[Any, ...] = (*ACCOUNT_PARTS, scheme)
         names = [
             "num_envs",
             "decide_every",
+            *added,
             *(n for t in takers for n in signature(t.__init__).parameters),
         ]
         names = [name for name in names if name not in ("self", "args", "kwargs")]
@@ -133,7 +141,9 @@ def market_env(
             raise OptionError("volatility_bars", " goes with env=risk or env.target_volatility.")
         if unknown := [name for name in node_options(node) if name not in names]:
             raise OptionError(unknown[0], f" is not an option. {suggest(unknown[0], names)}")
-        own = {name: node.pop(name) for name in ("num_envs", "decide_every") if name in node}
+        own = {
+            name: node.pop(name) for name in ("num_envs", "decide_every", *added) if name in node
+        }
         _check_clock(node, bars)
         zone = {"timezone": node.pop("timezone", None)}
         account = envs.AccountConfig(**pop_fields(node, envs.AccountConfig))
@@ -142,9 +152,10 @@ def market_env(
         for rule in _RULES:
             if given := {k: v for k, v in pop_fields(node, rule).items() if v is not None}:
                 rules.append(rule(**given | (zone if rule in _CLOCK_RULES else {})))
-        base = envs.TradingEnv(
-            bars,
-            period,
+        base = _construct(
+            kind,
+            bars=bars,
+            period=period,
             scheme=instantiate(node, "env", envs.ActionScheme),
             account=account,
             rules=rules,
@@ -158,6 +169,36 @@ def market_env(
         # Build the tables and plan the episodes now, so that bad input is refused at once.
         _ = env.observation_spec, env.state_spec, base.plan
     return env
+
+
+def env_classes(node: Node) -> tuple[type[envs.TradingEnv], type[envs.ActionScheme]]:
+    """Return the env's class and the action scheme's. `_target_` may name either."""
+    if not (
+        inspect.isclass(kind := find_target(node, "env")) and issubclass(kind, envs.TradingEnv)
+    ):
+        if inspect.isclass(kind) and issubclass(kind, EnvBase):
+            raise UserError(f"env._target_={node['_target_']} is no TradingEnv. Add env=custom.")
+        return envs.TradingEnv, find_class(node, "env", envs.ActionScheme)
+    scheme = find_class({"_target_": _scheme_target(node)}, "env.scheme", envs.ActionScheme)
+    return find_class(node, "env", envs.TradingEnv), scheme
+
+
+def _scheme_target(node: Node) -> str:
+    """Name the scheme of a subclass of the env: `env.scheme`, or that of the chosen `env=`."""
+    options = (OmegaConf.load(CONF / "env" / f"{name}.yaml") for name in _SCHEMES)
+    fitting = (option for option in options if {*option} - {"defaults"} <= node.keys())
+    return node.get("scheme") or next(fitting, {"_target_": "trl_trading.envs.Weights"})["_target_"]  # type: ignore[index]
+
+
+def _construct(kind: type[envs.TradingEnv], **arguments: Any) -> envs.TradingEnv:
+    try:
+        signature(kind).bind(**arguments)
+    except TypeError as error:
+        raise UserError(
+            f"{kind.__name__} cannot be made: {error}. Give its own arguments as +env.NAME=VALUE, "
+            "and let it pass **kwargs on to TradingEnv."
+        ) from None
+    return kind(**arguments).eval()
 
 
 def make_account(config: Config, bars: Bars | None = None) -> envs.AccountConfig:

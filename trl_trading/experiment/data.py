@@ -1,6 +1,7 @@
 """The bars and the periods that a config describes. Nothing here imports torch."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from inspect import signature
 
 import pandas as pd
 
@@ -10,8 +11,9 @@ from trl_trading.data.calendar import fill_grid, is_calendar_interval
 from trl_trading.data.load import Files
 from trl_trading.errors import UserError
 from trl_trading.experiment.config import Config
-from trl_trading.experiment.instantiate import config_prefix, instantiate, pop_fields
+from trl_trading.experiment.instantiate import config_prefix, find_class, instantiate, pop_fields
 from trl_trading.utils.options import Interval, checked
+from trl_trading.utils.parts import is_builtin
 
 
 @checked
@@ -41,14 +43,28 @@ def make_source(config: Config) -> DataSource:
         )
     node = dict(config.data)
     pop_fields(node, DataOptions)
+    if not is_builtin(kind := find_class(node, "data", DataSource)):
+        # The keys of `data=file` come along when only `_target_` is given.
+        usual, taken = asdict(Files()), signature(kind).parameters
+        node = {k: v for k, v in node.items() if k in taken or k not in usual or v != usual[k]}
     return instantiate(node, "data", DataSource)
+
+
+def _loaded(source: DataSource) -> Bars:
+    if isinstance(bars := source.load(), pd.DataFrame):
+        bars = load_bars(bars)
+    if not isinstance(bars, Bars):
+        raise UserError(f"{type(source).__name__}.load gives no bars. Return tt.load_bars(frame).")
+    if source.is_synthetic and bars.seed is None:
+        return bars.replace(seed=int(bars.fingerprint()[:8], 16))
+    return bars
 
 
 def make_bars(config: Config, given: Bars | pd.DataFrame | None = None) -> Bars:
     source = make_source(config)
     with config_prefix("data"):
         if given is None:
-            bars = source.load()
+            bars = _loaded(source)
         elif isinstance(source, Files):
             bars = source.applied_to(given)
         else:

@@ -1,4 +1,4 @@
-"""The reverse of `builders`: the config that builds an env again."""
+"""The reverse of `build`: the config that builds an env again."""
 
 import inspect
 import logging
@@ -58,6 +58,8 @@ def _env_node(env: TradingEnv, start: Node) -> Node:
         k: v for part in parts for k, v in asdict(part).items() if v is not None or k != "timezone"
     }
     kept = start if start["_target_"] == scheme["_target_"] else dict.fromkeys(start)
+    if not is_builtin(env):
+        scheme = scheme | {"scheme": scheme["_target_"]} | node_of(env, env.own_arguments)
     return (
         kept
         | dict.fromkeys((*CONSTRAINT_KEYS, "volatility_bars"))  # they are among the transforms now
@@ -66,7 +68,7 @@ def _env_node(env: TradingEnv, start: Node) -> Node:
     )
 
 
-def node_of(part: Any) -> Node:
+def node_of(part: Any, arguments: Node | None = None) -> Node:
     """Return the node that constructs `part`: its class, and the arguments that it was given."""
     kind = type(part)
     target = f"{kind.__module__}.{kind.__qualname__}"
@@ -83,9 +85,9 @@ def node_of(part: Any) -> Node:
             f"{kind.__name__} is defined in this script, so no other process can load the run. "
             "Move it to a module, and import it from there."
         )
-    arguments = (
-        _recorded_arguments(part) if "_arguments" in vars(part) else _inferred_arguments(part)
-    )
+    if arguments is None:
+        is_recorded = "_arguments" in vars(part)
+        arguments = _recorded_arguments(part) if is_recorded else _inferred_arguments(part)
     node = {"_target_": target}
     for name, value in arguments.items():
         try:

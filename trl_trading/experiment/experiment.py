@@ -9,14 +9,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from torchrl.envs import Transform
 
 from trl_trading.data import Bars
-from trl_trading.envs.schemes import ActionScheme, Weights
+from trl_trading.envs.schemes import Weights
 from trl_trading.envs.transformed import untrained_clones
 from trl_trading.errors import UserError
 from trl_trading.experiment.build import (
+    env_classes,
     is_strategy_name,
     make_device,
     make_strategy,
@@ -35,8 +37,7 @@ from trl_trading.experiment.config import (
     resolved,
 )
 from trl_trading.experiment.data import make_bars
-from trl_trading.experiment.instantiate import find_class
-from trl_trading.experiment.overrides import CONFIG_DIR, key_of
+from trl_trading.experiment.overrides import CONFIG_DIR, key_of, value_of
 from trl_trading.experiment.policy_folder import SavedPolicy
 from trl_trading.experiment.run_folder import Run, read_config, saved_config, with_absolute_paths
 from trl_trading.strategies import Strategy
@@ -101,6 +102,8 @@ class Experiment:
         if not (folder := Path(run).expanduser()).exists():
             raise UserError(f"There is no trained policy at {os.fspath(run)}. Check the path.")
         saved = saved_config(folder)
+        saved_data, overrides = _with_source(saved.data, overrides)
+        saved = replace(saved, data=saved_data)
         node = compose_node(vars(upgrade(saved)), _without_own_preset(saved, overrides))
         if transforms is None:
             transforms = run.transforms if isinstance(run, Run) else ()
@@ -138,6 +141,23 @@ class Experiment:
     def saved(self) -> SavedPolicy:
         """The policy folder of `run`."""
         return SavedPolicy.open(str(self.run))
+
+    def on_unseen_market(self) -> "Experiment":
+        """If the run was trained on made-up bars, and these are others, let it test on them all."""
+        saved = self.saved
+        if saved.market.get("seed") is None or self.bars.seed is not None or not saved.config.data:
+            return self
+        own = make_bars(saved.config)["close"].reindex(self.bars.times).to_numpy()
+        if np.isin(own.round(6), self.bars.array("close").round(6)).mean() > 0.2:  # saved as a file
+            return self
+        first = self.bars.label(0)
+        market = saved.market | {
+            "is_fitted": False,
+            "start": first,
+            "valid_start": first,
+            "test_start": first,
+        }
+        return self.replace(saved=replace(saved, market=market))
 
     @property
     def extra_transforms(self) -> list[str]:
@@ -193,7 +213,7 @@ class Experiment:
             for name in filter(is_strategy_name, getattr(config, key) or ()):
                 found[f"{key} {name}"] = self.make_strategy(strategy_node(name), key)
         if config.strategy:
-            if not issubclass(find_class(config.env, "env", ActionScheme), Weights):
+            if not issubclass(env_classes(config.env)[1], Weights):
                 raise UserError(
                     "A strategy gives weights, which this env does not take. Use env=weights."
                 )
@@ -219,6 +239,19 @@ def source_node(cfg: Source) -> Node | None:
     return resolved(cfg, {*(each.name for each in fields(Config)), *WALKFORWARD_KEYS})
 
 
+def _with_source(data: Node, overrides: Sequence[str]) -> tuple[Node, list[str]]:
+    """Give a saved run another source of bars: that of `data=`, or a file for `data.path=`."""
+    has_path = data.get("_target_", "").endswith(".data.Files") or data.get("path")
+    wants_file = not has_path and value_of(overrides, "data.path")
+    if not data or not (option := value_of(overrides, "data") or (wants_file and "file")):
+        return data, list(overrides)
+    folders = [word for word in overrides if key_of(word) == CONFIG_DIR]
+    new = compose_node(None, [f"data={option}", *folders])["data"]
+    is_same = new["_target_"] == data["_target_"] and "path" in data
+    kept = data if is_same else {name: data[name] for name in ("features", "trusted")}
+    return new | kept, [word for word in overrides if key_of(word) != "data"]
+
+
 def _without_own_preset(saved: Config, overrides: Sequence[str]) -> list[str]:
     """Drop a preset that the run agrees with, so that one preset can serve every command."""
     if not (presets := [word for word in overrides if key_of(word) == "preset"]):
@@ -234,7 +267,7 @@ def _without_own_preset(saved: Config, overrides: Sequence[str]) -> list[str]:
 
     own, usual = settings(saved), composed([])
     for key, value in composed(presets).items():
-        if value not in (usual.get(key), own.get(key)):
+        if value not in (usual.get(key), own.get(key)) and key not in map(key_of, overrides):
             raise UserError(
                 f"{presets[-1]} has {key}={value}, but the run has {own.get(key)}. Leave the "
                 "preset out, and give any key that should change."

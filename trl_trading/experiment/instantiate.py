@@ -7,7 +7,7 @@ import pkgutil
 import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import fields, is_dataclass
 from functools import cache, partial
 from types import MethodType
 from typing import Any, TypeVar, cast
@@ -146,7 +146,9 @@ def instantiate(node: Mapping[str, Any], key: str, kind: type[Part], *args: Any)
         except TypeError as error:
             if unknown := [name for name in given if name not in names and not takes_any]:
                 hint = suggest(unknown[0], names)
-                if key in ("loss", "policy") and (base := _shipped_base(cls)):
+                if unknown[0] in inspect.get_annotations(cls) and is_dataclass(cls):
+                    hint = f"Put @dataclass(frozen=True, kw_only=True) on {cls.__name__}."
+                elif key in ("loss", "policy") and (base := _shipped_base(cls)):
                     drop = shlex.join(f"~{key}.{name}" for name in unknown)
                     hint += (
                         f" {cls.__name__} extends {base.__name__}, but gets the keys of the {key}= "

@@ -151,7 +151,7 @@ def account(stored: Node, data: Node, digest: str, record: TrainingRecord, code:
     is_same = stored["policy"] == digest
     warnings = [_UNRECORDED] if "earlier" in stored or not is_same else []
     usual: Node = {"earlier": [], "trained_until": record.end, "handover": None}
-    usual |= {"code": code, "calendar": None, "newest_bar": None}
+    usual |= {"code": code, "calendar": None, "newest_bar": None, "run_settings": {}}
     usual |= {"drop_suspects": data.get("drop_suspects")}
     upgraded = {"format": FORMAT, "settings": settings, "identity": identity}
     return usual | stored | upgraded | {"warnings": [*warnings, *record.warnings * is_same]}

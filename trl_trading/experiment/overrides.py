@@ -3,7 +3,7 @@
 import csv
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from hydra.core.config_store import ConfigStore
@@ -33,7 +33,7 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
-def value_of(overrides: list[str], key: str) -> str | None:
+def value_of(overrides: Sequence[str], key: str) -> str | None:
     """Return the last value given for `key`, unquoted; None if it is absent or null."""
     values = [each.partition("=")[2] for each in overrides if key_of(each) == key]
     return unquoted(values[-1]) if values and values[-1] != "null" else None

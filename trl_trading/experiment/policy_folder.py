@@ -290,13 +290,15 @@ def _load(path: Path) -> dict[str, Tensor]:
 def aligned_bars(bars: Bars, saved: SavedPolicy) -> Bars:
     """Align the bars to the policy's assets and their order, and check the bar size."""
     size = pd.Timedelta(seconds=saved.market["bar_seconds"])
-    if bars.bar_size != size and len(bars) > 2:
+    is_made_up = saved.market.get("seed") is not None  # so its names and its clock are nominal
+    if bars.bar_size != size and len(bars) > 2 and not (is_made_up and bars.seed is None):
         raise UserError(
             f"The policy was trained on bars of {size}, but these are of {bars.bar_size}. "
             "Use data with the same bar size."
         )
     known = saved.market["assets"]
-    if len(known) == len(bars.assets) == 1:
+    is_unnamed = len(known) == 1 or (is_made_up and not set(known) & set(bars.assets))
+    if len(known) == len(bars.assets) and is_unnamed:
         return bars
     if set(bars.assets) - set(known) and (
         saved.config.strategy or saved.policy().is_asset_agnostic

@@ -33,6 +33,8 @@ class _Group:
     def __init__(self, orders: list[OrderRecord]) -> None:
         self.orders, self.first, self.fills = orders, orders[0], list[Booking]()
         self.size = abs(sum(order.quantity for order in orders))
+        # `close_all` goes by the clock, which a replay of old bars is behind.
+        self.placed = self.first.time if self.first.leg == "flatten" else self.first.closed_at
 
     @property
     def filled(self) -> float:
@@ -77,6 +79,8 @@ class ManualReconciler(Reconciler):
         fixed = [
             e for e in store.entries if settled and e.time <= settled
         ] or self._opening_entries()
+        if start := self._broker.start or store.facts.get("start"):
+            self._broker.start, store.facts["start"] = pd.Timestamp(start), str(start)
         self._broker.likely_days = self._likely_days(prices)
         self._tell_broker(store.entries or fixed)
         try:
@@ -88,7 +92,7 @@ class ManualReconciler(Reconciler):
         kept, new, gone, places = _compared(
             [e for e in own if not settled or e.time > settled], rows
         )
-        repeated = _repeated(rows) if new else set()
+        repeated, added = _repeated(rows) if new else set(), {places[entry.id] for entry in new}
         first = rows[0].time.normalize() if rows else pd.Timestamp.max
         # An export may reach back only so far.
         older = [e for e in gone if e.time < first and (rows or e.bar)]
@@ -102,10 +106,21 @@ class ManualReconciler(Reconciler):
                 order.status, order.reason = "canceled", "marked so in the file of orders"
         due = _due(orders, prices.bars.times[-1] if prices else None)
         unchecked = [e for e in kept if not e.bar and e.id not in store.facts.get("checked", ())]
+        for group in (group for group in groups if len(group.orders) > 1):  # a reversal's two fills
+            if sorted(f.quantity for f in group.fills) == sorted(o.quantity for o in group.orders):
+                repeated -= {places.get(fill.id, "") for fill in group.fills}
+        unfunded = self._unfunded(entries, new, orders, due, prices)
         problems = [
+            *["the cash no longer pays for the open orders, so do not place them"] * bool(unfunded),
             *self._row_problems(new, unchecked, places, prices),
             *(f"{places[e.id]} repeats another row" for e in new if places[e.id] in repeated),
             *self._order_problems(groups, new, due, places),
+            *(
+                f"{row.id} names {row.asset}, which the policy does not trade"
+                for row in listed
+                if row.kind == "fill" and row.asset not in self.setup.assets and row.id in added
+                if any(order.quantity == row.quantity for order in due)
+            ),
             *self._book_problems(entries, new, places, prices),
             *(
                 f"{_describe(e)} was booked, but its row has gone"
@@ -117,12 +132,11 @@ class ManualReconciler(Reconciler):
         if future or (problems and not accept):
             self._tell_broker(entries, groups)
             raise Discrepancy(self._stop_message(future, problems))
-        for order in due if accept else ():
+        for order in due + unfunded if accept else ():
             order.status, order.reason = "canceled", "given up with accept=true"
         if accept:  # a row is checked until a bar counts it
             store.facts["checked"] = [entry.id for entry in entries if not entry.bar]
         self._commit(entries, orders, now)
-        added = {places[entry.id] for entry in new}
         self.outside |= {row.asset for row in listed if row.id in added} - {"", *self.setup.assets}
 
     def unconfirmed(self, newest: pd.Timestamp) -> list[OrderRecord]:
@@ -193,8 +207,10 @@ class ManualReconciler(Reconciler):
         began, newest = min(counted, default=prices.bars.times[-1]), prices.closed_at[-1]
         # Holdings at the start are the outcome of earlier rows, which would then count twice.
         earliest = began - clock.DAY * (0 if any(self.setup.holdings.values()) else 14)
+        opened = began + prices.bars.bar_size  # and the cash is the outcome of earlier deposits
         known = {entry.time for entry in self.store.entries if entry.kind == "earlier"}
-        if early := [e for e in new if e.time < earliest and e.time not in known]:
+        early = [e for e in new if e.time < (opened if e.kind == "transfer" else earliest)]
+        if early := [e for e in early if e.time not in known]:
             yield (
                 f"{places[early[-1].id]} is from before the account began. To leave out the rows "
                 f"that its opening balance includes, set broker.start={began + clock.DAY:%Y-%m-%d}"
@@ -229,6 +245,28 @@ class ManualReconciler(Reconciler):
         if lacking := [order for order in due if order.id not in filled]:
             named = ", ".join(f"{order.quantity:+,.6g} of {order.asset}" for order in lacking[:10])
             yield f"no fill is listed for the orders of {clock.label(lacking[0].time)}: {named}"
+
+    def _unfunded(
+        self,
+        entries: list[Booking],
+        new: list[Booking],
+        orders: list[OrderRecord],
+        due: list[OrderRecord],
+        prices: TradedPrices | None,
+    ) -> list[OrderRecord]:
+        """Return the newest orders, if a withdrawal or a corrected deposit has taken their cash."""
+        placed = [order for order in orders if order.status == "open" and order not in due]
+        if prices is None or self.setup.on_margin or all(e.kind != "transfer" for e in new):
+            return []
+        sizes = self.setup.multipliers
+        need = sum((o.quantity - o.filled) * o.price * sizes[o.asset] for o in placed)
+        return (
+            placed
+            if need
+            > max(1.05 * totals(entries)[CASH], 0.0)
+            + 0.02 * sum(abs(o.quantity * o.price) for o in placed)
+            else []
+        )
 
     def _book_problems(
         self,
@@ -327,7 +365,7 @@ def _matched(orders: list[OrderRecord], booked: list[Booking], new: list[Booking
     """Credit each new fill to an order for its asset and side, and update the orders."""
     parts, by_side = defaultdict(list), defaultdict(list)
     for order in orders:
-        parts[order.time, order.asset, order.quantity > 0].append(order)
+        parts[order.time, order.asset, order.quantity > 0, order.leg == "flatten"].append(order)
     groups = [_Group(own) for own in parts.values()]
     by_id = {order.id: group for group in groups for order in group.orders}
     for group in groups:
@@ -337,11 +375,11 @@ def _matched(orders: list[OrderRecord], booked: list[Booking], new: list[Booking
     for fill in (entry for entry in new if entry.kind == "fill" and not entry.order_id):
         latest = fill.time + (clock.DAY if fill.time == fill.time.normalize() else _ZONES)
         recent = by_side[fill.asset, fill.quantity > 0][-50:]
-        waiting = [
-            g for g in recent if g.orders[-1].status == "open" and g.first.closed_at < latest
-        ]
+        waiting = [g for g in recent if g.orders[-1].status == "open" and g.placed < latest]
         ended = [g for g in recent if fill.time - _ORDER_LIFE < g.first.closed_at <= fill.time]
-        if found := [g for g in waiting if not g.is_filled][:1] or waiting[-1:] or ended[-1:]:
+        unfilled = [g for g in waiting if not g.is_filled]
+        exact = [g for g in unfilled + ended if not g.fills and g.size == abs(fill.quantity)]
+        if found := exact or unfilled or waiting[-1:] or ended[-1:]:
             found[0].fills.append(fill)
             fill.order_id = found[0].first.id
     for group in groups:
@@ -351,10 +389,14 @@ def _matched(orders: list[OrderRecord], booked: list[Booking], new: list[Booking
 
 def _repeated(rows: list[Booking]) -> set[str]:
     """Return the places of the rows that repeat another, also in any id that the broker gave."""
-    firsts = {(_key(row), row.order_id): row.id for row in rows[::-1]}
+    by_day = (
+        row if row.kind == "fill" else replace(row, time=row.time.normalize()) for row in rows[::-1]
+    )
+    firsts = {(_key(row), row.order_id): row.id for row in by_day}
     return {row.id for row in rows} - set(firsts.values())
 
 
 def _due(orders: list[OrderRecord], newest: pd.Timestamp | None) -> list[OrderRecord]:
     """Return the open orders after which a bar has closed, so that their fills should be known."""
-    return [order for order in orders if order.status == "open" and newest and order.time < newest]
+    placed = ((o, o.closed_at if o.leg == "flatten" else o.time) for o in orders)
+    return [order for order, time in placed if order.status == "open" and newest and time < newest]

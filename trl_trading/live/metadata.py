@@ -38,7 +38,7 @@ def open_experiment(
         saved = SavedPolicy.open(os.fspath(run))
         if account is None or (head := read_account(account, saved)[0]) is None:
             return config
-        is_new = takes_over and saved.digest != head.metadata["policy"]
+        is_new = takes_over and _is_another(head.metadata, saved)
         return config if is_new else replace(config, **head.metadata["settings"])
 
     if account is not None:  # which may already store what an earlier call added
@@ -46,6 +46,17 @@ def open_experiment(
             f"+{word}" if word.startswith(("+transforms.", "+env.")) else word for word in overrides
         ]
     return Experiment.open(run, overrides, upgrade=for_account)
+
+
+def _is_another(metadata: dict[str, Any], saved: SavedPolicy) -> bool:
+    """Whether a policy is not the account's. Runs of one rule differ in their settings alone."""
+    before, now = metadata["run_settings"], _run_settings(saved)
+    return saved.digest != metadata["policy"] or any(now.get(k, v) != v for k, v in before.items())
+
+
+def _run_settings(saved: SavedPolicy) -> dict[str, Any]:
+    settings = run_identity(saved.config, None, []).items()
+    return {k: v for k, v in settings if k.startswith(("env.", "transforms.", "strategy."))}
 
 
 def read_account(
@@ -120,6 +131,7 @@ def account_metadata(experiment: Experiment) -> dict[str, Any]:
     settings = run_identity(config, None, []).items()
     return {
         "policy": experiment.saved.digest,
+        "run_settings": _run_settings(experiment.saved),
         "code": _acting_code(experiment),
         "settings": {"env": config.env, "transforms": config.transforms},
         "identity": {
@@ -147,7 +159,7 @@ def is_take_over(experiment: Experiment, path: Path, head: AccountHeader, allowe
         was = before["identity"][fixed[0]]
         raise UserError(f"{path} has {fixed[0]}={was} for good. Keep that, or start a new account.")
     remedy = "run this once with take_over=true"
-    if before["policy"] != now["policy"] and not allowed:
+    if (is_another := _is_another(before, experiment.saved)) and not allowed:
         raise UserError(f"{path} is traded by another policy. Give its own run, or {remedy}.")
     if (names := edited(before["code"], now["code"])) and not allowed:
         raise UserError(
@@ -157,7 +169,7 @@ def is_take_over(experiment: Experiment, path: Path, head: AccountHeader, allowe
     if changed and not allowed:
         was = before["identity"][changed[0]]
         raise UserError(f"{path} has {changed[0]}={was}. Leave that as it is, or {remedy}.")
-    return bool(changed or names) or before["policy"] != now["policy"]
+    return bool(changed or names) or is_another
 
 
 def taken_over(

@@ -16,7 +16,13 @@ from trl_trading import keys
 from trl_trading.envs.account import ORDER_KEYS, Orders
 from trl_trading.envs.attributes import AttributeState
 from trl_trading.envs.checks import check_finite
-from trl_trading.envs.transformed import TransformedTradingEnv, load_state, pipeline, trading_env
+from trl_trading.envs.transformed import (
+    TransformedTradingEnv,
+    load_state,
+    pipeline,
+    set_training,
+    trading_env,
+)
 from trl_trading.errors import UserError
 from trl_trading.ledger import History, Kind, Ledger, State, Targets, types
 from trl_trading.policies.agent import Agent
@@ -65,7 +71,7 @@ class TradingSession:
         self.env, self.base, self.agent = env, trading_env(env), agent
         agent.attach(env)
         self._act, self._attributes = agent.decide, AttributeState(env)
-        self.step: TensorDictBase = env.eval().reset()
+        self.step: TensorDictBase = set_training(env, False).reset()
 
     def begin(self) -> None:
         """Make a new account's first decision."""
@@ -79,7 +85,7 @@ class TradingSession:
             raise UserError("The account has nothing to trade with. Pay money into it first.")
         cash = equity if self.base.account.futures else cash
         books = {"cash": cash, "position": position, "equity": equity}
-        self.base.adopt(state._replace(**books, initial=equity, peak=equity))
+        self.base.restart(state._replace(**books, initial=equity, peak=equity))
         self._begin_as_it_is()
 
     def take_over(
@@ -103,9 +109,7 @@ class TradingSession:
         if bars := len(base.bars) - 1 - int(fresh.bar):
             self._hold(orders, bars)
         if fresh.entry is None:  # the old policy's stops end with it
-            blotter = base.blotter
             base.adopt(base.state._replace(entry=None, stop=None, take=None, stopped_at=None))
-            base.blotter = blotter
         self._begin_as_it_is()
 
     def restore(self, snapshot: Snapshot, ratios: np.ndarray, owed: np.ndarray) -> None:
@@ -193,16 +197,15 @@ class TradingSession:
             state = state._replace(entry=state.entry * ratio, stopped_at=stopped_at)
         if owed.any():
             state = _credited(state, self.base.market.tensor(owed))
-        self.base.adopt(state)
+        self.base.restart(state)
         self.base.starts_new = bool(tensors.get("places_orders", False))
         return tensors
 
     def _begin_as_it_is(self) -> None:
         """Decide for the account as it stands, with a policy and transforms that start afresh."""
         state = self.base.state
-        blotter, self.base.carries_over = self.base.blotter, True
+        self.base.carries_over = True
         self.base.adopt(state._replace(tradable=self.base.market.tradable[state.bar]))
-        self.base.blotter = blotter
         self.agent.take_over(int(state.bar))
         self._decide(self.env.reset())
 

@@ -211,11 +211,12 @@ class Learner(nn.Module):
         is_recurrent: whether its batches must be `[sequences, time]`.
         transition_keys: the entries of a step that an update reads; None for all.
         figures: about the latest rollout, for the learning curve.
+        follows_schedule: false once a callback has set the learning rate.
         compiles_loss: whether `torch.compile` can take its loss as one graph.
     """
 
     optimizer: torch.optim.Optimizer
-    compiles_loss = False
+    compiles_loss, follows_schedule = False, True
 
     def __init__(self, algorithm: Algorithm, policy: Any, loss: LossModule) -> None:
         super().__init__()
@@ -263,7 +264,7 @@ class Learner(nn.Module):
     def set_progress(self, done: float) -> None:
         """Set the schedules for the fraction of the budget that is spent."""
         self.progress = done
-        if self.algorithm.schedule == "linear":
+        if self.algorithm.schedule == "linear" and self.follows_schedule:
             for group in self.optimizer.param_groups:
                 group["lr"] = self.algorithm.lr * (1 - done)
 

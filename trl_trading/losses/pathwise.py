@@ -16,8 +16,9 @@ from trl_trading.collectors.base import Collector, CollectorConfig, OpenLoopColl
 from trl_trading.collectors.replay_buffer import gatherable_features
 from trl_trading.envs import TradingEnv
 from trl_trading.envs.checks import check_finite
+from trl_trading.envs.copying import deep_copy
 from trl_trading.envs.market import Market
-from trl_trading.envs.transformed import trading_env, unwrap
+from trl_trading.envs.transformed import unwrap
 from trl_trading.errors import OptionError, UserError
 from trl_trading.losses.base import Algorithm, Learner, Metrics
 from trl_trading.losses.batches import (
@@ -31,16 +32,18 @@ from trl_trading.policies.heads import DeterministicActor
 from trl_trading.policies.policy import EncoderFactory
 from trl_trading.transforms.rewards import excess_return, growth
 from trl_trading.utils.options import Count, Positive, checked
+from trl_trading.utils.process import seeded
 
 Utility = Callable[[Tensor, Tensor], Tensor]
 # Of the squared log of volatility over its target. It is about the noise in a batch's Sharpe ratio.
 _VOLATILITY_WEIGHT = 0.02
+_TRIAL_STEPS = 300
 
 
 @checked
 @dataclass(frozen=True, kw_only=True)
 class Pathwise(Algorithm):
-    """Back-propagates a utility through the ledger and its costs. No critic.
+    """Back-propagates a utility through the ledger, or through any differentiable env.
 
     Attributes:
         horizon: the steps that a gradient reaches back.
@@ -79,8 +82,7 @@ class Pathwise(Algorithm):
 
     def learner(self, env: EnvBase, encoder: EncoderFactory = MLP) -> Learner:
         learner = super().learner(env, encoder)
-        if isinstance(learner.loss, PathwiseLoss):
-            base = trading_env(env)
+        if isinstance(learner.loss, PathwiseLoss) and isinstance(base := unwrap(env), TradingEnv):
             learner.loss.market = base.market
             if self.volatility:
                 steps_per_year = base.bars.bars_per_year / base.decide_every
@@ -89,18 +91,21 @@ class Pathwise(Algorithm):
 
     def check(self, env: EnvBase) -> None:
         base = unwrap(env)
-        if not (isinstance(base, TradingEnv) and base.scheme.differentiable):
+        is_market = isinstance(base, TradingEnv)
+        if not (base.scheme.differentiable if is_market else _is_differentiable(base)):
             raise UserError(
-                "loss=pathwise needs a gradient from the action to the account, and this env has "
+                "loss=pathwise needs a gradient from the action to the reward, and this env has "
                 "none. Use env=weights, or a loss such as ppo or sac."
             )
+        if not is_market and (self.volatility or self.objective == "log_growth"):
+            raise UserError("loss.volatility and log_growth need a trading env. Leave them out.")
         for name, spec in ("actions", env.action_spec), ("rewards", env.reward_spec):
             if not spec.dtype.is_floating_point:
                 raise UserError(
                     f"loss=pathwise needs a gradient, but a transform makes the {name} whole "
                     "numbers. Remove it, or use a loss such as ppo or sac."
                 )
-        if base.account.lot_size:
+        if is_market and base.account.lot_size:
             raise UserError(
                 "loss=pathwise needs a gradient, which rounding to env.lot_size removes. Train "
                 "with env.lot_size=0, and set the lots in the back-test."
@@ -147,6 +152,30 @@ class Pathwise(Algorithm):
         return _sharpe(returns).lerp(_sharpe(returns, -1).min(), self.worst_window)
 
 
+def _is_differentiable(env: EnvBase) -> bool:
+    """Try an episode of a copy of the env, whose reward may come only at its end."""
+    if not env.action_spec.dtype.is_floating_point:
+        return False
+    with seeded(0, env.device), torch.enable_grad():
+        trial = (
+            env.settings.make(0, env.device or "cpu")
+            if hasattr(env, "settings")
+            else deep_copy(env)
+        )
+        step = trial.reset()
+        for _ in range(_TRIAL_STEPS):
+            step[keys.ACTION] = trial.action_spec.rand().requires_grad_()
+            try:
+                taken, step = trial.step_and_maybe_reset(step)
+            except RuntimeError as error:
+                if "numpy()" not in str(error):
+                    raise
+                return False
+            if taken["next", keys.REWARD].requires_grad or taken["next", keys.DONE].all():
+                break
+    return taken["next", keys.REWARD].requires_grad
+
+
 def _sharpe(returns: Tensor, dim: int | None = None) -> Tensor:
     return returns.mean(dim) / (returns.var(dim, correction=0) + 1e-12).sqrt()
 
@@ -170,8 +199,8 @@ class PathwiseLoss(LossModule):
         after = steps.get("next")
         if self.market is not None and wants_excess_returns(self.utility):
             returns = excess_return(self.market, steps, after)
-        else:
-            returns = growth(steps, after) - 1
+        else:  # in an env that is no market, the rewards stand for the returns
+            returns = after.get(keys.REWARD) if self.market is None else growth(steps, after) - 1
         utility = self.utility(after.get(keys.REWARD)[..., 0], returns[..., 0])
         losses = TensorDict(loss_utility=-utility.float())
         if self.variance is not None:
@@ -206,8 +235,9 @@ class PathwiseBatches(BatchSource):
         )
         check_batch_size(env, self.frames, "Lower loss.horizon or env.num_envs.")
         check_update_size(learner, self.frames)
+        is_plain = isinstance(unwrap(env), TradingEnv) and not len(learner.terms)
         policy, horizon = learner.policy, learner.algorithm.horizon
-        ahead = None if len(learner.terms) else OpenLoopCollector.of(env, policy, horizon)
+        ahead = OpenLoopCollector.of(env, policy, horizon) if is_plain else None
         self.collector = ahead or Collector(env, policy, horizon, unread)
 
     def round(self) -> Iterator[TensorDictBase]:

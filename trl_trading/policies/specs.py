@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torchrl.data import Bounded, Categorical, MultiCategorical, TensorSpec
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
 
 from trl_trading import keys
 from trl_trading.envs import TradingEnv
@@ -43,20 +43,28 @@ class Specs:
 
     @classmethod
     def of(cls, env: EnvBase) -> "Specs":
-        """On a market, the policy sees the floating-point entries that transforms add."""
-        base, batch_dims = unwrap(env), len(env.batch_size)
+        """The policy sees each floating-point observation, except an account's raw entries."""
+        base, batch_dims, parts = unwrap(env), len(env.batch_size), pipeline(env)
         hidden = set(env.state_spec.keys(True, True))
+        if isinstance(base, SerialEnv | ParallelEnv) and set(keys.LEDGER) <= set(
+            base.observation_spec
+        ):
+            one = base.create_env_fn[0](**base.create_env_kwargs[0])  # it is asked for no step
+            _ = one.observation_spec
+            base, parts = unwrap(one), [*pipeline(one), *parts]
         market: dict[str, Any] = {}
         if isinstance(base, TradingEnv):
-            hidden |= set(base.observation_spec.keys(True, True))
             hidden |= {
-                key for each in pipeline(env) if isinstance(each, Flatten) for key in each.parts
+                *keys.LEDGER,
+                *(key for t in parts if isinstance(t, Flatten) for key in t.parts),
             }
             market = {
                 "assets": len(base.bars.assets),
                 "typical": base.scheme.typical_size(),
-                "pairwise": tuple(t.name for t in pipeline(env) if getattr(t, "pairwise", False)),
+                "pairwise": tuple(t.name for t in parts if getattr(t, "pairwise", False)),
             }
+        else:  # a stateless env shows its state, but a transform's memory is its own
+            hidden -= set(base.state_spec.keys(True, True))
         observations = {
             key: tuple(spec.shape[batch_dims:])
             for key, spec in env.observation_spec.items(True, True)

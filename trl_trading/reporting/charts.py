@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from html import escape
+from itertools import cycle
 from textwrap import wrap
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from plotly.colors import hex_to_rgb, qualitative
 
 from trl_trading.reporting.blocks import Block, Chart, Text
 
@@ -95,6 +97,42 @@ def learning(curves: Sequence[pd.DataFrame], kept_at: int | None = None) -> list
         layout["shapes"] = [line | style]
     thinned = [Text([f"The chart has one in {stride} validations."])] if stride > 1 else []
     return [Chart("Learning curve", data, layout), *thinned]
+
+
+def overlaid(curves: pd.DataFrame) -> list[Block]:
+    """Plot each config's mean validation reward, in a band from its worst seed to its best."""
+    data: list[dict[str, Any]] = []
+    if "valid_reward" not in curves:
+        return []
+    known = curves.dropna(subset="valid_reward").groupby("config", sort=True)
+    for (config, runs), colour in zip(known, cycle(qualitative.D3), strict=False):
+        band = runs.groupby("frames")["valid_reward"].agg(["min", "max", "mean"]).reset_index()
+        shared = {
+            "x": _numbers(band["frames"]),
+            "legendgroup": escape(str(config)),
+            "mode": "lines",
+        }
+        edge = shared | {"line": {"width": 0}, "showlegend": False, "hoverinfo": "skip"}
+        data.append(edge | {"y": _numbers(band["min"])})
+        data.append(
+            edge
+            | {
+                "y": _numbers(band["max"]),
+                "fill": "tonexty",
+                "fillcolor": f"rgba{(*hex_to_rgb(colour), 0.15)}",
+            }
+        )
+        line = {
+            "name": escape(str(config)),
+            "line": {"color": colour},
+            "mode": "lines+markers",
+            "marker": {"size": 4},
+        }
+        data.append(shared | line | {"y": _numbers(band["mean"])})
+    titles = {"xaxis": "Frames", "yaxis": "Mean reward of a step"}
+    layout = {"showlegend": True} | {axis: {"title": {"text": t}} for axis, t in titles.items()}
+    caption = "Learning curves on validation: the mean of the seeds, and their range."
+    return [Text([caption]), Chart(caption, data, layout)]
 
 
 def _wrapped(label: str) -> str:

@@ -1,25 +1,20 @@
 """What the report of each command holds."""
 
-import shlex
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Protocol
 
 import pandas as pd
 
 from trl_trading.data import clock
-from trl_trading.evaluation.baselines import INDEX
-from trl_trading.evaluation.comparison import Comparison
 from trl_trading.evaluation.explanation import Explanation
-from trl_trading.evaluation.result import AGENT, MARKET, Result
+from trl_trading.evaluation.result import Result
 from trl_trading.reporting import charts, sections, tables
-from trl_trading.reporting.blocks import Block, Chart, Code, KeyFigures, Section, Text, Timeline
+from trl_trading.reporting.blocks import Block, Chart, KeyFigures, Section, Text
 from trl_trading.reporting.report import Report
-from trl_trading.reporting.sentences import describe_times, search_sentences
 from trl_trading.reporting.tables import MetricColumn, format_table
 from trl_trading.utils.options import counted
 
 _VALIDATION = "Validation, on which the policy was chosen"
-_SEEDS_MEAN = "mean of the seeds"
 _SHOWN_FILLS = 200
 _UNITS, _PRICE, _MONEY = "{:+z,.6g}", "{:,.6g}", "{:z,.2f}"
 _ORDER_COLUMNS = {
@@ -111,65 +106,6 @@ def account_report(
         top.append(Text(["The account is new, so it has no returns yet."]))
         top += sections.warning_notices(result.caveats.warnings)
     return Report(title, top, [*now, *sections.result_sections("Since its start", result)])
-
-
-class BestConfig(NamedTuple):
-    """The test period of a comparison's best config.
-
-    Attributes:
-        equities: by run, the content of `equity.csv`.
-        cost_summary: the costs in force.
-        overrides: the settings that the test period was traded again with, as they were typed.
-        links: by run, the relative URL of the test period's report.
-        folds: the best run's `folds.csv`, if it is a walk-forward.
-    """
-
-    equities: Mapping[str, pd.DataFrame]
-    curves: Sequence[pd.DataFrame]
-    cost_summary: str
-    overrides: Sequence[str]
-    links: Mapping[str, str]
-    folds: pd.DataFrame
-
-
-def comparison_report(
-    title: str, found: Comparison, best: BestConfig, links: Mapping[str, str]
-) -> Report:
-    """Describe a comparison. `links` has the relative URL of each run's report."""
-    agents = pd.DataFrame({name: equity[AGENT] for name, equity in best.equities.items()})
-    markets = next(iter(best.equities.values())).filter([MARKET, INDEX])
-    has_seeds, metrics = agents.shape[1] > 1, found.test_metrics
-    mean = agents.mean(axis="columns").rename(_SEEDS_MEAN if has_seeds else AGENT)
-    overrides = f" with {' '.join(best.overrides)}" if best.overrides else ""
-    said = [
-        f"The test period of {found.runs['config'][0]}{overrides}: {describe_times(agents.index)}.",
-        "That config was picked on validation alone. The verdict is one test of its mean return "
-        f"over {counted(agents.shape[1], 'seed')}.",
-        best.cost_summary,
-    ]
-    timeline = Timeline(
-        pd.concat([mean, markets], axis=1),
-        tables.fold_spans(best.folds, agents.index),
-        agents if has_seeds else pd.DataFrame(),
-    )
-    search: list[Block] = [tables.ranking_table(found), Text(search_sentences(found))]
-    parts = [
-        Section("Test", [Text(said), tables.seeds_table(found, mean.iloc[0], best.links)]),
-        Section("Equity", details=[timeline]),
-        Section("Monthly returns", details=[tables.months_table(mean)]),
-        Section("The search, on validation", search, charts.trials(found.runs), is_preface=True),
-        Section("All runs", details=[tables.runs_table(found, links)]),
-        Section("Learning curves of the best config", details=charts.learning(best.curves)),
-    ]
-    own = metrics.T[_SEEDS_MEAN if has_seeds else agents.columns[0]]
-    length = metrics[["years", "returns"]].iloc[0]
-    top = sections.headline(found.verdict, own, metrics.T[MARKET], *length)
-    if found.verdict.verdict == "edge":
-        command = shlex.join(["trl-trading", "orders", f"run={found.best_run}"])
-        top.append(Code("The run to trade is the best config's best run on validation:", command))
-    else:
-        top.append(Text([f"The run that was selected on validation is {found.best_run}."]))
-    return Report(title, top, parts)
 
 
 class ShortfallTables(Protocol):

@@ -49,6 +49,9 @@ EXTRA_COLUMNS = {
         "Sortino", "{:z.2f}", "the Sharpe ratio, with downside deviation as risk"
     ),
     "calmar": MetricColumn("Calmar", "{:z.2f}", "the annual return over the max drawdown"),
+    "expected_shortfall": MetricColumn(
+        "Expected shortfall", "{:z.2%}", "the mean loss of the worst 5% of bars"
+    ),
     "alpha": MetricColumn("Alpha", RETURN, "the yearly return beyond what beta explains"),
     "beta": MetricColumn(
         "Beta", "{:z.2f}", "the slope of the returns against those of buy-and-hold"
@@ -110,9 +113,19 @@ def format_value(value: float | None, style: str) -> str:
 
 def format_table(values: pd.DataFrame, columns: Columns, **words: Any) -> Table:
     """Format the `columns` of `values`. `words` are further columns, which are text already."""
+    values = values.reindex(columns=list(columns))  # a stored result may lack a newer metric
     cells = {c.heading: [format_value(v, c.style) for v in values[k]] for k, c in columns.items()}
     meanings = {each.heading: each.meaning for each in columns.values() if each.meaning}
     return Table(pd.DataFrame(cells, values.index).assign(**words), meanings)
+
+
+def plain_table(values: pd.DataFrame) -> Table:
+    """Format figures of any unit, under their own names."""
+    return format_table(values, {str(name): plain_column(str(name)) for name in values})
+
+
+def plain_column(name: str) -> MetricColumn:
+    return MetricColumn(name.replace("_", " ").capitalize(), "{:z,.4g}")
 
 
 def _for_length(columns: Columns, years: float, returns: int) -> Columns:

@@ -259,6 +259,7 @@ def train_run(experiment: Experiment, callbacks: Sequence[Any] = ()) -> tuple[Pa
         if config.strategy:
             return folder, fit_strategy(task)
         job = TrainingJob(task, callbacks)
+        job.trainer.refuse_untrained_transforms()
         job.writer.keep_data()
         return folder, job.run()
 

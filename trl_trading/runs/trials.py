@@ -1,13 +1,11 @@
-"""Finished runs, read from their folders as the trials of a search."""
+"""Finished runs as the trials of a search, grouped by market and by config."""
 
 import logging
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
-from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -15,52 +13,35 @@ from trl_trading.data import clock
 from trl_trading.data.calendar import is_calendar_interval
 from trl_trading.errors import DamagedFile, UserError
 from trl_trading.evaluation.result import AGENT, MARKET
-from trl_trading.experiment.config import run_identity
+from trl_trading.experiment.instantiate import find_class
 from trl_trading.experiment.policy_folder import SavedPolicy
 from trl_trading.experiment.result_folder import read_by_time, read_result_tables, read_verdict
-from trl_trading.experiment.run_folder import (
-    WALKFORWARD_FILE,
-    Run,
-    fold_folder,
-    saved_config,
-    walkforward_info,
-)
+from trl_trading.runs.sweeps import FinishedRun, find_runs, name_groups
 from trl_trading.stats.metrics import simple_returns
 from trl_trading.stats.verdict import Verdict
+from trl_trading.tasks.base import Task
+from trl_trading.tasks.trading.task import TradingTask
 from trl_trading.utils import storage
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Trial:
-    """A finished run or walk-forward.
+class Trial(FinishedRun):
+    """A run that traded a market.
 
     Attributes:
-        settings: everything that identifies the run except its seed, by dotted key.
-        valid: the result folders used for selection. A walk-forward uses only its first fold's,
-            since later folds validate in its test period.
         at: the closing times to read results at; by default all.
     """
 
-    folder: Path
-    settings: dict[str, Any]
-    seed: int
-    data_hash: str
-    valid: list[Path]
-    test: Path
     at: pd.DatetimeIndex | None = None
-
-    def repeats(self, other: "Trial") -> bool:
-        same = ("seed", "data_hash", "settings")
-        return all(getattr(self, name) == getattr(other, name) for name in same)
 
     def has_data_of(self, other: "Trial") -> bool:
         """Whether both trials used the same bars, or the same source at different bar sizes."""
         if self.settings.get("data.bar") == other.settings.get("data.bar"):
             return self.data_hash == other.data_hash
-        one, two = (saved_config(each.folder).data | {"bar": None} for each in (self, other))
-        return one | {"features": None} == two | {"features": None}
+        one, two = (each.config.data | {"bar": None, "features": None} for each in (self, other))
+        return one == two
 
     def equity(self, result: Path) -> pd.DataFrame:
         return self._at_closes(read_by_time(result / "equity.csv"))
@@ -133,46 +114,84 @@ class Trial:
         return storage.read_json(self.test / "metrics.json", ["bars_per_year", AGENT, MARKET])
 
 
-def find_trials(roots: Sequence[Path]) -> tuple[dict[str, Trial], list[str]]:
-    """Find the finished trials, keyed by path under `roots`, and the names of unfinished ones."""
-    found: dict[str, Trial] = {}
-    failed: set[str] = set()
-    if missing := [root for root in roots if not root.is_dir()]:
-        raise UserError(f"There is no finished run under {missing[0]}. Check the path.")
-    top = Path(os.path.commonpath([os.path.normpath(root.absolute()) for root in roots]))
+class MarketRuns(NamedTuple):
+    """The runs on one market or env, by name, and the name of each one's config."""
 
-    def name_of(folder: Path) -> str:
-        return Path(os.path.relpath(folder, top)).as_posix().removeprefix(".") or top.name
+    runs: dict[str, FinishedRun]
+    configs: dict[str, str]
 
-    for file in (each for root in roots for each in root.rglob(".outcomes/*.job")):
-        name = name_of(file.parents[1] / file.stem)
+
+def find_markets(roots: Sequence[Path]) -> tuple[dict[str, MarketRuns], list[str]]:
+    """Group the finished runs under `roots` by market, and list the names of unfinished ones."""
+    found, failed = find_runs(roots)
+    groups: list[dict[str, FinishedRun]] = []
+    for name, run in found.items():
         try:
-            if storage.read_json(file, ["error"])["error"]:
-                failed.add(name)
-        except UserError as error:
-            log.warning(str(error))
-            failed.add(name)
-    walks = (os.walk(root, followlinks=True) for root in dict.fromkeys(roots))
-    for folder, inner, files in chain.from_iterable(walks):
-        inner.sort()
-        if {"run.json", WALKFORWARD_FILE} & set(files):
-            inner.clear()
-            name = name_of(Path(folder))
-            try:
-                trial = _trial(Path(folder))
-            except DamagedFile as error:
-                log.warning(f"{name} is left out: {error}")
-                trial = None
-            if trial is None:
-                failed.add(name)
-            elif twin := next((n for n, other in found.items() if trial.repeats(other)), None):
-                log.warning(f"{name} has the config, seed and data of {twin}, so it is left out.")
-            else:
-                found[name] = trial
-    if not found:
-        where = " or ".join(map(str, roots))
-        raise UserError(f"There is no finished run under {where}. Give the out= of a sweep.")
-    return found, sorted(failed - set(found))
+            if issubclass(find_class(run.config.task, "task", Task), TradingTask):
+                (run := Trial(**vars(run))).check()
+        except DamagedFile as error:
+            log.warning(f"{name} is left out: {error}")
+            failed.append(name)
+            continue
+        own = next((g for g in groups if _is_same_market(run, next(iter(g.values())))), None)
+        if own is None:
+            groups.append({name: run})
+        elif twin := next(
+            (n for n, other in own.items() if _identity(run) == _identity(other)), None
+        ):
+            log.warning(f"{name} has the config, seed and data of {twin}, so it is left out.")
+        else:
+            own[name] = run
+    if not groups:
+        raise UserError(f"Every run under {roots[0]} is damaged. Restore them, or train again.")
+    settings = {name: run.described for group in groups for name, run in group.items()}
+    table = pd.DataFrame(settings).T
+    within = {
+        k for g in groups for k, n in table.loc[list(g)].nunique(dropna=False).items() if n > 1
+    }
+    of_market = {
+        str(key) for key in table if key not in within and str(key).startswith(("data.", "env."))
+    }
+    configs = name_groups(settings, [str(key) for key in table if key not in of_market])
+    markets = (MarketRuns(group, {name: configs[name] for name in group}) for group in groups)
+    return dict(zip(_market_names(groups, of_market), markets, strict=True)), sorted(failed)
+
+
+def _identity(run: FinishedRun) -> tuple[Any, ...]:
+    return run.config.seed, run.data_hash, run.settings
+
+
+def _is_same_market(one: FinishedRun, other: FinishedRun) -> bool:
+    if isinstance(one, Trial) and isinstance(other, Trial):
+        return one.has_data_of(other)
+    # Any of a user's own options may change what a reward is worth.
+    envs = [run.config.env | {"num_envs": None, "video": None} for run in (one, other)]
+    periods = [
+        [run.config.data.get(f"{s}_start") for s in ("valid", "test")] for run in (one, other)
+    ]
+    return one.data_hash == other.data_hash and envs[0] == envs[1] and periods[0] == periods[1]
+
+
+def _market_names(groups: list[dict[str, FinishedRun]], keys: set[str]) -> list[str]:
+    """Name each market by the keys that were swept over markets, or else by its settings."""
+    firsts = {str(number): next(iter(group.values())) for number, group in enumerate(groups)}
+    swept = {
+        number: {k: str(v) for k, v in (run.swept or {}).items()} for number, run in firsts.items()
+    }
+    typed = {k for own in swept.values() for k in own if k in {*keys, "data", "env", "preset"}}
+    described = {
+        n: {k: v for k, v in run.described.items() if k in keys} for n, run in firsts.items()
+    }
+    for own in described.values():
+        own |= {"data.path": Path(own["data.path"]).name} if "data.path" in own else {}
+    for settings, usable in (
+        (swept, sorted(typed)),
+        (described, sorted(keys, key=lambda key: (key != "data.path", key))),
+    ):
+        names = list(name_groups(settings, usable).values())
+        if len(set(names) - set(firsts)) == len(groups):
+            return names
+    return [f"that of {next(iter(group))}" for group in groups] if len(groups) > 1 else [""]
 
 
 def at_common_times(trials: dict[str, Trial]) -> dict[str, Trial]:
@@ -188,28 +207,3 @@ def at_common_times(trials: dict[str, Trial]) -> dict[str, Trial]:
         )
     log.warning(f"The runs differ in data.bar, so they are judged at {len(common):,} decisions.")
     return {name: replace(trial, at=pd.DatetimeIndex(common)) for name, trial in trials.items()}
-
-
-def _trial(folder: Path) -> Trial | None:
-    config = saved_config(folder)
-    settings = run_identity(config, None, []) | {"frames": config.frames}
-    if (folder / WALKFORWARD_FILE).is_file():
-        info = walkforward_info(folder)
-        settings |= {name: value for name, value in info["settings"].items() if name != "jobs"}
-        valid = [fold_folder(folder, 0, name) / "valid" for name in info["first_choice"] or ()]
-        test = folder
-    else:
-        info, valid, test = Run(folder).info, [folder / "valid"], folder / "test"
-    if not info["finished"]:
-        return None
-    if info["data_hash"] is None:
-        raise UserError(
-            f"{folder} is a run on a gymnasium env, which has no back-test. Move it out of this "
-            "folder."
-        )
-    if not test.exists() and folder.parents[1].name == "folds":
-        raise UserError(f"{folder} is one fold, with no test. Give the walk-forward's own folder.")
-    del settings["seed"]
-    trial = Trial(folder, settings, config.seed, info["data_hash"], valid, test)
-    trial.check()
-    return trial

@@ -86,6 +86,7 @@ def summarize(
             if downside > EPSILON
             else None,
             "max_drawdown": fall,
+            "expected_shortfall": expected_shortfall(returns),
             "calmar": annual / fall if fall > EPSILON else None,
             "alpha": alpha and alpha * bars_per_year,
             "beta": beta,
@@ -94,6 +95,14 @@ def summarize(
             "costs": costs,
         }
     return {name: finite_or_none(value) for name, value in figures.items()}
+
+
+def expected_shortfall(returns: np.ndarray, share: float = 0.05) -> float | None:
+    """Return the mean loss of the worst `share` of the returns; None if that is less than one."""
+    if (count := share * len(returns)) < 1:
+        return None
+    weights = (count - np.arange(len(returns))).clip(0, 1)  # the last counts in part
+    return float(-np.sort(returns) @ weights / count) + 0.0
 
 
 def finite_or_none(value: float | None) -> float | None:

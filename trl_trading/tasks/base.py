@@ -17,8 +17,8 @@ from trl_trading.losses import Algorithm
 from trl_trading.losses.base import Teacher
 from trl_trading.policies import Policy, Specs
 from trl_trading.policies.agent import Agent
-from trl_trading.reporting.blocks import Section
 from trl_trading.reporting.report import Report
+from trl_trading.stats.verdict import Verdict
 from trl_trading.utils.options import suggest
 
 SPLITS = ("train", "valid", "test")
@@ -58,8 +58,8 @@ class Task(ABC):
         """Run the agent on one of `splits`, with the transforms of `env`."""
 
     @abstractmethod
-    def report(self, title: str, valid: Any, test: Any, training: Section) -> Report:
-        """Describe a run, given its two outcomes and the section about its training."""
+    def report(self, title: str, valid: Any, test: Any, training: Any) -> Report:
+        """Describe a run by its outcomes and its training. A back-test has only `test`."""
 
     @property
     def splits(self) -> tuple[str, ...]:
@@ -72,6 +72,11 @@ class Task(ABC):
     @property
     def description(self) -> dict[str, Any]:
         return {}
+
+    @classmethod
+    def joint_verdict(cls, tests: Sequence[Path]) -> Verdict | None:
+        """Judge the saved test outcomes of one config's seeds together, for `compare`."""
+        return None
 
     def check(self, earlier: Sequence[str] = ()) -> None:
         """Refuse what cannot work, before any training. `earlier` are a resumed run's warnings."""
@@ -94,7 +99,7 @@ class Task(ABC):
 
     def member_env(self, env: EnvBase, seed: int, is_refit: bool) -> EnvBase:
         """Return `env` for another member of an ensemble, or with the validation data too."""
-        raise UserError("members and refit work on a market, not on env=gym. Leave them out.")
+        raise UserError("members and refit work on a trading env alone. Leave them out.")
 
     def starting_policy(self) -> SavedPolicy | None:
         """Open the policy that `init` names."""

@@ -18,14 +18,16 @@ from torchrl.modules import AdditiveGaussianModule, EGreedyModule, OrnsteinUhlen
 from torchrl.objectives import LossModule
 
 from trl_trading.collectors.base import Collector, CollectorConfig, Exhausted, External, Single
+from trl_trading.collectors.workers import WorkerCollector
 from trl_trading.envs.attributes import AttributeState
 from trl_trading.envs.trading import TradingEnv, watching_resets
-from trl_trading.envs.transformed import load_state, unwrap
+from trl_trading.envs.transformed import load_state, pipeline, set_training, unwrap
 from trl_trading.errors import UserError
 from trl_trading.losses import Algorithm, Learner
 from trl_trading.losses.torchrl import learner_for
 from trl_trading.policies import Policy
 from trl_trading.policies.agent import TrainingRecord
+from trl_trading.training.changes import Changes
 from trl_trading.utils.options import Count, checked
 from trl_trading.utils.process import get_rng_state, set_rng_state
 
@@ -37,7 +39,10 @@ _EXPLORATION = (AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessM
 
 
 class Callback:
-    """Subclass this and write any of its methods. Each may call `trainer.stop()`."""
+    """Subclass this and write any of its methods. Each may call `trainer.stop()`.
+
+    What it changes in the env or a transform holds in training alone.
+    """
 
     def on_start(self, trainer: Any) -> None:
         """Called before the first round, also of a resumed run."""
@@ -117,7 +122,8 @@ class Trainer:
         if not isinstance(collector, CollectorConfig):
             collector = Single() if collector is None else External(rollouts=collector)
         self._attributes, self._untrained = AttributeState(env), _hash(learner.policy)
-        self.source = learner.algorithm.batches(env, learner, collector)
+        self.source = learner.algorithm.batches(set_training(env, True), learner, collector)
+        self._changes = Changes(env, not isinstance(self.source.collector, WorkerCollector))
         if compile:
             self._compile()
         if (collector.frames_per_batch or 0) > self.budget:
@@ -138,6 +144,7 @@ class Trainer:
 
     def run(self) -> Policy:
         """Spend the budget, and return the policy that is kept."""
+        self.refuse_untrained_transforms()
         try:
             for _ in self.rounds():
                 pass
@@ -145,8 +152,22 @@ class Trainer:
             self.source.close()
         return self.best_policy()
 
+    def refuse_untrained_transforms(self) -> None:
+        """Refuse a transform with weights that the optimiser does not have."""
+        trained = {
+            weight for group in self.learner.optimizer.param_groups for weight in group["params"]
+        }
+        for transform in pipeline(self.env):
+            if any(each.requires_grad and each not in trained for each in transform.parameters()):
+                raise UserError(
+                    f"{type(transform).__name__} has weights, but nothing trains a transform. Put "
+                    "them in an Encoder, and name that as policy._target_. If they are meant to "
+                    "stay as they are, call requires_grad_(False) on them."
+                )
+
     def rounds(self) -> Iterator[Row | None]:
         """Train a round at a time. Each gives the curve's new row, if it ended in a validation."""
+        set_training(self.env, True)
         self._notify("on_start")
         metrics: dict[str, list[Tensor]] = {}
         while self.frames < self.budget:
@@ -166,6 +187,7 @@ class Trainer:
             is_new = not self.curve or self.curve[-1]["frames"] < self.frames
             yield self._validate(self._figures(metrics)) if is_due and is_new else None
         self._notify("on_end")
+        self._changes.undo()
 
     def stop(self) -> None:
         """End training after this round, as if the budget were spent."""
@@ -194,7 +216,12 @@ class Trainer:
     def _notify(self, event: str, *figures: Row) -> None:
         for callback in self._callbacks:
             generators = get_rng_state(self._device)  # watching must not change the run
-            getattr(callback, event)(self, *map(dict, figures))
+            groups = self.learner.optimizer.param_groups
+            rates = [float(group["lr"]) for group in groups]
+            with self._changes.watching():
+                getattr(callback, event)(self, *map(dict, figures))
+            if rates != [float(group["lr"]) for group in groups]:
+                self.learner.follows_schedule = False
             set_rng_state(generators, self._device)
 
     def best_policy(self) -> Policy:
@@ -206,6 +233,10 @@ class Trainer:
 
     def snapshot(self) -> dict[str, Any]:
         """All that is needed to go on exactly, between two rounds. Tensors are not copied."""
+        with self._changes.undone():
+            return self._snapshot()
+
+    def _snapshot(self) -> dict[str, Any]:
         return {
             **{name: getattr(self, name) for name in _PROGRESS},
             "learner": self.learner.snapshot(),
@@ -234,7 +265,7 @@ class Trainer:
         row = {"frames": self.frames, "seconds": self.seconds, "train_reward": self.source.reward}
         if self.validate is not None:
             generators = get_rng_state(self._device)  # how often must not matter
-            with watching_resets() as seen:
+            with watching_resets() as seen, self._changes.undone():
                 figures = self.validate(copy.deepcopy(self.learner.policy).eval())
             set_rng_state(generators, self._device)
             self._note_seen(seen)

@@ -14,6 +14,7 @@ from torchrl.envs import Transform
 
 from trl_trading import keys
 from trl_trading.envs import TradingEnv
+from trl_trading.envs.checks import failure_of
 from trl_trading.envs.trading import Needs
 from trl_trading.envs.transformed import pipeline, trading_env
 from trl_trading.errors import UserError
@@ -49,7 +50,11 @@ class TradingTransform(Transform):
                 k: v for k, v in self.state_dict().items() if "." in k or k in self._parameters
             }
             learnt |= self.__dict__.pop("_saved_state", {})
-            self.prepare()
+            try:
+                self.prepare()
+            except AttributeError as error:  # which TorchRL would take for a missing spec
+                del self.__dict__["env"]
+                raise failure_of(self, error) from error
             now = self.state_dict()
             fitting = {k: v for k, v in learnt.items() if _is_like(v, now.get(k))}
             if fitting:
@@ -165,7 +170,7 @@ class Flatten(Observation):
         transforms, memory = pipeline(self.container), Composite(shape=observation_spec.shape)
         for each in transforms[: transforms.index(self)]:
             memory = each.transform_state_spec(memory)
-        hidden = {*self.env.observation_spec.keys(True, True), *memory.keys(True, True)}
+        hidden = {*keys.LEDGER, *memory.keys(True, True)}
         self.parts = {
             key: tuple(spec.shape[1:])
             for key, spec in observation_spec.items(True, True)

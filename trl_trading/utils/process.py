@@ -50,6 +50,17 @@ def seed_everything(value: int, device: torch.device) -> None:
 
 
 @contextmanager
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Seed every generator within the context, and restore the caller's on exit."""
+    generators = get_rng_state(device := device or _CPU)
+    try:
+        seed_everything(seed, device)
+        yield
+    finally:
+        set_rng_state(generators, device)
+
+
+@contextmanager
 def isolated(seed: int = 0, threads: int = 1, device: torch.device = _CPU) -> Iterator[None]:
     """Set the seeds and torch's grad mode, dtype and threads; restore the caller's on exit."""
     if threads > _MAX_THREADS:
@@ -59,17 +70,19 @@ def isolated(seed: int = 0, threads: int = 1, device: torch.device = _CPU) -> It
         )
     require_memory(threads * _BYTES_PER_THREAD, f"threads={threads}", "Lower it.")
     dtype, count = torch.get_default_dtype(), torch.get_num_threads()
-    generators = get_rng_state(device)
     try:
         torch.set_default_dtype(torch.float32)
         torch.set_num_threads(threads)
-        seed_everything(seed, device)
-        with torch.inference_mode(False), torch.enable_grad(), threadpool_limits(threads, "blas"):
+        with (
+            seeded(seed, device),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            threadpool_limits(threads, "blas"),
+        ):
             yield
     finally:
         torch.set_default_dtype(dtype)
         torch.set_num_threads(count)
-        set_rng_state(generators, device)
 
 
 class SignalHandler:

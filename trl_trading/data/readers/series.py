@@ -155,7 +155,7 @@ def _check_payments(paid: pd.Series, origin: str) -> None:
     if len(paid) > 2 and steps.max() > max(10 * steps.median(), 7 * clock.DAY):
         raise UserError(
             f"{origin} has no rate for {paid.name} in the {steps.max().days} days before "
-            f"{clock.label(paid.index[steps.argmax()])}. Add those rates, or a 0 for each day "
+            f"{clock.label(paid.index[int(steps.argmax())])}. Add those rates, or a 0 for each day "
             "without any."
         )
 

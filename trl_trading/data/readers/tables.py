@@ -293,7 +293,7 @@ def _text(file: File, options: ReadOptions, header: Collection[str]) -> list[Raw
     frame = frame.set_axis(labels, axis="columns")
     frame = _without_text_lines(frame, layout) if layout.has_times else frame
     table = RawTable(frame, file.origin, file.name.stem, "line", decimal, bool(layout.labels))
-    for label in labels[len(layout.labels) :] if layout.labels else ():
+    for label in labels[len(layout.labels) :] if layout.labels and not header else ():
         if (row := frame[label].first_valid_index()) is not None:
             raise table.bad(row, label, "beyond the header's last column. Correct that line.")
     return [table]

@@ -90,7 +90,10 @@ class Audit:
         whole.reset()  # the real bars come first, since a part may keep what it first computes
         self._first = int(whole.base_env.plan.starts[0])
         self._whole = Probe(env, pipeline, tuple(self.parts))
-        self._own = [name for name, part in self.parts.items() if not is_builtin(part)]
+        self._kinds = {name: type(part) for name, part in self.parts.items()}
+        if not is_builtin(env):  # a subclass is audited together with its scheme
+            self._kinds[SCHEME] = type(env)
+        self._own = [name for name, kind in self._kinds.items() if not is_builtin(kind)]
         self._are_tables = all(is_table(self.parts[name]) for name in self._own)
         self._real = cache(partial(self._shown, bars=env.bars))
         self._ignores_fields = cache(self._stays_the_same)
@@ -127,7 +130,7 @@ class Audit:
                 continue
             shown, read = self._real(name), self.columns(name)
             is_from_bars = self._is_from_bars(name, read)
-            label = part_label(name, type(self.parts[name]))
+            label = part_label(name, self._kinds[name])
             for values in shown.values() if read or not is_from_bars else ():
                 for column in np.moveaxis(values, -1, 0):
                     yield FeatureTable(label, column.astype(float), read if is_from_bars else ())
@@ -158,6 +161,8 @@ class Audit:
         return self._whole
 
     def _active(self, probe: Probe) -> Probe:
+        if SCHEME in self._settled and not is_builtin(self.env):  # no part can run without it
+            return probe.only([])
         return probe.only([name for name in probe.names if name not in self._settled])
 
     def _shown(self, name: str, bars: Bars) -> Shown:
@@ -183,10 +188,10 @@ class Audit:
                     name, fault = earlier, found
                     break
             self._report(name, fault, bars.label(cut))
-            probe = probe.without(name)
+            probe = self._active(probe.without(name))
 
     def _report(self, name: str, fault: _Fault, time: str) -> None:
-        who = part_label(name, type(self.parts[name]))
+        who = part_label(name, self._kinds[name])
         if fault.kind == "failure":
             if not self._settled:  # otherwise it may only lack the input from a dropped part
                 message = (
@@ -257,7 +262,7 @@ class Audit:
                     self._report(name, _Fault("leak", sorted(changed)), bars.label(cut))
             if is_feature and name not in self._findings and self._is_fixed(name):
                 message = (
-                    f"{part_label(name, type(self.parts[name]))} is not fully audited for "
+                    f"{part_label(name, self._kinds[name])} is not fully audited for "
                     "look-ahead, since its values stay the same when the bars change. If it keeps "
                     "them in a cache, remove the cache. If it reads a file, give that file as "
                     "data.fields.NAME."

@@ -110,6 +110,8 @@ class Probe:
             shown = {
                 key: first.get(key, None) for key in getattr(parts[-1], "out_keys", None) or ()
             }
+            if isinstance(parts[-1], ActionScheme):  # with the entries that a subclass adds
+                shown = dict(first.select(*base.observation_spec.keys()))
             if isinstance(parts[-1], ActionScheme) or has_inverse(parts[-1]):
                 torch.manual_seed(0)
                 action = (spec := env.action_spec)[0].rand((64,)).amax(0)
@@ -118,7 +120,7 @@ class Probe:
                 shown[keys.ORDER] = (quantity * base.state.price / base.state.equity)[..., None]
         tables, rows = {}, base.state.bar.numpy(force=True)
         for key, value in shown.items():
-            if value is not None and value.is_floating_point() and key not in base.observation_spec:
+            if value is not None and value.is_floating_point() and key not in keys.LEDGER:
                 value = value[:, :, -1] if value.ndim == 4 else value
                 width = value.shape[1] if value.shape[1:2] == (len(bars.assets),) else 1
                 values = value.float().reshape(count, width, -1).numpy(force=True)

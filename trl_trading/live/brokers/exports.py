@@ -40,9 +40,12 @@ _HEADINGS = {
     "kind": "kind side action buysell bs tradetype transactiontype transcode transaction "
     "direction activity activitytype",
     "vague": "type ordertype longshort description",
+    "account": "accountnumber accountid account clientaccountid",
     "id": "tradeid execid executionid ibexecid transactionid id",
 }
-_FEE = re.compile(r"(?!(currency|ccy)(?!conv))(.*)(comm|fee|tax|stamp|brokerage|charge|levy).*")
+_FEE = re.compile(
+    r"(?!(currency|ccy)(?!conv))(.*)(comm|fee|tax|stamp|brokerage|charge|levy|duty).*|[cis]?gst|[hp]st|vat|stt|ctt|taf|ftt|sebi"
+)
 _NOT_A_FEE = re.compile(r".*(currency|ccy|asset|coin|rate|comment|commodity|taxlot).{0,2}")
 # What a row is, by the words in its cell. The word that comes first counts.
 _WORDS = {
@@ -59,8 +62,11 @@ _WORDS = {
     "transfer": r"transfer(red)?|journal|wire|ach",
 }
 _KINDS = re.compile("|".join(rf"\b(?P<{kind}>{words})\b" for kind, words in _WORDS.items()), re.I)
-_CASH = re.compile(r"(?i)cash\b.*|pending activity|usd|(fcash|core|[a-z]{3}xx)(\*\*)?")
+_CASH = re.compile(r"(?i)cash\b.*|pending activity|usd( cash)?|(fcash|core|[a-z]{3}xx)(\*\*)?")
 _TOTAL = re.compile(r"(?i)(\w+ ){0,2}(sub)?totals?:?")
+# The sections of an Interactive Brokers statement that follow its trades, and move cash.
+_SECTIONS = {"Deposits & Withdrawals": "transfer", "Dividends": "dividend", "Interest": "interest"}
+_SECTIONS |= {"Withholding Tax": "fee", "Fees": "fee"}
 FILLS_FORM = "time,asset,quantity,price,fee"
 _HOLDINGS_FORM = "It should have the columns asset and quantity, and a row named cash."
 
@@ -78,9 +84,23 @@ class _Export:
         is_header = frame[self.labels("quantity")[0]] == self.labels("quantity")[0]
         self.table: RawTable = replace(tables[0], frame=frame[~is_header].dropna(how="all"))
         for label in frame.columns[1:] if frame.columns[0] != "column_1" else ():
-            row = frame[label].first_valid_index()
-            if label.startswith("column_") and row is not None:  # as for 1,200 without quotes
-                raise self.table.bad(row, label, "under no heading. Correct that row.")
+            if label.startswith("column_"):  # as for 1,200 without quotes
+                is_number = self.text(label).str.fullmatch(r"[-+\d.,]+")
+                if is_number.any() and not self.is_statement:
+                    raise self.table.bad(
+                        is_number.idxmax(), label, "under no heading. Correct that row."
+                    )
+        for label in self.labels("account")[:1]:
+            rows = (self.text(label) != "") & (self.text(self.labels("asset")[0]) != "")
+            if len(found := self.text(label)[rows].unique()) > 1:
+                raise UserError(
+                    f"{path} has the accounts {found[0]} and {found[1]}. Export one alone."
+                )
+
+    @property
+    def is_statement(self) -> bool:
+        """Whether each line starts with the name of its section, and then Header or Data."""
+        return list(self.table.frame.columns[1:2]) == ["Header"]
 
     def labels(self, role: str) -> list[Any]:
         return [self.plain[name] for name in _HEADINGS[role].split() if name in self.plain]
@@ -149,6 +169,9 @@ def _positions(export: _Export, assets: Sequence[str]) -> tuple[float | None, pd
         raise UserError(f"In {place}, {line!r} is not an asset and its units. Correct that row.")
     for label in export.labels("kind") + export.labels("vague"):
         numbers = numbers.mask(export.text(label).str.lower() == "short", -numbers.abs())
+    if (again := export.table.frame.duplicated() & is_used & (numbers != 0)).any():
+        place = export.table.place(again.idxmax())
+        raise UserError(f"{place} repeats another row. Delete it or, if both count, add them up.")
     is_held = is_used & ~is_cash & (numbers != 0)
     cash = float(numbers[is_used & is_cash].sum()) if (is_used & is_cash).any() else None
     return cash, numbers[is_held].groupby(asset[is_held]).sum()
@@ -166,6 +189,9 @@ def read_activities(
     if lacking := [role for role in ("time", "price") if not export.labels(role)]:
         raise UserError(f"{path} has no column {lacking[0]!r}. Head it {FILLS_FORM}.")
     labels = {role: found[0] for role in _HEADINGS if (found := export.labels(role))}
+    if export.is_statement:
+        yield from _cash_sections(export)
+        export.keep(export.text(first := export.table.frame.columns[0]) == first)
     is_dated = export.text(labels["time"]).str.contains(r"^\w{0,9}\W?\d")
     is_total = export.text(export.table.frame.columns[0]).str.fullmatch(_TOTAL.pattern)
     export.keep(~is_total & (is_dated | export.text(labels["price"]).str.contains(r"\d")))
@@ -183,10 +209,8 @@ def read_activities(
     rows["value"] = (rows["quantity"] * rows["price"]).abs()
     rows["value"] *= rows["asset"].map(setup.multipliers).fillna(1.0).astype(float)
     rows["fee"], rows["kind"], rows["side"] = _fees(export), *_kinds(export)
-    rows["has_sides"] = rows["side"].any() or export.labels("kind") not in (
-        [],
-        [export.plain.get("kind")],
-    )
+    has_column = export.labels("kind") not in ([], [export.plain.get("kind")])
+    rows["has_sides"] = bool(rows["side"].any()) or has_column
     rows["trade_id"] = export.text(labels["id"]) if "id" in labels else ""
     if "cost" in export.plain:  # in our own files it is the fee, and in others the amount
         cost = np.abs(export.numbers(export.plain["cost"]))
@@ -195,14 +219,30 @@ def read_activities(
         if labels["amount"] == export.plain["cost"]:
             rows["amount"] = rows["amount"].mask(cost < rows["value"] / 2, 0.0)
     # Where purchases have negative amounts, a positive one is a sale's.
-    is_signed: Any = (
-        (rows["kind"] == "fill") & (rows["amount"] < 0) & (rows["quantity"] > 0)
-    ).any()
+    is_bought = (rows["kind"] == "fill") & (rows["quantity"] > 0) & (rows["side"] >= 0)
+    is_signed: Any = (is_bought & (rows["amount"] < 0)).any()
     row: Any
     for row in rows.itertuples():
         is_sweep = _CASH.fullmatch(str(row.asset)) and row.asset not in setup.assets
         if not (is_sweep and row.kind == "fill"):  # a money-market fund counts as cash
             yield _activity(row._replace(asset="") if is_sweep else row, table, labels, is_signed)
+
+
+def _cash_sections(export: _Export) -> Iterator[Activity]:
+    table, headings = export.table, list[str]()
+    for row, (section, line, *cells) in zip(
+        table.frame.index, table.frame.fillna("").to_numpy(), strict=True
+    ):
+        headings = cells if line == "Header" else headings
+        found = dict(zip(headings, cells, strict=False))
+        day = found.get("Date") or found.get("Settle Date")
+        if section in _SECTIONS and line == "Data" and day:
+            try:
+                time, amount = pd.Timestamp(day), float(found["Amount"].replace(",", ""))
+            except (KeyError, ValueError):
+                raise UserError(f"{table.place(row)} has no date and amount. Correct it.") from None
+            kind: Any = _SECTIONS[section]
+            yield Activity(table.place(row), time, kind, amount=amount)
 
 
 def _times(export: _Export, options: ReadOptions, likely: Sequence[pd.DatetimeIndex]) -> pd.Series:
@@ -240,11 +280,11 @@ def _fees(export: _Export) -> np.ndarray | float:
 def _kinds(export: _Export) -> tuple[pd.Series, pd.Series]:
     """Return each row's kind of activity, and the side of a fill: 1, -1, or 0 if none is given."""
     table, kinds = export.table, pd.Series("", export.table.frame.index)
-    named, known = export.labels("kind"), {*export.labels("asset"), *export.labels("vague")}
+    named, known = export.labels("kind"), {*export.labels("asset"), export.plain.get("description")}
     for label in (*named, *(label for label in table.frame if label not in named)):
         if label not in named and not str(table.frame[label].iloc[0]).strip()[:1].isalpha():
             continue
-        cells = export.text(label)
+        cells = export.text(label).str.replace("_", " ")
         words = {
             cell: (found := _KINDS.search(cell)) and found.lastgroup for cell in cells.unique()
         }
@@ -254,7 +294,7 @@ def _kinds(export: _Export) -> tuple[pd.Series, pd.Series]:
             raise table.bad(bad.idxmax(), label, problem)
         # Any other column counts if each of its cells starts with such a word.
         is_plain = all(_KINDS.match(cell) for cell in words if cell)
-        if label in named or (is_plain and label not in known - {*export.labels("vague")[:-1]}):
+        if label in named or (is_plain and label not in known):
             kinds = kinds.mask(kinds.isin(("", "fill")) & (said != ""), said)
     side = kinds.map({"buy": 1, "sell": -1}).fillna(0)
     return kinds.mask(kinds.isin(("", "buy", "sell")), "fill"), side
@@ -274,14 +314,14 @@ def _activity(row: Any, table: RawTable, labels: dict[str, Any], is_signed: bool
     if kind in ("fill", "split") and not quantity:
         raise refuse("quantity", f"but a {kind} needs one.")
     if kind != "fill":
-        sign = {"deposit": 1, "withdrawal": -1, "fee": -1}.get(kind)
+        is_paid = kind in ("withdrawal", "fee") and not is_signed
         kind = "transfer" if kind in ("deposit", "withdrawal") else kind
         moved = quantity if kind in ("transfer", "split", "fee") else 0.0
         if not (amount or moved or row.fee):
             raise refuse("amount", f"but a {kind} needs one.")
         # A broker's total is net of the tax and the fees beside it. Our own `amount` is not.
         is_net = amount and (labels["amount"] != "amount" or (kind == "fee" and row.fee == amount))
-        amount = (sign * abs(amount) if sign else amount) - (0.0 if is_net else row.fee)
+        amount = (-abs(amount) if is_paid else amount) - (0.0 if is_net else row.fee)
         return Activity(place, row.time, kind, row.asset, moved, amount=amount)
     if row.price <= 0:
         raise refuse("price", "but a fill needs a price above 0.")

@@ -215,7 +215,13 @@ class BrokerExecutor(Executor):
 
     def orders(self, update: Update) -> pd.DataFrame:
         sheet = order_sheet(update.env, [self._decision(update)])
-        by_asset = self._current(update).groupby("asset")
+        current, sheet["held"] = self._current(update), self.valuation.held[-1]
+        closing = current["id"].isin(
+            [o.id for o in self.store.orders + self.planned if o.leg == "flatten"]
+        )
+        if closing.any():  # these take the place of the decision
+            current, sheet = current[closing], sheet.assign(target_weight=0.0, cost=0.0, reason="")
+        by_asset = current.groupby("asset")
         sums = by_asset[["quantity", "filled"]].sum().reindex(sheet["asset"], fill_value=0.0)
         status = by_asset["status"].last().reindex(sheet["asset"], fill_value="").astype("str")
         share = (sums["quantity"].to_numpy() / sheet["quantity"].replace(0, np.nan)).fillna(0.0)

@@ -19,7 +19,8 @@ async function draw(node, data, layout) {
     template: { layout: { xaxis: AXIS, yaxis: AXIS } },
     showlegend: false, hovermode: "closest", dragmode: false,
     ...layout, width, height,
-  }, { displayModeBar: false, showTips: false, doubleClick: false, showAxisDragHandles: false });
+  }, { displayModeBar: node.matches(".chart") && "hover", modeBarButtons: [["toImage"]], displaylogo: false,
+    toImageButtonOptions: { format: "svg" }, showTips: false, doubleClick: false, showAxisDragHandles: false });
   node.style.setProperty("--width", `${width}px`);
   node.style.setProperty("--ratio", `${width} / ${height}`);
   for (const svg of node.querySelectorAll(".main-svg")) {

@@ -10,7 +10,6 @@ import numpy as np
 from torchrl.envs import Transform
 
 from trl_trading.data.synthetic import Delayed, Planted, Slow
-from trl_trading.envs import ActionScheme
 from trl_trading.envs.transformed import trading_env
 from trl_trading.errors import UserError
 from trl_trading.evaluation.leakage.audit import Audit, FeatureTable, Finding, part_label
@@ -27,11 +26,11 @@ from trl_trading.evaluation.leakage.findings import (
 )
 from trl_trading.evaluation.leakage.probe import SCHEME, leaves
 from trl_trading.experiment.build import (
+    env_classes,
     market_env,
 )
 from trl_trading.experiment.data import data_options, make_bars, make_periods, make_source
 from trl_trading.experiment.experiment import Experiment
-from trl_trading.experiment.instantiate import find_class
 from trl_trading.stats.verdict import Caveats, is_vouched_for
 from trl_trading.strategies.actions_file import ActionsFile
 from trl_trading.transforms import Columns, ScaledReturns
@@ -121,7 +120,8 @@ def _trusted(experiment: Experiment) -> tuple[str, ...]:
 
 def _own_code(experiment: Experiment) -> list[str]:
     """List the parts that need auditing, such as "transforms.mine (momentum)"."""
-    kinds: dict[str, Any] = {SCHEME: find_class(experiment.config.env, "env", ActionScheme)}
+    env, scheme = env_classes(experiment.config.env)
+    kinds: dict[str, Any] = {SCHEME: scheme if is_builtin(env) else env}
     kinds |= {key: type(transform) for key, transform in experiment.named_transforms().items()}
     kinds |= {key: rule.source for key, rule in experiment.strategies().items()}
     return [part_label(key, kind) for key, kind in kinds.items() if not is_builtin(kind)]

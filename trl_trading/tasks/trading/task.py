@@ -13,11 +13,9 @@ import torch
 from torch import Tensor
 from torchrl.envs import Compose, EnvBase, Transform
 
-from trl_trading.data import Bars, Period, Periods
-from trl_trading.data.periods import row_at
 from trl_trading.envs import SequentialEpisodes
 from trl_trading.envs.account import RATES
-from trl_trading.envs.transformed import TransformedTradingEnv, pipeline, trading_env
+from trl_trading.envs.transformed import TransformedTradingEnv, pipeline, set_training, trading_env
 from trl_trading.errors import UserError
 from trl_trading.evaluation import Result
 from trl_trading.evaluation.backtest import backtest_agent
@@ -32,22 +30,19 @@ from trl_trading.experiment.build import (
     market_env,
     strategy_node,
 )
-from trl_trading.experiment.config import Config, Selection
-from trl_trading.experiment.data import data_options, make_periods
+from trl_trading.experiment.config import Selection
 from trl_trading.experiment.experiment import Experiment
-from trl_trading.experiment.instantiate import config_prefix
-from trl_trading.experiment.policy_folder import SavedPolicy, aligned_bars
+from trl_trading.experiment.policy_folder import SavedPolicy
 from trl_trading.experiment.run_folder import (
     WALKFORWARD_FILE,
     Run,
-    keep_bars,
     read_folds,
     walkforward_info,
 )
 from trl_trading.losses import Algorithm
 from trl_trading.losses.base import Teacher
 from trl_trading.policies import Policy
-from trl_trading.policies.agent import Agent, TrainingRecord
+from trl_trading.policies.agent import Agent
 from trl_trading.policies.module import ModulePolicy
 from trl_trading.reporting.blocks import Section
 from trl_trading.reporting.pages import training_report
@@ -56,7 +51,8 @@ from trl_trading.reporting.sentences import describe_market
 from trl_trading.stats.verdict import Caveats
 from trl_trading.strategies.actions_file import ActionsFile
 from trl_trading.strategies.agents import as_teacher
-from trl_trading.tasks.base import SPLITS, Task, Validate
+from trl_trading.tasks.base import SPLITS, Validate
+from trl_trading.tasks.market import MarketTask
 from trl_trading.tasks.trading.audit import audit_before_training, audit_before_verdict
 from trl_trading.tasks.trading.folds import load_fold_policies, stitch_folds, stitched_result
 from trl_trading.tasks.trading.references import check_references, make_references
@@ -67,25 +63,10 @@ log = logging.getLogger(__name__)
 _CHANGED = Caveats(("The data has changed since this run was trained. This is on the new data.",))
 
 
-class TradingTask(Task):
-    """Trains on the first bars, validates on the next, and tests on the rest, beside baselines.
-
-    A saved run keeps its periods and its assets, whatever the data is now. A walk-forward sets the
-    `periods` of each fold itself.
-    """
+class TradingTask(MarketTask):
+    """Trains on the first bars, validates on the next, and tests on the rest, beside baselines."""
 
     _explanation: Explanation | None = None  # of the validation period, once it is evaluated
-
-    @cached_property
-    def bars(self) -> Bars:
-        experiment = self.experiment
-        return (
-            aligned_bars(experiment.bars, experiment.saved) if experiment.run else experiment.bars
-        )
-
-    @cached_property
-    def periods(self) -> Periods:
-        return make_periods(self.config, self.bars)
 
     @cached_property
     def references(self) -> References:
@@ -95,41 +76,6 @@ class TradingTask(Task):
     def splits(self) -> tuple[str, ...]:
         return tuple(name for name in SPLITS[1:] if self.period(name).start < len(self.bars))
 
-    @cached_property
-    def data_hash(self) -> str:
-        return self.bars.fingerprint()
-
-    @property
-    def description(self) -> dict[str, Any]:
-        bars = self.bars
-        valid, test = (TrainingRecord.until(bars, each.start).end for each in self.periods[1:])
-        sizes = {"assets": bars.assets, "bar_seconds": bars.bar_size.total_seconds()}
-        starts = {"start": bars.label(0), "valid_start": valid, "test_start": test}
-        rule = self.experiment.strategies().get("strategy") if self.config.strategy else None
-        return sizes | starts | {"seed": bars.seed, "is_fitted": rule is None or rule.learns}
-
-    def period(self, split: str) -> Period:
-        if self.experiment.run is None:
-            return getattr(self.periods, split)
-        market, bars = self.experiment.saved.market, self.bars
-        if split == "test":
-            return self.test_period(market["test_start"])
-        valid, test = (row_at(bars, market[key], key) for key in ("valid_start", "test_start"))
-        start, stop = (0, valid) if split == "train" else (valid, test)
-        return Period(split, start, stop, range(valid))
-
-    def test_period(self, usual: str) -> Period:
-        """Return the bars from `data.test_start` on or, if that is unset, from the time `usual`."""
-        start, bars = data_options(self.config).test_start or usual, self.bars
-        with config_prefix("data"):
-            row = row_at(bars, start, "test_start")
-        if row > len(bars) - 2:
-            raise UserError(
-                f"The data ends at {bars.label(-1)}, so it has no test period: that starts at "
-                f"{start}, after the policy's training and validation bars. Use later data."
-            )
-        return Period("test", row, len(bars), range(row))
-
     def make_env(self, split: str, transforms: Sequence[Transform]) -> EnvBase:
         episodes = None if split == "train" else SequentialEpisodes()
         env = market_env(self.config, self.bars, self.period(split), transforms, episodes)
@@ -137,7 +83,7 @@ class TradingTask(Task):
         env.base_env.origin = SimpleNamespace(
             config=self.config, bars=None if is_given else self.bars
         )
-        return env
+        return set_training(env, split == "train")
 
     def check(self, earlier: Sequence[str] = ()) -> None:
         config, bars = self.config, self.bars
@@ -154,10 +100,6 @@ class TradingTask(Task):
 
     def describe(self, env: EnvBase) -> str:
         return describe_market(trading_env(env).market)
-
-    def keep_data(self, config: Config, stage: Path, folder: Path) -> Config:
-        is_given = self.experiment.given_bars is not None
-        return keep_bars(config, self.bars, stage, folder) if is_given else config
 
     def member_env(self, env: EnvBase, seed: int, is_refit: bool) -> EnvBase:
         train, valid, _ = self.periods
@@ -258,7 +200,7 @@ def backtest_run(experiment: Experiment) -> Result:
     """Back-test a run, a policy folder or a walk-forward from the start of its test period."""
     run = Path(str(experiment.run))
     folds = load_fold_policies(run) if (run / WALKFORWARD_FILE).is_file() else []
-    saved = folds[0].members[0] if folds else experiment.saved
+    saved = folds[0].members[0] if folds else experiment.on_unseen_market().saved
     task = TradingTask(experiment.replace(saved=saved))
     experiment, bars = experiment.replace(bars=task.bars), task.bars
     if folds:

@@ -1,0 +1,1 @@
+defaults: [generic/on_policy@_here_]

@@ -1,0 +1,2 @@
+defaults: [generic/off_policy@_here_, _self_]
+epsilon: 0.05

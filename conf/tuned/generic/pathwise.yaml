@@ -1,0 +1,1 @@
+sparsity: 0.0

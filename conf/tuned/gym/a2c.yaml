@@ -1,1 +1,0 @@
-defaults: [gym/on_policy@_here_]

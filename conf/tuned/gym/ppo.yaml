@@ -1,2 +1,0 @@
-defaults: [gym/on_policy@_here_, _self_]
-epochs: 8

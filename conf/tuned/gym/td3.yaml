@@ -1,2 +1,0 @@
-defaults: [gym/off_policy@_here_, _self_]
-noise: 0.2

@@ -1,0 +1,3 @@
+defaults: [common, _self_]
+_target_: hedging.Brownian
+seed: 0
