@@ -8,6 +8,7 @@ defaults:
   - policy: mlp
   - loss: ppo
   - optional tuned@loss: ${task}/${loss}  # the loss's settings for another kind of task
+  - optional tuned/data@_global_: ${task}/${data}
   - strategy: none  # a rule or a supervised model to trade in place of a policy
   - collector: single
   - logger: csv

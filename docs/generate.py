@@ -24,6 +24,7 @@ PAGE = Path(__file__).parent / "learning.md"
 REFERENCE = PAGE.with_name("reference.md")
 SCHEMES = ("weights", "risk", "shares", "positions", "signals", "brackets")
 ENVS = {f"`{scheme}`": (f"env={scheme}", "data=noise", "data.bars=400") for scheme in SCHEMES}
+ENVS["`execution`"] = ("env=execution",)
 ENVS["gym, continuous"] = ("env=gym", "env.id=Pendulum-v1")
 ENVS["gym, discrete"] = ("env=gym", "env.id=CartPole-v1")
 
@@ -59,7 +60,10 @@ def schemas(*classes):
     """Pydantic's core schema of each option, where that is plain data."""
     found = {}
     for name, option in (p for cls in classes for p in inspect.signature(cls).parameters.items()):
-        if name in ("self", "specs") or option.kind in (option.VAR_POSITIONAL, option.VAR_KEYWORD):
+        if name in ("self", "specs", "period", "parents") or option.kind in (
+            option.VAR_POSITIONAL,
+            option.VAR_KEYWORD,
+        ):
             continue
         adapter = TypeAdapter(option.annotation, config=ConfigDict(arbitrary_types_allowed=True))
         try:

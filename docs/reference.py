@@ -85,7 +85,9 @@ def _group(group, schemas):
                 rows.setdefault(row, {}).setdefault(_shown(part[key]), []).append(option)
     usual = re.search(rf"- {group}: (\w+)", (CONF / "trl_trading.yaml").read_text())[1]
     named = ", ".join(f"`{each}`{' (default)' if each == usual else ''}" for each in options)
-    everyone = [option for option in options if option not in ("gym", "none")]
+    everyone = [
+        option for option in options if option not in ("gym", "execution", "none", "columns")
+    ]
     cells = [[key, _by_option(values, everyone), *rest] for (key, *rest), values in rows.items()]
     first = list(dict.fromkeys(row[0] for row in cells))
     cells.sort(key=lambda row: first.index(row[0]))

@@ -11,7 +11,7 @@ from trl_trading.experiment.compose import compose_from
 from trl_trading.experiment.config import CONF
 
 PACKAGES = ("data", "envs", "transforms", "policies", "losses", "strategies", "training")
-PACKAGES = (*PACKAGES, "evaluation", "tasks", "live.brokers", "gym")
+PACKAGES = (*PACKAGES, "evaluation", "reporting", "tasks", "live.brokers", "gym")
 MODULES = ("trl_trading", *(f"trl_trading.{name}" for name in PACKAGES))
 GROUPS = ("data", "env", "transforms", "policy", "loss", "strategy", "collector", "logger")
 # Of a public class, these are public, besides its constructor and what it has from torch, TorchRL
@@ -26,9 +26,9 @@ MEMBERS = {
     "Periods": "train valid test",
     "TradingEnv": "bars period account scheme state extra_cost",
     "DataSource": "load is_synthetic",
-    "GenericTask": "baselines metrics",
+    "GenericTask": "bars period base_env transformed baselines metrics",
     "State": "bar cash position price tradable equity peak weights orders_for",
-    "Orders": "quantity reason stop take",
+    "Orders": "quantity reason stop take limit",
     "ActionScheme": "prepare orders",
     "MarketFeature": "compute lookback",
     "Observation": "env prepare shape observe",
@@ -47,12 +47,12 @@ MEMBERS = {
     "AuxiliaryLoss": "build",
     "AuxiliaryLossModule": "learner actor features",
     "Trainer": "run rounds curve frames stop learner env",
-    "Task": "experiment config make_env validation evaluate report joint_verdict",
+    "Task": "experiment config make_env validation evaluate report check audit joint_verdict",
     "Logger": "open write close",
     "Broker": "connect balance submit find_order cancel activities prices clock round_quantity"
-    " max_quantity",
+    " max_quantity tick_size takes_limit_orders",
     "AccountSetup": "path assets multipliers on_margin cash holdings",
-    "Order": "client_id asset quantity reduce_only decided_at id",
+    "Order": "client_id asset quantity reduce_only decided_at id limit_price",
     "Result": """equity trades unfilled weights metrics bars_per_year stress verdict save
         plot folder folds""",
     "Verdict": "verdict sentence p_value edge edge_interval sharpe_interval years_needed warnings",

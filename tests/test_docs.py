@@ -17,6 +17,7 @@ from tests.live.fakes.alpaca import FakeAlpaca
 from trl_trading.cli.main import main
 from trl_trading.cli.usage import COMMANDS, read_help
 from trl_trading.data import vendors
+from trl_trading.data.synthetic import intraday
 from trl_trading.stats.significance import alpha_test
 
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -33,7 +34,7 @@ NOT_OURS = ("make ", "pip ", "source ", "pytest ", "python -m benchmarks.")
 # What is added to a command that has this in it. The last value for a key counts.
 SMALLER = {
     r"^(train|walkforward)(?!.*strategy[=.])": "frames=256 validate_every=256 env.num_envs=8",
-    r"^train(?!.*(data[.=]|env=gym|preset=btgym))": "data.end=2003-12-31",
+    r"^train(?!.*(data[.=]|env=gym|env=custom|preset=btgym|preset=execution))": "data.end=2003-12-31",
     r"^resume.*frames=": "frames=2048",
     r"^walkforward(?!.*test_bars)": "test_bars=200",
     r"data=planted": "data.bars=400",
@@ -82,6 +83,8 @@ def files(tmp_path_factory):
             "from trl_trading.transforms import market_feature\n"
             "Mine = market_feature(lambda bars: bars['close'].pct_change())\n"
         )
+        intraday(days=40, assets=2).to_csv("bars.csv", index=False)
+        Path("parents.csv").write_text("asset,side,quantity,done\nRANDOM_0,buy,20000,0\n")
         Path("held.csv").write_text("asset,quantity\ncash,5000\nAAPL,10\n")
         random_frame(bars=300, freq="h").to_csv("hourly.csv", index=False)
         days = pd.date_range("2021-01-01", periods=20, name="date")

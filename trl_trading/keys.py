@@ -4,8 +4,9 @@ What `TradingEnv` emits is known at the close of `BAR`. A policy does not see th
 it sees the floating-point entries that transforms add.
 """
 
-__all__ = ["ACTION", "BAR", "CASH", "EQUITY", "IS_INIT", "POSITION", "REWARD", "TRADABLE"]
+__all__ = ["ACTION", "ASSET", "BAR", "CASH", "EQUITY", "IS_INIT", "POSITION", "REWARD", "TRADABLE"]
 __all__ += ["ADVANTAGE", "DRAW", "LOG_PROB", "VALUE", "VALUE_TARGET"]
+ASSET = "asset"  # in an env whose copies each have one asset, its column in the bars
 BAR = "bar"  # [B] int64, row of the bars whose close this is
 CASH = "cash"  # [B, 1] float64, account currency
 EQUITY = "equity"  # [B, 1] float64, cash plus positions at the close
@@ -25,6 +26,7 @@ ORDER = "order"  # float64, units to trade
 ORDER_REASON = "order_reason"  # int64, a `ledger.Reason`
 ORDER_STOP = "order_stop"  # float64, stop-loss as a fraction of the entry price
 ORDER_TAKE = "order_take"  # float64, take-profit as a fraction of the entry price
+ORDER_LIMIT = "order_limit"  # float64, the limit price
 NO_ORDER = "no_order"  # bool, the positions that constraints must leave as they are
 
 # Written by policies and losses.

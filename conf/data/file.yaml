@@ -1,7 +1,7 @@
 defaults: [common, _self_]
 _target_: trl_trading.data.Files
 path: null    # a file, folder or glob; null takes the sample
-sample: stocks  # bundled daily stocks, or a random walk: fx by the minute, crypto by the hour
+sample: stocks  # bundled daily stocks, or a random walk: fx by the minute, crypto by the hour, intraday with volume
 adjust: true  # put prices and volume on the scale of the adjusted close
 stamp: null   # whether times mark a bar's start or its end; null is the start, except for dates that end weeks or months
 bar: null     # resample ticks or shorter bars to this length, such as 1min

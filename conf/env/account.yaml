@@ -12,6 +12,11 @@ cash: 100000.0   # the starting cash
 holdings: null   # real shares held at the start, by asset
 fill: next_open  # the price that orders fill at
 
+order_type: market  # market, or limit orders that last one bar
+limit_offset: 0.0   # how far a limit lies on the passive side of the deciding close, as a fraction
+maker_fee: null     # the commission on a fill at its limit, which may be negative; null is the usual fee
+tick_size: null     # limit prices are multiples of this, in real prices
+
 fee: null               # commission, as a fraction of traded value, on each side; null is 0.001
 sell_fee: null          # the commission on sales, if it differs
 min_fee: 0.0            # the minimum commission on a fill

@@ -19,6 +19,8 @@ def largest(fits):
 
 
 class PlainAccount:
+    is_maker = False
+
     def __init__(self, bars, account, whole_shares=False, max_drawdown=1e9, profit_target=1e9):
         self.b, self.whole_shares = account, whole_shares
         self.lot = account.lot_size or (1.0 if whole_shares else None)
@@ -68,6 +70,9 @@ class PlainAccount:
             return 0.0
         b, value = self.b, abs(quantity) * price
         rate = b.sell_fee if quantity < 0 and b.sell_fee is not None else b.fee
+        if self.is_maker:
+            fee = value * (rate if b.maker_fee is None else b.maker_fee)
+            return max(fee, b.min_fee) if b.min_fee else fee
         last = max(row for row in range(t + 1) if self.live(row, a))
         spread = self.field[b.spread][last][a] if isinstance(b.spread, str) else b.spread
         impact = (
@@ -225,9 +230,38 @@ class PlainAccount:
             self.book(t, a, self.capped(t, a, -self.held[a]), price)
             self.triggered[a] = is_stop
 
-    def protect(self, t, opens, gapped):
+    def resting(self, t, orders, opens):
+        """Take the orders that wait out of `orders`. Return those that fill, with their limits."""
+        found = {}
+        for a, q in enumerate(orders):
+            limit = self.mark[a] * (1 - sign(q) * self.b.limit_offset)
+            is_forced = self.ruined or not self.is_member(t - 1, a)
+            if q and not is_forced and not (opens[a] < limit if q > 0 else opens[a] > limit):
+                orders[a] = 0.0
+                low, high = self.prices("low", t)[a], self.prices("high", t)[a]
+                if self.live(t, a) and (low < limit if q > 0 else high > limit):
+                    found[a] = q, limit
+        return found
+
+    def fill_resting(self, t, resting, opens, stops, takes):
+        exits = self.exits(t, self.prices("low", t), self.prices("high", t), ())
+        for a, (_, is_stop) in exits.items():
+            if is_stop and a in resting and resting[a][0] * self.held[a] < 0:
+                del resting[a]
+        prices = [resting[a][1] if a in resting else opens[a] for a in self.assets]
+        reduces = {a: q * self.held[a] < 0 for a, (q, _) in resting.items()}
+        self.is_maker = True
+        for turn in False, True:
+            orders = [resting[a][0] if reduces.get(a) is turn else 0.0 for a in self.assets]
+            self.execute(t, orders, prices, stops, takes)
+        self.is_maker = False
+        return prices
+
+    def protect(self, t, opens, gapped, rested):
         high, low = self.prices("high", t), self.prices("low", t)
         worst = [low[a] if self.held[a] > 0 else high[a] for a in self.assets]
+        for a in rested:
+            (high if self.held[a] > 0 else low)[a] = opens[a]
         exits = self.exits(t, low, high, gapped)
         bounded = [exits[a][0] if a in exits and exits[a][1] else worst[a] for a in self.assets]
         self.liquidate(t, opens, bounded)
@@ -247,13 +281,16 @@ class PlainAccount:
         self.accrue(self.mark, self.days[t + 1] - self.days[t] - 1)
         self.t = t = t + 1
         opens = self.prices("open", t)
-        gapped = self.exits(t, opens, opens, None)
+        gapped, resting = self.exits(t, opens, opens, None), {}
         self.leave(t, gapped)
         if self.b.fill == "next_open":
             orders = [q * (a not in gapped) for a, q in enumerate(orders)]
+            resting = self.resting(t, orders, opens) if self.b.order_type == "limit" else {}
             self.execute(t, orders, opens, stops, takes)
         self.accrue(opens, 1)
-        self.protect(t, opens, gapped)
+        if resting:
+            opens = self.fill_resting(t, resting, opens, stops, takes)
+        self.protect(t, opens, gapped, resting)
         self.mark = self.prices("close", t)
         for a in self.assets:
             self.missing[a] = 0 if self.live(t, a) else self.missing[a] + 1

@@ -80,16 +80,34 @@ def random_actions(env, seed):
     return env.action_spec.rand((BARS - 1,))
 
 
+LIMITS = st.fixed_dictionaries(
+    {
+        "limit_offset": st.sampled_from([0, 0.003, 0.02]),
+        "maker_fee": st.sampled_from([None, -0.001]),
+    }
+).map(lambda chosen: chosen | {"order_type": "limit", "fill": "next_open"})
+
+
 @settings(max_examples=200)
 @given(markets, schemes, terms(COSTS | RATES), seeds)
 def test_the_ledger_agrees_with_a_plain_account(bars, scheme, terms, seed):
+    assert_agrees(bars, scheme, terms, seed)
+
+
+@settings(max_examples=100)
+@given(markets, schemes, terms(COSTS | RATES), LIMITS, seeds)
+def test_limit_orders_agree_with_a_plain_account(bars, scheme, terms, limits, seed):
+    assert_agrees(bars, scheme, terms | limits, seed)
+
+
+def assert_agrees(bars, scheme, terms, seed):
     env = account(bars, scheme=scheme, **terms).base_env
     plain = PlainAccount(bars, env.account, scheme.whole_shares)
     env.reset()
     for action in random_actions(env, seed):
         orders = env.scheme.orders(action, env.state)
         none = torch.zeros_like(action)
-        stop, take = (none if each is None else each for each in orders[2:])
+        stop, take = (none if each is None else each for each in orders[2:4])
         closes = (orders.quantity == -env.state.position)[0].tolist()
         asked = zip(orders.quantity[0].tolist(), plain.held, closes, strict=True)
         plain.advance([-h if c else q for q, h, c in asked], stop[0].tolist(), take[0].tolist())

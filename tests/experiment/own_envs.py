@@ -3,7 +3,7 @@
 import torch
 from tensordict import TensorDict
 from torch import nn
-from torchrl.data import Bounded, Composite, Unbounded
+from torchrl.data import Bounded, Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase, Transform
 
 from trl_trading import keys
@@ -66,7 +66,7 @@ class Target(EnvBase):
         return self.drawn().update({"reward": reward, "done": self.time >= self.steps})
 
     def _set_seed(self, seed):
-        self.generator.manual_seed(seed)
+        pass  # a common stub, so that only the constructor's seed counts
 
 
 class TargetTask(GenericTask):
@@ -104,3 +104,14 @@ class Constant(Penalty):
 @market_feature
 def mistyped(bars):
     return bars["close"].pct_chnage()
+
+
+class Capped(TradingEnv):
+    def _step(self, tensordict):
+        return super()._step(tensordict.clone().set("action", tensordict["action"].clamp_max(0.1)))
+
+
+class Counted(Target):
+    def __init__(self):
+        super().__init__()
+        self.observation_spec["state"] = Categorical(2, (16,))

@@ -38,7 +38,7 @@ HOURS = bars_of([10] * 5, times=pd.date_range("2021-01-04 08:00", periods=5, fre
 JUMP = bars_of([100, 101, 100, 101, 100, 101, 121, 122])  # returns of 1%, and 20% on bar 6
 ALL_IN, ROUND_TRIP, BUY_ONE = [1.0] * 4, [0.1, 0.0], [1.0, *[None] * 6]
 LATE_BOTH, NONE = [None, None, [0.5, 0.5]], [0] * 4
-ONE_SHARE = "env=shares env.max_shares=1"
+ONE_SHARE, LIMIT = "env=shares env.max_shares=1", "env.order_type=limit"
 
 
 def wick(high=100, low=100):
@@ -55,6 +55,14 @@ ENV = {
     "holdings": ("{A:5}", FLAT, [None], "equity", [1050]),
     "fill": ("close", bars_of([10, 20]), [0.5], "equity", [1500]),
     "fee": ("0.01", FLAT, ROUND_TRIP, "equity", [999, 998]),
+    "order_type": ("limit", wick(), [None, 0.5], "position", [0, 0]),  # a touch is no fill
+    "limit_offset": (f"0.02 {LIMIT}", wick(low=97), [None, 0.5], "equity", [1000, 1010]),
+    "maker_fee": (
+        f"-0.01 {LIMIT} env.spread=0.02", wick(low=99), [None, 0.5], "equity", [1000, 1005],
+    ),
+    "tick_size": (
+        f"5 {LIMIT} env.limit_offset=0.01", wick(low=90), [None, 0.5], "equity", [1000, 1025],
+    ),
     "sell_fee": ("0.03", FLAT, ROUND_TRIP, "equity", [1000, 997]),
     "min_fee": ("2.5", FLAT, ROUND_TRIP, "equity", [997.5, 995]),
     "spread": ("quoted", FLAT, ROUND_TRIP, "equity", [999, 998]),
@@ -214,7 +222,7 @@ def close_to(expected):
 
 def test_no_key_is_left_out():
     keys = {key for file in CONF.glob("env/*.yaml") for key in OmegaConf.load(file)}
-    assert keys - {"defaults", "_target_", "env", "task"} == {
+    assert keys - {"defaults", "_target_", "env"} == {
         *ENV,
         *STARTS,
         "num_envs",

@@ -280,3 +280,27 @@ def test_hedging_the_real_index_has_less_risk_than_the_delta(cli, examples):
     periods = ("data.valid_start=2007-01-01", "data.test_start=2010-01-01")
     cli("train", *examples, "preset=hedging", "data=file", f"data.path={file}", *periods, "out=run")
     assert metrics("run")["agent"]["deviation_bp"] < 0.85 * metrics("run")["delta"]["deviation_bp"]
+
+
+@slow
+def test_an_action_that_a_subclass_changes_is_the_one_that_is_ordered(tmp_path):
+    run = train(tmp_path, *TINY, f"env._target_={OWN}.Capped", "loss=a2c")
+    assert tt.orders(run)["target_weight"].tolist() == pytest.approx([0.1, 0.1])
+    assert "whatever Capped() charges" in Path(run, "test", "costs.txt").read_text()
+
+
+def test_a_setting_that_would_be_lost_is_refused():
+    env = own_envs.Rent(random_bars(), rent=3)
+    env.rent = 5
+    with pytest.raises(tt.UserError, match="Make a new env with rent=5"):
+        evaluate(scripted(env, []), env)
+
+
+@slow
+def test_what_needs_a_market_refuses_any_other_env(cli):
+    cli("train", *TARGET, "frames=64", "out=run")
+    assert metrics("run") != metrics("run", "valid")
+    for command in "explain", "orders", "inspect", "paper account=p.db":
+        assert "works on a market, not on Target" in cli(*command.split(), "run=run", status=2)
+    assert "cannot be audited" in cli("audit", *TARGET[:2], status=2)
+    assert "one-hot" in cli("train", "env=custom", f"env._target_={OWN}.Counted", status=2)

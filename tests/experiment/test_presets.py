@@ -53,7 +53,7 @@ def trained(cli, *chosen):
 
 def test_each_preset_is_tested_and_has_its_page():
     presets = {file.stem for file in (CONF / "preset").glob("*.yaml")}
-    assert presets == {*SHORT, "finrl_ensemble", "humanoid"}
+    assert presets == {*SHORT, "finrl_ensemble", "humanoid", "execution"}
     page = (CONF.parent / "docs" / "presets.md").read_text(encoding="utf-8")
     assert all(f"## `{name}`" in page for name in presets)
 

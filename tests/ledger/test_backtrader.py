@@ -35,15 +35,17 @@ def theirs(bars, decide):
     return equity, sorted(fills)
 
 
-def ours(bars, orders, stop=None):
-    env = account(bars, cash=CASH, fee=FEE, short=True).base_env.replace(record=True)
+def ours(bars, orders, stop=None, **terms):
+    env = account(bars, cash=CASH, fee=FEE, short=True, **terms).base_env.replace(record=True)
     env.provide(Needs(stops=stop is not None))
     env.reset()
     for row in torch.tensor(orders[:-1, None], dtype=torch.float64):
         env.trade(Orders(row, stop=stop and torch.full_like(row, stop)))
     track = env.blotter.track()
     fills = track.orders.assign(bar=bars.times.get_indexer(track.orders["time"]))
-    return track.equity, sorted(fills[["bar", "quantity", "price"]].itertuples(index=False))
+    return track.equity, sorted(
+        fills.query("quantity != 0")[["bar", "quantity", "price"]].itertuples(index=False)
+    )
 
 
 def assert_same(one, other):
@@ -60,6 +62,28 @@ def test_market_orders_long_and_short_fill_at_the_next_open():
                 (strategy.buy if units > 0 else strategy.sell)(data, size=abs(units))
 
     assert_same(ours(bars, orders), theirs(bars, decide))
+
+
+def test_limit_orders_fill_at_their_limits_or_at_a_better_open():
+    bars, orders = random_bars(bars=60), np.random.default_rng(1).integers(-20, 21, (60, 3))
+    placed = []
+
+    def decide(strategy, bar):
+        while placed:
+            strategy.cancel(placed.pop())
+        for data, units in zip(strategy.datas, orders[bar].tolist(), strict=True):
+            if units:
+                limit = {
+                    "exectype": bt.Order.Limit,
+                    "price": data.close[0] * (1 - np.sign(units) * 0.004),
+                }
+                place = strategy.buy if units > 0 else strategy.sell
+                placed.append(place(data, size=abs(units), **limit))
+
+    _, fills = expected = theirs(bars, decide)
+    assert_same(ours(bars, orders, order_type="limit", limit_offset=0.004), expected)
+    at_open = sum(price in bars.array("open")[bar] for bar, _, price in fills)
+    assert 20 < at_open < len(fills) - 20 < 130
 
 
 @pytest.mark.parametrize("side", [1, -1])

@@ -11,7 +11,8 @@ from torchrl.data import LazyTensorStorage, RandomSampler
 from torchrl.envs import EnvBase
 
 from trl_trading import keys
-from trl_trading.envs.transformed import pipeline
+from trl_trading.envs import TradingEnv
+from trl_trading.envs.transformed import pipeline, unwrap
 from trl_trading.transforms import MarketFeature
 from trl_trading.utils.parts import is_pure, overrides
 
@@ -26,6 +27,7 @@ def gatherable_features(env: EnvBase) -> list[MarketFeature]:
         for index, feature in enumerate(transforms)
         # A later transform of the user's may change the entry.
         if isinstance(feature, MarketFeature)
+        and isinstance(unwrap(env), TradingEnv)
         and not overrides(feature, "observe", "_call", "_step", "_reset")
         and all(is_pure(t) or isinstance(t, MarketFeature) for t in transforms[index + 1 :])
     ]

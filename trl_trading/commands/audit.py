@@ -8,10 +8,9 @@ from trl_trading.commands._command import command
 from trl_trading.evaluation.leakage.audit import Finding
 from trl_trading.experiment.experiment import Data, Experiment, Source
 from trl_trading.experiment.key_sets import ENV, EPISODES, STRATEGY
-from trl_trading.tasks.trading.audit import audit_findings
+from trl_trading.tasks.base import make_task
 from trl_trading.utils import progress
 
-_CUTS = 8
 _KEYS = (ENV | STRATEGY) - EPISODES - {"out", "audit", "data.index"}
 
 
@@ -37,7 +36,7 @@ def audit(
         audit data.path=prices.csv +transforms.mine._target_=my_module.Mine
     """
     experiment = Experiment.of(cfg, overrides, bars, transforms)
-    findings = audit_findings(experiment, _CUTS)
+    findings = make_task(experiment).audit()
     for finding in findings:
         progress.say(f"{finding.kind.capitalize()}: {finding.message}")
     if not any(finding.kind == "leak" for finding in findings):

@@ -8,7 +8,7 @@ from trl_trading.envs import SequentialEpisodes
 from trl_trading.errors import UserError
 from trl_trading.evaluation.backtest import backtest_agent
 from trl_trading.evaluation.explanation import Explanation, explain_agent
-from trl_trading.experiment.build import market_env
+from trl_trading.experiment.build import env_classes, market_env
 from trl_trading.experiment.experiment import Experiment, PathLike
 from trl_trading.experiment.key_sets import SAVED
 from trl_trading.experiment.result_folder import provenance
@@ -34,6 +34,7 @@ def explain(
         explain run=runs/first
     """
     experiment = Experiment.open(run, overrides)
+    env_classes(experiment.config.env)  # which refuses any other kind of env
     task, config = TradingTask(experiment), experiment.config
     with optional_output(config, ("explain.json", "report.html")) as folder:
         if (rows := task.period(period)).stop - rows.start < 3:

@@ -8,6 +8,7 @@ from trl_trading.commands._command import command
 from trl_trading.envs.rules import MaxDrawdown, ProfitTarget
 from trl_trading.envs.transformed import pipeline
 from trl_trading.errors import UserError
+from trl_trading.experiment.build import env_classes
 from trl_trading.experiment.experiment import Experiment, PathLike
 from trl_trading.experiment.key_sets import HOLDINGS, SAVED, check_keys
 from trl_trading.live.account import LiveAccount
@@ -16,8 +17,12 @@ from trl_trading.live.checks import Allowed
 from trl_trading.live.executors.simulator import Simulator
 from trl_trading.live.metadata import account_bars, newest_bars, open_experiment
 from trl_trading.live.outputs import conclude, orders_folder, write_orders
+from trl_trading.live.parents import child_orders
 from trl_trading.live.session import TradingSession
 from trl_trading.policies.policy import Policy
+from trl_trading.reporting.execution import child_orders_report
+from trl_trading.tasks.base import make_task
+from trl_trading.tasks.execution import ExecutionTask
 from trl_trading.transforms.account import AccountHistory, Feedback
 from trl_trading.transforms.features import MarketFeature
 from trl_trading.utils import progress
@@ -30,6 +35,7 @@ def orders(
     *overrides: str,
     holdings: PathLike | None = None,
     account: PathLike | None = None,
+    parents: PathLike | None = None,
     allow_stale: bool = False,
     allow_partial: bool = False,
     allow_suspect: bool = False,
@@ -42,6 +48,7 @@ def orders(
         run: the folder of a run, a walk-forward or a policy.
         holdings: your broker's export of positions, or a file of asset and quantity with cash.
         account: a paper account's file.
+        parents: for an execution run, a file of asset, side, quantity and done.
         allow_stale: decide although the newest bar is stale.
         allow_partial: decide although the newest bar is incomplete, or a signal is late.
         allow_suspect: decide although a new bar is suspect.
@@ -57,6 +64,12 @@ def orders(
     path = None if account is None else Path(account).expanduser()
     experiment = open_experiment(run, overrides, path)
     folder = None if experiment.config.out is None else orders_folder(experiment.config)
+    if isinstance(task := make_task(experiment), ExecutionTask) and not (holdings or account):
+        return _child_orders(
+            task, parents, Allowed(allow_stale, allow_partial, allow_suspect), folder
+        )
+    if parents is not None:
+        raise UserError("parents= goes alone with a run of env=execution. Leave it out.")
     if holdings is not None:
         experiment = _holding(experiment, Path(holdings).expanduser())
     allowed = Allowed(allow_stale or not (holdings or account), allow_partial, allow_suspect)
@@ -77,8 +90,22 @@ def orders(
     return outcome.orders
 
 
+def _child_orders(
+    task: ExecutionTask, parents: PathLike | None, allowed: Allowed, folder: Path | None
+) -> pd.DataFrame:
+    if parents is None:
+        raise UserError("An execution run works parent orders. Name their file with parents=FILE.")
+    with task.experiment.isolated():
+        table = child_orders(task, Path(parents).expanduser(), allowed)
+    progress.show(child_orders_report(table))
+    if folder is not None:
+        progress.say(f"Wrote {write_orders(table, folder)}.")
+    return table
+
+
 def _holding(experiment: Experiment, file: Path) -> Experiment:
     """Return the experiment, with an account that opens with what the file lists."""
+    env_classes(experiment.config.env)  # which refuses any other kind of env
     env, bars = experiment.config.env, account_bars(newest_bars(experiment), experiment.saved)
     cash, held = read_holdings(file, bars, env["short"])
     return experiment.configured(env=env | {"cash": cash, "holdings": held or None})

@@ -47,7 +47,7 @@ from trl_trading.data.screening import (
     with_gaps,
     without_filled_prices,
 )
-from trl_trading.data.synthetic import random_walk
+from trl_trading.data.synthetic import intraday, random_walk
 from trl_trading.errors import UserError
 from trl_trading.utils.options import checked
 
@@ -82,7 +82,7 @@ class Files(ReadOptions, DataSource):
     """The arguments of `load_bars`, as a part that a config can name."""
 
     path: str | None = None
-    sample: Literal["stocks", "fx", "crypto"] = "stocks"
+    sample: Literal["stocks", "fx", "crypto", "intraday"] = "stocks"
 
     def load(self) -> Bars:
         bars = read_bars(self.origin(), self).settled()
@@ -93,7 +93,7 @@ class Files(ReadOptions, DataSource):
         """Return the source to pass to `read_bars`."""
         if self.path is not None or self.sample == "stocks":
             return self.path
-        return random_walk(self.sample)
+        return intraday() if self.sample == "intraday" else random_walk(self.sample)
 
     def applied_to(self, given: Bars | pd.DataFrame) -> Bars:
         """Read the caller's own data with these options, in place of the file."""

@@ -134,6 +134,22 @@ def random_walk(market: str) -> pd.DataFrame:
     return pd.DataFrame({"time": times, "asset": f"RANDOM_{market.upper()}", **prices})
 
 
+def intraday(days: int = 120, assets: int = 8, seed: int = 0) -> pd.DataFrame:
+    """Generate random walks in half-hour bars, whose volume has a U-shape and lasting surprises."""
+    rng, slots = np.random.default_rng(seed), 13
+    starts = pd.bdate_range("2024-01-02 09:30", periods=days, normalize=False)
+    times = (starts.to_numpy()[:, None] + np.arange(slots) * np.timedelta64(30, "m")).ravel()
+    shape = np.tile(1 + 2 * np.linspace(-1, 1, slots) ** 2, days)[:, None]
+    activity = shape * np.exp(0.5 * _autoregressive(rng.normal(size=(len(times), assets)), 0.8))
+    moves = rng.normal(size=(len(times), 4, assets)) * 0.0015 * np.sqrt(activity)[:, None]
+    path = 100 * np.cumprod(1 + moves.reshape(-1, assets), 0).reshape(moves.shape)
+    path = np.concatenate([np.vstack([np.full(assets, 100.0), path[:-1, -1]])[:, None], path], 1)
+    volume = (1e5 * activity * rng.lognormal(0, 0.15, activity.shape)).round()
+    fields = {"open": path[:, 0], "high": path.max(1), "low": path.min(1), "close": path[:, -1]}
+    names = [f"RANDOM_{number}" for number in range(assets)]
+    return Bars(pd.DatetimeIndex(times), names, fields | {"volume": volume}).to_frame()
+
+
 def hourly_bars(returns: np.ndarray, signal: np.ndarray) -> Bars:
     return _bars(pd.date_range("2000-01-01", periods=len(returns), freq="h"), returns, signal)
 

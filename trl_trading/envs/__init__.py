@@ -2,6 +2,7 @@
 
 from trl_trading.envs.account import AccountConfig, Orders
 from trl_trading.envs.episodes import RandomEpisodes, SequentialEpisodes
+from trl_trading.envs.execution import ExecutionEnv
 from trl_trading.envs.gymnasium import Gym
 from trl_trading.envs.rules import FlattenAt, MaxDrawdown, MaxTurbulence, ProfitTarget, Session
 from trl_trading.envs.schemes import (
@@ -21,6 +22,7 @@ __all__ = [
     "AccountConfig",
     "ActionScheme",
     "Brackets",
+    "ExecutionEnv",
     "FlattenAt",
     "Gym",
     "MaxDrawdown",

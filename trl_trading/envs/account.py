@@ -39,7 +39,7 @@ RATES = ("cash_rate", "loan_rate", "short_rate")
 LOAN_SPREAD = 0.015  # what a loan costs above the cash rate, by default
 _USUAL_LOAN_RATE = 0.05  # without a cash rate
 _UNIT = re.compile(r"(?i)(?:[_ ([]+|(?=%))(bps?|pct|percent|%)[)\]]?$")
-ORDER_KEYS = (keys.ORDER, keys.ORDER_REASON, keys.ORDER_STOP, keys.ORDER_TAKE)
+ORDER_KEYS = (keys.ORDER, keys.ORDER_REASON, keys.ORDER_STOP, keys.ORDER_TAKE, keys.ORDER_LIMIT)
 
 
 class Setting(NamedTuple):
@@ -79,6 +79,10 @@ def _sells_shares_short(account: "AccountConfig") -> bool:
     return account.short and not account.futures
 
 
+def _has_limits(account: "AccountConfig") -> bool:
+    return account.order_type == "limit"
+
+
 def _may_borrow(account: "AccountConfig") -> bool:
     may_overdraw = account.on_margin or account.cash < 0 or account.funding_rate
     return bool(may_overdraw) and not account.futures
@@ -98,6 +102,18 @@ class AccountConfig:
     cash: float = 100_000.0
     holdings: dict[str, float] | None = None
     fill: Literal["next_open", "close"] = _setting("next_open")
+    order_type: Literal["market", "limit"] = "market"
+    limit_offset: Fraction = _setting(0.0, is_market=False, percent_from=0.2)
+    maker_fee: Annotated[float, Field(gt=-1, lt=1)] | None = _setting(
+        says="on resting orders a fee of {} instead",
+        per_trade=True,
+        usual=None,
+        percent_from=0.05,
+        applies=_has_limits,
+    )
+    tick_size: NonNegative | dict[str, Positive] | ColumnName | None = _size(
+        columns=("tick", "mintick"), usual=None, applies=_has_limits
+    )
 
     fee: Fraction | dict[str, Fraction] | ColumnName | None = _fee(
         "a fee of {} on each side", columns=("commission", "cost"), usual=0.001
@@ -163,6 +179,17 @@ class AccountConfig:
                 raise OptionError(name, " has no effect: futures borrow nothing. Drop it.")
             if getattr(self, name) and name != "loan_rate" and not self.short:
                 raise OptionError(name, " is paid on shorts. Set env.short=true, or drop it.")
+        given = {
+            "limit_offset": self.limit_offset,
+            "tick_size": self.tick_size,
+            "maker_fee": self.maker_fee is not None,
+        }
+        if not _has_limits(self) and (name := next(filter(given.get, given), "")):
+            raise OptionError(name, " is for limit orders. Set env.order_type=limit, or drop it.")
+        if _has_limits(self) and self.fill == "close":
+            raise OptionError(
+                "order_type", "=limit rests during the next bar. Drop env.fill=close."
+            )
         if self.roll_cost and not self.futures:
             raise OptionError("roll_cost", " is paid on futures. Set env.futures=true, or drop it.")
         if not self.short and min((self.holdings or {}).values(), default=0) < 0:
@@ -214,6 +241,11 @@ class AccountConfig:
     def _check_in_force(self, bars: Bars) -> None:
         if self.loan_rate and not _may_borrow(self):
             raise OptionError("loan_rate", " is paid on loans. Raise env.leverage, or drop it.")
+        if _has_limits(self) and (lacking := [n for n in ("open", "high", "low") if n not in bars]):
+            problem = (
+                f"=limit needs each bar's {lacking[0]}, which the data lacks. Add it, or drop that."
+            )
+            raise OptionError("order_type", problem)
         if self.funding_hours not in (None, 8) and not self.funding_rate:
             raise OptionError("funding_hours", " needs env.funding_rate. Set that, or drop it.")
         if self.rate_unit and not SETTINGS["rate_unit"].applies(self):
@@ -372,9 +404,12 @@ class Orders(NamedTuple):
     reason: Tensor | None = None  # int64 `Reason`, for the trade log
     stop: Tensor | None = None  # for the position that the order opens or adds to
     take: Tensor | None = None
+    limit: Tensor | None = None  # a price like `State.price`; 0 for that of `limit_offset`
 
     def targets(self) -> Targets:
-        return Targets(self.quantity, Kind.UNITS, self.reason, self.stop, self.take)
+        return Targets(
+            self.quantity, Kind.UNITS, self.reason, self.stop, self.take, limit=self.limit
+        )
 
     def write(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Put the orders into a step's input, where they take the place of its action."""

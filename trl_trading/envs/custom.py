@@ -5,8 +5,10 @@ from inspect import signature
 from typing import Any
 
 import torch
+from torchrl.data import Categorical, OneHot
 from torchrl.envs import EnvBase
 
+from trl_trading import keys
 from trl_trading.errors import OptionError, UserError
 from trl_trading.utils.options import suggest
 
@@ -47,6 +49,14 @@ class Custom:
                 f"{name} has the batch size {list(env.batch_size)}, and should have one axis. Give "
                 "it batch_size=[num_envs], or name a subclass of SerialEnv that holds its copies."
             )
+        unread = {keys.IS_INIT, keys.BAR, keys.ASSET, *getattr(env, "hidden_keys", ())}
+        for key, spec in env.observation_spec.items(True, True):
+            is_choice = isinstance(spec, Categorical | OneHot) and not spec.dtype.is_floating_point
+            if is_choice and key not in {*unread, *keys.LEDGER}:
+                raise UserError(
+                    f"{name}'s observation {key!r} is discrete, and networks read only floats. "
+                    "Give it as a one-hot vector of floats, or list it in the env's `hidden_keys`."
+                )
         env = env if torch.device(device).type == "cpu" else env.to(device)
         vars(env)["settings"] = self
         env.set_seed(seed)

@@ -107,7 +107,8 @@ class Market:
         if members is not None:
             schedule[:, : len(bars.assets)][~members] = Reason.UNIVERSE
         accrual = self._accrual(account, elapsed)
-        tables["lots"] = tables["payout"] = np.empty((0, len(bars.assets)))  # see `make_ledger`
+        for name in "lots", "payout", "ticks":  # see `make_ledger`
+            tables[name] = np.empty((0, len(bars.assets)))
         self.tables = MarketTables(**tables, schedule=schedule, accrual=accrual)
 
     def tensor(self, values: object) -> Tensor:

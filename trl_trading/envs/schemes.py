@@ -84,7 +84,9 @@ class TargetScheme(ActionScheme):
 
     def orders(self, action: Tensor, state: State) -> Orders:
         targets = self.targets(action, state.tradable, state.bar)
-        return Orders(size_orders(targets, state)[0], None, targets.stop, targets.take)
+        return Orders(
+            size_orders(targets, state)[0], None, targets.stop, targets.take, targets.limit
+        )
 
 
 def gives_targets(scheme: ActionScheme) -> TypeGuard[TargetScheme]:

@@ -38,6 +38,7 @@ def make_ledger(
         "profit_target": min(targets, default=math.inf),
         "fills_at_close": account.fill == "close",
         "largest_first": whole_shares,
+        "has_limits": account.order_type == "limit",
     }
     options = {
         "buy_fee": ("fee", account.fee),
@@ -46,6 +47,9 @@ def make_ledger(
         else ("sell_fee", account.sell_fee),
         "lot": ("lot_size", account.lot_size or float(whole_shares)),
     }
+    for side in "buy_fee", "sell_fee":
+        is_same = account.maker_fee is None
+        options[f"maker_{side}"] = options[side] if is_same else ("maker_fee", account.maker_fee)
     shared = (name for name in types.ASSET.names or () if _is_setting(name))
     options = {name: (name, getattr(account, name)) for name in shared} | options
     asset_settings: dict[str, Any] = {
@@ -55,6 +59,9 @@ def make_ledger(
     if any(lot := asset_settings["lot"]) and market.bars.adjustment is not None:
         lots = np.ascontiguousarray(lot / market.adjustment)
         tables = tables._replace(lots=lots, payout=_payouts(market.adjustment, account.futures))
+    if account.tick_size:
+        ticks = per_asset("tick_size", account.tick_size, market.bars) * market.multiplier
+        tables = tables._replace(ticks=np.ascontiguousarray(ticks * market.adjustment))
     constants = market.constants
     asset_settings["borrow"] = constants.get("borrow", 0)
     asset_settings["funding"] = constants.get("funding", 0)

@@ -105,6 +105,7 @@ class TradingEnv(EnvBase):
     """
 
     batch_locked = True
+    _previews = False
     origin: Any = None  # from `make_env`: its `config`, and its `bars` unless they were passed
     _unused_scheme: ActionScheme
     _blotter: Blotter | None
@@ -176,7 +177,7 @@ class TradingEnv(EnvBase):
         self._any_halted = False
         self._no_flags = torch.zeros(4, num_envs, 1, dtype=torch.bool, device=self.device)
         self._make_specs()
-        self.framework_attributes = {*vars(self), "framework_attributes", "plan"}
+        self.framework_attributes = {*vars(self), "framework_attributes", "plan", "_previews"}
 
     def __repr__(self) -> str:
         bars, period, usual = self.bars, self.period, vars(AccountConfig())
@@ -341,6 +342,32 @@ class TradingEnv(EnvBase):
         finally:
             self.__dict__["_given_targets"] = None
 
+    def as_stepped(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Return a step's input as a subclass's `_step` would pass it on, and take no step."""
+        if type(self)._step is TradingEnv._step:
+            return tensordict
+        state, self.__dict__["_previews"] = self.state, True
+        try:
+            self._step(tensordict.clone())
+        except _Reached as reached:
+            return reached.args[0]
+        finally:
+            self.__dict__["_previews"] = False
+            self.adopt(state)
+        raise UserError(f"{type(self).__name__}._step places no orders. Let it call super()._step.")
+
+    def require_as_made(self) -> None:
+        """Refuse a subclass's setting that has changed, since `replace` would not keep it."""
+        made = self.replace() if self.own_arguments else self
+        for name in self.own_arguments:
+            if isinstance(now := getattr(self, name, None), int | float | str) and now != getattr(
+                made, name
+            ):
+                raise UserError(
+                    f"{type(self).__name__}.{name} has changed since the env was made, and would "
+                    f"be lost. Make a new env with {name}={now!r}."
+                )
+
     def _move(self, orders: Targets | None) -> State:
         self.histories.clear()
         if isinstance(self.schedule, CalendarSchedule):
@@ -404,6 +431,12 @@ class TradingEnv(EnvBase):
         state = self.state
         if bars > self._bars_left:
             raise UserError(_OUT_OF_BARS)
+        if (
+            targets is not None
+            and targets.limit is not None
+            and self._account.order_type != "limit"
+        ):
+            raise UserError("The orders have limit prices. Set env.order_type=limit.")
         every = every or self.decide_every
         blotter = self.blotter
         state, history = self.ledger.run(state, targets or _HOLD, bars, every, self.record)
@@ -437,6 +470,8 @@ class TradingEnv(EnvBase):
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         if torch.compiler.is_compiling():  # the ledger is compiled already, and is no graph
             return torch.compiler.disable(TradingEnv._step)(self, tensordict)
+        if self._previews:
+            raise _Reached(tensordict)
         before, scheme = self.state, self.scheme
         if self._given_targets is not None:
             state = self.trade(self._given_targets)
@@ -562,6 +597,10 @@ class TradingEnv(EnvBase):
         self.reward_spec = composite({keys.REWARD: Unbounded((accounts, 1), dtype=torch.float32)})
         ends = (keys.DONE, keys.TERMINATED, keys.TRUNCATED)
         self.done_spec = composite({key: flags(1) for key in ends})
+
+
+class _Reached(Exception):
+    """Ends a subclass's step where it reaches the base class's."""
 
 
 def _signature(cls: type) -> inspect.Signature:

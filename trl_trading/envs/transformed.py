@@ -85,7 +85,7 @@ class TransformedTradingEnv(TransformedEnv):
 
     def decide(self, tensordict: TensorDictBase) -> TensorDictBase:
         """The first half of a step: run the overlays and the scheme, and add their orders."""
-        decided = self.transform.inv(tensordict.copy())
+        decided = self.base_env.as_stepped(self.transform.inv(tensordict.copy()))
         return self.base_env.orders(decided).write(decided)
 
     def execute(self, tensordict: TensorDictBase, decided: TensorDictBase) -> TensorDictBase:

@@ -56,6 +56,7 @@ def evaluate(
         trusted: the columns that you vouch for, as with `data.trusted`.
     """
     base, caveats = trading_env(env), Caveats(trusted=tuple(trusted))
+    base.require_as_made()
     check_trusted(trusted, base.bars)
     period = period or base.period
     if isinstance(agent, Strategy) or (isinstance(agent, type) and issubclass(agent, Strategy)):
@@ -160,7 +161,7 @@ def build_result(
         caveats=record_caveats(record, env.bars, own.rows.start) | caveats,
         prices=prices,
         with_verdict=with_verdict,
-        cost_summary=describe_costs(env.account),
+        cost_summary=describe_costs(env),
         profits=profit_by_asset(env, own, positions),
     )
     return replace(result, stress=stress_of(env, own, result, metrics)) if placebos else result

@@ -48,7 +48,8 @@ class _Accounts:
     """Runs other accounts than the agent's over `rows`, on its market and at its costs.
 
     The agent's no-trade band and its rules that end an account are part of its strategy, so they
-    are left out. An order that lapses in a gap, or that the volume cap cuts, is placed again.
+    are left out, and so are its limit prices. An order that lapses in a gap, or that the volume cap
+    cuts, is placed again.
 
     Args:
         in_fractions: also leave out lots and the minimum trade.
@@ -58,7 +59,7 @@ class _Accounts:
         self, env: TradingEnv, rows: slice, obeys_schedule: bool, in_fractions: bool = False
     ) -> None:
         own, market = env.ledger, env.market
-        free = {"no_trade_band": 0.0, "largest_first": False}
+        free = {"no_trade_band": 0.0, "largest_first": False, "has_limits": False}
         free |= {"max_drawdown": math.inf, "profit_target": math.inf}
         tables, asset_settings = own.market, own.asset_settings
         if in_fractions:

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from trl_trading.envs import AccountConfig, TradingEnv
+from trl_trading.envs import TradingEnv
 from trl_trading.envs.account import LOAN_SPREAD, SETTINGS
 from trl_trading.envs.blotter import ACCRUALS, TrackRecord
 from trl_trading.stats.metrics import MIN_RETURNS, finite_or_none
@@ -11,14 +11,23 @@ from trl_trading.stats.metrics import MIN_RETURNS, finite_or_none
 _NEAR = 0.1  # a volatility within this fraction of its target has met it
 
 
-def describe_costs(account: AccountConfig) -> str:
+def describe_costs(env: TradingEnv) -> str:
     """State every cost that the account pays, with its key, and its rates of interest."""
+    account = env.account
     paid = [
         f"{setting.says.format(_amount(name, value))} (env.{name})"
         for name, setting in SETTINGS.items()
         if setting.says
         and ((value := getattr(account, name)) or (value == 0 and setting.usual is None))
     ]
+    if env.is_extended:
+        own = ", ".join(f"{name}={value}" for name, value in env.own_arguments.items())
+        paid.append(
+            f"whatever {type(env).__name__}({own}) charges, which `orders` does not estimate"
+        )
+    limits = " The agent places limit orders, and the baselines market orders." * (
+        account.order_type == "limit"
+    )
     rates = {"cash_rate": f"{'Collateral' if account.futures else 'Cash'} earns"}
     if account.short and not account.futures:
         rates["short_rate"] = "short proceeds earn"
@@ -30,7 +39,7 @@ def describe_costs(account: AccountConfig) -> str:
         else f"{text} {_amount(name, v)} a year"
         for name, text in rates.items()
     ]
-    return f"Costs in force: {', '.join(paid) or 'none'}. {', '.join(interest)}."
+    return f"Costs in force: {', '.join(paid) or 'none'}. {', '.join(interest)}.{limits}"
 
 
 def _amount(name: str, value: float | dict[str, float] | str | None) -> str:

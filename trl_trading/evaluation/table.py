@@ -17,7 +17,10 @@ def sweep_table(runs: pd.DataFrame, metric: str) -> pd.DataFrame:
             A run whose test is not to be shown has no test figures.
         metric: the one by which configs were chosen, and in which they are compared.
     """
-    tested, rows = list(runs.filter(regex="^test_").dropna(axis="columns", how="all")), []
+    tested, rows = (
+        list(runs.filter(regex="^test_(?!episodes|orders)").dropna(axis="columns", how="all")),
+        [],
+    )
     for (market, config), own in runs.set_index("seed").groupby(_LABELS, sort=False):
         row: dict[Any, Any] = {
             "market": market,
@@ -34,7 +37,8 @@ def sweep_table(runs: pd.DataFrame, metric: str) -> pd.DataFrame:
             row |= seeds.difference(own[name], best[name])
         rows.append(row)
     table = pd.DataFrame(rows)
-    return table.assign(p_value=seeds.holm(table["p_value"])) if "p_value" in table else table
+    table = table.reindex(columns=[*dict.fromkeys([*table, "difference", "p_value"])])
+    return table.assign(p_value=seeds.holm(table["p_value"]))
 
 
 def across_markets(runs: pd.DataFrame, metric: str) -> pd.DataFrame:

@@ -176,8 +176,9 @@ def env_classes(node: Node) -> tuple[type[envs.TradingEnv], type[envs.ActionSche
     if not (
         inspect.isclass(kind := find_target(node, "env")) and issubclass(kind, envs.TradingEnv)
     ):
-        if inspect.isclass(kind) and issubclass(kind, EnvBase):
-            raise UserError(f"env._target_={node['_target_']} is no TradingEnv. Add env=custom.")
+        if inspect.isclass(kind) and issubclass(kind, EnvBase | envs.Gym):
+            remedy = "Add env=custom" if "cash" in node else "Use `train`, `backtest` or `compare`"
+            raise UserError(f"This works on a market, not on {kind.__name__}. {remedy}.")
         return envs.TradingEnv, find_class(node, "env", envs.ActionScheme)
     scheme = find_class({"_target_": _scheme_target(node)}, "env.scheme", envs.ActionScheme)
     return find_class(node, "env", envs.TradingEnv), scheme

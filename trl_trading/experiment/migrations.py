@@ -27,6 +27,7 @@ _FILES_KEYS |= dict.fromkeys(("calendar", "info", "universe"))
 _ENV_KEYS: Node = {"futures": False, "roll_cost": 0.0, "short_rate": 0.0, "max_group": {}}
 _ENV_KEYS |= dict.fromkeys(("session", "timezone", "max_net", "max_beta", "beta_bars", "rate_unit"))
 _ENV_KEYS |= {"target_volatility": None, "volatility_bars": None, "check_rates": False}
+_ENV_KEYS |= {"order_type": "market", "limit_offset": 0.0, "maker_fee": None, "tick_size": None}
 # What the keys that are now null by default were in formats 1 and 2.
 _EARLIER_DEFAULTS: dict[str, Node] = {
     "data": {"drop_suspects": False},

@@ -287,7 +287,7 @@ def _load(path: Path) -> dict[str, Tensor]:
         return storage.unpack_tensors(path.read_bytes(), path)
 
 
-def aligned_bars(bars: Bars, saved: SavedPolicy) -> Bars:
+def aligned_bars(bars: Bars, saved: SavedPolicy, takes_any: bool = False) -> Bars:
     """Align the bars to the policy's assets and their order, and check the bar size."""
     size = pd.Timedelta(seconds=saved.market["bar_seconds"])
     is_made_up = saved.market.get("seed") is not None  # so its names and its clock are nominal
@@ -298,7 +298,7 @@ def aligned_bars(bars: Bars, saved: SavedPolicy) -> Bars:
         )
     known = saved.market["assets"]
     is_unnamed = len(known) == 1 or (is_made_up and not set(known) & set(bars.assets))
-    if len(known) == len(bars.assets) and is_unnamed:
+    if takes_any or (len(known) == len(bars.assets) and is_unnamed):
         return bars
     if set(bars.assets) - set(known) and (
         saved.config.strategy or saved.policy().is_asset_agnostic

@@ -104,7 +104,10 @@ def cross_range(
             is_long, high, low = asset.position > 0, take(highs, bar, index), take(lows, bar, index)
             asset.worst, asset.trigger = where(is_long, low, high), 0.0
             if account.has_stops and not is_second:
-                _find_trigger(asset, asset.worst, where(is_long, high, low))
+                best = where(is_long, high, low)
+                if account.has_limits:  # the best price may have come before the order filled
+                    best = where(asset.rested, asset.price, best)
+                _find_trigger(asset, asset.worst, best)
                 stops = asset.trigger == Reason.STOP_LOSS  # it leaves there, and falls no further
                 asset.worst = where(stops, asset.trigger_price, asset.worst)
         if account.on_margin:

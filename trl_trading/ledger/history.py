@@ -111,6 +111,12 @@ def read_levels(assets: Assets, stops: Array, takes: Array, decision: int, numbe
         asset.new_take = _cell(takes, decision, number, index)
 
 
+@compiled
+def read_limits(assets: Assets, limits: Array, decision: int, number: Floats) -> None:
+    for index, asset in enumerate(assets):
+        asset.limit = _cell(limits, decision, number, index)
+
+
 @inlined
 def _cell(table: Array, decision: int, number: Floats, index: int) -> Floats:
     return table[0, 0, 0] if table.size == 1 else take(table[decision], number, index)

@@ -26,6 +26,7 @@ from trl_trading.ledger.history import (
     load_accounts,
     load_close,
     read_levels,
+    read_limits,
     read_targets,
     store_accounts,
 )
@@ -37,6 +38,7 @@ from trl_trading.ledger.lanes import (
     take,
     where,
 )
+from trl_trading.ledger.limits import fill_resting, place_limits
 from trl_trading.ledger.numpy_lanes import WIDTH
 from trl_trading.ledger.orders import trade, trade_backward
 from trl_trading.ledger.sizing import (
@@ -109,6 +111,8 @@ def run(
                 )
                 if account.has_stops:
                     read_levels(assets, targets.stop, targets.take, decision, number)
+                if account.has_limits:
+                    read_limits(assets, targets.limit, decision, number)
             if targets.retry:
                 size_pending(account, assets, targets.reopen)
             elif decides:
@@ -149,12 +153,16 @@ def run(
                     exit_gapped(account, assets, log)
                 if is_open and len(market.schedule):
                     close_out(account, assets, market.schedule, types.AT_OPEN, log)
+                if is_open and account.has_limits:
+                    place_limits(account, assets, market.ticks, market.high, market.low)
                 if has_orders and account.fills_at_close != is_open:
                     trade(account, assets, log)
                 if len(market.accrual) and load_rates(
                     account, market.accrual, row + 1, types.RATES * is_open
                 ):
                     accrue(account, assets, log)
+            if account.has_limits:
+                fill_resting(account, assets, market.high, market.low, log)
             if account.has_stops or account.on_margin:
                 cross_range(account, assets, market.high, market.low, log)
 

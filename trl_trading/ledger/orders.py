@@ -159,6 +159,13 @@ def _apply_limits(account: Account, asset: Asset, worth: Floats) -> None:
     if account.record_reasons:
         asset.fill_reason = asset.reason
     _cut(account, asset, where(asset.live, asset.filled, 0.0), Reason.NO_PRICE)
+    if account.has_limits:
+        _cut(
+            account,
+            asset,
+            where(asset.unreached & asset.live, 0.0, asset.filled),
+            Reason.LIMIT_PRICE,
+        )
     if not account.short:
         _cut(account, asset, maximum(asset.filled, whole), Reason.NO_SHORT)
     if asset.lot:

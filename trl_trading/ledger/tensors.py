@@ -152,7 +152,8 @@ class Ledger:
             others.append(holdings[types.STOPPED_AT].astype(np.int64))
         device, path = state.cash.device, ()
         before = (state.cash, state.equity, state.peak, state.position, *state.levels)
-        if _needs_gradient(inputs := (*before, targets.value, targets.stop, targets.take)):
+        inputs = (*before, targets.value, targets.stop, targets.take)
+        if _needs_gradient(inputs) and not self.settings["has_limits"]:  # whose fills have none
             paths = [*history.totals[: types.PEAK], history.holdings[types.POSITION]]
             backward = partial(self._backward, arrays, history)
             results = _Differentiable.apply([*paths, *floats], backward, *inputs)
@@ -360,6 +361,7 @@ def _target_arrays(
         _KINDS[0] if reason is None else _array(reason, np.int8, shape),
         _ZERO if stop is None else _array(stop, np.float64, shape),
         _ZERO if take is None else _array(take, np.float64, shape),
+        _ZERO if targets.limit is None else _array(targets.limit, np.float64, shape),
         _NO_EXITS if targets.exits is None else _array(targets.exits, np.float64, shape),
         _ZERO[0] if bounds is None else np.ascontiguousarray(bounds, np.float64),
         math.inf if bounds is None else float(targets.max_gross),

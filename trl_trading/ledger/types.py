@@ -37,6 +37,7 @@ class Reason(IntEnum):
     MAX_NET = 13
     MAX_BETA = 14
     MAX_GROUP = 15
+    LIMIT_PRICE = 16  # the price did not trade through it
     # The trade was forced.
     STOP_LOSS = 20
     TAKE_PROFIT = 21
@@ -119,6 +120,7 @@ class Targets(NamedTuple):
         retry: place a weight again after a gap or the volume cap has cut it, until it is reached.
         reopen: with `retry`, also buy back a position that a rule has closed.
         exits: `[bars, B, A]`, prices at which positions are closed within a bar; NaN for none.
+        limit: each limit order's price; 0 for the one that the account's offset gives.
     """
 
     value: Tensor
@@ -132,6 +134,7 @@ class Targets(NamedTuple):
     retry: bool = False
     reopen: bool = False
     exits: Tensor | None = None
+    limit: Tensor | None = None
 
     def where(self, placed: Tensor) -> "Targets":
         """Return these targets, with no order where `placed` is false."""
@@ -157,6 +160,7 @@ class MarketTables(NamedTuple):
     funding: np.ndarray  # the yearly rate from this close to the next
     borrow: np.ndarray  # the yearly fee on shorts from this close to the next
     lots: np.ndarray  # the units in a lot, where adjustments make that differ from `lot`
+    ticks: np.ndarray  # the step between two limit prices
     payout: np.ndarray  # the fraction of a position that is paid in cash before this bar's open
     delisted: np.ndarray  # bool
     members: np.ndarray  # bool, whether the asset is in the universe
@@ -176,6 +180,7 @@ class TargetArrays(NamedTuple):
     reason: np.ndarray
     stop: np.ndarray
     take: np.ndarray
+    limit: np.ndarray
     exits: np.ndarray
     bounds: np.ndarray
     max_gross: float
@@ -257,12 +262,12 @@ ACCOUNT = record_dtype(
     """,
     float64="""
         min_fee impact max_volume_share leverage maintenance_margin min_trade no_trade_band
-        delist_haircut max_drawdown profit_target max_gross
+        delist_haircut max_drawdown profit_target max_gross limit_offset
     """,
     int64="count step stakes event events fills",
     bool="""
         short on_margin futures largest_first fills_at_close nonlinear limits_size
-        has_stops has_lots record_reasons dry_run
+        has_stops has_lots record_reasons dry_run has_limits
     """,
 )
 ASSET = record_dtype(
@@ -271,12 +276,13 @@ ASSET = record_dtype(
         close price volume half_spread funding borrow lot_units worst trigger trigger_price
         target kind reason new_stop new_take weight pending_value order_qty
         capped_qty settled_qty opening_qty whole_qty priority order_margin lot_margin
+        limit resting_qty taker_spread
         filled fill_price fill_reason cost marginal_cost
         d_position d_entry d_stop d_take d_new_stop d_new_take
         d_target d_order d_settled d_opening d_price
     """,
-    masks="tradable live forced takes_orders exited pending",
-    float64="buy_fee sell_fee lot roll_cost",
+    masks="tradable live forced takes_orders exited pending unreached rested",
+    float64="buy_fee sell_fee maker_buy_fee maker_sell_fee lot roll_cost",
 )
 
 

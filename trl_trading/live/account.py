@@ -14,6 +14,7 @@ from trl_trading.data.calendar import is_calendar_interval
 from trl_trading.data.periods import row_at
 from trl_trading.envs.episodes import CalendarSchedule
 from trl_trading.errors import UserError
+from trl_trading.experiment.build import env_classes
 from trl_trading.experiment.experiment import Experiment
 from trl_trading.live import checks, metadata, store, timing
 from trl_trading.live.checks import Allowed
@@ -51,6 +52,7 @@ class LiveAccount:
         take_over: bool = False,
         start: str | None = None,
     ) -> None:
+        env_classes(experiment.config.env)  # which refuses any other kind of env
         self.executor, self.path, self.allowed = executor, path, allowed
         self._may_take_over, self._start = take_over, start
         self.head, self.tables = None, dict[str, pd.DataFrame]()

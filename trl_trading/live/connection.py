@@ -1,5 +1,6 @@
 """Calling a broker, ours or a user's: with a deadline, with retries, and with keys redacted."""
 
+import math
 import os
 import re
 import threading
@@ -121,6 +122,14 @@ class Connection:
             return size
 
         return self._read(f"describe {asset}", read) if quantity else 0.0
+
+    def round_price(self, asset: str, price: float, is_purchase: bool) -> float:
+        """Round a limit price to the broker's tick, on the passive side."""
+        tick = self._read(f"describe {asset}", lambda: float(self.broker.tick_size(asset, price)))
+        if not tick:
+            return price
+        ticks = math.floor(price / tick + 1e-6) if is_purchase else math.ceil(price / tick - 1e-6)
+        return float(f"{ticks * tick:.12g}")
 
     def max_quantity(self, asset: str, price: float) -> float:
         return self._read(

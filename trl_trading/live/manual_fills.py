@@ -20,7 +20,7 @@ from trl_trading.live.reconcile import CASH, OURS, Discrepancy, Reconciler, tota
 from trl_trading.live.splits import TradedPrices
 from trl_trading.live.store import Booking, OrderRecord
 
-_ORDER_COLUMNS = ["id", "decided_at", "asset", "quantity", "filled", "status"]
+_ORDER_COLUMNS = ["id", "decided_at", "asset", "quantity", "filled", "status", "limit_price"]
 _ZONES = pd.Timedelta(hours=15)  # by which a local time may be ahead of UTC
 _ORDER_LIFE = 4 * clock.DAY  # how long after its decision an order that has ended takes a late row
 _OVERFILL = 0.05  # of an order, for a user who rounds it up
@@ -104,6 +104,8 @@ class ManualReconciler(Reconciler):
         for order in orders:
             if order.status == "open" and order.id in self._broker.canceled:
                 order.status, order.reason = "canceled", "marked so in the file of orders"
+            elif order.status == "open" and prices and prices.has_lapsed(order):
+                order.status, order.reason = "expired", "the price did not trade through its limit"
         due = _due(orders, prices.bars.times[-1] if prices else None)
         unchecked = [e for e in kept if not e.bar and e.id not in store.facts.get("checked", ())]
         for group in (group for group in groups if len(group.orders) > 1):  # a reversal's two fills
@@ -144,12 +146,13 @@ class ManualReconciler(Reconciler):
 
     def publish(self) -> None:
         rows = [
-            (o.id, o.closed_at, o.asset, o.quantity, o.filled, o.status)
+            (o.id, o.closed_at, o.asset, o.quantity, o.filled, o.status, o.limit_price or None)
             for o in self.store.orders
             if o.broker_id
         ]
         if rows:
-            self._broker.write_orders(pd.DataFrame(rows, columns=_ORDER_COLUMNS))
+            table = pd.DataFrame(rows, columns=_ORDER_COLUMNS)
+            self._broker.write_orders(table.dropna(axis="columns", how="all"))
 
     def _opening_entries(self) -> list[Booking]:
         time, held = pd.Timestamp(0), self.setup.holdings.items()

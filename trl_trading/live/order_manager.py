@@ -289,4 +289,12 @@ class OrderManager:
 
 def _request(order: OrderRecord) -> Order:
     reduces, known = order.leg != "open", order.broker_id or None
-    return Order(order.id, order.asset, order.quantity, reduces, order.closed_at, known)
+    return Order(
+        order.id,
+        order.asset,
+        order.quantity,
+        reduces,
+        order.closed_at,
+        known,
+        order.limit_price or None,
+    )

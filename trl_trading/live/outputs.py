@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -28,7 +29,9 @@ from trl_trading.utils import progress, storage
 log = logging.getLogger(__name__)
 _OWNER = ".account"  # in a result folder: the path of the account that may overwrite it
 _ORDERS_FILE = "orders.csv"
-_ORDERS_HEADER = b"decided_at,asset,quantity,target_weight,weight,held,price,cost,"
+_ORDERS_HEADER = re.compile(
+    b"decided_at,asset,quantity,(target_weight,weight,held,price,cost|left_after),"
+)
 
 
 class Outcome(NamedTuple):
@@ -86,7 +89,7 @@ def _earlier_orders(folder: Path) -> list[str]:
     """List an earlier `orders.csv` of ours, which daily calls replace; refuse anyone else's."""
     if (folder / _ORDERS_FILE).is_file():
         with (folder / _ORDERS_FILE).open("rb") as file:
-            if file.read(len(_ORDERS_HEADER)) == _ORDERS_HEADER:
+            if _ORDERS_HEADER.match(file.readline()):
                 return [_ORDERS_FILE]
     storage.require_free(folder, [_ORDERS_FILE])
     return []

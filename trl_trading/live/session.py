@@ -105,7 +105,9 @@ class TradingSession:
         orders = Orders(base.market.tensor(pending[None] / ratios))
         if pending.any() and "decided" in tensors:
             orders = Orders(*(tensors["decided"].get(key, None) for key in ORDER_KEYS))
-            orders = orders._replace(quantity=orders.quantity / base.market.tensor(ratios))
+            ratio = base.market.tensor(ratios)
+            limit = None if orders.limit is None else orders.limit * ratio
+            orders = orders._replace(quantity=orders.quantity / ratio, limit=limit)
         if bars := len(base.bars) - 1 - int(fresh.bar):
             self._hold(orders, bars)
         if fresh.entry is None:  # the old policy's stops end with it
@@ -132,6 +134,8 @@ class TradingSession:
         if "decided" in tensors and not owed.any():
             decided = TensorDict(tensors["decided"].to_dict(), [1], self.base.device)
             self._decided = decided.update(books | {keys.ORDER: decided[keys.ORDER] / ratio})
+            if keys.ORDER_LIMIT in decided:
+                decided[keys.ORDER_LIMIT] = decided[keys.ORDER_LIMIT] * ratio
         else:  # it was stored without its orders, or they were sized on false prices
             if self.agent.kind == "strategy":  # its step holds those orders
                 self.step = self._act(self.step)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from trl_trading.envs import Orders, TradingEnv
+from trl_trading.envs.account import per_asset
 from trl_trading.envs.blotter import reason_names, without_noise
 from trl_trading.ledger import Kind, Ledger, Reason, State, Targets
 from trl_trading.ledger.types import FILL_COLUMNS, MarketTables
@@ -61,11 +62,13 @@ class OrderSizer:
         quantity: np.ndarray,
         balance: Balance,
         decision: tuple[str, pd.Timestamp, pd.Timestamp],
+        limits: np.ndarray,
     ) -> list[OrderRecord]:
         """Turn a decision's `[asset]` adjusted units into orders, of which none crosses zero.
 
         Args:
             decision: the policy's digest, the bar, and when that closed.
+            limits: each asset's limit price; 0 for a market order.
         """
         held = self._by_asset(balance.positions)
         order_qty = quantity * self._real
@@ -93,6 +96,11 @@ class OrderSizer:
                     cost_rate=0.0,
                     status="pending" if leg == "close" else "waiting",
                 )
+                if limits[index]:
+                    is_purchase = bool(wanted[index] > 0)
+                    order.limit_price = self.connection.round_price(
+                        asset, float(limits[index]), is_purchase
+                    )
                 position = held[index] + closing[index] * (leg == "open")
                 self._size(order, sizes[index], fill, position)
                 if leg == "close" and not order.quantity:
@@ -209,6 +217,18 @@ def order_sheet(env: TradingEnv, decisions: Sequence[Decision]) -> pd.DataFrame:
             # A position that has none, such as a starting holding, gets it without a trade.
             is_bare = (getattr(state, name).numpy() == 0) & (held != 0) & (level.numpy() > 0)
             columns[name] = np.where((fill.quantity != 0) | is_bare, level, np.nan)
+    if env.account.order_type == "limit":
+        own = (
+            0.0
+            if orders.limit is None
+            else orders.limit.numpy() / real.numpy() / env.market.multiplier
+        )
+        side, ticks = np.sign(fill.quantity), np.array([_ticks(env, row) for row in rows])
+        limit = np.where(own > 0, own, price * (1 - side * env.account.limit_offset))
+        limit = side * np.floor(side * limit / ticks + 1e-6) * ticks  # to the passive side
+        columns["limit_price"] = np.where(
+            (side != 0) & (fill.reason < Reason.STOP_LOSS), limit, np.nan
+        )
     reasons = np.where(env.market.tables.live[rows], fill.reason, Reason.NO_PRICE)
     return pd.DataFrame(
         {
@@ -218,6 +238,17 @@ def order_sheet(env: TradingEnv, decisions: Sequence[Decision]) -> pd.DataFrame:
             "reason": reason_names(reasons.ravel().astype(int)),
         }
     )
+
+
+def _ticks(env: TradingEnv, row: int) -> np.ndarray:
+    """Return each asset's `tick_size`, or else the last decimal place of its recent real closes."""
+    if env.account.tick_size:
+        return np.array(per_asset("tick_size", env.account.tick_size, env.bars))
+    rows, market = slice(max(row - 50, 0), row + 1), env.market
+    closes = (market.tables.close[rows] / market.multiplier / market.adjustment[rows])[..., None]
+    steps = 10.0 ** -np.arange(2, 13)
+    fits = (np.abs(closes - np.round(closes / steps) * steps) <= 2e-7 * closes).mean(0) >= 0.8
+    return steps[fits.argmax(1)]
 
 
 def _joined(parts: Sequence[Tensor | None], shape: torch.Size | None = None) -> Tensor | None:
@@ -238,5 +269,10 @@ def previewer(ledger: Ledger, rows: np.ndarray, real: np.ndarray) -> Ledger:
     market = market._replace(lots=market.lots[:0], payout=market.payout[:0])
     if len(market.volume):
         market = market._replace(volume=real * np.where(market.volume > 0, market.volume, np.inf))
-    changes = {"max_volume_share": np.inf, "fills_at_close": True, "dry_run": True}
+    changes = {
+        "max_volume_share": np.inf,
+        "fills_at_close": True,
+        "dry_run": True,
+        "has_limits": False,
+    }
     return Ledger(market, {**ledger.settings, **changes}, ledger.asset_settings)

@@ -13,7 +13,7 @@ import pandas as pd
 
 from trl_trading.data import Bars, clock
 from trl_trading.data.bars import PRICES
-from trl_trading.live.store import Booking
+from trl_trading.live.store import Booking, OrderRecord
 
 _SAME = 1e-5  # vendors' adjusted prices wobble in their seventh digit
 _ROUNDING = 2e-3  # looser, since rescaled prices are rounded again
@@ -136,6 +136,15 @@ class TradedPrices:
         rows = (self.bars.times.searchsorted(times, "right") - 1).clip(min=0)
         own = self._recorded.reindex(times).ffill().to_numpy(float)
         return np.nan_to_num(np.where(np.isnan(own), self._close[rows] * self._now[rows], own))
+
+    def has_lapsed(self, order: OrderRecord) -> bool:
+        """Whether a limit order's bar has closed without trading through its price."""
+        row, bars = int(self.bars.times.searchsorted(order.time, "right")), self.bars
+        if not order.limit_price or row == len(bars):
+            return False
+        side, asset = np.sign(order.quantity), bars.assets.index(order.asset)
+        best = bars.array("low" if side > 0 else "high")[row, asset] * self._then[row - 1, asset]
+        return not side * (order.limit_price - best) > 1e-6 * best
 
     def fill_problem(self, fill: Booking) -> str | None:
         """Say if the price of a fill lies well outside the bars around its time."""

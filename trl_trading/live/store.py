@@ -219,6 +219,7 @@ class OrderRecord:
     broker_id: str = ""
     filled: float = 0.0
     fill_price: float = 0.0
+    limit_price: float = 0.0  # 0 for a market order
 
 
 @dataclass
@@ -284,6 +285,8 @@ class AccountStore:
         """Like `save`, within the caller's transaction."""
         if not has_table(db, "broker"):
             _create(db)
+        elif "limit_price" not in _columns(db, "orders"):
+            db.execute("ALTER TABLE orders ADD limit_price REAL DEFAULT 0")
         facts = [(name, json.dumps(value)) for name, value in self.facts.items()]
         db.executemany("INSERT OR REPLACE INTO broker VALUES (?, ?)", facts)
         for record in without:
@@ -342,7 +345,7 @@ def _create(db: sqlite3.Connection) -> None:
 
 
 def _read(db: sqlite3.Connection, name: str) -> list[Any]:
-    columns = [each.name for each in fields(_RECORDS[name])]
+    columns = _columns(db, name)
     rows = db.execute(f"SELECT {', '.join(columns)} FROM {name} ORDER BY rowid")
     return [
         _RECORDS[name](

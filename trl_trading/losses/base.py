@@ -181,6 +181,10 @@ class Algorithm(ABC):
                 record |= value.agent.seen or TrainingRecord()
         return record
 
+    def budget(self, env: EnvBase) -> int:
+        """Return the frames to train for when none are given."""
+        return self.default_frames
+
     def check(self, env: EnvBase) -> None:
         """Raise a `UserError` if this algorithm cannot work on `env`."""
         self._require(env, *self.actions)

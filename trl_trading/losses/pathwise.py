@@ -38,6 +38,7 @@ Utility = Callable[[Tensor, Tensor], Tensor]
 # Of the squared log of volatility over its target. It is about the noise in a batch's Sharpe ratio.
 _VOLATILITY_WEIGHT = 0.02
 _TRIAL_STEPS = 300
+_EPISODES = 300  # the default budget of updates, if each takes whole episodes
 
 
 @checked
@@ -46,7 +47,8 @@ class Pathwise(Algorithm):
     """Back-propagates a utility through the ledger, or through any differentiable env.
 
     Attributes:
-        horizon: the steps that a gradient reaches back.
+        horizon: the steps that a gradient reaches back; null is a whole episode, in an env that has
+            `max_steps`.
         objective: "reward" is the mean of the pipeline's reward, by default log growth. The others
             are of the accounts' simple returns, and leave the reward out. For "sharpe", those are
             the returns above the cash rate.
@@ -60,7 +62,7 @@ class Pathwise(Algorithm):
     default_frames = 500_000
 
     lr: Positive = 5e-3
-    horizon: Count = 16
+    horizon: Count | None = 16
     objective: Literal["reward", "log_growth", "sharpe", "mean_variance"] = "reward"
     risk_aversion: Positive | None = None
     worst_window: Annotated[float, Field(ge=0, le=1)] = 0.0
@@ -71,7 +73,7 @@ class Pathwise(Algorithm):
             raise OptionError(
                 "volatility", " goes with loss.objective=sharpe. Set that, or drop it."
             )
-        if self.worst_window and (self.objective != "sharpe" or self.horizon < 2):
+        if self.worst_window and (self.objective != "sharpe" or self.horizon == 1):
             raise OptionError(
                 "worst_window", " needs loss.objective=sharpe, and a loss.horizon of 2 or more."
             )
@@ -89,6 +91,16 @@ class Pathwise(Algorithm):
                 learner.loss.variance = self.volatility**2 / steps_per_year
         return learner
 
+    def steps(self, env: EnvBase) -> int:
+        """Return the steps of each account in one update."""
+        if steps := self.horizon or getattr(unwrap(env), "max_steps", None):
+            return steps
+        raise OptionError("horizon", "=null needs an env that has `max_steps`. Give a number.")
+
+    def budget(self, env: EnvBase) -> int:
+        episodes = _EPISODES * env.batch_size.numel() * self.steps(env)
+        return self.default_frames if self.horizon else episodes
+
     def check(self, env: EnvBase) -> None:
         base = unwrap(env)
         is_market = isinstance(base, TradingEnv)
@@ -105,6 +117,11 @@ class Pathwise(Algorithm):
                     f"loss=pathwise needs a gradient, but a transform makes the {name} whole "
                     "numbers. Remove it, or use a loss such as ppo or sac."
                 )
+        if is_market and base.account.order_type == "limit":
+            raise UserError(
+                "loss=pathwise needs a gradient, and whether a limit order fills has none. Use a "
+                "loss such as ppo, or set env.order_type=limit in the back-test alone."
+            )
         if is_market and base.account.lot_size:
             raise UserError(
                 "loss=pathwise needs a gradient, which rounding to env.lot_size removes. Train "
@@ -114,7 +131,7 @@ class Pathwise(Algorithm):
             self._check_own_utility(env)
 
     def _check_own_utility(self, env: EnvBase) -> None:
-        shape, name = (env.batch_size.numel(), self.horizon), f"{type(self).__name__}.utility"
+        shape, name = (env.batch_size.numel(), self.steps(env)), f"{type(self).__name__}.utility"
         wave = torch.arange(1, 1 + shape[0] * shape[1], dtype=torch.float64, device=env.device)
         with torch.enable_grad():
             returns = 0.01 * wave.sin().view(shape).requires_grad_()
@@ -229,14 +246,14 @@ class PathwiseBatches(BatchSource):
 
     def __init__(self, env: EnvBase, learner: PathwiseLearner) -> None:
         super().__init__(env, learner)
-        self.frames = learner.algorithm.horizon * env.batch_size.numel()
+        self.frames = (horizon := learner.algorithm.steps(env)) * env.batch_size.numel()
         unread = (
             [] if len(learner.terms) else [feature.name for feature in gatherable_features(env)]
         )
         check_batch_size(env, self.frames, "Lower loss.horizon or env.num_envs.")
         check_update_size(learner, self.frames)
         is_plain = isinstance(unwrap(env), TradingEnv) and not len(learner.terms)
-        policy, horizon = learner.policy, learner.algorithm.horizon
+        policy = learner.policy
         ahead = OpenLoopCollector.of(env, policy, horizon) if is_plain else None
         self.collector = ahead or Collector(env, policy, horizon, unread)
 

@@ -65,6 +65,7 @@ class Specs:
             }
         else:  # a stateless env shows its state, but a transform's memory is its own
             hidden -= set(base.state_spec.keys(True, True))
+            hidden |= set(getattr(base, "hidden_keys", ()))
         observations = {
             key: tuple(spec.shape[batch_dims:])
             for key, spec in env.observation_spec.items(True, True)
@@ -137,5 +138,5 @@ def _action(spec: Any, batch_dims: int) -> dict[str, Any]:
             return {"action_shape": shape, "low": tuple(low.tolist()), "high": tuple(high.tolist())}
     raise UserError(
         f"No head fits an {keys.ACTION} of kind {type(spec).__name__} and shape {list(shape)}. It "
-        "should hold bounded numbers, or choices that each have as many options."
+        "should be Bounded or Categorical, with as many options for each of several choices."
     )

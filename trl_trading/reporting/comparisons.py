@@ -146,7 +146,7 @@ def table_sections(
 ) -> list[Section]:
     """Describe `table.csv`, with a section for each market. `curves` come with all_configs."""
     known = tables.MAIN_COLUMNS | tables.EXTRA_COLUMNS
-    names = [str(k)[5:] for k in table if f"{k}_low" in table and k != "test_episodes"]
+    names = [str(k)[5:] for k in table if f"{k}_low" in table]
     names = [name for name in _TABLE_METRICS if name in names] if metric == "sharpe" else names
     columns = {
         n: known[n] if metric == "sharpe" else tables.plain_column(n) for n in (metric, *names)
@@ -159,7 +159,7 @@ def table_sections(
             mean, low, high = (rows[f"test_{name}{end}"] for end in ("", "_low", "_high"))
             cells[columns[name].heading] = _with_interval(mean, low, high, columns[name].style)
         meanings = {"Validation": f"the mean {main.heading} on validation, by which one was chosen"}
-        if "difference" in rows:
+        if rows["difference"].notna().any():
             styles = {"difference": main.style, "p_value": "{:.2g}"}
             for heading, name in ("Difference", "difference"), ("p-value", "p_value"):
                 cells[heading] = [

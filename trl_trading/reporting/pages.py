@@ -142,8 +142,10 @@ def broker_report(
         rows = orders.assign(fill_price=orders["fill_price"].where(orders["filled"] != 0))
         rows = rows.set_index("asset")
         said = {"Status": rows["status"].array, "Note": rows["reason"].array}
-        blocks += [Text(["Market orders, in the order of sending:"])]
-        blocks += [format_table(rows, _ORDER_COLUMNS, **said)]
+        blocks += [Text(["The orders, in the order of sending:"])]
+        rows["limit_price"] = rows["limit_price"].where(rows["limit_price"] > 0)
+        limit = {"limit_price": tables.LIMIT_PRICE} if rows["limit_price"].any() else {}
+        blocks += [format_table(rows, _ORDER_COLUMNS | limit, **said)]
     sections = [Section("Positions and orders", blocks)]
     if comparison is not None and len(comparison.equity) > 1:
         sections.append(_against_paper(comparison.fills, comparison.equity))

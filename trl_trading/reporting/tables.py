@@ -84,8 +84,10 @@ _BREAKDOWN_COLUMNS = {
     MARKET: MetricColumn("Buy-and-hold", RETURN, "buy-and-hold's return over those bars"),
     "edge": MetricColumn("Alpha a year", RETURN, "given for half a year or more"),
 }
+LIMIT_PRICE = MetricColumn("Limit", "{:,.10g}", "the worst price to accept; n/a is a market order")
 _ORDER_COLUMNS = {
     "quantity": MetricColumn("Buy (+) or sell", "{:+z,.6g}", "the units to trade"),
+    "limit_price": LIMIT_PRICE,
     "price": MetricColumn("Last price", "{:,.6g}"),
     "cost": MetricColumn("Estimated cost", "{:,.2f}", "fees, spread and impact at the last price"),
     "held": MetricColumn("Held", "{:z,.6g}", "the units held now; negative is short"),

@@ -55,6 +55,7 @@ def save_run(
     if not isinstance(policy, TensorDictModuleBase):
         raise UserError("save_run takes a TensorDictModule. Wrap the network in one.")
     base, curve, folder = trading_env(env), _curve_table(curve), Path(folder).expanduser()
+    base.require_as_made()
     origin = base.origin.config if base.origin else Config.of(compose())
     config = replace(describe_env(env, origin), loss={}, init=None, device="cpu", out=str(folder))
     record = as_agent(policy).seen or TrainingRecord()

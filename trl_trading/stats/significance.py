@@ -197,6 +197,15 @@ def _time(years: float) -> str:
     return f"{12 * years:.0f} months" if years > 0.15 else f"{365 * years:.2g} days"
 
 
+def mean_estimate(values: np.ndarray) -> Estimate:
+    """Estimate a series' mean. Its error is the larger of the plain one and the bootstrap's."""
+    resampled = _resamples(len(values)) @ values / len(values)
+    error = max(resampled.std(ddof=1), values.std(ddof=1) / len(values) ** 0.5, 1e-4)
+    return Estimate(
+        float(values.mean()), float(error), max(len(values) / block_size(len(values)) - 1, 1)
+    )
+
+
 def bootstrap_estimates(excess: np.ndarray, factors: np.ndarray) -> tuple[Estimate, Estimate]:
     """Bootstrap the per-bar Sharpe ratio, and alpha on `[time, factor]` returns."""
     factors = factors.reshape(len(excess), -1)

@@ -9,6 +9,7 @@ from torchrl.envs import EnvBase, Transform, TransformedEnv
 
 from trl_trading.envs.transformed import unwrap
 from trl_trading.errors import UserError
+from trl_trading.evaluation.leakage.audit import Finding
 from trl_trading.experiment.config import Config, Selection
 from trl_trading.experiment.experiment import Data, Experiment, PathLike
 from trl_trading.experiment.instantiate import instantiate
@@ -81,6 +82,12 @@ class Task(ABC):
     def check(self, earlier: Sequence[str] = ()) -> None:
         """Refuse what cannot work, before any training. `earlier` are a resumed run's warnings."""
         self.warnings = tuple(earlier)
+
+    def audit(self) -> list[Finding]:
+        """Check for look-ahead, for the `audit` command."""
+        raise UserError(
+            "This env cannot be audited, since nothing says what it may know, and when."
+        )
 
     def describe(self, env: EnvBase) -> str:
         """Say what is being trained on."""

@@ -13,7 +13,7 @@ from torchrl.envs import Compose, EnvBase, InitTracker, Transform, TransformedEn
 from trl_trading import keys
 from trl_trading.envs import Gym, TradingEnv
 from trl_trading.envs.custom import Custom
-from trl_trading.envs.transformed import independent_clone, set_training, unwrap
+from trl_trading.envs.transformed import independent_clone, set_training, unwrap, with_base_env
 from trl_trading.errors import UserError
 from trl_trading.evaluation.result import AGENT
 from trl_trading.evaluation.runner import EpisodeReturn
@@ -131,10 +131,17 @@ class GenericTask(MarketTask):
             if isinstance(transform, Standardize) and not transform.statistics:
                 earlier = Compose(*map(independent_clone, transforms[:index]))
                 with self.experiment.isolated():
-                    transform.fit(TransformedEnv(self._base_env("train"), earlier))
-        base = self._base_env(split)
+                    transform.fit(TransformedEnv(self.base_env("train"), earlier))
+        return set_training(self.transformed(self.base_env(split), transforms), split == "train")
+
+    def transformed(self, base: EnvBase, transforms: Sequence[Transform] | EnvBase) -> EnvBase:
+        """Put an env from `base_env` under these transforms, or frozen copies of another env's."""
+        if isinstance(transforms, EnvBase):
+            return with_base_env(transforms, base)
         first = [] if keys.IS_INIT in base.observation_spec else [InitTracker()]
-        return set_training(TransformedEnv(base, Compose(*first, *transforms)), split == "train")
+        env = TransformedEnv(base, Compose(*first, *transforms))
+        _ = env.observation_spec  # so that what cannot work is refused at once
+        return env
 
     def validation(self, env: EnvBase, algorithm: Algorithm) -> Validate:
         return partial(self._player(env, "valid").score, utility=algorithm.utility)
@@ -163,12 +170,17 @@ class GenericTask(MarketTask):
             ]
         return Report(title, [*top], parts)
 
-    def _base_env(self, split: str) -> EnvBase:
+    def base_env(self, split: str, **arguments: Any) -> Any:
+        """Make a split's env, without transforms. `arguments` go to one that reads bars."""
         settings = self._settings
         if self.reads_bars:
-            settings = replace(settings, offered={"bars": self.bars, "period": self.period(split)})  # type: ignore[arg-type]
+            offered = {"bars": self.bars, "period": arguments.get("period") or self.period(split)}
+            settings = replace(settings, offered=offered | arguments)  # type: ignore[arg-type]
         with config_prefix("env"):
-            return settings.make(self.config.seed, self._device)
+            return settings.make(self._seed(split), self._device)
+
+    def _seed(self, split: str) -> int:
+        return self.config.seed if split == "train" else 2**31 - SPLITS.index(split)
 
     def _player(self, env: EnvBase, split: str) -> EpisodeReturn:
-        return EpisodeReturn(env, partial(self._base_env, split), 2**31 - SPLITS.index(split))
+        return EpisodeReturn(env, partial(self.base_env, split), self._seed(split))

@@ -23,16 +23,17 @@ class MarketTask(Task):
 
     Attributes:
         reads_bars: false if the env turns out to need none.
+        takes_any_assets: whether a saved policy works on other assets than its own.
     """
 
-    reads_bars = True
+    reads_bars, takes_any_assets = True, False
 
     @cached_property
     def bars(self) -> Bars:
         experiment = self.experiment
-        return (
-            aligned_bars(experiment.bars, experiment.saved) if experiment.run else experiment.bars
-        )
+        if experiment.run is None:
+            return experiment.bars
+        return aligned_bars(experiment.bars, experiment.saved, self.takes_any_assets)
 
     @cached_property
     def periods(self) -> Periods:

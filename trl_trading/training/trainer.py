@@ -116,7 +116,7 @@ class Trainer:
         self._callbacks = [c if isinstance(c, Callback) else FunctionCallback(c) for c in callbacks]
         total = getattr(collector, "total_frames", math.inf)
         self.budget = frames or (
-            int(total) if 0 < total < math.inf else learner.algorithm.default_frames
+            int(total) if 0 < total < math.inf else learner.algorithm.budget(env)
         )
         self.every = validate_every or math.ceil(self.budget / _VALIDATIONS)
         if not isinstance(collector, CollectorConfig):

@@ -14,9 +14,10 @@ from torchrl.envs import Transform
 
 from trl_trading import keys
 from trl_trading.envs import TradingEnv
+from trl_trading.envs.account import AccountConfig
 from trl_trading.envs.checks import failure_of
 from trl_trading.envs.trading import Needs
-from trl_trading.envs.transformed import pipeline, trading_env
+from trl_trading.envs.transformed import pipeline, trading_env, unwrap
 from trl_trading.errors import UserError
 from trl_trading.utils.limits import require_memory
 from trl_trading.utils.parts import pure
@@ -27,6 +28,7 @@ class TradingTransform(Transform):
     """A transform that reads its `TradingEnv`, as `self.env`."""
 
     env: TradingEnv
+    reads_only_bars = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         made = super().__new__(cls)
@@ -40,8 +42,25 @@ class TradingTransform(Transform):
     def prepare(self) -> None:
         """Check the options against `self.env`, and compute what can be computed ahead."""
 
+    def _market_env(self) -> TradingEnv:
+        """Return the env, or for a part that reads only bars, one on the bars of any other env."""
+        base = unwrap(self.container)
+        if isinstance(base, TradingEnv) or not (
+            self.reads_only_bars and keys.BAR in base.observation_spec
+        ):
+            try:
+                return trading_env(self.container)
+            except UserError as error:
+                raise UserError(f"{type(self).__name__}: {error}") from None
+        if "market_env" not in vars(base):
+            fractions = AccountConfig(futures=True)  # which need no one currency
+            vars(base)["market_env"] = TradingEnv(
+                base.bars, period=base.period, account=fractions, device=base.device or "cpu"
+            )
+        return vars(base)["market_env"]
+
     def attach(self) -> None:
-        env = trading_env(self.container)
+        env = self._market_env()
         if self.__dict__.get("env") is not env:
             # Not setattr, which would make the env a submodule and part of the state dict.
             self.__dict__["env"] = env

@@ -11,11 +11,12 @@ import torch
 from pydantic import Field
 from tensordict import TensorDictBase
 from torch import Tensor
+from torchrl.data import Composite
 
 from trl_trading import keys
 from trl_trading.data import Bars, clock, indicators
 from trl_trading.envs.trading import Needs
-from trl_trading.envs.transformed import pipeline
+from trl_trading.envs.transformed import pipeline, unwrap
 from trl_trading.errors import OptionError, UserError
 from trl_trading.transforms.base import Observation
 from trl_trading.transforms.normalize import Normalize
@@ -48,7 +49,8 @@ class MarketFeature(Observation):
 
     standardized: ClassVar[bool] = True
     pairwise: ClassVar[bool] = False
-    lookback = 1
+    lookback, reads_only_bars = 1, True
+    _of_one_asset = False
     _shared_by_copies = ("_table", "_source", "_members")
     _table: Tensor
     _starts: Tensor | None  # the row of the table where each asset's windows begin
@@ -87,6 +89,7 @@ class MarketFeature(Observation):
         scaler = next((t for t in others if isinstance(t, Normalize) and self.standardized), None)
         statistics = None if scaler is None else scaler.statistics
         self._members = env.market.members
+        self._of_one_asset = keys.ASSET in unwrap(self.container).observation_spec
         # A clone for another period of the same bars shares the table.
         shared = self._source[0] is env.bars and self._source[1] is statistics
         if shared and self._table.device == env.device:
@@ -110,7 +113,14 @@ class MarketFeature(Observation):
         return (self._features[0], length, self._features[1])
 
     def observe(self, tensordict: TensorDictBase) -> Tensor:
-        return self.gather(tensordict.get(keys.BAR))
+        values = self.gather(tensordict.get(keys.BAR))
+        if self._of_one_asset and len(self._features) > 1:
+            return values[torch.arange(len(values)), tensordict.get(keys.ASSET)]
+        return values
+
+    def transform_observation_spec(self, observation_spec: Composite) -> Composite:
+        has_assets = self._of_one_asset and len(self._features) > 1
+        return self._declare(observation_spec, self.name, self.shape[has_assets:])
 
     def gather(self, bar: Tensor) -> Tensor:
         """`[*bar.shape, *shape]`: the feature at each of these rows; 0 outside the universe."""

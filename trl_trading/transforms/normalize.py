@@ -60,6 +60,8 @@ class Normalize(TradingTransform):
         clip: the most deviations that a value may lie from the mean.
     """
 
+    reads_only_bars = True
+
     def __init__(self, clip: Positive = 5.0) -> None:
         super().__init__()
         self.clip = clip

@@ -1,1 +1,1 @@
-defaults: [generic/on_policy@_here_]
+defaults: [/tuned/generic/on_policy@_here_]

@@ -1,2 +1,2 @@
-defaults: [generic/off_policy@_here_, _self_]
+defaults: [/tuned/generic/off_policy@_here_, _self_]
 temperature: 0.2

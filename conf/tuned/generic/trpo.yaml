@@ -1,2 +1,2 @@
-defaults: [generic/on_policy@_here_, _self_]
+defaults: [/tuned/generic/on_policy@_here_, _self_]
 batch_size: 2048

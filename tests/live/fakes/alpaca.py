@@ -112,6 +112,8 @@ class FakeAlpaca(Venue):
             "asset not found": symbol not in self.prices,
             "qty is not valid": size <= 0 or size.as_tuple().exponent < -9 or "notional" in request,
             "order notional is over 200000": is_coin and float(size) * self.prices[symbol] > 2e5,
+            "sub-penny increment": Decimal(request.get("limit_price", 0)) % Decimal("0.01") != 0,
+            "limit price required": ("limit_price" in request) != (request["type"] == "limit"),
             "invalid time_in_force": request["time_in_force"] not in allowed,
             "asset is not fractionable": is_fraction and symbol in self.whole,
             "fractional orders cannot be sold short": is_fraction and held + quantity < 0,
@@ -132,7 +134,7 @@ class FakeAlpaca(Venue):
         }
         if problem := next((text for text, applies in forbidden.items() if applies), None):
             raise Refusal(403, 40310000, problem)
-        return self.place(name, symbol, quantity)
+        return self.place(name, symbol, quantity, limit=float(request.get("limit_price", 0)))
 
     def _account(self):
         money = {"cash": self.cash, "equity": self.equity, "buying_power": self.buying_power}

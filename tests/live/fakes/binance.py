@@ -39,7 +39,7 @@ class FakeBinance(Venue):
     """
 
     fee_coin = behind = public_key = order_error = None
-    most = "9000000"
+    most, tick = "9000000", "0.00000001"
 
     arguments = ("broker=ccxt", "broker.symbols={A:A/USDT,B:B/USDT,C:C/USDT}")
 
@@ -139,7 +139,9 @@ class FakeBinance(Venue):
         name, size = asked["newClientOrderId"], Decimal(asked["quantity"])
         quantity = float(size) if asked["side"] == "BUY" else -float(size)
         reduces = asked.get("reduceOnly") == "true"
-        assert asked["type"] == "MARKET" and len(name) <= 36
+        assert asked["type"] == ("LIMIT" if "price" in asked else "MARKET") and len(name) <= 36
+        if Decimal(asked.get("price", 0)) % Decimal(self.tick):
+            raise Refusal(400, -1013, "Filter failure: PRICE_FILTER")
         if any(each.client_id == name for each in self.working()):
             raise Refusal(400, -2010, "Duplicate order sent.")
         if self.order_error:
@@ -151,7 +153,7 @@ class FakeBinance(Venue):
         if float(size) * self.prices[symbol] < self.least and not reduces:
             raise Refusal(400, -1013, "Filter failure: NOTIONAL")
         self.check_funds(symbol, quantity, reduces)
-        return self.place(name, symbol, quantity)
+        return self.place(name, symbol, quantity, limit=float(asked.get("price", 0)))
 
     def check_funds(self, symbol, quantity, reduces):
         free = {
@@ -186,7 +188,7 @@ class FakeBinance(Venue):
             "orderTypes": ["LIMIT", "MARKET"],
             "isSpotTradingAllowed": True,
             "filters": [
-                {"filterType": "PRICE_FILTER", "tickSize": "0.00000001"},
+                {"filterType": "PRICE_FILTER", "tickSize": self.tick},
                 {"filterType": "LOT_SIZE", **lots},
                 {"filterType": "MARKET_LOT_SIZE", **lots, "maxQty": self.most},
                 {"filterType": "NOTIONAL", "minNotional": str(self.least)},

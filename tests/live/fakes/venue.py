@@ -1,4 +1,4 @@
-"""What the fake brokers share: an account that fills market orders, served on loopback.
+"""What the fake brokers share: an account that fills orders, served on loopback.
 
 A request that has the header `Fault` goes wrong in that way. `tests/live/faults.py` adds it.
 """
@@ -60,6 +60,9 @@ class Venue:
     def work(self, order):
         """Fill an order as far as its outcome says. What stays open fills the next time."""
         share, status = order.outcome
+        limit = getattr(order, "limit", None)
+        if limit and (self.prices[order.symbol] - limit) * order.quantity > 0:
+            return
         if quantity := self.whole_steps(order.quantity * share) - order.filled:
             price = self.prices[order.symbol] * (1 + self.slippage * (1 if quantity > 0 else -1))
             order.filled, order.value = order.filled + quantity, order.value + quantity * price

@@ -54,7 +54,7 @@ class Alpaca(Broker):
         symbols: the broker's symbol for each asset that the data names otherwise.
     """
 
-    short_margin = 1.03
+    short_margin, takes_limit_orders = 1.03, True
 
     def __init__(
         self,
@@ -117,6 +117,9 @@ class Alpaca(Broker):
             "time_in_force": "gtc" if "/" in symbol else "day",
             "client_order_id": order.client_id,
         }
+        if order.limit_price:
+            price = np.format_float_positional(order.limit_price, trim="-")
+            request |= {"type": "limit", "limit_price": price}
         try:
             return _status(self._client.post("/orders", request))
         except self._error as error:
@@ -184,10 +187,7 @@ class Alpaca(Broker):
     def round_quantity(self, asset: str, quantity: float, price: float, position: float) -> float:
         if quantity == -position:
             return quantity
-        if asset not in self._rules:
-            path = f"/assets/{quote(self._symbols[asset], safe='')}"
-            self._rules[asset] = self._get(path, missing={})
-        rules = self._rules[asset]
+        rules = self._rules_of(asset)
         is_short = min(position, position + quantity) < 0
         step = rules.get("min_trade_increment") or "1e-9"
         step = Decimal(step if rules.get("fractionable", True) and not is_short else 1)
@@ -198,9 +198,20 @@ class Alpaca(Broker):
             return 0.0
         return size if quantity > 0 else -size
 
+    def tick_size(self, asset: str, price: float) -> float:
+        if "/" in self._symbols[asset]:
+            return float(self._rules_of(asset).get("price_increment") or 1e-9)
+        return 0.01 if price >= 1 else 0.0001
+
     def max_quantity(self, asset: str, price: float) -> float:
         is_capped = "/" in self._symbols[asset] and price > 0
         return _MAX_COIN_ORDER / (price * _COLLAR**2) if is_capped else np.inf
+
+    def _rules_of(self, asset: str) -> dict[str, Any]:
+        if asset not in self._rules:
+            path = f"/assets/{quote(self._symbols[asset], safe='')}"
+            self._rules[asset] = self._get(path, missing={})
+        return self._rules[asset]
 
     def _get(self, path: str, query: dict[str, Any] | None = None, missing: Any = None) -> Any:
         """Make one request. `missing` stands for the reply if there is no such thing."""

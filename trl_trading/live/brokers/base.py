@@ -76,13 +76,14 @@ class Clock:
 
 @dataclass(frozen=True)
 class Order:
-    """A market order.
+    """A market order, or a limit order.
 
     Attributes:
         client_id: 32 letters and digits, derived from the decision.
         reduce_only: whether it closes part or all of a position. No order crosses zero.
         decided_at: when the deciding bar closed.
         id: the broker's own id, once it is known.
+        limit_price: a multiple of `Broker.tick_size`; None for a market order.
     """
 
     client_id: str
@@ -91,6 +92,7 @@ class Order:
     reduce_only: bool
     decided_at: pd.Timestamp
     id: str | None = None
+    limit_price: float | None = None
 
 
 @checked
@@ -149,6 +151,7 @@ class Broker(ABC):
     live, timeout, grace_period = False, 10.0, 10.0
     # False where the user writes the fills down later, so none can be waited for.
     reports_fills = True
+    takes_limit_orders = False  # whether `submit` sends an order's `limit_price`
     # The buying power that a short sale and a purchase take, over their value.
     short_margin = purchase_margin = 1.0
     unlisted_fee = 0.0  # the most that a fill pays before that is listed, over its value
@@ -192,6 +195,10 @@ class Broker(ABC):
     def round_quantity(self, asset: str, quantity: float, price: float, position: float) -> float:
         """Round an order towards zero to a size that the broker takes, which may be 0."""
         return quantity
+
+    def tick_size(self, asset: str, price: float) -> float:
+        """Return the step between limit prices near `price`, or 0 if any price is taken."""
+        return 0.0
 
     def max_quantity(self, asset: str, price: float) -> float:
         """Return the largest size of one order. A larger one is sent in parts."""

@@ -55,6 +55,8 @@ class Ccxt(Broker):
         symbols: the broker's symbol for each asset that the data names otherwise.
     """
 
+    takes_limit_orders = True
+
     def __init__(
         self,
         exchange: str = "binance",
@@ -127,7 +129,12 @@ class Ccxt(Broker):
         refusals += (ccxt.InvalidOrder, ccxt.OperationRejected)  # type: ignore[assignment]
         try:
             reply = self._client.create_order(
-                market["symbol"], "market", side, amount, None, params
+                market["symbol"],
+                "limit" if order.limit_price else "market",
+                side,
+                amount,
+                order.limit_price,
+                params,
             )
         except ccxt.BaseError as error:
             for code, remedy in _REMEDIES.items():
@@ -204,6 +211,9 @@ class Ccxt(Broker):
         if amount < least["amount"] or (size * price < least["cost"] and not is_exempt):
             return 0.0
         return size if quantity > 0 else -size
+
+    def tick_size(self, asset: str, price: float) -> float:
+        return self._markets[asset]["precision"]["price"] or 0.0
 
     def max_quantity(self, asset: str, price: float) -> float:
         market = self._markets[asset]

@@ -67,6 +67,9 @@ _TOTAL = re.compile(r"(?i)(\w+ ){0,2}(sub)?totals?:?")
 # The sections of an Interactive Brokers statement that follow its trades, and move cash.
 _SECTIONS = {"Deposits & Withdrawals": "transfer", "Dividends": "dividend", "Interest": "interest"}
 _SECTIONS |= {"Withholding Tax": "fee", "Fees": "fee"}
+_PARENTS = {"done": "done filled filledqty executed executedqty cumqty", "start": "start starttime"}
+_PARENTS["deadline"] = "deadline end endtime"
+_PARENTS_FORM = "It should have the columns asset, side, quantity and done."
 FILLS_FORM = "time,asset,quantity,price,fee"
 _HOLDINGS_FORM = "It should have the columns asset and quantity, and a row named cash."
 
@@ -354,6 +357,52 @@ def _activity(row: Any, table: RawTable, labels: dict[str, Any], is_signed: bool
         fee,
         order_id=row.trade_id,
     )
+
+
+def read_parents(path: Path, bars: Bars) -> pd.DataFrame:
+    """Read each order's `asset`, `side`, `quantity`, what is `done`, `start` and `deadline`."""
+    if not path.is_file():
+        raise UserError(f"There is no file of parent orders at {path}. Check the path.")
+    export = _Export(path, ReadOptions(), _PARENTS_FORM)
+    found = {
+        role: next((export.plain[n] for n in its.split() if n in export.plain), None)
+        for role, its in _PARENTS.items()
+    }
+    roles = {"asset": export.labels("asset")[0], **found}
+    roles["quantity"] = next((n for n in export.labels("quantity") if n != found["done"]), None)
+    if None in (found["done"], roles["quantity"]) or export.table.frame.empty:
+        raise UserError(f"{path} does not say what was ordered and what is done. {_PARENTS_FORM}")
+    asset, quantity, side = (
+        export.text(roles["asset"]),
+        export.numbers(roles["quantity"]),
+        _kinds(export)[1],
+    )
+    table = pd.DataFrame({"asset": asset.map(names.match_assets(asset.unique(), bars.assets))})
+    table = table.assign(quantity=abs(quantity), done=abs(export.numbers(found["done"])))
+    has_sides = bool(side.any() or export.labels("kind"))
+    table["side"] = side if has_sides else np.sign(quantity)
+    for name in "start", "deadline":
+        text = export.text(found[name]) if found[name] else pd.Series("", table.index)
+        times = pd.to_datetime(text.where(text.str.contains(":")), format="mixed", errors="coerce")
+        table[name] = times.dt.strftime("%H:%M").fillna(text.map({"": ""}))
+    problems = {
+        "asset": (table["asset"].isna(), "which the data lacks."),
+        "quantity": (
+            (table["side"] * quantity == 0) | ((side > 0) & (quantity < 0)),
+            "but an order needs a side and a size.",
+        ),
+        "done": (table["done"] > table["quantity"], "which is more than the whole order."),
+        **{
+            name: (table[name].isna(), "which is no time such as 15:30.")
+            for name in ("start", "deadline")
+        },
+    }
+    for role, (is_bad, problem) in problems.items():
+        if is_bad.any():
+            raise export.table.bad(is_bad.idxmax(), roles[role], f"{problem} Correct that row.")
+    if (again := export.table.frame.duplicated()).any():
+        raise UserError(f"{export.table.place(again.idxmax())} repeats another row. Delete it.")
+    return table
 
 
 def read_canceled(path: Path) -> set[str]:

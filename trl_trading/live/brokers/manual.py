@@ -39,7 +39,7 @@ class Manual(Broker):
         decimal: their decimal mark, if that is in doubt.
     """
 
-    reports_fills = False
+    reports_fills, takes_limit_orders = False, True
     books: Balance
 
     def __init__(

@@ -40,7 +40,17 @@ from trl_trading.utils.options import counted
 _BOOKED = {"fill": "fill", "transfer": "transfer", "dividend": "dividend", "split": "split"}
 _BOOKED |= {"fee": "fee", "interest": "interest payment", "funding": "funding payment"}
 _BOOKED["accepted"] = "accepted difference"
-_ORDER_COLUMNS = ["time", "id", "asset", "quantity", "status", "filled", "fill_price", "reason"]
+_ORDER_COLUMNS = [
+    "time",
+    "id",
+    "asset",
+    "quantity",
+    "status",
+    "filled",
+    "fill_price",
+    "reason",
+    "limit_price",
+]
 
 
 class BrokerExecutor(Executor):
@@ -114,6 +124,11 @@ class BrokerExecutor(Executor):
                 "This policy exits at a set time, which the broker's adapter cannot do. Trade one "
                 "without env.flatten_at and env.session."
             )
+        if env.account.order_type == "limit" and not self.connection.broker.takes_limit_orders:
+            raise UserError(
+                "This policy has limit orders. Let the broker's adapter send each order's "
+                "limit_price, and set its takes_limit_orders to True."
+            )
         seen = (update.tables.get("bars"), head.last if head else None)
         self._prices = TradedPrices(update.bars, update.closed_at, *seen, env.account.futures)
         self.books.reconcile(self.manager.refresh, self._accept, self._prices)
@@ -154,7 +169,9 @@ class BrokerExecutor(Executor):
             state, orders = self._decision(update)
             decision = (update.experiment.saved.digest, bars.times[-1], update.closed_at[-1])
             quantity = orders.quantity.numpy(force=True)[0]
-            self.planned = self._sizer.plan(state, quantity, self.books.balance, decision)
+            sheet = order_sheet(update.env, [(state, orders)]).reindex(columns=["limit_price"])
+            limits = sheet["limit_price"].fillna(0.0).to_numpy()
+            self.planned = self._sizer.plan(state, quantity, self.books.balance, decision, limits)
         return self._breaches(update)
 
     def has_unsent(self) -> bool:
@@ -226,6 +243,9 @@ class BrokerExecutor(Executor):
         status = by_asset["status"].last().reindex(sheet["asset"], fill_value="").astype("str")
         share = (sums["quantity"].to_numpy() / sheet["quantity"].replace(0, np.nan)).fillna(0.0)
         found = {name: sums[name].to_numpy() for name in ("quantity", "filled")}
+        if "limit_price" in sheet:  # as the broker has it
+            limits = by_asset["limit_price"].last().reindex(sheet["asset"]).to_numpy()
+            found["limit_price"] = np.where(limits > 0, limits, np.nan)
         return sheet.assign(**found, cost=sheet["cost"] * share.abs(), status=status.array)
 
     def positions(self, update: Update) -> tuple[np.ndarray, np.ndarray, float]:
@@ -275,6 +295,7 @@ class BrokerExecutor(Executor):
                 "Run this again once the market is open."
             )
         failed = [o for o in self.manager.ended if o.status in ("rejected", "expired", "canceled")]
+        failed = [order for order in failed if order.status == "rejected" or not order.limit_price]
         self.warnings += [
             f"The order for {order.quantity or order.wanted:+,.6g} of {order.asset} was "
             f"{order.status}, with {abs(order.filled):,.6g} filled: {order.reason}".rstrip(":. ")
@@ -346,7 +367,8 @@ class BrokerExecutor(Executor):
         assets, decides = {order.asset for order in self.planned}, update.new_bars and update.latest
         unconfirmed = {order.id for order in self.books.unconfirmed(update.bars.times[-1])}
         working = [o for o in self.store.with_status(*UNFINISHED) if o.id not in unconfirmed]
-        return [order for order in working if decides or order.asset in assets]
+        has_lapsed = {o.id for o in working if o.limit_price and o.time < update.bars.times[-1]}
+        return [o for o in working if decides or o.asset in assets or o.id in has_lapsed]
 
     def _breaches(self, update: Update) -> list[str]:
         """Check the limits, for a new bar or for unsent orders."""
@@ -504,4 +526,4 @@ class BrokerExecutor(Executor):
 
 def order_table(orders: Sequence[OrderRecord]) -> pd.DataFrame:
     table = pd.DataFrame([vars(each) for each in orders], columns=_ORDER_COLUMNS)
-    return table.astype(dict.fromkeys(("quantity", "filled", "fill_price"), float))
+    return table.astype(dict.fromkeys(("quantity", "filled", "fill_price", "limit_price"), float))

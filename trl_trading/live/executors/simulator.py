@@ -126,6 +126,7 @@ class Simulator(Executor):
         env = update.env
         fills = "at the next open" if env.market.has_opens[-1] else "at the next close"
         fills = "at that close" if env.account.fill == "close" else fills
+        fills = "at their limits within the next bar" if "limit_price" in orders else fills
         section = orders_section(orders, fills, self.notes)
         return account_report(f"Paper account in {name}", [section], self.warnings, result)
 

@@ -20,6 +20,7 @@ from trl_trading.errors import UserError
 from trl_trading.evaluation import Result
 from trl_trading.evaluation.backtest import backtest_agent
 from trl_trading.evaluation.explanation import Explanation, explain_agent
+from trl_trading.evaluation.leakage.audit import Finding
 from trl_trading.evaluation.references import References
 from trl_trading.evaluation.runner import Validation
 from trl_trading.experiment.build import (
@@ -53,13 +54,18 @@ from trl_trading.strategies.actions_file import ActionsFile
 from trl_trading.strategies.agents import as_teacher
 from trl_trading.tasks.base import SPLITS, Validate
 from trl_trading.tasks.market import MarketTask
-from trl_trading.tasks.trading.audit import audit_before_training, audit_before_verdict
+from trl_trading.tasks.trading.audit import (
+    audit_before_training,
+    audit_before_verdict,
+    audit_findings,
+)
 from trl_trading.tasks.trading.folds import load_fold_policies, stitch_folds, stitched_result
 from trl_trading.tasks.trading.references import check_references, make_references
 from trl_trading.tasks.trading.selection import choose_selection, trading_speed
 from trl_trading.transforms.normalize import Normalize
 
 log = logging.getLogger(__name__)
+_CUTS = 8
 _CHANGED = Caveats(("The data has changed since this run was trained. This is on the new data.",))
 
 
@@ -97,6 +103,9 @@ class TradingTask(MarketTask):
             period = self.period(split)
             check_references(self._references(split), bars, slice(period.start, period.stop))
         self.warnings = audit_before_training(self.experiment, earlier)
+
+    def audit(self) -> list[Finding]:
+        return audit_findings(self.experiment, _CUTS)
 
     def describe(self, env: EnvBase) -> str:
         return describe_market(trading_env(env).market)

@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - override /env: execution
+  - override /loss: pathwise
+
+selection: last

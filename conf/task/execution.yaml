@@ -1,0 +1,1 @@
+_target_: trl_trading.tasks.ExecutionTask

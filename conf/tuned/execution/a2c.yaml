@@ -1,0 +1,2 @@
+defaults: [/tuned/generic/a2c@_here_, _self_]
+gamma: 1.0

@@ -1,0 +1,2 @@
+sparsity: 0.0
+horizon: null

@@ -1,0 +1,3 @@
+# @package _global_
+policy:
+  hidden: [32, 32]
