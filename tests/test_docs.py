@@ -34,7 +34,7 @@ NOT_OURS = ("make ", "pip ", "source ", "pytest ", "python -m benchmarks.")
 # What is added to a command that has this in it. The last value for a key counts.
 SMALLER = {
     r"^(train|walkforward)(?!.*strategy[=.])": "frames=256 validate_every=256 env.num_envs=8",
-    r"^train(?!.*(data[.=]|env=gym|env=custom|preset=btgym|preset=execution))": "data.end=2003-12-31",
+    r"^train(?!.*(data[.=]|env=(gym|custom)|preset=(btgym|execution)))": "data.end=2003-12-31",
     r"^resume.*frames=": "frames=2048",
     r"^walkforward(?!.*test_bars)": "test_bars=200",
     r"data=planted": "data.bars=400",

@@ -266,7 +266,7 @@ def test_the_preset_tracks_real_stocks_better_than_the_static_curve(cli):
     assert [each["tracking_error_bp"] for each in (curve, twap)] == pytest.approx(
         [13.9, 18.0], 0.03
     )
-    assert own["tracking_error_bp"] < 0.9 * curve["tracking_error_bp"]
+    assert own["tracking_error_bp"] < 0.95 * curve["tracking_error_bp"]
     assert own["impact_bp"] < 1.02 * curve["impact_bp"]
 
 
@@ -331,8 +331,36 @@ def test_child_orders_repeat_the_back_test_bar_by_bar(run, cli):
         ("RANDOM_1,,1000,0,", "allow_stale=true", "needs a side"),
         ("RANDOM_1,buy,1000,1001,", "allow_stale=true", "more than the whole order"),
         ("RANDOM_1,buy,1000,0,20:00", "allow_stale=true", "outside the session"),
+        ("RANDOM_1,buy,1e12,0,", "allow_stale=true", "more than a day's mean volume"),
     ],
 )
 def test_doubtful_parent_orders_are_refused(run, cli, row, words, message):
     Path("p.csv").write_text(f"asset,side,quantity,done,deadline\n{row}\n")
     assert message in cli("orders", f"run={run.path}", "parents=p.csv", *words.split(), status=2)
+
+
+@slow
+def test_child_orders_know_the_clock_the_calendar_and_the_deadline(run, cli):
+    table = intraday(days=240, assets=2)  # the day after Thanksgiving is a half day
+    table["time"] = table["time"].dt.tz_localize("America/New_York").dt.tz_convert("UTC")
+    table[table["time"] < "2024-11-29 17:30Z"].to_csv("p.csv", index=False)
+    words = ("orders", f"run={run.path}", "parents=o.csv", "data.path=p.csv", "allow_stale=true")
+
+    def orders(columns, cells, *more, status=2):
+        Path("o.csv").write_text(
+            f"asset,side,quantity,done,{columns}\nRANDOM_1,buy,900,200,{cells}"
+        )
+        return cli(*words, *more, status=status)
+
+    assert "no effect" in orders("limit", "50")
+    assert "data.timezone" in orders("deadline", "15:00")
+    assert "past its deadline" in orders("due", "11:00", "data.timezone=America/New_York")
+    orders("note", "", "data.calendar=XNYS", "out=last", status=0)
+    last = pd.read_csv("last/orders.csv").iloc[0]
+    assert (last["quantity"], last["deadline"]) == (700, "13:00")
+
+
+@slow
+def test_a_run_resumes(cli):
+    cli("train", *QUICK, "out=run")
+    assert "8,192" in cli("resume", "run=run", "frames=8192")

@@ -66,7 +66,7 @@ def filter_sessions(bars: Bars, given: str | Mapping[str, str]) -> Bars:
             )
             raise OptionError("calendar", problem)
         bars = bars.replace(zone=zones.pop())
-    is_open = {name: _is_open(name, bars) for name in set(names)}
+    is_open = {name: in_session(name, bars) for name in set(names)}
     inside = np.stack([is_open[name] for name in names], 1)
     if not (kept := bars.priced & inside).any():
         raise OptionError(
@@ -104,7 +104,8 @@ def closing_times(bars: Bars, name: str | None) -> tuple[pd.DatetimeIndex, pd.Da
     return closes, pd.DatetimeIndex(following)
 
 
-def _is_open(name: str | None, bars: Bars) -> np.ndarray:
+def in_session(name: str | None, bars: Bars) -> np.ndarray:
+    """Return `[time]` bool: whether each bar overlaps a session of this calendar."""
     if name is None:
         return np.ones(len(bars), dtype=bool)
     table = sessions(name, bars)

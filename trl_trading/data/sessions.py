@@ -32,6 +32,7 @@ class Sessions:
         known: `[session, slot]`, the newest row that has closed when the bar starts.
         volume: 0 where an asset has no bar.
         price: the bar's VWAP, or else its typical price. Where there is no bar, the last one.
+        has_vwap: whether the data gives each bar's VWAP.
         first: the bar's open, or else the close before it.
         closes: `[session]`, the last slot. It is the calendar, which only the times of bars give.
     """
@@ -54,9 +55,8 @@ class Sessions:
         self.volume = np.nan_to_num(bars.array("volume")[self.rows]).clip(min=0) * is_priced
         close = bars["close"]
         opening = bars["open"] if "open" in bars else close.ffill().shift()
-        self.close, self.price = (
-            self._laid_out(each, is_priced) for each in (close, _fill_price(bars))
-        )
+        price, self.has_vwap = _fill_price(bars)
+        self.close, self.price = self._laid_out(close, is_priced), self._laid_out(price, is_priced)
         self.first = self._laid_out(opening.fillna(close), is_priced)
         self.closes = (
             _closes(is_priced) if not self.is_daily else np.full(len(self.rows), self.slots - 1)
@@ -130,11 +130,14 @@ class Sessions:
         )
 
 
+def clock_zone(bars: Bars) -> str | None:
+    """Return the zone of the market's own clock, if that is known."""
+    return market_zone(bars, set(bars.calendars.values()))
+
+
 def local_starts(bars: Bars) -> pd.DatetimeIndex:
     """Return when each bar starts, on the market's clock if that is known."""
-    return bars.local(
-        bars.closed_at - bars.bar_size, market_zone(bars, set(bars.calendars.values()))
-    )
+    return bars.local(bars.closed_at - bars.bar_size, clock_zone(bars))
 
 
 def _by_time_of_day(bars: Bars) -> tuple[np.ndarray, np.ndarray]:
@@ -171,8 +174,8 @@ def _closes(is_priced: np.ndarray) -> np.ndarray:
     return np.where(is_late, slots - 1, last)
 
 
-def _fill_price(bars: Bars) -> pd.DataFrame:
-    """Return each bar's VWAP, or else the mean of its high, low and close."""
+def _fill_price(bars: Bars) -> tuple[pd.DataFrame, bool]:
+    """Return each bar's VWAP and True, or else the mean of its high, low and close, and False."""
     close = bars["close"]
     high, low = (bars[name].fillna(close) if name in bars else close for name in ("high", "low"))
     typical = (high + low + close) / 3
@@ -181,8 +184,8 @@ def _fill_price(bars: Bars) -> pd.DataFrame:
             is_inside = ((vwap >= low * 0.9999) & (vwap <= high * 1.0001)) | ("high" not in bars)
             # A chart's VWAP runs from the session's start, and so is seldom within the bar.
             if is_inside.to_numpy()[(vwap > 0).to_numpy()][:2000].mean() > 0.9:
-                return vwap.where(is_inside & (vwap > 0), typical)
-    return typical
+                return vwap.where(is_inside & (vwap > 0), typical), True
+    return typical, False
 
 
 def _before(values: np.ndarray, decay: float) -> np.ndarray:

@@ -14,7 +14,7 @@ from torchrl.envs import EnvBase
 
 from trl_trading import keys
 from trl_trading.data import Bars, Period
-from trl_trading.data.sessions import MIN_HISTORY, Sessions
+from trl_trading.data.sessions import MIN_HISTORY, Sessions, clock_zone
 from trl_trading.envs.account import AccountConfig, per_asset, unit_in
 from trl_trading.errors import OptionError, UserError
 from trl_trading.utils.limits import require_memory
@@ -24,7 +24,6 @@ from trl_trading.utils.options import (
     Count,
     Fraction,
     NonNegative,
-    Positive,
     Share,
     Unit,
     checked,
@@ -78,7 +77,7 @@ class ExecutionEnv(EnvBase):
         bars: Bars,
         period: Period,
         num_envs: Count = 256,
-        size: Positive = 0.01,
+        size: Share = 0.01,
         benchmark: Literal["vwap", "arrival"] = "vwap",
         start: ClockTime | None = None,
         deadline: Annotated[int, Field(ge=2)] | ClockTime | None = None,
@@ -314,6 +313,11 @@ def window(
     starts, count = pd.DataFrame(sessions.starts), len(sessions.starts)
 
     def since_open(time: str) -> np.ndarray:
+        if sessions.bars.zone == "UTC" and clock_zone(sessions.bars) is None:
+            raise UserError(
+                f"The bars are in UTC, so {time} is unclear. Name its zone, as in "
+                "data.timezone=America/New_York or data.timezone=UTC."
+            )
         opens = starts[0] - starts[0].dt.normalize()
         ahead = (pd.Timedelta(f"{time}:00") - opens) % pd.Timedelta(days=1)
         length = pd.Timedelta(np.ptp(sessions.starts[0])) + sessions.bars.bar_size

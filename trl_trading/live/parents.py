@@ -10,7 +10,8 @@ from tensordict import TensorDictBase
 
 from trl_trading import keys
 from trl_trading.data import Bars, Period
-from trl_trading.data.sessions import MIN_HISTORY, Sessions, local_starts
+from trl_trading.data.calendar import in_session
+from trl_trading.data.sessions import MIN_HISTORY, Sessions, clock_zone, local_starts
 from trl_trading.envs.execution import window
 from trl_trading.errors import UserError
 from trl_trading.evaluation.runner import play, start_episode
@@ -44,16 +45,25 @@ def child_orders(task: ExecutionTask, path: Path, allowed: Allowed) -> pd.DataFr
             f"The newest bar lacks {lacking.iloc[0]}. Complete the data, or add allow_partial=true."
         )
     times = listed[["start", "deadline"]].to_numpy()
-    spans = [
-        window(sessions, start or env["start"], end or env["deadline"]) for start, end in times
-    ]
+    try:
+        spans = [window(sessions, a or env["start"], b or env["deadline"]) for a, b in times]
+    except UserError as error:
+        raise UserError(f"In {path}: {error}") from None
     first, last = np.array(spans)[..., session].T
-    if (backwards := last < first).any():
-        raise UserError(
-            f"In {path}, the order for {listed['asset'][backwards].iloc[0]} ends before it starts. "
-            "Correct it."
-        )
     real = 1.0 if bars.adjustment is None else bars.adjustment[-1, assets]
+    left = (listed["quantity"] - listed["done"]).to_numpy()
+    problems = {
+        "ends before it starts. Correct it": last < first,
+        "is past its deadline, and unfinished. Give it a later one": (last < slot) & (left > 0),
+        "is more than a day's mean volume. Correct it, or spread it over several days": (
+            listed["quantity"].to_numpy() > real * sessions.daily_volume[session, assets]
+        ),
+    }
+    for problem, is_bad in problems.items():
+        if is_bad.any():
+            raise UserError(
+                f"In {path}, the order for {listed['asset'][is_bad].iloc[0]} {problem}."
+            )
     columns = {
         "session": session,
         "asset": assets,
@@ -63,7 +73,6 @@ def child_orders(task: ExecutionTask, path: Path, allowed: Allowed) -> pd.DataFr
     parents = pd.DataFrame(columns).assign(
         side=listed["side"].to_numpy(), quantity=listed["quantity"].to_numpy() / real
     )
-    left = (listed["quantity"] - listed["done"]).to_numpy()
     shares = _next_shares(
         task, bars, parents, slot, (listed["done"] / listed["quantity"]).to_numpy()
     )
@@ -76,12 +85,13 @@ def child_orders(task: ExecutionTask, path: Path, allowed: Allowed) -> pd.DataFr
     size = np.where(is_whole, size.round(), size).clip(0, left)
     size = np.where(slot >= parents["last"], left, size * (slot >= first))
     starts, side = pd.DatetimeIndex(sessions.starts[session]), parents["side"].to_numpy()
+    zone = clock_zone(bars) or bars.zone or ""
     table = {
         "decided_at": bars.label(int(sessions.known[session, slot])),
         "asset": listed["asset"].to_numpy(),
         "quantity": side * size + 0.0,
         "left_after": side * (left - size) + 0.0,
-        "trade_from": f"{starts[slot]:%Y-%m-%d %H:%M}",
+        "trade_from": f"{starts[slot]:%Y-%m-%d %H:%M} {zone}".strip(),
         "deadline": (starts[parents["last"]] + bars.bar_size).strftime("%H:%M"),
     }
     return pd.DataFrame(table)
@@ -157,17 +167,24 @@ def _to_the_close(bars: Bars, history: int) -> tuple[Bars, int, int]:
 
     The new bars repeat the last. No observation reads them.
     """
-    sessions = Sessions(bars, history)
-    starts = pd.DatetimeIndex(sessions.starts[-1])
-    ahead = starts[starts > local_starts(bars)[-1]]
-    if ahead.empty:
-        days = pd.DatetimeIndex(sessions.starts[:, 0]).day_of_week
-        shift = next(n for n in range(1, 8) if (days[-1] + n) % 7 in days)
-        ahead = starts + pd.Timedelta(days=shift)
-    times = bars.times.append(bars.times[-1] + (ahead - local_starts(bars)[-1]))
-    longer, count = bars.with_times(pd.DatetimeIndex(times)), len(bars)
+    sessions, count, newest = Sessions(bars, history), len(bars), local_starts(bars)[-1]
+    days = pd.DatetimeIndex(sessions.starts[:, 0]).day_of_week
+    for shift in range(_LONGEST_GAP.days + 5):
+        ahead = pd.DatetimeIndex(sessions.starts[-1]) + pd.Timedelta(days=shift)
+        ahead = ahead[ahead > newest]
+        times = bars.times[-1] + (ahead - newest)
+        times -= local_starts(bars.with_times(bars.times.append(times)))[count:] - ahead  # DST
+        longer = bars.with_times(bars.times.append(times))
+        names = [bars.calendars.get(asset) for asset in bars.assets]
+        is_open = np.stack([in_session(name, longer)[count:] for name in names], 1)
+        if is_open.any() and (days[-1] + shift) % 7 in days:
+            break
     fields = {
-        n: np.vstack([bars.array(n), longer[n].ffill().to_numpy()[count:]]) for n in bars.fields
+        name: np.vstack([bars.array(name), np.where(is_open, bars[name].ffill().iloc[-1], np.nan)])
+        for name in bars.fields
     }
-    session = len(sessions.rows) - (len(ahead) < sessions.slots)
-    return longer.with_fields(fields), session, sessions.slots - len(ahead)
+    return (
+        longer.with_fields(fields),
+        len(sessions.rows) - (shift == 0),
+        sessions.slots - len(ahead),
+    )

@@ -191,7 +191,7 @@ def _market_names(groups: list[dict[str, FinishedRun]], keys: set[str]) -> list[
         names = list(name_groups(settings, usable).values())
         if len(set(names) - set(firsts)) == len(groups):
             return names
-    return [f"that of {next(iter(group))}" for group in groups] if len(groups) > 1 else [""]
+    return [f"the data of {next(iter(group))}" for group in groups] if len(groups) > 1 else [""]
 
 
 def at_common_times(trials: dict[str, Trial]) -> dict[str, Trial]:

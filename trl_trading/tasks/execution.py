@@ -120,10 +120,12 @@ class ExecutionTask(GenericTask):
     def describe(self, env: EnvBase) -> str:
         base = env.base_env
         sessions = f"{len(base.sessions.rows):,} sessions of {base.sessions.slots} bars"
+        assets = counted(len(self.bars.assets), "asset")
+        price = "VWAP" if base.sessions.has_vwap else "typical price"
         made_up = " They are made up." * (
             self.config.data.get("path", "") is None or self.bars.seed is not None
         )
-        return f"Data: {sessions} of {counted(len(self.bars.assets), 'asset')}.{made_up}"
+        return f"Data: {sessions} of {assets}.{made_up} Fills are at each bar's {price}."
 
     def validation(self, env: EnvBase, algorithm: Algorithm) -> Validate:
         if getattr(algorithm, "objective", None) in ("sharpe", "mean_variance"):

@@ -266,7 +266,8 @@ class Trainer:
         if self.validate is not None:
             generators = get_rng_state(self._device)  # how often must not matter
             with watching_resets() as seen, self._changes.undone():
-                figures = self.validate(copy.deepcopy(self.learner.policy).eval())
+                given = self.validate(copy.deepcopy(self.learner.policy).eval())
+            figures = {name: float(value) for name, value in given.items()}  # no NumPy scalars
             set_rng_state(generators, self._device)
             self._note_seen(seen)
             row |= {f"valid_{name}": value for name, value in figures.items()}

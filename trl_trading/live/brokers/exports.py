@@ -68,7 +68,8 @@ _TOTAL = re.compile(r"(?i)(\w+ ){0,2}(sub)?totals?:?")
 _SECTIONS = {"Deposits & Withdrawals": "transfer", "Dividends": "dividend", "Interest": "interest"}
 _SECTIONS |= {"Withholding Tax": "fee", "Fees": "fee"}
 _PARENTS = {"done": "done filled filledqty executed executedqty cumqty", "start": "start starttime"}
-_PARENTS["deadline"] = "deadline end endtime"
+_PARENTS["deadline"] = "deadline end endtime due duetime until"
+_UNREAD = re.compile("limit|price|stop|max|urgency|participation|pov|tif|time|expir|remain|left")
 _PARENTS_FORM = "It should have the columns asset, side, quantity and done."
 FILLS_FORM = "time,asset,quantity,price,fee"
 _HOLDINGS_FORM = "It should have the columns asset and quantity, and a row named cash."
@@ -372,6 +373,12 @@ def read_parents(path: Path, bars: Bars) -> pd.DataFrame:
     roles["quantity"] = next((n for n in export.labels("quantity") if n != found["done"]), None)
     if None in (found["done"], roles["quantity"]) or export.table.frame.empty:
         raise UserError(f"{path} does not say what was ordered and what is done. {_PARENTS_FORM}")
+    for name, label in export.plain.items():
+        if _UNREAD.search(name) and label not in roles.values() and export.text(label).any():
+            raise UserError(
+                f"{path} has the column {label!r}, which would have no effect. {_PARENTS_FORM} "
+                "The columns start and deadline may follow."
+            )
     asset, quantity, side = (
         export.text(roles["asset"]),
         export.numbers(roles["quantity"]),
@@ -389,7 +396,7 @@ def read_parents(path: Path, bars: Bars) -> pd.DataFrame:
         "asset": (table["asset"].isna(), "which the data lacks."),
         "quantity": (
             (table["side"] * quantity == 0) | ((side > 0) & (quantity < 0)),
-            "but an order needs a side and a size.",
+            "but an order needs a side and a size, and a purchase a positive one.",
         ),
         "done": (table["done"] > table["quantity"], "which is more than the whole order."),
         **{
