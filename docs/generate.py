@@ -14,12 +14,20 @@ import trl_trading as tt
 from docs import reference
 from trl_trading import envs, transforms
 from trl_trading.data.bars import DataSource
-from trl_trading.experiment.build import ACCOUNT_PARTS, make_algorithm, make_encoder
+from trl_trading.experiment.build import ACCOUNT_PARTS, Rounding, make_algorithm, make_encoder
 from trl_trading.experiment.config import CONF, Config
 from trl_trading.experiment.data import DataOptions
 from trl_trading.policies import Specs
 
-_CONSTRAINTS = (transforms.ExposureLimits.__init__, transforms.VolatilityScaling.__init__)
+
+def _rounding(rounding: Rounding = "nearest"): ...
+
+
+_CONSTRAINTS = (
+    transforms.ExposureLimits.__init__,
+    transforms.VolatilityScaling.__init__,
+    _rounding,
+)
 PAGE = Path(__file__).parent / "learning.md"
 REFERENCE = PAGE.with_name("reference.md")
 SCHEMES = ("weights", "risk", "shares", "positions", "signals", "brackets")
@@ -118,8 +126,13 @@ def _with_those_beside(cls):
 
 def files():
     groups = ("data", "env", "transforms", "policy", "loss", "strategy", "collector", "logger")
-    # `data=noise` is the planted market with other values, which are its whole point.
-    options = [f for group in groups for f in CONF.glob(f"{group}/*.yaml") if f.stem != "noise"]
+    # These two are other markets with other values, which are their whole point.
+    options = [
+        f
+        for group in groups
+        for f in CONF.glob(f"{group}/*.yaml")
+        if f.stem not in ("noise", "correlated")
+    ]
     pages = {PAGE: page(), REFERENCE: reference.page(_with_those_beside)}
     return pages | {path: with_defaults(path) for path in options}
 

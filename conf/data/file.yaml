@@ -12,6 +12,7 @@ series: null  # a second file, with series such as VIX that belong to no asset
 fields: {}    # a file for each further field of the assets, as in data.fields.open=FILE
 info: null    # a file with a row for each asset, such as its sector, cost or multiplier
 universe: null  # a file of membership spells: asset, start, end
+fx: null      # a file of exchange rates: a column for each currency, in units of the account's
 values: prices  # what the file holds: prices, returns as fractions, or returns in percent
 calendar: null  # an exchange's sessions, holidays and early closes, such as XNYS; or one per asset
 repair: true    # apply a column of splits, merge a last quote into its bar and names that differ in case, and make forward-filled prices gaps

@@ -6,3 +6,5 @@ num_assets: 30
 correlation: 0.015
 persistence: 0.99
 seed: 0
+groups: 1
+within_groups: 0.0

@@ -9,6 +9,7 @@ start_at: null      # the time of day that episodes start at, or open
 max_gap: null       # leave out episodes with a longer gap between two bars
 
 cash: 100000.0   # the starting cash
+currency: null   # the account's currency; null is the assets' own, or USD with data.fx
 holdings: null   # real shares held at the start, by asset
 fill: next_open  # the price that orders fill at
 
@@ -39,6 +40,7 @@ target_volatility: null  # scale the portfolio up or down to this annual volatil
 volatility_bars: null    # the look-back for volatility, in bars; null is 60
 
 lot_size: null           # orders are multiples of this many real shares; 0 trades fractions
+rounding: nearest        # nearest rounds each position alone; tracking holds the lots that best track the portfolio
 multiplier: null         # units of the asset in one contract
 min_trade: 0.0           # drop orders that are worth less than this amount
 no_trade_band: 0.0       # drop orders that are worth less than this fraction of equity

@@ -23,5 +23,11 @@ transforms:
     horizons: [2, 5, 10, 21, 63, 126, 252]
     volatility_bars: 60
     carry: carry
+    carry_bars: 63
     relative: true
+    constant: true
+    clip: 2.0
     spans: [1, 4, 16]
+  risk_model:
+    _target_: trl_trading.transforms.RiskModel
+    shrinkage: 0.6

@@ -177,7 +177,7 @@ def test_no_orders_are_given_in_two_currencies(cli):
     table = frame({"A": [10.0] * 30, "B": [900.0] * 30})
     table.assign(currency=["USD"] * 30 + ["JPY"] * 30).to_csv("p.csv", index=False)
     cli("train", "strategy=equal_weight", "data.path=p.csv", "env.futures=true", "out=run")
-    assert "does not convert currencies" in cli("orders", "run=run", status=2)
+    assert "data.fx=FILE" in cli("orders", "run=run", status=2)
 
 
 def test_the_default_keeps_the_policy_that_was_trained(tiny_run):

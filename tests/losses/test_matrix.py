@@ -104,7 +104,7 @@ def test_a_gymnasium_env_trains_through_the_same_loop(cli, loss, policy, name):
         ("env=gym env.id=Pendulum-v1 loss=pathwise", "needs a gradient"),
         ("env=gym env.id=Pendulum-v1 policy=eiie", "needs a market's assets"),
         ("env=gym env.id=Nothing-v0", "env.id=Nothing-v0 cannot be made"),
-        ("loss=pathwise env.lot_size=1", "rounding to env.lot_size"),
+        ("loss=pathwise env.rounding=tracking", "needs lots"),
         ("loss=pathwise collector=sync", "uses no collector"),
         ("policy=conv transforms.window=null", "needs a window"),
         ("loss=bc", "loss.demonstrations is needed"),

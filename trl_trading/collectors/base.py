@@ -30,6 +30,7 @@ from trl_trading.transforms import (
     Normalize,
     Profit,
     Reward,
+    RiskModel,
 )
 from trl_trading.utils.internals import statistics_without_gradients
 from trl_trading.utils.limits import require_memory
@@ -116,7 +117,7 @@ class OpenLoopCollector(Collector):
     @classmethod
     def of(cls, env: EnvBase, policy: Policy, steps: int) -> "OpenLoopCollector | None":
         """Return None if a reward or a rule needs the steps one by one."""
-        kinds = (MarketFeature, Normalize, LogReturn, Profit, ExcessReturn, MeanVariance)
+        kinds = (MarketFeature, Normalize, RiskModel, LogReturn, Profit, ExcessReturn, MeanVariance)
         may_end = any(isinstance(r, MaxDrawdown | ProfitTarget) for r in trading_env(env).rules)
         is_regular = not isinstance(trading_env(env).schedule, CalendarSchedule)
         if may_end or not is_regular or not all(isinstance(each, kinds) for each in pipeline(env)):

@@ -22,9 +22,12 @@ MEMBER = "universe_member"  # the field that is 1 where an asset is in the unive
 CURRENCY = "currency"  # the column of `info` that the assets have if their currencies differ
 # The factor of the listed splits that the vendor has adjusted every price for. It tells the future.
 VENDOR_SPLITS = "split adjustment" + UNLAGGED
+FX = "rate_from_fx"  # the field of `data.fx`: one unit of an asset's currency, in the account's
+# The rate that bars have been converted at, and what that adds to the adjustment of futures.
+APPLIED_FX, NOTIONAL_FX = "applied rate" + UNLAGGED, "notional rate" + UNLAGGED
 EMPTY_ROWS = "times without prices"  # in the `attrs` of a stored frame
 _ABOUT: tuple[str, ...] = ("stamp", "seed", "warnings", "zone", "calendars", "info", "market_zone")
-_ABOUT += ("unscreened", "repairs", "overdue")
+_ABOUT += ("unscreened", "repairs", "overdue", "currency")
 
 
 class Bars:
@@ -46,6 +49,7 @@ class Bars:
         unscreened: the assets whose suspect bars count as real, by `drop_suspects=False`.
         repairs: a sentence for each kind of bar that the loader made a gap.
         overdue: for each field from a file of its own, the first bar that it is late for, if any.
+        currency: that of all the prices, if a column of theirs gives the same one throughout.
     """
 
     def __init__(
@@ -63,13 +67,14 @@ class Bars:
         unscreened: Sequence[str] = (),
         repairs: Sequence[str] = (),
         overdue: Mapping[str, pd.Timestamp | None] | None = None,
+        currency: str | None = None,
     ) -> None:
         self.times = times.as_unit("us").rename("time")
         self.assets = tuple(assets)
         self.stamp, self.seed, self.warnings = stamp, seed, tuple(warnings)
         self.zone, self.market_zone, self.calendars = zone, market_zone, dict(calendars or {})
         self.unscreened, self.repairs = tuple(unscreened), tuple(repairs)
-        self.overdue = dict(overdue or {})
+        self.overdue, self.currency = dict(overdue or {}), currency
         self.info = (pd.DataFrame() if info is None else info).reindex(list(self.assets))
         self._shared: dict[str, Any] = {}
         self._adopt(fields)
@@ -137,14 +142,25 @@ class Bars:
 
         None if the prices are the traded ones throughout.
         """
-        if not (
-            parts := [self._fields[n] for n in (ADJUSTMENT, VENDOR_SPLITS) if n in self._fields]
-        ):
+        factor = self._product(ADJUSTMENT, VENDOR_SPLITS, NOTIONAL_FX)
+        return None if factor is None or (factor == 1).all() else factor
+
+    @cached_property
+    def exchange_rate(self) -> np.ndarray | None:
+        """`[time, asset]`, the rate at which the prices were converted; None if they were not."""
+        return self._product(APPLIED_FX)
+
+    def quoted(self, prices: Any, cells: Any) -> Any:
+        """Turn prices of real shares at this `[time, asset]` index into their own currencies."""
+        return prices if self.exchange_rate is None else prices / self.exchange_rate[cells]
+
+    def _product(self, *names: str) -> np.ndarray | None:
+        if not (parts := [self._fields[name] for name in names if name in self._fields]):
             return None
         tables = [pd.DataFrame(part).where(self.priced).ffill().bfill() for part in parts]
-        factor = np.prod([table.fillna(1.0) for table in tables], axis=0)
-        factor.flags.writeable = False
-        return None if (factor == 1).all() else factor
+        product = np.prod([table.fillna(1.0) for table in tables], axis=0)
+        product.flags.writeable = False
+        return product
 
     @cached_property
     def members(self) -> np.ndarray:

@@ -18,6 +18,7 @@ from trl_trading.data.adjustments import (
 )
 from trl_trading.data.bars import Bars, DataSource
 from trl_trading.data.calendar import filter_sessions
+from trl_trading.data.currencies import with_exchange_rates
 from trl_trading.data.quality import QualityIssue, Suspect, mixed_scale_assets
 from trl_trading.data.readers.assets import with_asset_tables, with_currencies
 from trl_trading.data.readers.files import ReadOptions, find_files
@@ -54,7 +55,14 @@ from trl_trading.utils.options import checked
 log = logging.getLogger(__name__)
 SAMPLE = Path(__file__).parent / "sample" / "stocks.csv.gz"
 _DATED = "bars by date"
-_CARRIED = ("info", "seed", "warnings", "market_zone", "unscreened")  # what a frame does not hold
+_CARRIED = (
+    "info",
+    "seed",
+    "warnings",
+    "market_zone",
+    "unscreened",
+    "currency",
+)  # what a frame does not hold
 
 
 def load_bars(source: str | Path | pd.DataFrame | None = None, **options: Any) -> Bars:
@@ -62,8 +70,9 @@ def load_bars(source: str | Path | pd.DataFrame | None = None, **options: Any) -
 
     Args:
         options: the keys under `data` that say how to read: `adjust`, `stamp`, `bar`, `assets`,
-            `start`, `end`, `series`, `fields`, `info`, `universe`, `values`, `calendar`, `repair`,
-            `drop_suspects`, `columns`, `date_format`, `timezone`, `decimal` and `encoding`.
+            `start`, `end`, `series`, `fields`, `info`, `universe`, `fx`, `values`, `calendar`,
+            `repair`, `drop_suspects`, `columns`, `date_format`, `timezone`, `decimal` and
+            `encoding`.
     """
 
     def as_text(value: Any) -> Any:
@@ -117,7 +126,7 @@ class Files(ReadOptions, DataSource):
             )
         bars, jumps = screen_suspects(bars, self.drop_suspects, given.assets)
         check_bar_size(bars)
-        bars = with_asset_tables(with_gaps(bars, ~bars.priced), self)
+        bars = with_exchange_rates(with_asset_tables(with_gaps(bars, ~bars.priced), self), self)
         return Reading(bars, [], jumps, self).settled(given.repairs)
 
 
@@ -184,6 +193,7 @@ def read_bars(source: str | Path | pd.DataFrame | None, options: ReadOptions) ->
     if options.series:
         bars = with_series(bars, options, utc, known_at)
     bars = with_asset_tables(with_fields(bars, options, utc, known_at), options)
+    bars = with_exchange_rates(bars, options)
     return Reading(bars, list(dict.fromkeys(str(part.columns) for part in parts)), jumps, options)
 
 
@@ -205,7 +215,7 @@ def _repaired(rows: pd.DataFrame, parts: list[Rows], options: ReadOptions) -> pd
         notes.append("As in CRSP's files, a negative price is read as the mid quote.")
     if notes:
         log.warning(" ".join(notes))
-    return with_traded_prices(rows, options)
+    return with_traded_prices(rows)
 
 
 def _in_session(rows: pd.DataFrame, options: ReadOptions, utc: bool) -> pd.DataFrame:

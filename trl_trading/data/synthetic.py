@@ -74,7 +74,7 @@ class Delayed(DataSource):
 @checked
 @dataclass(frozen=True)
 class Slow(DataSource):
-    """Daily bars of independent assets, each with a slow and weak `signal` that works alike in all.
+    """Daily bars of assets, each with a slow and weak `signal` that works alike in all.
 
     An asset's next return is its volatility times `correlation * signal + noise`. The yearly
     volatilities run from 10% to 40%. Each bar opens at the last close.
@@ -82,6 +82,9 @@ class Slow(DataSource):
     Attributes:
         correlation: about that of the signal with the next return.
         persistence: the signal's correlation with its last value. It has unit variance.
+        groups: the number of groups that the assets are dealt into, in turn.
+        within_groups: the correlation of the noise between two assets of one group. The best
+            position in risk units is the inverse of the correlation matrix times the signals.
     """
 
     bars: Annotated[int, Field(ge=1, le=_MAX_DAYS)] = 10_000
@@ -89,6 +92,12 @@ class Slow(DataSource):
     correlation: Fraction = 0.015
     persistence: Fraction = 0.99
     seed: Natural = 0
+    groups: Count = 1
+    within_groups: Fraction = 0.0
+
+    def __post_init__(self) -> None:
+        if self.groups > 1 and not self.within_groups:
+            raise OptionError("groups", " needs data.within_groups. Set that, or drop it.")
 
     @property
     def volatilities(self) -> np.ndarray:
@@ -101,6 +110,10 @@ class Slow(DataSource):
             size=(2, self.bars, self.num_assets)
         )
         signal = _autoregressive(shocks, self.persistence)
+        if share := self.within_groups:
+            common = np.random.default_rng([self.seed, 1]).normal(size=(self.bars, self.groups))
+            noise *= (1 - share) ** 0.5
+            noise += share**0.5 * common[:, np.arange(self.num_assets) % self.groups]
         noise[1:] += self.correlation * signal[:-1]
         times = pd.bdate_range("1980-01-01", periods=self.bars)
         return _bars(times, noise * self.volatilities, signal).replace(seed=self.seed)

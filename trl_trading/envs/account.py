@@ -19,9 +19,9 @@ from torch import Tensor
 
 from trl_trading import keys
 from trl_trading.data import Bars
-from trl_trading.data.bars import CURRENCY
+from trl_trading.data.currencies import require_one_currency
 from trl_trading.data.readers.names import plain
-from trl_trading.errors import OptionError, UserError
+from trl_trading.errors import OptionError
 from trl_trading.ledger import Kind, Targets
 from trl_trading.utils.options import (
     ColumnName,
@@ -100,6 +100,7 @@ class AccountConfig:
     """
 
     cash: float = 100_000.0
+    currency: Annotated[str, Field(min_length=3, max_length=5)] | None = None
     holdings: dict[str, float] | None = None
     fill: Literal["next_open", "close"] = _setting("next_open")
     order_type: Literal["market", "limit"] = "market"
@@ -246,6 +247,8 @@ class AccountConfig:
                 f"=limit needs each bar's {lacking[0]}, which the data lacks. Add it, or drop that."
             )
             raise OptionError("order_type", problem)
+        if _has_limits(self) and bars.exchange_rate is not None:
+            raise OptionError("order_type", "=limit works in one currency alone. Drop it.")
         if self.funding_hours not in (None, 8) and not self.funding_rate:
             raise OptionError("funding_hours", " needs env.funding_rate. Set that, or drop it.")
         if self.rate_unit and not SETTINGS["rate_unit"].applies(self):
@@ -279,20 +282,6 @@ SETTINGS: dict[str, Setting] = {
     each.name: each.metadata["setting"] for each in fields(AccountConfig) if each.metadata
 }
 _SUPPLIED = [name for name, setting in SETTINGS.items() if setting.supplied_by]
-
-
-def require_one_currency(bars: Bars) -> None:
-    """Refuse assets in several currencies, whose prices would be added up as they are."""
-    if CURRENCY not in bars.info:
-        return
-    currencies = bars.info[CURRENCY].loc[np.asarray(bars.priced.any(0))].dropna()
-    if len(firsts := currencies.drop_duplicates()) > 1:
-        said = " and ".join(f"{asset} is in {code}" for asset, code in firsts[:2].items())
-        alike = ",".join(currencies.index[currencies == currencies.mode()[0]])
-        raise UserError(
-            f"{said}, and the account does not convert currencies. Convert the prices and delete "
-            f"the column {CURRENCY}, or keep one currency with 'data.assets=[{alike}]'."
-        )
 
 
 def unit_in(name: str) -> float | None:

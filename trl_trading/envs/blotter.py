@@ -46,12 +46,13 @@ class TrackRecord:
     def real_orders(self, market: Market) -> pd.DataFrame:
         """Return the `placed` orders in real shares at real prices, as a user sees them."""
         orders, bars = self.placed, market.bars
-        if bars.adjustment is None:
+        if bars.adjustment is None and bars.exchange_rate is None:
             return orders
         rows = bars.times.searchsorted(orders["time"], "right") - 1
-        factor = bars.adjustment[rows, pd.Index(bars.assets).get_indexer(pd.Index(orders["asset"]))]
+        cells = rows, pd.Index(bars.assets).get_indexer(pd.Index(orders["asset"]))
+        factor = market.adjustment[cells]
         real = {name: orders[name] * factor for name in ("quantity", "ordered")}
-        real["price"] = orders["price"] / factor
+        real["price"] = bars.quoted(orders["price"] / factor, cells)
         return orders.assign(**{name: without_noise(each) for name, each in real.items()})
 
 

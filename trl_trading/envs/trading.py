@@ -18,6 +18,7 @@ from torchrl.envs import EnvBase
 
 from trl_trading import keys
 from trl_trading.data import Bars, Period
+from trl_trading.data.currencies import in_currency
 from trl_trading.envs.account import ORDER_KEYS, AccountConfig, Orders
 from trl_trading.envs.blotter import Blotter
 from trl_trading.envs.copying import deep_copy
@@ -138,7 +139,8 @@ class TradingEnv(EnvBase):
         size = num_envs * (len(bars.assets) + 2) * _BYTES_PER_POSITION
         require_memory(size, f"env.num_envs={num_envs}", "Lower it.")
         super().__init__(device=device, batch_size=[num_envs])
-        self.bars = bars
+        self.stated_account = account = account or AccountConfig()
+        self.bars = bars = in_currency(bars, account.currency, account.futures)
         self.period = period = period or Period.whole(bars)
         if not 0 <= period.start <= period.stop <= len(bars):
             raise UserError(
@@ -148,7 +150,6 @@ class TradingEnv(EnvBase):
         # Each env has its own copy, so that what a scheme remembers stays in one env.
         self.__dict__["_unused_scheme"] = deep_copy(scheme or Weights())
         self.scheme = deep_copy(self._unused_scheme)
-        self.stated_account = account or AccountConfig()
         self._account = self.stated_account.on(bars)
         self.rules = tuple(rules)
         self.episodes = episodes or RandomEpisodes()
@@ -205,7 +206,7 @@ class TradingEnv(EnvBase):
 
     @account.setter
     def account(self, account: AccountConfig) -> None:
-        fixed = ("short", "leverage", "futures", "multiplier")
+        fixed = ("short", "leverage", "futures", "multiplier", "currency")
         if changed := [
             n for n in fixed if getattr(account.on(self.bars), n) != getattr(self._account, n)
         ]:

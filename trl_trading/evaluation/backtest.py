@@ -19,6 +19,7 @@ from trl_trading.evaluation.baselines import INDEX, Totals, run_baselines, run_i
 from trl_trading.evaluation.costs import describe_costs, itemize, limit_notes, profit_by_asset
 from trl_trading.evaluation.doubts import Doubts
 from trl_trading.evaluation.leakage.findings import as_caveats, check_trusted, strategy_findings
+from trl_trading.evaluation.lots import beside_fractions, traded_in_fractions
 from trl_trading.evaluation.references import References
 from trl_trading.evaluation.result import AGENT, BENCHMARK, MARKET, Result, excess_returns
 from trl_trading.evaluation.runner import trade_episode
@@ -62,8 +63,8 @@ def evaluate(
     if isinstance(agent, Strategy) or (isinstance(agent, type) and issubclass(agent, Strategy)):
         strategy, stop = as_strategy(agent), period.fit.stop
         agent = fitted_agent(strategy, base, range(stop))
-        if judged:
-            caveats |= as_caveats(strategy_findings(agent.strategy, base, stop))
+        for part in dict.fromkeys([agent.strategy, *agent.strategy.parts()]) if judged else ():
+            caveats |= as_caveats(strategy_findings(part, base, stop))
     beside, against = (
         {k: as_strategy(v) for k, v in (m or {}).items()} for m in (baselines, benchmark)
     )
@@ -81,6 +82,7 @@ def backtest_agent(
     base = trading_env(single)
     result = result_of(base, agent.seen or TrainingRecord(), references, with_verdict)
     caveats = Caveats(agent.warnings(single)) | agent_caveats(agent, env, base)
+    result = beside_fractions(result, base, lambda: traded_in_fractions(single, agent))
     return replace(result, caveats=caveats | result.caveats, agent_kind=agent.kind)
 
 
@@ -129,8 +131,7 @@ def build_result(
     solvent = np.where(own.equity > 0, own.equity, np.inf)[:, None]
     weights = pd.DataFrame(positions * close / solvent, times, assets)
     orders, prices = own.real_orders(env.market), env.bars["close"].iloc[own.rows]
-    if env.bars.adjustment is not None:
-        prices = prices / env.bars.adjustment[own.rows]
+    prices = env.bars.quoted(prices / env.market.adjustment[own.rows], own.rows)
     filled = orders["quantity"] != 0
     trades = orders.loc[filled, ["time", "asset", "quantity", "price", "cost", "reason"]]
     unfilled = orders.loc[~filled, ["time", "asset", "ordered", "reason"]]

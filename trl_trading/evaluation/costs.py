@@ -28,6 +28,11 @@ def describe_costs(env: TradingEnv) -> str:
     limits = " The agent places limit orders, and the baselines market orders." * (
         account.order_type == "limit"
     )
+    if env.bars.exchange_rate is not None:
+        limits = (
+            f" Amounts are in {(account.currency or 'USD').upper()}, and each price in its own "
+            "currency."
+        )
     rates = {"cash_rate": f"{'Collateral' if account.futures else 'Cash'} earns"}
     if account.short and not account.futures:
         rates["short_rate"] = "short proceeds earn"

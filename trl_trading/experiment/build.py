@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from inspect import signature
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from omegaconf import OmegaConf
@@ -34,7 +34,7 @@ from trl_trading.experiment.instantiate import (
 from trl_trading.losses import Algorithm, AuxiliaryLoss, Learner, Teacher, from_torchrl
 from trl_trading.policies import Encoder, Specs
 from trl_trading.policies.policy import EncoderFactory
-from trl_trading.strategies import Forecast, Strategy
+from trl_trading.strategies import Blend, Forecast, Strategy
 from trl_trading.strategies.base import as_strategy
 from trl_trading.transforms import (
     Columns,
@@ -42,15 +42,17 @@ from trl_trading.transforms import (
     Feedback,
     MarketFeature,
     ScaledReturns,
+    TrackingLots,
     VolatilityScaling,
 )
-from trl_trading.utils.options import suggest
+from trl_trading.utils.options import suggest, validated
 from trl_trading.utils.parts import is_local
 
 log = logging.getLogger(__name__)
 _CLOCK_RULES = (envs.FlattenAt, envs.Session)
 _RULES: tuple[Any, ...] = (*_CLOCK_RULES, envs.MaxDrawdown, envs.ProfitTarget, envs.MaxTurbulence)
-CONSTRAINT_KEYS = ("max_net", "max_beta", "max_group", "beta_bars", "target_volatility")
+CONSTRAINT_KEYS = ("max_net", "max_beta", "max_group", "beta_bars", "target_volatility", "rounding")
+Rounding = Literal["nearest", "tracking"]
 ACCOUNT_PARTS = (envs.AccountConfig, envs.RandomEpisodes, *_RULES)
 _SCHEMES = ("risk", "shares", "positions", "signals", "brackets")  # besides the default
 SHIPPED = sorted(file.stem for file in (CONF / "strategy").glob("*.yaml") if file.stem != "none")
@@ -103,9 +105,18 @@ def _with_constraints(made: dict[str, Transform], env: Node) -> dict[str, Transf
         with config_prefix("env"):
             return {f"env.{next(iter(given))}": kind(**given)} if given else {}
 
+    with config_prefix("env"):
+        rounding = validated(
+            "rounding", Rounding | None, env.get("rounding") if "cash" in env else None
+        )
+    made = (
+        ({"env.rounding": TrackingLots()} if rounding == "tracking" else {})
+        | overlay(ExposureLimits)
+        | made
+    )
     if env.get("volatility_bars") and not env.get("target_volatility"):
-        return overlay(ExposureLimits) | made  # it is the scheme's, or `market_env` refuses it
-    return overlay(ExposureLimits) | made | overlay(VolatilityScaling)
+        return made  # it is the scheme's, or `market_env` refuses it
+    return made | overlay(VolatilityScaling)
 
 
 def market_env(
@@ -299,6 +310,22 @@ def strategy_node(name: str) -> Node:
     return node
 
 
+def blend_parts(node: Node) -> list[Node]:
+    """Return the node of each of a blend's parts, which may be given by its name or its folder."""
+
+    def part_node(part: Any) -> Node:
+        if isinstance(part, dict) or is_strategy_name(name := str(part)):
+            return part if isinstance(part, dict) else strategy_node(name)
+        if not (folder := Path(name).expanduser()).is_dir():
+            raise UserError(
+                f"strategy.parts has {name!r}, but should name a strategy, a function such as "
+                f"mine.rule, or a run folder. {suggest(name, SHIPPED)}"
+            )
+        return {"_target_": "trl_trading.tasks.RunStrategy", "run": str(folder.absolute())}
+
+    return list(map(part_node, parts if isinstance(parts := node["parts"], list) else [parts]))
+
+
 def make_strategy(
     node: Node, config: Config, key: str = "strategy", extra: Sequence[Transform] = ()
 ) -> Strategy:
@@ -315,6 +342,11 @@ def make_strategy(
             "subclass of Strategy."
         )
     with config_prefix(key):
+        if is_class and issubclass(found, Blend) and node.get("parts"):
+            parts = [
+                make_strategy(part, config, f"{key}.parts", extra) for part in blend_parts(node)
+            ]
+            return as_strategy(found, **node_options(node) | {"parts": parts})
         options = built_options(node, key, found)
         if (
             is_class

@@ -25,7 +25,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = (_PACKAGE / "conf").resolve() if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 Node = dict[str, Any]
 Selection = Literal["significant", "best", "last", "profitable"]
-DATA_FILES = ("path", "series", "index", "info", "universe")
+DATA_FILES = ("path", "series", "index", "info", "universe", "fx")
 WALKFORWARD_KEYS = (
     *("candidates", "ensemble", "warm_start", "jobs"),
     *("train_bars", "valid_bars", "test_bars", "gap"),

@@ -8,6 +8,7 @@ import pandas as pd
 from trl_trading.data import Bars, Periods, load_bars, split
 from trl_trading.data.bars import DataSource
 from trl_trading.data.calendar import fill_grid, is_calendar_interval
+from trl_trading.data.currencies import in_currency
 from trl_trading.data.load import Files
 from trl_trading.errors import UserError
 from trl_trading.experiment.config import Config
@@ -69,6 +70,8 @@ def make_bars(config: Config, given: Bars | pd.DataFrame | None = None) -> Bars:
             bars = source.applied_to(given)
         else:
             bars = given if isinstance(given, Bars) else load_bars(given)
+    if isinstance(currency := config.env.get("currency", False), str | None):
+        bars = in_currency(bars, currency, config.env.get("futures") is True)
     if not isinstance(every := config.env.get("decide_every"), str):
         return bars
     with config_prefix("env"):

@@ -218,6 +218,8 @@ class Experiment:
                     "A strategy gives weights, which this env does not take. Use env=weights."
                 )
             found["strategy"] = self.given_strategy or self.make_strategy(config.strategy)
+            if len(parts := found["strategy"].parts()) > 1 or parts[0] is not found["strategy"]:
+                found |= {f"strategy.parts.{number}": part for number, part in enumerate(parts)}
         return found
 
     def make_strategy(self, node: Node, key: str = "strategy") -> Strategy:

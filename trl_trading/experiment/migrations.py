@@ -23,11 +23,12 @@ from trl_trading.utils import storage
 from trl_trading.utils.storage import FORMAT
 
 _FILES_KEYS: Node = {"fields": {}, "values": "prices", "drop_suspects": False, "repair": False}
-_FILES_KEYS |= dict.fromkeys(("calendar", "info", "universe"))
+_FILES_KEYS |= dict.fromkeys(("calendar", "info", "universe", "fx"))
 _ENV_KEYS: Node = {"futures": False, "roll_cost": 0.0, "short_rate": 0.0, "max_group": {}}
 _ENV_KEYS |= dict.fromkeys(("session", "timezone", "max_net", "max_beta", "beta_bars", "rate_unit"))
 _ENV_KEYS |= {"target_volatility": None, "volatility_bars": None, "check_rates": False}
 _ENV_KEYS |= {"order_type": "market", "limit_offset": 0.0, "maker_fee": None, "tick_size": None}
+_ENV_KEYS |= {"currency": None, "rounding": "nearest"}
 # What the keys that are now null by default were in formats 1 and 2.
 _EARLIER_DEFAULTS: dict[str, Node] = {
     "data": {"drop_suspects": False},

@@ -161,7 +161,14 @@ class SavedPolicy:
             agent = StrategyAgent(strategy, training, self.config.seed)
             if not agent.newest_weights().allclose(then, 1e-5, 1e-8, equal_nan=True):
                 _warn_of_new_fit(strategy.name, self.folder)
-        agent.record = self.record
+        if strategy.digest():
+            now, then = agent.tensors(self.config.strategy)["weights"], _load(self.folder / WEIGHTS)
+            if not now["identity"].equal(then["identity"]):
+                raise UserError(
+                    f"A run among the parts of {self.folder.parent} has changed since that blend "
+                    "was made. Restore it, or make the blend again with `train`."
+                )
+        agent.record = self.record | strategy.record
         return agent
 
     def policy_for(self, specs: Specs) -> Policy:

@@ -20,7 +20,7 @@ from trl_trading.data import Bars
 from trl_trading.errors import DamagedFile, UserError
 from trl_trading.evaluation.result import RESULT_FILES
 from trl_trading.experiment import migrations
-from trl_trading.experiment.build import is_strategy_name
+from trl_trading.experiment.build import blend_parts, is_strategy_name, strategy_node
 from trl_trading.experiment.config import (
     DATA_FILES,
     WALKFORWARD_KEYS,
@@ -138,10 +138,13 @@ def with_absolute_paths(config: Config) -> Config:
         data = data | {
             "fields": {k: str(Path(v).expanduser().absolute()) for k, v in files.items()}
         }
+    rule = config.strategy
+    is_blend = rule.get("parts") and rule["_target_"] == strategy_node("blend")["_target_"]
     return replace(
         config,
         data=data,
         loss=loss,
+        strategy=rule | {"parts": blend_parts(rule)} if is_blend else rule,
         baselines=config.baselines and located(config.baselines),
         benchmark=located(config.benchmark),
         init=config.init and str(Path(config.init).expanduser().absolute()),
@@ -155,7 +158,7 @@ def keep_bars(config: Config, bars: Bars, stage: Path, folder: Path) -> Config:
     use = {name: config.data[name] for name in vars(data_options(config)) if name in config.data}
     source: Node = {"_target_": "trl_trading.data.Files", "path": str(folder / OWN_BARS)}
     source |= {"adjust": False, "drop_suspects": False, "repair": False}  # all that is done
-    source |= {"fields": {}, "values": "prices", "info": None, "universe": None}
+    source |= {"fields": {}, "values": "prices", "info": None, "universe": None, "fx": None}
     calendars = {asset: name for asset, name in bars.calendars.items() if name}
     kept = use | source | {"stamp": bars.stamp, "calendar": calendars or None}
     if bars.info.shape[1]:

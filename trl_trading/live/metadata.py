@@ -22,7 +22,11 @@ from trl_trading.live.store import AccountHeader
 from trl_trading.utils.storage import FORMAT
 
 log = logging.getLogger(__name__)
-_FIXED = ("env.futures", "env.multiplier")  # these say what the account's numbers mean
+_FIXED = (
+    "env.futures",
+    "env.multiplier",
+    "env.currency",
+)  # these say what the account's numbers mean
 
 
 def open_experiment(

@@ -109,7 +109,8 @@ def _positions(
     env: TradingEnv, held: np.ndarray, prices: np.ndarray, equity: float
 ) -> pd.DataFrame:
     """Return the content of `positions.csv`, which `holdings=` reads."""
-    columns = {"quantity": held, "price": prices, "value": held * prices * env.market.multiplier}
+    values = held * prices * env.market.multiplier / env.bars.quoted(1.0, -1)
+    columns = {"quantity": held, "price": prices, "value": values}
     table = pd.DataFrame(columns, list(env.bars.assets))[held != 0]
     cash = equity if env.account.futures else equity - table["value"].sum()
     table.loc["CASH" if "cash" in env.bars.assets else "cash"] = (cash, 1.0, cash)

@@ -209,7 +209,7 @@ def order_sheet(env: TradingEnv, decisions: Sequence[Decision]) -> pd.DataFrame:
         "target_weight": (target if env.account.short else target.clamp_min(0)).numpy(),
         "weight": state.weights.numpy(),
         "held": held,
-        "price": np.where(env.market.listed[rows], price, np.nan),
+        "price": np.where(env.market.listed[rows], env.bars.quoted(price, rows), np.nan),
         "cost": fill.cost,
     }
     for name in "stop", "take":

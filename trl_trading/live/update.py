@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from trl_trading.data import Bars, Period, clock
+from trl_trading.data.currencies import require_one_currency
 from trl_trading.envs import TradingEnv, derive
-from trl_trading.envs.account import require_one_currency
 from trl_trading.envs.blotter import TrackRecord
 from trl_trading.envs.episodes import OpenEndedEpisode
 from trl_trading.envs.transformed import trading_env
@@ -77,6 +77,11 @@ class Update:
         experiment, head, bars = self.experiment, self.head, self.bars
         row = self.first if head is None else self._decided_row(head)
         require_one_currency(bars)  # even for fractional futures, or the quantities would be wrong
+        if kind is not TradingSession and bars.exchange_rate is not None:
+            raise UserError(
+                "`trade` keeps its books in one currency. For assets in several, use "
+                "`orders holdings=FILE`, or `paper`."
+            )
         period, saved = Period("newest", row, len(bars), range(row)), experiment.saved
         transforms = experiment.restored_transforms()
         env = market_env(experiment.config, bars, period, transforms, OpenEndedEpisode())

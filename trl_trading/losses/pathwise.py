@@ -125,7 +125,7 @@ class Pathwise(Algorithm):
         if is_market and base.account.lot_size:
             raise UserError(
                 "loss=pathwise needs a gradient, which rounding to env.lot_size removes. Train "
-                "with env.lot_size=0, and set the lots in the back-test."
+                "on an env with env.lot_size=0, as `train` does by itself."
             )
         if type(self).utility is not Pathwise.utility:
             self._check_own_utility(env)

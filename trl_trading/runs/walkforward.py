@@ -46,7 +46,7 @@ from trl_trading.reporting.report import Report
 from trl_trading.runs.training import TrainingJob, fit_strategy
 from trl_trading.tasks.base import make_task
 from trl_trading.tasks.trading.audit import audit_before_training
-from trl_trading.tasks.trading.folds import FoldPolicy, stitch_folds, stitched_result
+from trl_trading.tasks.trading.folds import FoldPolicy, stitched_result
 from trl_trading.tasks.trading.references import check_references, make_references
 from trl_trading.tasks.trading.task import TradingTask
 from trl_trading.training.checkpoints import Checkpoints
@@ -276,12 +276,15 @@ class WalkForward:
             members = [SavedPolicy.open(self._home(number, name)) for name in self._chosen(number)]
             start = fold.trades.start if fold.trades else len(self.bars) - 1
             fold_policies.append(FoldPolicy(self.bars.label(start), members))
-        base = stitch_folds(fold_policies, self.experiment, self.folds[0].trades.start)
+        first = self.folds[0].trades.start
+        result, base = stitched_result(
+            fold_policies, self.experiment, first, self.references, self.warnings
+        )
         losses = [loss for each in members for loss in each.members or [each.config.loss]]
         several = losses if len(losses) > 1 else []
         newest = replace(members[0], folder=self.folder / "policy", members=several)
         newest.write(*fold_policies[-1].on(base, self.experiment))
-        return stitched_result(fold_policies, base, self.references, self.warnings)
+        return result
 
     def _table(self, result: Result) -> pd.DataFrame:
         label, first, rows = self.bars.label, self.folds[0].trades.start, []

@@ -79,7 +79,7 @@ class RunWriter:
         """Load an agent and its env as a later command will, with only what `saved` holds."""
         experiment = self.task.experiment.replace(saved=saved)
         # Our own parts have no other state, and their tables are ready.
-        if experiment.own_parts() or saved.module:
+        if experiment.own_parts() or saved.module or self.task.trains_on_fractions:
             split = "valid" if saved.config.strategy else "train"
             env = self.task.make_env(split, experiment.restored_transforms())
         return saved.agent(env, experiment.untrained), env

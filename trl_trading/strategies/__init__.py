@@ -10,6 +10,7 @@ from trl_trading.strategies.baselines import (
     Momentum,
     RiskParity,
 )
+from trl_trading.strategies.blends import Blend, Fixed
 from trl_trading.strategies.forecasts import Forecast
 from trl_trading.strategies.rules import (
     carry,
@@ -18,12 +19,15 @@ from trl_trading.strategies.rules import (
     olmar,
     pamr,
     trend,
+    trend_carry,
 )
 
 __all__ = [
+    "Blend",
     "BuyAndHold",
     "Cash",
     "EqualWeight",
+    "Fixed",
     "Forecast",
     "InverseVolatility",
     "MinVariance",
@@ -37,4 +41,5 @@ __all__ = [
     "pamr",
     "strategy",
     "trend",
+    "trend_carry",
 ]

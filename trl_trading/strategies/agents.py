@@ -49,7 +49,7 @@ class StrategyAgent(Agent):
 
     def __init__(self, strategy: Strategy, training: Bars | None = None, seed: int = 0) -> None:
         super().__init__()
-        self.record, self.strategy, self.training_bars = TrainingRecord(), strategy, training
+        self.record, self.strategy, self.training_bars = strategy.record, strategy, training
         if strategy.learns and training is not None:
             with isolated(seed):
                 self.strategy = strategy.fitted(training)
@@ -62,6 +62,7 @@ class StrategyAgent(Agent):
         if self._tables_for == (market, start, base.decision_interval):
             return
         self._tables_for = market, start, base.decision_interval
+        self.strategy.check(base.account)
         latest, is_new = self.strategy.allocation(market.known_bars, start)
         known = ~np.isnan(latest)
         self.first = int(known.any(1).argmax()) if known.any() else None
@@ -83,6 +84,7 @@ class StrategyAgent(Agent):
     def tensors(self, node: dict[str, Any]) -> dict[str, Tensors]:
         training = self.training_bars if self.strategy.learns else None
         what = json.dumps([node, training and training.fingerprint()], sort_keys=True)
+        what += self.strategy.digest()
         identity = {"identity": _as_tensor(hashlib.sha256(what.encode()).digest())}
         if training is None:
             return {"weights": identity}
@@ -128,7 +130,7 @@ def fitted_agent(strategy: Strategy, env: TradingEnv, rows: range, seed: int = 0
     training = env.market.known_bars.head(rows.stop)
     training = training.with_times(training.times[rows.start :]) if rows.start else training
     agent = StrategyAgent(strategy, training, seed)
-    agent.record = TrainingRecord.until(env.bars, rows.stop)
+    agent.record = strategy.record | TrainingRecord.until(env.bars, rows.stop)
     return agent
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,9 @@ import pandas as pd
 
 from trl_trading.data import Bars, clock
 from trl_trading.data.calendar import next_closes
+from trl_trading.envs import AccountConfig
 from trl_trading.errors import OptionError, UserError
+from trl_trading.policies.agent import TrainingRecord
 from trl_trading.utils.options import checked, suggest
 from trl_trading.utils.parts import is_builtin
 
@@ -28,7 +30,24 @@ class Allocation(NamedTuple):
 
 
 class Strategy:
-    """Subclass this and write `weights` and maybe `fit`, or put `@strategy` on a function."""
+    """Subclass this and write `weights` and maybe `fit`, or put `@strategy` on a function.
+
+    Attributes:
+        record: what it has learnt from other than through `fit`.
+    """
+
+    record = TrainingRecord()
+
+    def check(self, account: AccountConfig) -> None:
+        """Refuse an account that cannot hold its weights."""
+
+    def parts(self) -> Sequence["Strategy"]:
+        """List the strategies that it is made of, which are audited one by one."""
+        return [self]
+
+    def digest(self) -> str:
+        """Identify what its weights depend on, apart from its config and the bars."""
+        return ""
 
     def fit(self, bars: Bars) -> None:
         """Learn from the training period. It runs again whenever a saved run is loaded."""

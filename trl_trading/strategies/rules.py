@@ -8,15 +8,31 @@ import pandas as pd
 from pydantic import Field
 
 from trl_trading.data import Bars, indicators
+from trl_trading.data.risk import decorrelated
 from trl_trading.errors import OptionError
 from trl_trading.strategies.base import strategy
-from trl_trading.utils.options import Count, Natural, NonNegative, Positive
+from trl_trading.transforms import ScaledReturns
+from trl_trading.utils.options import Count, Natural, NonNegative, Positive, Share, validated
 
 
 def equal_volatility(
-    signal: pd.DataFrame, bars: Bars, position_volatility: float = 0.1, volatility_bars: int = 60
+    signal: pd.DataFrame,
+    bars: Bars,
+    position_volatility: float = 0.1,
+    volatility_bars: int = 60,
+    shrinkage: float | None = None,
 ) -> pd.DataFrame:
-    """Turn signals from -1 to 1 into weights, in units of each asset's volatility."""
+    """Turn signals from -1 to 1 into weights, in units of each asset's volatility.
+
+    With a `shrinkage`, the signals first pass through the risk model. `position_volatility` is
+    then about that of the whole book.
+    """
+    if shrinkage is not None:
+        signal = signal.reindex(bars.times, columns=list(bars.assets))
+        values = decorrelated(
+            signal.to_numpy(float), bars, validated("shrinkage", Share, shrinkage)
+        )
+        signal = pd.DataFrame(values, signal.index, signal.columns)
     units = indicators.risk_units(bars, volatility_bars)
     weights = signal.where(units > 0) * units * position_volatility
     return weights.fillna(0.0).where(weights.notna().any(axis="columns").cummax(), axis="index")
@@ -38,6 +54,23 @@ def carry(
         raise OptionError("column", f"={column} is not in the data. Add data.fields.{column}=FILE.")
     mean = bars[column].rolling(length, min_periods=1).mean()
     return equal_volatility(mean.apply(np.sign), bars, position_volatility)
+
+
+@strategy
+def trend_carry(
+    bars: Bars, shrinkage: Share = 0.6, position_volatility: Positive = 0.1
+) -> pd.DataFrame:
+    """Half trend and half carry, in risk units and under the risk model. Without carry, all trend.
+
+    Trend is the mean of the returns over 63, 126 and 252 bars, and carry the mean over 63 bars.
+    """
+    scaled = ScaledReturns((63, 126, 252), relative=False, clip=2.0, carry_bars=63)
+    values = np.asarray(scaled.compute(bars))
+    signal = values[..., :3].mean(-1)
+    if "carry" in bars:
+        signal = (signal + np.nan_to_num(values[..., 3])) / 2
+    smooth = pd.DataFrame(signal, bars.times, list(bars.assets)).ewm(span=10).mean()
+    return equal_volatility(smooth, bars, position_volatility, shrinkage=shrinkage)
 
 
 @strategy

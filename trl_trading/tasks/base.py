@@ -40,6 +40,7 @@ class Task(ABC):
         splits: those on which a run is evaluated.
         data_hash: identifies the data, so that a run is never resumed on other data.
         description: what a policy folder stores about the problem.
+        trains_on_fractions: whether `training_env` lacks the lots of the env that is tested.
     """
 
     def __init__(self, experiment: Experiment) -> None:
@@ -65,6 +66,10 @@ class Task(ABC):
     @property
     def splits(self) -> tuple[str, ...]:
         return SPLITS[1:]
+
+    @property
+    def trains_on_fractions(self) -> bool:
+        return False
 
     @property
     def data_hash(self) -> str | None:

@@ -37,7 +37,9 @@ from trl_trading.transforms.rewards import (
     Reward,
     TurnoverPenalty,
 )
+from trl_trading.transforms.risk_model import RiskModel
 from trl_trading.transforms.scaled_returns import ScaledReturns
+from trl_trading.transforms.tracking import TrackingLots
 from trl_trading.utils.parts import pure
 
 __all__ = [
@@ -67,10 +69,12 @@ __all__ = [
     "Ranks",
     "ReturnWindow",
     "Reward",
+    "RiskModel",
     "ScaledReturns",
     "Standardize",
     "StopLoss",
     "TimeFrame",
+    "TrackingLots",
     "Turbulence",
     "TurnoverCap",
     "TurnoverPenalty",

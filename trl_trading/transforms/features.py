@@ -20,6 +20,7 @@ from trl_trading.envs.transformed import pipeline, unwrap
 from trl_trading.errors import OptionError, UserError
 from trl_trading.transforms.base import Observation
 from trl_trading.transforms.normalize import Normalize
+from trl_trading.transforms.risk_model import RiskModel
 from trl_trading.utils.limits import require_memory
 from trl_trading.utils.options import Count, Duration, checked, suggest
 from trl_trading.utils.parts import pure
@@ -102,6 +103,9 @@ class MarketFeature(Observation):
         if scaler is not None:
             fit, members = env.period.fit, env.bars.members
             values = scaler.standardize(self.name, values, fit, self.pairwise, members)
+        for model in (each for each in others if isinstance(each, RiskModel)):
+            if values.ndim == 3 and not self.pairwise:
+                values = model.apply_to(values, env.bars)
         self.known = ~np.isnan(values).reshape(len(values), -1).all(1)  # by bar
         self._lay_out(values, env.device)
         self._features, self._source = values.shape[1:], (env.bars, statistics)

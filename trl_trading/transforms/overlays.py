@@ -127,7 +127,7 @@ class StopLoss(Overlay):
 
 
 @pure
-class _Constraint(Overlay):
+class Constraint(Overlay):
     """An overlay on target weights. It leaves alone what cannot be traded or has no order.
 
     Attributes:
@@ -158,7 +158,7 @@ class _Constraint(Overlay):
 
 @pure
 @checked
-class ExposureLimits(_Constraint):
+class ExposureLimits(Constraint):
     """Move the target weights as little as possible, to meet limits on their exposures.
 
     Args:
@@ -222,7 +222,7 @@ class ExposureLimits(_Constraint):
 
 @pure
 @checked
-class VolatilityScaling(_Constraint):
+class VolatilityScaling(Constraint):
     """Scale the target weights up or down to a yearly volatility, within the account's limits.
 
     The estimate is the volatility that those weights had over the last `volatility_bars`. Until

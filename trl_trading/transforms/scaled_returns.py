@@ -6,6 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from trl_trading.data import Bars, indicators
+from trl_trading.data.risk import HOLIDAY_BARS
 from trl_trading.errors import OptionError
 from trl_trading.transforms.features import MarketFeature, Several, Spans, Values
 from trl_trading.utils.limits import require_memory
@@ -13,7 +14,6 @@ from trl_trading.utils.options import Count, Positive, checked
 from trl_trading.utils.parts import pure
 
 _CARRY = "carry"
-_HOLIDAY_BARS = 5  # an asset stays in the cross-section for that many bars without a price
 
 
 @pure
@@ -25,6 +25,8 @@ class ScaledReturns(MarketFeature):
         volatility_bars: the span of the exponential average that estimates volatility.
         carry: a column with the yearly return of holding an asset, such as a roll yield. It is
             shown over the yearly volatility. The default is left out if the data lacks it.
+        carry_bars: the bars that carry is averaged over.
+        constant: also show a 1, which a risk model turns into the least risky long book.
         relative: also show each feature less its mean over the universe.
         clip: the largest size of a feature.
         spans: show an exponential average over each of these numbers of bars.
@@ -41,16 +43,21 @@ class ScaledReturns(MarketFeature):
         clip: Positive = 3.0,
         spans: Spans | None = None,
         name: str = "scaled_returns",
+        *,
+        carry_bars: Count = 1,
+        constant: bool = False,
     ) -> None:
         super().__init__(name, spans=spans)
         self.horizons, self.volatility_bars, self.carry = horizons, volatility_bars, carry
         self.relative, self.clip = relative, clip
-        self.lookback = max(*horizons, volatility_bars) + 1
+        self.carry_bars, self.constant = carry_bars, constant
+        self.lookback = max(*horizons, volatility_bars, carry_bars) + 1
 
     def labels(self, count: int) -> list[str]:
         own = [*(f"return_{each}" for each in self.horizons), str(self.carry)]
+        count -= self.constant
         own = own[: count // (1 + self.relative)]
-        return [*own, *(f"relative_{each}" for each in own)][:count]
+        return [*own, *(f"relative_{each}" for each in own)][:count] + ["constant"] * self.constant
 
     def compute(self, bars: Bars) -> Values:
         if self.carry not in (None, _CARRY) and self.carry not in bars:
@@ -66,12 +73,14 @@ class ScaledReturns(MarketFeature):
             for horizon in self.horizons
         ]
         if self.carry is not None and self.carry in bars:
-            own.append(bars[self.carry].ffill().to_numpy() / yearly)
+            carry = bars[self.carry].ffill()
+            mean = carry.rolling(self.carry_bars, 1).mean() if self.carry_bars > 1 else carry
+            own.append(mean.to_numpy() / yearly)
         own = [each.clip(-self.clip, self.clip) for each in own]
         if self.relative:
-            is_listed = bars["close"].ffill(limit=_HOLIDAY_BARS).notna().to_numpy() & bars.members
+            is_listed = bars["close"].ffill(limit=HOLIDAY_BARS).notna().to_numpy() & bars.members
             own += [each - _mean(each, is_listed & ~np.isnan(each)) for each in own]
-        return np.stack(own, -1)
+        return np.stack(own + [0 * yearly + 1] * self.constant, -1)
 
 
 def _mean(values: np.ndarray, counted: np.ndarray) -> np.ndarray:

@@ -37,7 +37,7 @@ def with_asset_tables(bars: Bars, options: ReadOptions) -> Bars:
 
 
 def with_currencies(bars: Bars, rows: pd.DataFrame) -> Bars:
-    """Put the currencies of the rows into `info`, if they are not all the same."""
+    """Put the currencies of the rows into `info` or, if they are all the same, into `currency`."""
     if QUOTED_IN not in rows:
         return bars
     pairs = rows[["asset", QUOTED_IN]].drop_duplicates().astype("str").set_index("asset")
@@ -49,7 +49,17 @@ def with_currencies(bars: Bars, rows: pd.DataFrame) -> Bars:
                 "currency, or leave one out with data.start or data.end."
             )
     info = found.explode().astype("str").to_frame(CURRENCY)
-    return bars.replace(info=info) if info[CURRENCY].nunique() > 1 else bars
+    if info[CURRENCY].nunique() > 1:
+        return bars.replace(info=info)
+    return bars.replace(currency=next(iter(info[CURRENCY]), None))
+
+
+def currencies_of(bars: Bars) -> pd.Series:
+    """Return the currency of each asset that has a price; NaN where none is given."""
+    labels = [label for label in bars.info if names.plain(label) in names.CURRENCY_COLUMNS]
+    label = CURRENCY if CURRENCY in bars.info else next(iter(labels), None)
+    codes = bars.info[label] if label else pd.Series(bars.currency, bars.info.index, "str")
+    return _currency_codes(codes)[np.asarray(bars.priced.any(0))]
 
 
 def _currency_codes(cells: pd.Series) -> pd.Series:
@@ -63,7 +73,7 @@ def _merged_currencies(info: pd.DataFrame, bars: Bars, path: str) -> pd.DataFram
     labels = [label for label in info if names.plain(label) in names.CURRENCY_COLUMNS][:1]
     unknown = pd.Series(index=info.index, dtype="str")
     listed = _currency_codes(info[labels[0]]) if labels else unknown
-    quoted = bars.info.get(CURRENCY, unknown)
+    quoted = bars.info.get(CURRENCY, pd.Series(bars.currency, info.index, "str"))
     if (clash := (listed != quoted) & listed.notna() & quoted.notna()).any():
         asset = str(clash.idxmax())
         problem = f"={path} has {asset} in {listed[asset]}, but its prices are in {quoted[asset]}."

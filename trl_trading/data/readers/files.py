@@ -52,6 +52,7 @@ class ReadOptions:
     fields: dict[str, str] | None = field(default_factory=dict)
     info: str | None = None
     universe: str | None = None
+    fx: str | None = None
     values: Literal["prices", "returns", "percent"] = "prices"
     calendar: str | dict[str, str] | None = None
     repair: bool = True
@@ -73,7 +74,7 @@ class ReadOptions:
     @property
     def has_side_files(self) -> bool:
         """Whether `date_format` and `decimal` may be meant for another of the files."""
-        return bool(self.series or self.fields or self.info or self.universe)
+        return bool(self.series or self.fields or self.info or self.universe or self.fx)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from trl_trading.utils.limits import memory
 from trl_trading.utils.options import suggest
 
 SPREAD = "spread"
+UNADJUSTED = "unadjusted"  # the field of traded prices
 _TOTAL_LOSS = 1e-8  # the fraction of a price left after a return of -100%
 _MONDAY = pd.Timestamp("1970-01-05")
 _MERGES = {"open": "first", "high": "max", "low": "min", SPREAD: "mean", VENDOR_SPLITS: "last"}
@@ -118,7 +119,7 @@ def _asset_rows(
             fields[name] = fields[name].abs().mask(fields[name] == 0)
         # A zero open, high or low is repaired later.
         bad = fields[name] < 0 if name in PRICES[:3] else fields[name] <= 0
-        if bad.any():
+        if bad.any() and UNADJUSTED not in (options.fields or {}):  # see `without_back_adjustment`
             if (bad & wanted).any():
                 row: Any = (bad & wanted).idxmax()
                 bar = describe_row(pd.Series({"asset": assets[row], "time": times[row]}))
@@ -139,11 +140,12 @@ def _remedy(prices: pd.Series) -> str:
     if (prices < 0).sum() >= 0.2 * prices.count():
         return (
             "If the file holds returns, set data.values=returns for fractions, or "
-            "data.values=percent. Prices must be above zero."
+            "data.values=percent. If it holds back-adjusted futures, give their traded prices as "
+            "data.fields.unadjusted=FILE."
         )
     return (
         "Prices must be above zero: correct it, delete the row to leave a gap, or leave it out "
-        "with data.start or data.end."
+        "with data.start or data.end. Back-adjusted futures need data.fields.unadjusted=FILE."
     )
 
 

@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 
 from trl_trading.data import clock
-from trl_trading.data.bars import ADJUSTMENT, UNLAGGED, VENDOR_SPLITS, YEARLY, Bars
+from trl_trading.data.bars import ADJUSTMENT, PRICES, UNLAGGED, VENDOR_SPLITS, YEARLY, Bars
 from trl_trading.data.quality import overdue_from
 from trl_trading.data.readers import names
 from trl_trading.data.readers.columns import find_time
 from trl_trading.data.readers.files import ReadOptions
+from trl_trading.data.readers.panel import UNADJUSTED, describe_row
 from trl_trading.data.readers.side import assets_named, side_options, side_tables
 from trl_trading.data.readers.tables import RawTable
 from trl_trading.data.readers.values import parse_numbers, read_numbers, read_times
@@ -19,7 +20,6 @@ from trl_trading.errors import OptionError, UserError
 from trl_trading.utils.options import counted
 
 _OF_A_BAR = ("open", "high", "low", "volume")
-_UNADJUSTED = "unadjusted"  # the field of traded prices
 _RISK_FREE = ("rf", "riskfree", "riskfreerate")
 _HOLIDAYS = 4  # the most days in a row on which one market is shut while another trades
 
@@ -36,13 +36,13 @@ def with_series(bars: Bars, options: ReadOptions, utc: bool, known_at: pd.Dateti
     assert options.series is not None
     for table in side_tables(options.series, options):
         values, is_utc = read_series(table, side_options(options), bars)
-        starts, known = _periods(values, is_utc, table.origin, options, bars, utc)
+        starts, known = value_times(values, is_utc, table.origin, options, bars, utc)
         for name, column in values.items():
             if str(name) in bars:
                 raise UserError(f"{table.origin} has {name!r}, as the data has. Rename one.")
-            _check_end(column.to_frame(), f"{name!r} in {table.origin}", bars)
+            check_end(column.to_frame(), f"{name!r} in {table.origin}", bars)
             seen, during = (
-                _as_of(column, known, known_at),
+                as_of(column, known, known_at),
                 _mean_during(column.set_axis(starts), bars),
             )
             bars = _with_field(bars, str(name), seen[:, None], during[:, None], table.origin)
@@ -64,15 +64,44 @@ def with_price_fields(rows: pd.DataFrame, options: ReadOptions) -> pd.DataFrame:
                     -1 if name == "volume" else 1
                 )
             rows = rows.assign(**{name: values})
+    if path := (options.fields or {}).get(UNADJUSTED, ""):
+        traded = _by_row(UNADJUSTED, path, rows, options)
+        rows = without_back_adjustment(
+            rows.assign(**{UNADJUSTED: np.where(traded > 0, traded, np.nan)})
+        )
     return rows
 
 
-def with_traded_prices(rows: pd.DataFrame, options: ReadOptions) -> pd.DataFrame:
+def without_back_adjustment(rows: pd.DataFrame) -> pd.DataFrame:
+    """Compound the prices that were rolled by adding a difference, whose ratios are no returns.
+
+    Their changes are right, so a bar's return is its change over the traded price before that.
+    """
+    prices = {name: rows[name].to_numpy(float, copy=True) for name in PRICES if name in rows}
+    times, close, traded = (rows[name].to_numpy() for name in ("time", "close", UNADJUSTED))
+    for own in rows.groupby("asset", observed=True).indices.values():
+        own = own[np.argsort(times[own], kind="stable")]
+        offset = pd.Series(close[own] - traded[own]).ffill().bfill().to_numpy()
+        real, change = close[own] - offset, np.diff(close[own])
+        if_added, if_scaled = abs(np.diff(offset)), abs(np.diff(close[own] / real) * real[1:])
+        slack = 1e-6 * real[1:]
+        is_added = (if_added + slack < if_scaled).sum() > (if_scaled + slack < if_added).sum()
+        if is_added or (close[own] <= 0).any():
+            index = real[0] * np.append(1, real[1:] / (real[1:] - change)).cumprod()
+            for values in prices.values():
+                values[own] = (values[own] - offset) * index / real
+    if (bad := ~(prices["close"] > 0)).any():
+        where = describe_row(rows.iloc[int(bad.argmax())])
+        raise OptionError("fields", f".unadjusted gives {where} no price above zero. Add that.")
+    return rows.assign(**prices)
+
+
+def with_traded_prices(rows: pd.DataFrame) -> pd.DataFrame:
     """Set the rows' adjustment from the field `unadjusted`, for the assets that it has."""
-    if (path := (options.fields or {}).get(_UNADJUSTED)) is None:
+    if UNADJUSTED not in rows:
         return rows
-    traded = _by_row(_UNADJUSTED, path, rows, options)
-    factor = rows["close"] / np.where(traded > 0, traded, np.nan)
+    traded, rows = rows[UNADJUSTED].to_numpy(), rows.drop(columns=UNADJUSTED)
+    factor = rows["close"] / traded
     is_given = rows["asset"].isin(rows["asset"][traded > 0].unique())
     if VENDOR_SPLITS in rows:
         rows = rows.assign(**{VENDOR_SPLITS: rows[VENDOR_SPLITS].mask(is_given, 1.0)})
@@ -92,7 +121,7 @@ def _by_row(name: str, path: str, rows: pd.DataFrame, options: ReadOptions) -> n
     return values
 
 
-def _check_end(table: pd.DataFrame, origin: str, bars: Bars, is_paid: bool = False) -> None:
+def check_end(table: pd.DataFrame, origin: str, bars: Bars, is_paid: bool = False) -> None:
     """Refuse a series, or a `[time, asset]` field, that ends well before the prices do.
 
     A value lasts for a few steps of its file, or as long as its column has paused before. In a
@@ -126,16 +155,16 @@ def with_fields(bars: Bars, options: ReadOptions, utc: bool, known_at: pd.Dateti
     """
     for name, path in (options.fields or {}).items():
         origin = f"data.fields.{name}={path}"
-        if name in (*_OF_A_BAR, _UNADJUSTED):
-            if (joined := ADJUSTMENT if name == _UNADJUSTED else name) in bars:
-                _check_end(bars[joined], origin, bars)
+        if name in (*_OF_A_BAR, UNADJUSTED):
+            if (joined := ADJUSTMENT if name == UNADJUSTED else name) in bars:
+                check_end(bars[joined], origin, bars)
             continue
         table, is_utc = _read_field(name, path, options, list(bars.assets), bars.times)
-        starts, known = _periods(table, is_utc, path, options, bars, utc)
+        starts, known = value_times(table, is_utc, path, options, bars, utc)
         oldest = max(10 * clock.bar_size(pd.DatetimeIndex(table.index)), 14 * clock.DAY)
-        seen = np.stack([_as_of(table[asset], known, known_at, oldest) for asset in table], 1)
+        seen = np.stack([as_of(table[asset], known, known_at, oldest) for asset in table], 1)
         is_paid = "funding" in name.lower() and not clock.are_dates(pd.DatetimeIndex(table.index))
-        _check_end(table, origin, bars, is_paid)
+        check_end(table, origin, bars, is_paid)
         for asset in table if is_paid else ():
             _check_payments(table[asset].dropna().loc[bars.times[0] : bars.times[-1]], origin)
         own = [table[asset].set_axis(starts).dropna() for asset in table]
@@ -181,7 +210,7 @@ def _with_field(bars: Bars, name: str, seen: np.ndarray, during: np.ndarray, ori
     return bars.with_fields({name: np.where(bars.priced, seen, np.nan), name + UNLAGGED: during})
 
 
-def _as_of(
+def as_of(
     column: pd.Series, known: pd.Index, known_at: pd.DatetimeIndex, oldest: Any = None
 ) -> np.ndarray:
     """Return the newest value that is known at each time in `known_at`, up to an `oldest` age."""
@@ -273,7 +302,7 @@ def read_series(
     return rows.set_index(" time"), is_utc
 
 
-def _periods(
+def value_times(
     values: pd.DataFrame, is_utc: bool, origin: str, options: ReadOptions, bars: Bars, utc: bool
 ) -> tuple[pd.Index, pd.Index]:
     """Return when each row's period starts and when its value is known, in the bars' zone."""

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from trl_trading.data import Bars
-from trl_trading.data.bars import MEMBER, PRICES, UNLAGGED
+from trl_trading.data.bars import APPLIED_FX, MEMBER, PRICES, UNLAGGED
 
 _TILT = {"open": 0.7, "high": 1.2, "low": 0.8, "close": 1.4}  # the next bar rises, or falls
 _CYCLE = np.timedelta64(146_097, "D")  # 400 years, after which dates fall on the same weekdays
@@ -110,6 +110,7 @@ def _copy(
     unlagged = {
         name + UNLAGGED: v for name in bars.fields if (v := bars.unlagged(name)) is not None
     }
+    unlagged |= {} if bars.exchange_rate is None else {APPLIED_FX: bars.exchange_rate}
     whole = {name: bars.array(name) for name in bars.fields} | unlagged | dict(fields or {})
     chosen = {name: values[rows] for name, values in whole.items()}
     times = bars.times[rows] if times is None else times

@@ -15,6 +15,7 @@ from trl_trading.envs.transformed import TransformedTradingEnv, trading_env
 from trl_trading.errors import UserError
 from trl_trading.evaluation import Result
 from trl_trading.evaluation.backtest import result_of
+from trl_trading.evaluation.lots import beside_fractions
 from trl_trading.evaluation.references import References
 from trl_trading.evaluation.runner import trade_episode
 from trl_trading.experiment.build import market_env
@@ -60,23 +61,32 @@ def load_fold_policies(folder: Path) -> list[FoldPolicy]:
     return fold_policies
 
 
+def in_fractions(experiment: Experiment) -> Experiment:
+    return experiment.configured(env=experiment.config.env | {"lot_size": 0, "rounding": "nearest"})
+
+
 def stitched_result(
     folds: Sequence[FoldPolicy],
-    env: TradingEnv,
+    experiment: Experiment,
+    row: int,
     references: References,
     warnings: Sequence[str] = (),
-) -> Result:
-    """Return the result of the account that `stitch_folds` has traded, with all folds' warnings.
+) -> tuple[Result, TradingEnv]:
+    """Trade the folds from `row` on. Return the result, with all their warnings, and its env.
 
     Each fold trades only after the bars that it has seen, so only the first can trade in sample.
     """
+    env = stitch_folds(folds, experiment, row)
     members = [saved for fold in folds for saved in fold.members]
     warnings = (*(text for saved in members for text in saved.warnings), *warnings)
     first = members[0]
     chosen = TrainingRecord(first.market["test_start"], first.record.data_seed, warnings)
     result = result_of(env, first.record | chosen, references)
+    result = beside_fractions(
+        result, env, lambda: stitch_folds(folds, in_fractions(experiment), row)
+    )
     is_strategy = all(saved.config.strategy for saved in members)
-    return replace(result, agent_kind="strategy" if is_strategy else "policy")
+    return replace(result, agent_kind="strategy" if is_strategy else "policy"), env
 
 
 def stitch_folds(

@@ -1,5 +1,6 @@
 """The task of trading a market's bars."""
 
+import copy
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
@@ -27,6 +28,7 @@ from trl_trading.experiment.build import (
     SHIPPED,
     is_strategy_name,
     make_account,
+    make_algorithm,
     make_strategy,
     market_env,
     strategy_node,
@@ -40,7 +42,7 @@ from trl_trading.experiment.run_folder import (
     read_folds,
     walkforward_info,
 )
-from trl_trading.losses import Algorithm
+from trl_trading.losses import Algorithm, Pathwise
 from trl_trading.losses.base import Teacher
 from trl_trading.policies import Policy
 from trl_trading.policies.agent import Agent
@@ -59,7 +61,7 @@ from trl_trading.tasks.trading.audit import (
     audit_before_verdict,
     audit_findings,
 )
-from trl_trading.tasks.trading.folds import load_fold_policies, stitch_folds, stitched_result
+from trl_trading.tasks.trading.folds import in_fractions, load_fold_policies, stitched_result
 from trl_trading.tasks.trading.references import check_references, make_references
 from trl_trading.tasks.trading.selection import choose_selection, trading_speed
 from trl_trading.transforms.normalize import Normalize
@@ -109,6 +111,23 @@ class TradingTask(MarketTask):
 
     def describe(self, env: EnvBase) -> str:
         return describe_market(trading_env(env).market)
+
+    @cached_property
+    def trains_on_fractions(self) -> bool:
+        """Whether the account has lots, which pass no gradient to a loss that needs one."""
+        config = self.config
+        needs_gradient = (
+            config.loss and not config.strategy and isinstance(make_algorithm(config), Pathwise)
+        )
+        return bool(needs_gradient and make_account(config, self.bars).lot_size)
+
+    def training_env(self) -> EnvBase:
+        if not self.trains_on_fractions:
+            return super().training_env()
+        self.make_env("train", self.experiment.acting_transforms())  # which may refuse the lots
+        (task := copy.copy(self)).experiment = in_fractions(self.experiment)
+        task.config = task.experiment.config
+        return MarketTask.training_env(task)
 
     def member_env(self, env: EnvBase, seed: int, is_refit: bool) -> EnvBase:
         train, valid, _ = self.periods
@@ -217,7 +236,7 @@ def backtest_run(experiment: Experiment) -> Result:
             task.test_period(folds[0].start).start,
             walkforward_info(run)["data_hash"],
         )
-        result = stitched_result(folds, stitch_folds(folds, experiment, first), task.references)
+        result = stitched_result(folds, experiment, first, task.references)[0]
         starts = [fold.start for fold in folds]
         result = replace(result, folds=read_folds(run).assign(test_start=starts))
     else:

@@ -1,11 +1,11 @@
 # @package _global_
-frames: 161280
-validate_every: 40320
+frames: 241920
+validate_every: 120960
 env:
-  num_envs: 8
+  num_envs: 4
 loss:
   objective: sharpe
-  horizon: 252
+  horizon: 756
   worst_window: 0.2
   volatility: 0.1
   lr: 0.05
