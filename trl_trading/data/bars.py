@@ -234,8 +234,9 @@ class Bars:
         """Reindex to exactly these assets, in this order. Unknown assets have no prices."""
         return self.replace(assets=assets, fields=self._reindexed(self.times, assets))
 
-    def with_times(self, times: pd.DatetimeIndex) -> "Bars":
+    def with_times(self, times: pd.Index) -> "Bars":
         """Reindex to exactly these times. New rows have no prices."""
+        times = pd.DatetimeIndex(times)
         return self.replace(times=times, fields=self._reindexed(times, self.assets))
 
     def head(self, rows: int) -> "Bars":

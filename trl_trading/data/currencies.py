@@ -82,7 +82,7 @@ def _by_currency(values: pd.DataFrame) -> dict[str, pd.Series]:
     named = [code for pair in pairs.values() if pair[1] for code in pair[::-1]]
     home = max(named, key=lambda code: (named.count(code), code == _USUAL), default=None)
     return {
-        quote if base == home else base: 1 / values[name] if base == home else values[name]
+        str(quote if base == home else base): 1 / values[name] if base == home else values[name]
         for name, (base, quote) in pairs.items()
         if (quote is None and base != home) or (quote and home in (base, quote))
     }

@@ -162,8 +162,8 @@ class SavedPolicy:
             if not agent.newest_weights().allclose(then, 1e-5, 1e-8, equal_nan=True):
                 _warn_of_new_fit(strategy.name, self.folder)
         if strategy.digest():
-            now, then = agent.tensors(self.config.strategy)["weights"], _load(self.folder / WEIGHTS)
-            if not now["identity"].equal(then["identity"]):
+            now = agent.tensors(self.config.strategy)["weights"]["identity"]
+            if not now.equal(_load(self.folder / WEIGHTS)["identity"]):
                 raise UserError(
                     f"A run among the parts of {self.folder.parent} has changed since that blend "
                     "was made. Restore it, or make the blend again with `train`."

@@ -48,8 +48,8 @@ class Fixed(Strategy):
             row = np.array(per_asset("weights", self.given, bars, 0.0))
         except OptionError as error:
             raise UserError(f"strategy.{error}") from None
-        is_listed = np.maximum.accumulate(bars.priced)[:, row != 0].all(1)
-        return pd.DataFrame(np.tile(row, (len(bars), 1)), bars.times, list(bars.assets))[is_listed]
+        is_listed = np.asarray(np.maximum.accumulate(bars.priced)[:, row != 0].all(1))
+        return pd.DataFrame(np.tile(row, (is_listed.sum(), 1)), bars.times[is_listed], bars.assets)
 
 
 @checked

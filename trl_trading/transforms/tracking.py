@@ -42,8 +42,8 @@ class TrackingLots(Constraint):
 
     def adjust(self, orders: Orders, state: State) -> Orders:
         market = self.env.market
-        given = (self._wanted(orders, state), state.price / state.equity.clamp_min(1e-30))
-        given += (state.position, state.tradable, state.bar)
+        units = state.price / state.equity.clamp_min(1e-30)
+        given = (self._wanted(orders, state), units, state.position, state.tradable, state.bar)
         quantities = []
         for wanted, unit, held, is_free, row in zip(
             *(each.numpy(force=True) for each in given), strict=True

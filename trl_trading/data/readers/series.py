@@ -79,8 +79,8 @@ def without_back_adjustment(rows: pd.DataFrame) -> pd.DataFrame:
     """
     prices = {name: rows[name].to_numpy(float, copy=True) for name in PRICES if name in rows}
     times, close, traded = (rows[name].to_numpy() for name in ("time", "close", UNADJUSTED))
-    for own in rows.groupby("asset", observed=True).indices.values():
-        own = own[np.argsort(times[own], kind="stable")]
+    for unsorted in map(np.asarray, rows.groupby("asset", observed=True).indices.values()):
+        own = unsorted[np.argsort(times[unsorted], kind="stable")]
         offset = pd.Series(close[own] - traded[own]).ffill().bfill().to_numpy()
         real, change = close[own] - offset, np.diff(close[own])
         if_added, if_scaled = abs(np.diff(offset)), abs(np.diff(close[own] / real) * real[1:])

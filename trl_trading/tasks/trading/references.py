@@ -90,7 +90,8 @@ class RunStrategy(Strategy):
         saved = self._policies[0].members[0]
         if "cash" not in saved.config.env:
             raise UserError(f"{run} does not trade a portfolio, so it has no weights. Drop it.")
-        self.record = saved.strategy().record if saved.config.strategy else saved.record
+        record = saved.strategy().record if saved.config.strategy else saved.record
+        self.record = record or TrainingRecord()
         if self._policies[0].start:
             self.record |= TrainingRecord(saved.market["test_start"], self.record.data_seed)
 
