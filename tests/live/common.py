@@ -28,6 +28,8 @@ KINDS = {
     "eiie": "policy=eiie loss=pathwise",
     "systematic": "preset=systematic members=2 selection=last env.volatility_bars=5 loss.horizon=8 "
     "transforms.scaled_returns.horizons=[1,5] transforms.scaled_returns.volatility_bars=5",
+    "lots": "preset=systematic members=1 selection=last env.volatility_bars=5 loss.horizon=8 "
+    "transforms.scaled_returns.horizons=[1,5] env.lot_size=20 env.rounding=tracking",
     "shares": f"env=shares env.decide_every=3 {FRAMES}",
     "brackets": "env=brackets policy=gru env.max_drawdown=0.5",
     "futures": "env=risk env.volatility_bars=5 env.futures=true env.short=true env.leverage=5 "
@@ -45,7 +47,7 @@ def trained(kind, home):
     spells = f"A,,{TIMES[93].date()}\nA,{TIMES[97].date()},\nB,,\nC,,\n"
     (home / "spells.csv").write_text(f"asset,start,end\n{spells}")
     pd.DataFrame({"time": TIMES, "rate": [0.01, 0.02] * 50}).to_csv(home / "rate.csv", index=False)
-    is_pathwise = kind in ("eiie", "systematic")
+    is_pathwise = kind in ("eiie", "systematic", "lots")
     small = SMALL.replace("collector.frames_per_batch=64", "") if is_pathwise else SMALL
     periods = f"data.path={home}/prices.csv data.test_start={TIMES[FIRST].date()}"
     chosen = f"{small} {COSTS} {periods} {KINDS[kind].replace('HOME', str(home))} out={home / kind}"

@@ -25,6 +25,7 @@ POLICIES = {
     # Alpaca refuses a purchase of under a dollar.
     "memory": f"policy=lstm policy.feedback=true {HISTORY} env.max_drawdown=0.9 env.min_trade=2",
     "short": "env.short=true env.leverage=1.5 env.lot_size=1 env.loan_rate=0 env.borrow_rate=0",
+    "tracking": "env.lot_size=50 env.rounding=tracking",
     "futures": "env.short=true env.leverage=2 env.futures=true",
     "weekly": "strategy=momentum env.decide_every=1w",
     "given": "strategy=tests.live.desk.given env.short=true",

@@ -23,7 +23,9 @@ def holding(**quantities):
     return "holdings=held.csv"
 
 
-@pytest.mark.parametrize(("kind", "source"), [("lstm", "account"), ("mlp", "holdings")])
+@pytest.mark.parametrize(
+    ("kind", "source"), [("lstm", "account"), ("mlp", "holdings"), ("lots", "account")]
+)
 @pytest.mark.slow_variants
 def test_orders_are_what_the_back_test_does_next(cli, runs, kind, source):
     # Filled free at the deciding close, the back-test's trades are its orders.

@@ -19,6 +19,7 @@ slow = pytest.mark.slow
         ("long", FakeBinance(fee=0.001), 3),
         pytest.param("memory", FakeAlpaca(fee=0.001), 60, marks=slow),
         pytest.param("short", FakeAlpaca(fee=0.001, margin=2), 4, marks=slow),
+        pytest.param("tracking", FakeAlpaca(fee=0.001), 4, marks=slow),
         pytest.param("futures", FakePerpetuals(fee=0.001), 4, marks=slow),
         pytest.param("weekly", FakeAlpaca(fee=0.001), 7, marks=slow),
     ],

@@ -13,7 +13,7 @@ from trl_trading.data import Bars
 from trl_trading.envs import AccountConfig
 from trl_trading.envs.account import per_asset
 from trl_trading.errors import OptionError, UserError
-from trl_trading.strategies.base import Allocation, Strategy, as_strategy
+from trl_trading.strategies.base import Strategy, as_strategy
 from trl_trading.utils.options import checked
 
 _IN_PERCENT = 20  # weights that add up to this were meant as percentages
@@ -94,19 +94,10 @@ class Blend(Strategy):
         self.members = [part.fitted(bars) for part in self.members]
 
     def weights(self, bars: Bars) -> pd.DataFrame:
-        latest, is_new = self._allocation(bars, 0)
-        return pd.DataFrame(latest, bars.times, list(bars.assets)).where(is_new)
-
-    def allocation(self, bars: Bars, first: int = 0) -> Allocation:
-        is_own = type(self).weights is not Blend.weights
-        return super().allocation(bars, first) if is_own else self._allocation(bars, first)
-
-    def _allocation(self, bars: Bars, first: int) -> Allocation:
-        latest, is_new = map(
-            np.array, zip(*(p.allocation(bars, first) for p in self.members), strict=True)
-        )
+        # No part is told where the account starts, so that one that resumes gets the same weights.
+        latest, is_new = np.swapaxes([part.allocation(bars) for part in self.members], 0, 1)
         has_begun = (~np.isnan(latest)).any(2).all(0)
         is_known = has_begun[:, None] & ~np.isnan(latest).all(0)
         total = np.tensordot(self.shares, np.nan_to_num(latest), 1)
-        is_first = np.diff(has_begun, prepend=False)[:, None]
-        return Allocation(np.where(is_known, total, np.nan), is_known & (is_new.any(0) | is_first))
+        is_due = is_new.any(0) | np.diff(has_begun, prepend=False)[:, None]
+        return pd.DataFrame(total, bars.times, list(bars.assets)).where(is_known & is_due)
