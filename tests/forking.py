@@ -12,7 +12,7 @@ from functools import cache
 from importlib import import_module
 from pathlib import Path
 
-LIBRARIES = "torchrl.envs torchrl.objectives pandas numba scipy.stats arch.bootstrap plotly.io"
+LIBRARIES = "torchrl.envs torchrl.objectives pandas numba scipy.stats plotly.io"
 
 
 @cache

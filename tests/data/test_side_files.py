@@ -146,7 +146,9 @@ def test_databento_prices_are_billionths(saved):
 
 def test_the_unadjusted_field_gives_the_traded_prices(saved):
     traded = flat("AAA", value=40.0).mask((DAYS[50] <= DAYS)[:, None], 20.0).drop(DAYS[10])
-    bars = tt.load_bars(flat("AAA", "BBB"), fields={"unadjusted": saved(traded)})
+    with pytest.raises(tt.UserError, match="has no price of BBB"):
+        tt.load_bars(flat("AAA", "BBB"), fields={"unadjusted": saved(traded)})
+    bars = tt.load_bars(flat("AAA", "BBB"), fields={"unadjusted": saved(traded.assign(BBB=10.0))})
     assert bars.adjustment[[0, 10, 50]].tolist() == [[0.25, 1], [0.25, 1], [0.5, 1]]
     assert (bars.array("close") == 10).all()
 

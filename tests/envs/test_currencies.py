@@ -1,5 +1,7 @@
 """Accounts in several currencies, and contracts at their real size, against pandas."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -62,8 +64,8 @@ def test_a_share_is_worth_its_price_times_the_rate(cli, heading):
 
 
 def test_pence_are_hundredths_of_a_pound(cli):
-    files(currency="GBp")
-    save((100 * YEN).to_frame("GBP"), "fx.csv")
+    files(prices=PRICES / [1, 2], currency="GBp")
+    save((200 * YEN).to_frame("GBP"), "fx.csv")
     cli(*COMMON, "data.fx=fx.csv")
     assert_agrees(PRICES * RATES, (PRICES * RATES).diff())
 
@@ -83,6 +85,7 @@ def test_back_adjusted_prices_below_zero_give_the_contracts_profit(cli):
     [
         (None, "", "ES is in USD and NK is in JPY. Give exchange rates with data.fx=FILE"),
         ((1 / YEN).to_frame("JPY"), "data.fx=fx.csv", "upside down. Head that column USDJPY"),
+        (YEN.mask(TIMES[-1] == TIMES, YEN / 100).to_frame("JPY"), "data.fx=fx.csv", "factor of"),
         (YEN.to_frame("CHF"), "data.fx=fx.csv", "has none of the assets' currencies"),
         (YEN.to_frame("JPY")[:50], "data.fx=fx.csv", "JPY in fx.csv ends at"),
         (YEN.to_frame("JPY"), "data.fx=fx.csv env.currency=JPY", "ES is in USD, and the account"),
@@ -93,3 +96,58 @@ def test_doubtful_rates_are_refused(cli, rates, more, said):
     if rates is not None:
         save(rates, "fx.csv")
     assert said in cli(*COMMON, *more.split(), status=2)
+
+
+def test_a_spike_in_a_rate_or_a_traded_price_is_a_gap(cli):
+    files()
+    is_spike = TIMES[60] == TIMES
+    save(YEN.mask(is_spike, 100 * YEN).to_frame("JPY"), "fx.csv")
+    save(PRICES.mul(np.where(is_spike, 0.01, 1), axis=0), "traded.csv")
+    cli(*COMMON, "data.fx=fx.csv", "data.fields.unadjusted=traded.csv")
+    values = PRICES * RATES.mask(RATES.eq(YEN.iloc[60])).ffill()
+    assert_agrees(values, values.diff())
+
+
+def test_pairs_give_the_rates_for_an_account_in_either_currency(cli):
+    files()
+    save((1 / YEN).to_frame("USDJPY"), "fx.csv")
+    cli(*COMMON, "data.fx=fx.csv", "env.currency=JPY")
+    values = (PRICES * RATES).div(YEN, axis=0)
+    equity = tt.load_result("out").equity["agent"].tolist()
+    assert equity == pytest.approx(by_hand(values, values.diff())[0], abs=0.005)
+
+
+@pytest.mark.slow
+def test_orders_refuse_foreign_cash_and_traded_prices_that_are_late(cli):
+    files()
+    save(PRICES, "traded.csv"), save(PRICES[:-2], "late.csv")
+    cli("train", *COMMON[1:], "data.fx=fx.csv", "data.fields.unadjusted=traded.csv")
+    words = ("orders", "run=out", "holdings=held.csv", "allow_stale=true")
+    Path("held.csv").write_text("asset,quantity,currency\ncash,1000000,JPY\n")
+    assert "has cash in JPY. Write it as one row, in USD" in cli(*words, status=2)
+    Path("held.csv").write_text("asset,quantity,currency\ncash,9000,USD\n")
+    said = cli(*words, "data.fields.unadjusted=late.csv", status=2)
+    assert "data.fields.unadjusted has no new value" in said
+    assert "9,000.00 in cash" in cli(*words)
+
+
+@pytest.mark.slow
+def test_a_broker_account_stops_until_a_roll_is_listed(cli):
+    def trade(row, *fills, status=0):
+        save(PRICES[["ES"]][: row + 1], "p.csv"), save(traded[: row + 1], "traded.csv")
+        Path("a.fills.csv").write_text("\n".join(["time,asset,quantity,price,fee", *fills]))
+        words = "trade run=r account=a.db broker=manual allow_stale=true send=true"
+        return cli(*words.split(), status=status)
+
+    traded = PRICES[["ES"]].mul(np.where(TIMES[72] <= TIMES, 1.02, 1), axis=0)
+    save(PRICES[["ES"]], "p.csv"), save(traded, "traded.csv")
+    rule = "strategy=fixed strategy.weights={ES:0.5} env.futures=true env.lot_size=1 out=r"
+    cli("train", *rule.split(), "data.path=p.csv", "data.fields.unadjusted=traded.csv")
+    trade(70)
+    held, old = pd.read_csv("a.orders.csv")["quantity"][0], PRICES["ES"]
+    first = f"{TIMES[71].date()},ES,{held},{old.iloc[71]},0"
+    trade(71, first)
+    assert "ES has rolled since" in trade(72, first, status=2)
+    day, price = TIMES[72].date(), old.iloc[72]
+    said = trade(72, first, f"{day},ES,{-held},{price},0", f"{day},ES,{held},{1.02 * price},0")
+    assert f"is worth {1e5 + held * (price - old.iloc[71]):,.2f}" in said

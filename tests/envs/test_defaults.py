@@ -187,6 +187,7 @@ def test_the_default_keeps_the_policy_that_was_trained(tiny_run):
 def test_a_run_as_a_baseline_pays_every_cost_of_the_agent(cli):
     own_limits = {"cash", "holdings", "short", "leverage", "maintenance_margin", "futures"}
     own_limits |= {"lot_size", "multiplier", "min_trade", "no_trade_band", "check_rates"}
+    own_limits |= {"order_type", "limit_offset", "tick_size", "currency"}  # the bars have the last
     assert {each.name for each in fields(AccountConfig)} == own_limits | {
         name for name, its in SETTINGS.items() if its.is_market
     }

@@ -256,7 +256,7 @@ def test_one_preset_trains_walks_and_orders_a_monthly_sector_neutral_book(cli):
         cli("orders", *book, f"run={folder}", "data.end=2023-04-28", f"out={folder}/orders")
         targets = pd.read_csv(f"{folder}/orders/orders.csv", index_col="asset")["target_weight"]
         assert targets.groupby(sectors).sum().abs().max() < 1e-9 < targets.abs().min()
-    assert "There are no orders" in cli("orders", "run=run")  # the data ends on 5 May
+    assert "Orders, to fill" in cli("orders", "run=run")  # on 5 May, as a new account would
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """What `explain` finds, on markets and agents whose answers are known."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,10 @@ from scipy.stats import spearmanr
 import trl_trading as tt
 from tests import own_parts
 from tests.helpers import account, bars_of, trade
+from trl_trading import losses
 from trl_trading import transforms as T
 from trl_trading.data import Period, Planted
+from trl_trading.evaluation import evaluate
 from trl_trading.evaluation.costs import profit_by_group
 from trl_trading.evaluation.explanation import policy_effects, rank_correlations
 
@@ -53,8 +56,33 @@ def test_a_known_rule_has_its_own_importance_and_curve():
     )
     # Two assets, times 0.1 * 0.003 * E[s clip(s)], on 8,760 bars a year.
     assert found["signal"].profit == pytest.approx(2 * 0.0003 * 0.683 * 8760, rel=0.2)
+    assert found["signal"].slopes.tolist() == [1] * 30 and not found["first"].slopes.any()
     curve = found["signal"].curve
     np.testing.assert_allclose(curve["weight"], 0.1 * curve["value"].clip(-1, 1), atol=0.012)
+
+
+def test_a_slowed_policy_is_explained_from_the_positions_that_it_held():
+    bars = Planted(1300, 2).load()
+    env = account(bars, T.Columns(("signal",)), T.AccountState(), short=True, fill="close")
+    policy = losses.PPO().learner(env).policy
+    policy.actor.readout.weight.data *= 100
+    policy.speed = 0.001
+    held = evaluate(policy, env).weights
+    found = policy_effects(policy, env, Period.whole(bars), 2, held)
+    assert list(found) == ["signal"]
+    later = found["signal"].curve["weight"]
+    assert later.between(held.min(axis=None), held.max(axis=None)).all()
+    # In 126 decisions, it can move each weight by at most 0.126 of its range.
+    assert 0 < found["signal"].position < 0.126
+
+
+def test_a_runs_report_and_explain_give_the_same_figures(cli, tiny_run):
+    cli("explain", f"run={tiny_run.path}", "out=why")
+    own, other = (
+        re.search(r"(?s)>Change in weights.*?</table>", Path(folder, "report.html").read_text())[0]
+        for folder in (tiny_run.path, "why")
+    )
+    assert other.startswith(own.removesuffix("</table>")) and ">account<" not in own
 
 
 def test_rank_correlations_are_spearmans_and_stop_at_the_periods_end():
@@ -87,7 +115,8 @@ def test_the_true_signal_ranks_far_above_three_decoys(cli, learner):
         and curve["weight"].iloc[0] < 0 < curve["weight"].iloc[-1]
     )
     assert pd.Timestamp(found["end"]) < tt.load_result("run").equity.index[0]
-    assert "Permutation importance" in Path("run/report.html").read_text()
+    said = r"It buys when `signal` is high: that held in (\d+) of \1 trials"
+    assert re.search(said, Path("run/report.html").read_text())
 
 
 def test_the_test_period_is_explained_on_request(tiny_run):

@@ -21,9 +21,10 @@ from trl_trading.envs.rules import Rule
 from trl_trading.envs.transformed import TransformedTradingEnv
 from trl_trading.evaluation import evaluate, runner
 from trl_trading.ledger import Ledger, Reason
-from trl_trading.policies import MLP
+from trl_trading.policies import GRU, LSTM, MLP, SharedMLP
 from trl_trading.strategies.actions_file import ActionsFile
 from trl_trading.utils import progress
+from trl_trading.utils.parts import pure
 
 
 def recorded(agent, env, trade):
@@ -83,6 +84,28 @@ def test_a_policy_that_reads_no_account_takes_one_pass(every):
     np.testing.assert_allclose(fast.equity, slow.equity, rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"scheme": envs.Shares(5)},
+        {"lot_size": 1, "decide_every": 3, "rules": [envs.MaxDrawdown(0.1)]},
+        {"scheme": envs.Brackets(), "encoder": GRU},
+        {"scheme": envs.Signals(), "encoder": SharedMLP},
+        {"scheme": envs.Positions(), "leverage": 2},
+        {"scheme": envs.Risk(volatility_bars=5), "encoder": LSTM, "futures": True},
+        {"encoder": lambda specs: MLP(specs, (1500, 1500))},  # wide enough for oneDNN
+    ],
+)
+def test_a_traced_decision_equals_the_steps_to_the_bit(options):
+    env, policy = open_loop(T.AccountState(), level(), T.LogReturn(), **options)
+    (fast, calls), (slow, _) = (
+        recorded(policy, env, each) for each in (runner.trade_episode, runner.run_episode)
+    )
+    assert calls == 1 and len(fast.orders) > 5
+    np.testing.assert_allclose(fast.equity, slow.equity, rtol=1e-12 * ("futures" in options))
+    assert fast.orders["reason"].equals(slow.orders["reason"])
+
+
 class Halved(envs.Weights):
     def orders(self, action, state):
         return super().orders(action / 2, state)
@@ -97,6 +120,12 @@ class Counted(T.LogReturn):
 class Noisy(T.ReturnWindow):
     def observe(self, tensordict):
         return super().observe(tensordict) + tensordict["position"].sum().float()
+
+
+@pure
+class Peeking(T.AccountState):
+    def observe(self, tensordict):
+        return super().observe(tensordict) * (2 if self.env.state.position.any() else 1)
 
 
 class Centred(MLP):
@@ -115,14 +144,14 @@ class Never(Rule):
 @pytest.mark.parametrize(
     ("more", "options"),
     [
-        ([T.AccountState()], {}),
+        ([T.AccountHistory()], {}),
         ([T.TurnoverCap()], {}),
         ([Counted()], {}),
         ([Noisy(3, "noisy")], {}),
         ([], {"scheme": Halved()}),
         ([], {"encoder": Centred}),
         ([], {"rules": [Never()]}),
-        ([], {"lot_size": 1}),
+        ([Peeking()], {}),
     ],
 )
 def test_no_fast_path_skips_a_part_that_needs_its_steps(more, options):
@@ -165,7 +194,7 @@ def test_pathwise_gets_the_same_rollout_and_gradient_from_one_call(terms):
 
 
 def test_a_long_backtest_shows_its_progress(monkeypatch):
-    monkeypatch.setattr(runner, "_LONG", 100)
+    monkeypatch.setattr("trl_trading.utils.progress._LONG", 100)
     shown = []
 
     def bar(label, total, unit):

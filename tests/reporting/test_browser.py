@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from datetime import datetime, timedelta
 
 import numpy as np
 import pandas as pd
@@ -11,7 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.helpers import account, bars_of, trade
 from trl_trading.evaluation import evaluate
-from trl_trading.reporting.pages import backtest_report
+from trl_trading.reporting.pages import account_report, backtest_report
 
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not BROWSER, reason="there is no Chromium")]
@@ -92,6 +93,10 @@ def rows(page, table):
     return [row.split() for row in page.locator(f"table.{table} tbody tr").all_inner_texts()]
 
 
+def number(text):
+    return float(text.replace(",", ""))
+
+
 def plot_box(page, name):
     chart(page, name).evaluate("node => node.scrollIntoView({block: 'center'})")
     return chart(page, name).locator(".nsewdrag").bounding_box()
@@ -101,7 +106,11 @@ def test_a_runs_report_starts_with_the_verdict_and_offers_its_config(visit, tiny
     page = visit(tiny_run.path / "report.html")
     said = json.loads((tiny_run.path / "test" / "verdict.json").read_text())["sentence"]
     assert page.locator("h1 + .figures + .verdict").inner_text() == said
-    assert page.locator(".chart").count() == 7
+    assert page.locator(".chart").count() == 8
+    first = page.locator(".chart").first.bounding_box()
+    assert first["y"] + first["height"] < 800 and "Trading costs" in page.inner_text(".figures")
+    assert page.inner_text("[data-for=drawdown]").split() == ["agent", "buy_and_hold"]
+    assert page.inner_text("[data-for=price]").split()[1::2] == ["close", "buy", "sell"]
     page.get_by_text("Config, which").click()
     with page.expect_download() as download:
         page.get_by_text("Save config.yaml").click()
@@ -131,15 +140,18 @@ def test_zooming_into_a_drawdown_moves_every_chart_the_holdings_and_the_fills(vi
 
     page.get_by_role("button", name="Max drawdown").click()
     assert ranges(page) == [f"{times[1000]:%F}", f"{times[1020]:%F}"]
-    held = {name: cells[:2] for name, *cells in rows(page, "holdings")}
-    assert held["S07"] == [f"{result.weights['S07'].iloc[row]:.1%}" for row in (1000, 1020)]
-    fills = result.trades[result.trades["time"].between(times[1001], times[1020])]
+    assert page.inner_text(".held-on") == f"Holdings at the close of {times[1020]:%F}"
+    units, value, weight = {name: cells[:3] for name, *cells in rows(page, "holdings")}["S07"]
+    bought = result.trades.query("asset == 'S07' and time <= @times[1020]")["quantity"].sum()
+    worth = bought * result.prices["S07"].iloc[1020]
+    assert [number(units), number(value)] == pytest.approx([bought, worth], rel=1e-5)
+    assert weight == f"{worth / result.equity['agent'].iloc[1020]:.2%}"
+    fills = result.trades[result.trades["time"].between(times[1000], times[1020])]
     assert f"of the {len(fills)} in view" in page.locator(".fill-count").inner_text()
     page.get_by_role("button", name="Next").click()
-    time, asset, side, quantity, *_ = rows(page, "fills")[0]
+    time, asset, quantity, *_ = rows(page, "fills")[0]
     assert (time, asset) == (f"{fills['time'].iloc[12]:%F}", fills["asset"].iloc[12])
-    signed = float(quantity.replace(",", "")) * (1 if side == "buy" else -1)
-    assert signed == pytest.approx(fills["quantity"].iloc[12], rel=1e-5)
+    assert number(quantity) == pytest.approx(fills["quantity"].iloc[12], rel=1e-5)
 
     for asset in "S00", "S29":  # whose prices are a thousand times apart
         page.locator("[name=asset]").select_option(asset)
@@ -166,7 +178,7 @@ def test_each_of_30_weights_can_be_read_for_one_day_and_folds_are_on_every_chart
     starts = result.equity.index[::500]
     for each in page.locator(".timeline .chart").all():
         labels = each.locator(".annotation-text").all_text_contents()
-        assert labels == [f"fold {n + 1}{start:%F}" for n, start in enumerate(starts)]
+        assert labels == [f"fold {n + 1}: ppo{start:%F}" for n, start in enumerate(starts)]
     page.locator("[name=span]").select_option(index=2)
     assert ranges(page) == [f"{starts[1]:%F}", f"{starts[2]:%F}"]
 
@@ -194,6 +206,52 @@ def test_the_keyboard_reaches_every_control(visit, stocks):
     )
     page.locator("[name=from]").fill("2024-01-01")
     assert ranges(page)[0] == "2024-01-01"
+
+
+def test_dates_can_be_typed_key_by_key(visit, stocks):
+    result, path = stocks
+    page = visit(path, locale="en-US")
+
+    def typed(name, keys):
+        page.locator("h1").click()
+        page.locator(f"[name={name}]").focus()
+        page.keyboard.type(keys)
+        page.locator("h1").click()
+        shown = [page.input_value(f"[name={each}]") for each in ("from", "to")]
+        assert f"In view: {shown[0]} to {shown[1]}." in page.inner_text(".in-view")
+        return shown
+
+    assert typed("from", "05052022") == ["2022-05-05", "2026-06-26"]
+    assert typed("to", "08152022") == ["2022-05-05", "2022-08-15"]
+    assert typed("from", "08152022") == ["2022-08-15", "2022-08-15"]
+    assert typed("from", "01022023") == ["2023-01-02", "2026-06-26"]
+    day = result.trades["time"].iloc[6000]
+    typed("from", f"{day:%m%d%Y}"), typed("to", f"{day:%m%d%Y}")
+    assert f"of the {(result.trades['time'] == day).sum()} in view" in page.inner_text(
+        ".fill-count"
+    )
+
+
+def test_at_390_px_prices_and_december_show_and_wide_tables_say_so(visit, stocks):
+    page = visit(stocks[1], 390, is_mobile=True)
+    for cell in "table.fills tbody td:nth-child(4)", "[data-label=Dec]", "th:text-is('Sharpe')":
+        box = page.locator(cell).first.bounding_box()
+        assert box["x"] + box["width"] <= 390 - 15
+    overflowing = "ns => ns.map(n => n.scrollWidth > n.clientWidth + 1)"
+    expect(page.locator(".more").first).to_be_visible()
+    signs = page.locator(".more").evaluate_all("ns => ns.map(n => !n.hidden)")
+    assert signs == page.locator(".wide").evaluate_all(overflowing)
+
+
+def test_a_week_later_an_accounts_page_gives_its_age_and_its_newest_fills(visit, stocks, tmp_path):
+    stale = ["The data is stale: its newest bar, 2026-06-26, is 5 days old."]
+    account_report("Paper", [], stale, stocks[0]).write(tmp_path / "report.html")
+    page = visit(tmp_path / "report.html")
+    page.clock.set_fixed_time(datetime.now() + timedelta(days=7))
+    page.reload()
+    assert page.inner_text("h1 + p").endswith(" UTC, 7 days ago.")
+    assert "was 5 days old when this was written" in page.locator(".warning").first.inner_text()
+    assert rows(page, "fills")[0][0] == f"{stocks[0].trades['time'].max():%F}"
 
 
 def test_on_a_phone_a_swipe_scrolls_a_tap_reads_and_row_names_stay(visit, stocks):

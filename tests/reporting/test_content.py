@@ -14,7 +14,8 @@ import pytest
 
 import trl_trading as tt
 from tests.helpers import TINY, bars_of, random_frame, trade
-from trl_trading.reporting import charts, console
+from trl_trading.ledger import Reason
+from trl_trading.reporting import charts, console, tables
 from trl_trading.reporting.pages import backtest_report
 
 PRICES = "data.path=prices.csv"
@@ -90,16 +91,29 @@ def test_a_win_rate_is_given_only_for_enough_round_trips(tmp_path):
 @pytest.mark.parametrize(
     ("weight", "options", "kind", "advice"),
     [
-        (0.0, {}, "policy", "never traded. Check the costs in force"),
-        (0.01, {}, "policy", "hardly invested, at a mean exposure of 1.0%. Check the costs"),
+        (0.0, {"fee": 0.01}, "policy", "never traded. Check the costs in force"),
+        (0.01, {}, "policy", "hardly invested, at a mean exposure of 1.0%. If the market fell"),
+        (0.01, {"short": True}, "policy", "of 1.0%. Train the same settings on data=planted"),
         (0.01, {}, "strategy", "1.0%. Check that the strategy returns weights"),
-        (0.5, {"lot_size": 1000}, "policy", "40 orders did not fill because of lot_size. Raise"),
+        (0.5, {"lot_size": 1000}, "policy", "40 orders did not fill: changed to whole lots. Raise"),
         (0.5, {}, "policy", None),
     ],
 )
 def test_an_idle_agent_gets_advice(tmp_path, weight, options, kind, advice):
     text = said(trade(bars_of([10.0] * 41), [weight] * 40, **options), tmp_path, kind)
     assert advice in text if advice else "What to try" not in text
+
+
+def test_advice_names_no_setting_that_the_run_has(cli):
+    idle = ("loss=pathwise", "env.short=true", "env.max_weight=0.001", "frames=512", "out=run")
+    advice = cli("train", *TINY[:4], *idle).partition("What to try")[2]
+    assert "Check the costs" in advice and not re.search("pathwise|env.short|planted", advice)
+
+
+def test_every_reason_has_plain_words(tmp_path):
+    assert not [each for each in Reason if "_" in tables.plain_reason(each.name.lower())]
+    text = said(trade(bars_of([10.0] * 4), [2.0]), tmp_path)
+    assert "cut to the weight limit (1)" in text and "weight_limit" not in text
 
 
 def test_a_single_point_makes_no_learning_curve():
@@ -137,6 +151,8 @@ def test_a_comparison_names_links_and_dates_its_runs_under_the_new_fee(cli, tiny
     page, times = words("found/report.html"), tt.load_result(tiny_run).equity.index
     assert f"selected on validation is {found.best_run}" in page and "to trade" not in page
     assert f"{times[0]}".removesuffix(" 00:00:00") + f" to {times[-1]}" in page
+    assert "These figures are for the one run of " in page and "no_evidence" not in page
+    assert ">Open its report.</a>" in markup("found/report.html")
     assert "counted as trials: killed." in page
     assert "a fee of 1% " in page and " fee: 0.01 " in page and " fee: 0.001 " not in page
     links = set(re.findall(r'href="([^#"]+)"', markup("found/report.html")))

@@ -80,13 +80,13 @@ def test_a_stored_blend_is_a_baseline_trades_on_paper_and_notices_a_changed_part
     cli("train", *DATA, *SMALL.split(), "out=policy")
     scramble(Path("policy"))
     cli("train", *SIXTY_FORTY, *DATA, "out=mix")
-    cli("train", "strategy=blend", "strategy.parts=[mix,policy,momentum]", *DATA, "out=blend")
+    cli("train", "strategy=blend", "strategy.parts=[mix,policy,momentum]", *DATA, "out=book")
     for row in 120, 121, 135, 149:
         TABLE[TABLE["time"].dt.date <= TIMES[row]].to_csv("so_far.csv", index=False)
-        cli("paper", "run=blend", "account=paper.db", "data.path=so_far.csv", "out=paper")
-    assert_same("paper", own := tt.backtest("blend"))
-    beside = tt.backtest("policy", "baselines=[blend]").equity["blend"]
+        cli("paper", "run=book", "account=paper.db", "data.path=so_far.csv", "out=paper")
+    assert_same("paper", own := tt.backtest("book"))
+    beside = tt.backtest("policy", "baselines=[book]").equity["book"]
     assert beside.tolist() == pytest.approx(own.equity["agent"].tolist())
     shutil.rmtree("mix")
     cli("train", "strategy=fixed", "strategy.weights={C:1}", *DATA, "out=mix")
-    assert "has changed since that blend" in cli("backtest", "run=blend", status=2)
+    assert "has changed since that blend" in cli("backtest", "run=book", status=2)

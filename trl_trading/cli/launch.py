@@ -38,7 +38,6 @@ def launch(name: str, words: list[str], sweeping: bool, show: str | None) -> int
     Args:
         show: print this part of the config instead.
     """
-    put_working_folder_on_path()
     command = load_command(name)
     if value_of(words, "--config") and "--config" not in command.own_keys:
         raise UserError("--config is for `train` and `walkforward`. Name a saved run with run=DIR.")
@@ -65,6 +64,7 @@ def launch(name: str, words: list[str], sweeping: bool, show: str | None) -> int
 
 
 def load_command(name: str) -> Command:
+    put_working_folder_on_path()
     return getattr(import_module(f"trl_trading.commands.{name}"), read_help(name).function).command
 
 
@@ -76,7 +76,6 @@ def _run_job(name: str, has_both: bool, words: list[str]) -> int:
     """
     if has_both and value_of(words, "strategy") != "none":
         words = [word for word in words if topic_of(key_of(word)) not in ALL - STRATEGY]
-    put_working_folder_on_path()  # it may be in a process of its own
     command = load_command(name)
     options = {key: True for key in ("quiet", "resume") if key in command.parameters}
     with progress.showing(Terminal()):

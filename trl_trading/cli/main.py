@@ -48,15 +48,24 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.help or args.command is None:
             print(usage(args.command), file=sys.stdout if args.help else sys.stderr)
             return 0 if args.help else 2
-        if argv is None:  # the process is ours, and would spend a second collecting no garbage
-            gc.set_threshold(50_000)
-        from trl_trading.cli.launch import launch
-
         notes = logging.StreamHandler()
         notes.addFilter(_Once())
         logging.basicConfig(format="Note: %(message)s", handlers=[notes])
         options = {"--config": args.config, "--config-dir": args.config_dir}
         words = [*args.overrides, *(f"{flag}={value}" for flag, value in options.items() if value)]
+        if is_whole_process := argv is None:
+            gc.disable()  # or it would walk the libraries' million objects again and again
+        from trl_trading.cli.typos import refuse_typos
+
+        if not args.multirun:
+            refuse_typos(args.command, words)
+        from trl_trading.cli.launch import launch, load_command
+
+        load_command(args.command)
+        if is_whole_process:
+            gc.freeze()
+            gc.set_threshold(50_000)
+            gc.enable()
         return launch(args.command, words, args.multirun, args.cfg)
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)

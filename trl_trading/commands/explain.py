@@ -17,8 +17,6 @@ from trl_trading.reporting.pages import explanation_report
 from trl_trading.tasks.trading.task import TradingTask
 from trl_trading.utils import storage
 
-_REPEATS = 5
-
 
 @command(SAVED | {"benchmark"}, writes=True)
 def explain(
@@ -46,7 +44,7 @@ def explain(
             env = market_env(config, task.bars, rows, transforms, SequentialEpisodes())
             agent = experiment.saved.agent(env, experiment.untrained)
             result = backtest_agent(agent, env, rows, task.references, with_verdict=False)
-            found = explain_agent(agent, env, rows, result, _REPEATS)
+            found = explain_agent(agent, env, rows, result)
         if folder is not None:
             report = explanation_report(f"Why {Path(run).name} trades", found)
             with storage.staging(folder) as stage:

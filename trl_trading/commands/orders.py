@@ -5,6 +5,8 @@ from pathlib import Path
 import pandas as pd
 
 from trl_trading.commands._command import command
+from trl_trading.data.bars import FX
+from trl_trading.data.currencies import USUAL_CURRENCY
 from trl_trading.envs.rules import MaxDrawdown, ProfitTarget
 from trl_trading.envs.transformed import pipeline
 from trl_trading.errors import UserError
@@ -107,7 +109,8 @@ def _holding(experiment: Experiment, file: Path) -> Experiment:
     """Return the experiment, with an account that opens with what the file lists."""
     env_classes(experiment.config.env)  # which refuses any other kind of env
     env, bars = experiment.config.env, account_bars(newest_bars(experiment), experiment.saved)
-    cash, held = read_holdings(file, bars, env["short"])
+    currency = env["currency"] or (USUAL_CURRENCY if FX in bars else None)
+    cash, held = read_holdings(file, bars, env["short"], currency)
     return experiment.configured(env=env | {"cash": cash, "holdings": held or None})
 
 

@@ -11,35 +11,22 @@ from trl_trading.data.bars import APPLIED_FX, FX, NOTIONAL_FX, PRICES, Bars
 from trl_trading.data.quality import QualityIssue, overdue_from
 from trl_trading.data.readers.assets import currencies_of
 from trl_trading.data.readers.files import ReadOptions
-from trl_trading.data.readers.series import as_of, check_end, read_series, value_times
+from trl_trading.data.readers.series import (
+    as_of,
+    check_end,
+    read_series,
+    value_times,
+    without_spikes,
+)
 from trl_trading.data.readers.side import side_options, side_tables
 from trl_trading.data.screening import with_gaps
 from trl_trading.errors import OptionError, UserError
 
 log = logging.getLogger(__name__)
-_USUAL = "USD"
+USUAL_CURRENCY = "USD"
 _HUNDREDTHS = {"GBp": "GBP", "GBX": "GBP", "ZAc": "ZAR", "ZAC": "ZAR", "ILA": "ILS"}
 # One of the first has always been worth well under one of the second.
-_SMALL = [
-    "JPY",
-    "KRW",
-    "INR",
-    "IDR",
-    "HUF",
-    "CZK",
-    "MXN",
-    "ZAR",
-    "SEK",
-    "NOK",
-    "DKK",
-    "HKD",
-    "CNY",
-    "CNH",
-    "TWD",
-    "THB",
-    "PHP",
-    "CLP",
-]
+_SMALL = re.compile("JPY|KRW|INR|IDR|HUF|CZK|MXN|ZAR|SEK|NOK|DKK|HKD|CNY|CNH|TWD|THB|PHP|CLP")
 _LARGE = ("USD", "EUR", "GBP", "CHF", "CAD", "AUD", "NZD", "SGD")
 _HEADING = re.compile(r"([A-Z]{3})[ /_.-]?([A-Z]{3})?(=X)?")
 
@@ -61,7 +48,8 @@ def with_exchange_rates(bars: Bars, options: ReadOptions) -> Bars:
                     raise OptionError(
                         "fx", f"={path} has a rate for {code} of 0 or less. Correct it."
                     )
-                check_end(column.to_frame(), f"{code} in {table.origin}", bars)
+                column = without_spikes(column, what := f"{code} in {table.origin}", options)
+                check_end(column.to_frame(), what, bars)
                 if np.isnan(seen := as_of(column, known, bars.closed_at)).all():
                     raise OptionError("fx", f"={path} starts after the bars. Use an older file.")
                 rates[:, own] = seen[:, None]
@@ -78,10 +66,12 @@ def _by_currency(values: pd.DataFrame) -> dict[str, pd.Series]:
     pairs = {}
     for name in values:
         if found := _HEADING.fullmatch(str(name).strip().upper()):
-            pairs[name] = (_USUAL, found[1]) if found[3] and not found[2] else found.group(1, 2)
+            pairs[name] = (
+                (USUAL_CURRENCY, found[1]) if found[3] and not found[2] else found.group(1, 2)
+            )
     named = [code for pair in pairs.values() if pair[1] for code in pair[::-1]]
-    home = max(named, key=lambda code: (named.count(code), code == _USUAL), default=None)
-    return {
+    home = max(named, key=lambda code: (named.count(code), code == USUAL_CURRENCY), default=None)
+    return ({home: pd.Series(1.0, values.index)} if home else {}) | {
         str(quote if base == home else base): 1 / values[name] if base == home else values[name]
         for name, (base, quote) in pairs.items()
         if (quote is None and base != home) or (quote and home in (base, quote))
@@ -96,9 +86,15 @@ def in_currency(bars: Bars, currency: str | None, futures: bool) -> Bars:
     """
     if bars.exchange_rate is not None or not (currency or FX in bars):
         return bars
-    currency, codes = (currency or _USUAL).upper(), currencies_of(bars).dropna()
+    currency, codes = (currency or USUAL_CURRENCY).upper(), currencies_of(bars).dropna()
     rates = bars[FX] if FX in bars else bars["close"] * np.nan
-    for asset, code in codes.replace(_HUNDREDTHS).items():
+    whole = codes.replace(_HUNDREDTHS)
+    if (rates.min().eq(1) & rates.max().eq(1)).any() and rates[
+        whole.index[whole == currency]
+    ].count().any():
+        # The file's own currency is among the assets', so it gives the cross rates.
+        rates = rates.div(rates[whole.index[whole == currency]].max(axis=1).ffill(), axis=0)
+    for asset, code in whole.items():
         _check_rate(str(asset), code, currency, rates[asset].median())
     rates.loc[:, rates.isna().all()] = 1.0
     rates *= codes.isin(_HUNDREDTHS).map({True: 0.01}).reindex(rates.columns).fillna(1.0)
@@ -122,7 +118,8 @@ def _check_rate(asset: str, code: str, currency: str, rate: float) -> None:
             f"{asset} is in {code}, and the account in {currency}. Give data.fx=FILE a column "
             f"{code} with the {currency} for one {code}, or set env.currency={code}."
         )
-    if code in _SMALL and currency in _LARGE and rate > 1:
+    is_small = _SMALL.fullmatch(code) and currency in _LARGE
+    if (is_small and rate > 1) or ((code, currency) == ("GBP", "USD") and rate < 1):
         raise UserError(
             f"data.fx has about {rate:.4g} {currency} for one {code}, which seems upside down. "
             f"Head that column {currency}{code}."

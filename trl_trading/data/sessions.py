@@ -4,7 +4,6 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
-from scipy.signal import lfilter
 
 from trl_trading.data import clock
 from trl_trading.data.bars import Bars
@@ -190,7 +189,10 @@ def _fill_price(bars: Bars) -> tuple[pd.DataFrame, bool]:
 
 def _before(values: np.ndarray, decay: float) -> np.ndarray:
     """Sum each session's earlier bars, of which each counts `decay` times as much as the next."""
-    return lfilter([0.0, 1.0], [1.0, -decay], values, axis=1)
+    sums = np.zeros(values.shape)
+    for bar in range(1, values.shape[1]):
+        sums[:, bar] = values[:, bar - 1] + decay * sums[:, bar - 1]
+    return sums
 
 
 def _log_ratio(seen: np.ndarray, usual: np.ndarray) -> np.ndarray:

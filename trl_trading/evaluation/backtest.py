@@ -150,6 +150,8 @@ def build_result(
         doubts = Doubts(env, own, weights.to_numpy(), excess)
         excess, suspects = excess.join(doubts.table()), map(env.bars.label, doubts.suspect_rows)
         caveats |= Caveats(env.bars.warnings, suspect_bars=tuple(suspects))
+    untried = {"env.fee": env.account.fee, "env.short": not env.account.short}
+    untried["data"] = env.bars.seed is None
     result = Result(
         equity=equity,
         trades=trades.reset_index(drop=True),
@@ -164,6 +166,8 @@ def build_result(
         with_verdict=with_verdict,
         cost_summary=describe_costs(env),
         profits=profit_by_asset(env, own, positions),
+        units=pd.DataFrame(positions * env.market.adjustment[own.rows], times, assets),
+        untried=tuple(key for key, is_untried in untried.items() if is_untried),
     )
     return replace(result, stress=stress_of(env, own, result, metrics)) if placebos else result
 

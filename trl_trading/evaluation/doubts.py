@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtri
+import scipy
 
 from trl_trading import stats
 from trl_trading.data.quality import find_suspects
@@ -122,7 +122,9 @@ class Doubts:
         scores = _standardized(_standardized(self.history).clip(-2, 2))
         leads = np.abs(scores[:-1].T @ scores[1:]) / len(scores) ** 0.5  # `[leader, follower]` z
         # A market that trends or reverts as a whole shows in both directions alike.
-        follows = ((leads > -ndtri(_FALSE_LEADS / count**2)) & (leads > 2 * leads.T)).any(0)
+        follows = (
+            (leads > -scipy.special.ndtri(_FALSE_LEADS / count**2)) & (leads > 2 * leads.T)
+        ).any(0)
         return (trades * follows * self.returns).sum(1) / self._equity
 
     def _bounce(self) -> np.ndarray:
@@ -142,7 +144,7 @@ class Doubts:
         suspect = unpaid > EPSILON
         # Test the autocovariance that is left after allowing for the spread already charged.
         scores = [_z(each + charged**2 / 4) for each in products]
-        is_clear = np.minimum(*scores) < ndtri(_FALSE_BOUNCES / scores[0].size)
+        is_clear = np.minimum(*scores) < scipy.special.ndtri(_FALSE_BOUNCES / scores[0].size)
         slope = covariance / np.maximum(own.var(0), EPSILON**2)
         reversals = (slope * (own * self.weights[1:]).mean(0) * suspect).sum()
         alpha = stats.regress(self.own, self.market)[0]

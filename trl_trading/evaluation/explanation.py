@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -25,7 +25,15 @@ from trl_trading.policies.agent import Agent
 from trl_trading.stats.metrics import exposures
 from trl_trading.strategies import Forecast
 from trl_trading.strategies.agents import StrategyAgent
-from trl_trading.transforms import Feedback, Flatten, MarketFeature, Normalize, Observation
+from trl_trading.transforms import (
+    AccountHistory,
+    AccountState,
+    Feedback,
+    Flatten,
+    MarketFeature,
+    Normalize,
+    Observation,
+)
 from trl_trading.transforms.base import TradingTransform
 from trl_trading.transforms.rewards import growth
 
@@ -33,7 +41,7 @@ HORIZONS = (1, 5, 21, 63)
 _DECISIONS_PER_PIECE, _BLOCK, _BINS = 126, 21, 12
 _VALUES = 2**24  # of observations that one rollout keeps, which bounds its time and memory
 _CELLS = 100_000  # that a correlation is computed from
-_CURVES = 4
+_CURVES, _REPEATS = 4, 3
 
 
 class Input(NamedTuple):
@@ -52,25 +60,34 @@ class Effect:
         position: the mean sum of the changes in the weights.
         profit: the fall in the mean yearly return.
         curve: the mean `weight` at each `value` of the input, once that is unrelated to the rest.
+        slopes: for each permutation of each piece, the sign of the weight's covariance with it.
     """
 
     position: float
     profit: float
     curve: pd.DataFrame
+    slopes: np.ndarray
 
 
-def policy_effects(agent: Agent, env: EnvBase, period: Period, repeats: int) -> dict[str, Effect]:
+def policy_effects(
+    agent: Agent, env: EnvBase, period: Period, repeats: int, held: pd.DataFrame | None = None
+) -> dict[str, Effect]:
     """Permute each input in blocks of decisions and among the assets, and trade `period` again.
 
     The period is cut into pieces, which run as parallel accounts with one set for each permutation.
+
+    Args:
+        held: the weights of a back-test of the period, which each piece then starts from.
     """
     _ = env.observation_spec  # which makes the transforms compute their tables
     base, inputs = trading_env(env), list(_inputs(env))
+    if not inputs:
+        return {}
     shapes = {each.key: env.observation_spec[each.key].shape[1:] for each in inputs}
     decisions = max((period.stop - period.start) // base.decide_every, 1)
     length = min(decisions, _DECISIONS_PER_PIECE)
     size = length * sum(shape.numel() for shape in shapes.values()) + 1
-    pieces = max(min(decisions // length, _VALUES // (size * repeats * len(inputs) or 1)), 1)
+    pieces = max(min(decisions // length, _VALUES // (size * repeats * len(inputs))), 1)
     stop = min(period.start + pieces * length * base.decide_every + 1, period.stop)
     part = Period(period.name, period.start, stop, period.fit)
 
@@ -83,7 +100,10 @@ def policy_effects(agent: Agent, env: EnvBase, period: Period, repeats: int) -> 
                 *(s for s in shufflers if s.key in (each.out_keys or ())),
             ]
             shufflers = tuple(s for s in shufflers if s not in transforms)
-        return run_episode(TransformedTradingEnv(own, Compose(*transforms)), agent)
+        whole = TransformedTradingEnv(own, Compose(*transforms))
+        if held is not None:
+            _open_with(own, held)
+        return run_episode(whole, agent)
 
     recorders = [_Shuffler(key) for key in shapes]
     steps = rollout(1, *recorders)
@@ -113,9 +133,22 @@ def policy_effects(agent: Agent, env: EnvBase, period: Period, repeats: int) -> 
             effects[each.label] = Effect(
                 (moved[:, number] - weights[:, None]).abs().sum(-1).mean().item(),
                 lost * base.bars.bars_per_year / base.decide_every,
-                _response(env, each, shown, moved[:, number], investable),
+                *_response(env, each, shown, moved[:, number], weights[:, None], investable),
             )
     return effects
+
+
+def _open_with(env: TradingEnv, held: pd.DataFrame) -> None:
+    """Give each account the weights of its first bar, for the next reset to keep."""
+    env.reset()
+    state = env.state
+    weights = held.reindex(env.bars.times[state.bar.numpy(force=True)], fill_value=0.0)
+    value = env.market.tensor(weights.to_numpy()) * state.equity
+    cash = state.equity - value.sum(-1, keepdim=True) * (not env.account.futures)
+    entry = None if state.entry is None else state.price
+    position = (value / state.price).nan_to_num()
+    env.adopt(state._replace(position=position, cash=cash, entry=entry))
+    env.carries_over, env.starts_new = True, not value.any()
 
 
 class _Shuffler(TradingTransform):
@@ -152,9 +185,12 @@ def _inputs(env: EnvBase) -> Iterator[Input]:
 
 
 def _adds_an_input(transform: Transform, env: EnvBase) -> bool:
-    """Whether a transform writes observations, other than from those that are there already."""
+    """Whether a transform writes observations, other than from those that are there already.
+
+    The agent's own positions and actions follow from the other inputs, and so explain nothing.
+    """
     if isinstance(transform, Observation | Feedback):
-        return not isinstance(transform, Flatten)
+        return not isinstance(transform, Flatten | AccountState | AccountHistory | Feedback)
     specs, written = env.observation_spec, transform.out_keys or ()
     is_new = not transform.in_keys and not isinstance(transform, TradingTransform)
     return is_new and all(k in specs.keys() and specs[k].dtype.is_floating_point for k in written)  # noqa: SIM118
@@ -189,8 +225,8 @@ def _outcome(env: TradingEnv, steps: list[TensorDictBase]) -> tuple[Tensor, Tens
 
 
 def _response(
-    env: EnvBase, of: Input, shown: Tensor, weights: Tensor, investable: Tensor
-) -> pd.DataFrame:
+    env: EnvBase, of: Input, shown: Tensor, weights: Tensor, usual: Tensor, investable: Tensor
+) -> tuple[pd.DataFrame, np.ndarray]:
     """Relate `[step, repeat, piece, ...]` values of an input to the weights that followed.
 
     An asset that is not `investable` is left out, since its inputs are only placeholders.
@@ -200,12 +236,21 @@ def _response(
         values = values.flatten(4)[..., -1] if values.ndim > 4 else values  # a window's newest
         weights = weights.where(investable, torch.nan)
     else:
-        values, weights = values.reshape(*values.shape[:3], -1)[..., -1], weights.sum(-1)
+        values = values.reshape(*values.shape[:3], -1)[..., -1]
+        weights, usual = weights.sum(-1), usual.sum(-1)
     scalers = (each for each in pipeline(env) if isinstance(each, Normalize))
     if (scaler := next((each for each in scalers if of.key in each.statistics), None)) is not None:
         mean, deviation = scaler.statistics[of.key][:, of.channel][:, 0].tolist()
         values = values * deviation + mean
-    return _binned(values.numpy(force=True), weights.numpy(force=True))
+    trials = (v.movedim(0, 2).flatten(0, 1).numpy(force=True) for v in (values, weights - usual))
+    return _binned(values.numpy(force=True), weights.numpy(force=True)), _slopes(*trials)
+
+
+def _slopes(values: Iterable[np.ndarray], changes: Iterable[np.ndarray]) -> np.ndarray:
+    """Return the sign of each trial's covariance between an input and the change in weight."""
+    pairs = zip(values, changes, strict=True)
+    known = ((x[ok], y[ok]) for x, y in pairs if (ok := np.isfinite(x + y)).any())
+    return np.sign([((x - x.mean()) * y).sum() for x, y in known])
 
 
 def _binned(values: np.ndarray, weights: np.ndarray) -> pd.DataFrame:
@@ -232,6 +277,7 @@ def forecast_effects(
     def weights(of: np.ndarray) -> np.ndarray:
         return strategy.weights_from(of, bars, start).fillna(0).to_numpy()[rows]
 
+    pieces = max((rows.stop - rows.start) // _DECISIONS_PER_PIECE, 1)
     usual, effects, labels = weights(inputs), {}, np.array(strategy.labels(bars))
     for label in dict.fromkeys(labels.tolist()):
         shown, moved, own = [], [], np.flatnonzero(labels == label)
@@ -247,6 +293,9 @@ def forecast_effects(
             float(np.abs(change).sum(-1).mean()),
             float(-(change * later).sum(-1).mean() * bars.bars_per_year),
             _binned(np.array(shown), np.array(moved)),
+            _slopes(
+                *([p for v in each for p in np.array_split(v, pieces)] for each in (shown, change))
+            ),
         )
     return effects
 
@@ -279,6 +328,8 @@ class Explanation:
         importance: by input, from the largest down: the mean sum of the changes in the weights
             when that input is permuted.
         profit_importance: by input, the yearly return that is lost then.
+        directions: by input, in how many of the `trials` the weight `rises` or `falls` with it. A
+            trial is one permutation of one piece of the period.
         curves: for the most important inputs, the mean `weight` at each `value`.
         profits: by asset, the price gain while `long` and while `short`, and the `costs`.
         groups: the same, summed by each column of `data.info` that names groups.
@@ -291,6 +342,7 @@ class Explanation:
     end: str
     importance: pd.Series
     profit_importance: pd.Series
+    directions: pd.DataFrame
     curves: dict[str, pd.DataFrame]
     profits: pd.DataFrame
     groups: dict[str, pd.DataFrame]
@@ -313,6 +365,7 @@ class Explanation:
             "end": self.end,
             "importance": plain(self.importance),
             "profit_importance": plain(self.profit_importance),
+            "directions": plain(self.directions),
             "curves": {name: curve.to_dict("list") for name, curve in self.curves.items()},
             "profit_by_asset": plain(self.profits),
             "profit_by_side": plain(self.profits.sum()),
@@ -322,16 +375,14 @@ class Explanation:
         }
 
 
-def explain_agent(
-    agent: Agent, env: EnvBase, period: Period, result: Result, repeats: int
-) -> Explanation:
+def explain_agent(agent: Agent, env: EnvBase, period: Period, result: Result) -> Explanation:
     """Explain `agent`, whose back-test on `period` of `env` is `result`."""
     market = trading_env(env).market
     features = [each for each in pipeline(env) if isinstance(each, MarketFeature)]
     if not isinstance(agent, StrategyAgent):
-        effects = policy_effects(agent, env, period, repeats)
+        effects = policy_effects(agent, env, period, _REPEATS, result.weights)
     elif isinstance(forecast := agent.strategy, Forecast):
-        effects = forecast_effects(forecast, market.known_bars, period, repeats)
+        effects = forecast_effects(forecast, market.known_bars, period, _REPEATS)
         features = forecast.features
     else:  # a rule reads the bars themselves
         effects = {}
@@ -344,6 +395,11 @@ def explain_agent(
         end,
         pd.Series({name: each.position for name, each in ranked.items()}, dtype=float),
         pd.Series({name: each.profit for name, each in ranked.items()}, dtype=float),
+        pd.DataFrame(
+            [[(e.slopes > 0).sum(), (e.slopes < 0).sum(), len(e.slopes)] for e in ranked.values()],
+            list(ranked),
+            ["rises", "falls", "trials"],
+        ),
         {name: each.curve for name, each in list(ranked.items())[:_CURVES]},
         result.profits,
         profit_by_group(result.profits, market.bars.info),

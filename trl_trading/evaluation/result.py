@@ -74,6 +74,8 @@ class Result:
         folder: where it is stored, for a walk-forward's result or a loaded one.
         folds: a walk-forward's `folds.csv`; otherwise empty.
         agent_kind: what traded.
+        units: the agent's positions at each close, in real shares; empty in a loaded result.
+        untried: those of the settings that advice may name which would change something.
     """
 
     equity: pd.DataFrame
@@ -93,6 +95,8 @@ class Result:
     folder: Path | None = None
     folds: pd.DataFrame = field(default_factory=pd.DataFrame)
     agent_kind: AgentKind = "policy"
+    units: pd.DataFrame = field(default_factory=pd.DataFrame)
+    untried: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         first, last = map(clock.label, self.equity.index[[0, -1]])

@@ -1,8 +1,7 @@
 """The one deterministic rollout, and scoring a policy with it while it trains."""
 
-import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 
 import torch
@@ -22,7 +21,6 @@ from trl_trading.transforms.rewards import excess_return, growth
 from trl_trading.utils import progress
 from trl_trading.utils.process import seeded
 
-_LONG = 10_000  # decisions, from which a back-test shows a progress bar
 _DECISIONS_PER_PIECE = 126
 _MAX_PIECES = 512
 _MAX_STEPS = 10_000  # for envs with no time limit of their own
@@ -32,7 +30,7 @@ def play(
     env: EnvBase,
     agent: Agent,
     step: TensorDictBase,
-    count: int,
+    count: int | Iterable[int],
     watch: Callable[[TensorDictBase], object],
     resets: bool = False,
 ) -> None:
@@ -42,7 +40,7 @@ def play(
         resets: start a new episode where one ends. Otherwise an ended account stays, in cash.
     """
     with agent.evaluating():
-        for _ in range(count):
+        for _ in range(count) if isinstance(count, int) else count:
             taken = env.step(agent(step))
             # A discrete action hides a NaN that it was chosen from. Its log-probability does not.
             probes = (taken.get(key, None) for key in (keys.LOG_PROB, keys.ACTION_VALUE))
@@ -72,7 +70,7 @@ def run_episode(env: EnvBase, agent: AgentLike, bars: int | None = None) -> list
 def trade_episode(env: EnvBase, agent: AgentLike, bars: int | None = None) -> None:
     """Trade an episode, or its first `bars`, for what the env's blotter records of it.
 
-    Decisions that do not depend on the account go through the ledger in one call.
+    If the agent can plan its decisions, they go through the ledger in one call.
     """
     base, agent = trading_env(env), as_agent(agent)
     step, decisions = start_episode(env, agent), _decisions(base, bars)
@@ -89,18 +87,7 @@ def trade_episode(env: EnvBase, agent: AgentLike, bars: int | None = None) -> No
                 targets = targets.where(base.places_orders(bar))
             base.run(targets, bars, base.schedule.multiple)
             return
-    if decisions < _LONG:
-        play(env, agent, step, decisions, lambda _: None)
-        return
-    with progress.bar("Back-test", bars, "bars") as advance:
-        done = itertools.count()
-
-        def show(_: TensorDictBase) -> None:
-            if not (count := next(done)) % 256:
-                advance(count * base.decide_every, "")
-
-        play(env, agent, step, decisions, show)
-        advance(bars, "")
+    play(env, agent, step, progress.counting("Back-test", decisions, "decisions"), lambda _: None)
 
 
 def _decisions(env: TradingEnv, bars: int | None) -> int:

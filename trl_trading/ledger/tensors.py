@@ -130,11 +130,8 @@ class Ledger:
         Args:
             record: keep the fills.
         """
-        if is_settled := self.settings[
-            "futures"
-        ]:  # the kernel books a contract as if it were bought
-            notional = (state.position * state.price).sum(-1, keepdim=True)
-            state = state._replace(cash=state.equity - notional)
+        is_settled = self.settings["futures"]
+        state = _as_bought(state) if is_settled else state
         history = _history(state, bars)
         arrays = _target_arrays(targets, state, -(-bars // every), every)
         self._check_bars(history, bars)
@@ -234,6 +231,58 @@ class Ledger:
         _over_accounts(call, history)
         no_stops = [None] * (types.STOPPED_AT - len(out.holdings))
         return [*out.totals[:, 0], *out.holdings[:, 0], *no_stops, *out.targets, *no_stops[1:]]
+
+
+class Stepper:
+    """Moves copies of accounts on by `every` bars at a time, in place, and records nothing.
+
+    Attributes:
+        state: the accounts. Each step writes into the same tensors.
+    """
+
+    def __init__(self, ledger: Ledger, state: State, every: int) -> None:
+        self._ledger, self._every, state = ledger, every, state.map(Tensor.clone)
+        self._history = history = _history(state, every)
+        history.totals[:, every] = history.totals[:, 0]  # the kernel leaves out what never changes
+        if ledger.settings["futures"]:
+            history.totals[types.CASH, 0] = _as_bought(state).cash.numpy()
+        rows = [
+            types.EQUITY if ledger.settings["futures"] else types.CASH,
+            types.EQUITY,
+            types.PEAK,
+        ]
+        totals, holdings = (torch.from_numpy(each[:, 0]) for each in history[-2:])
+        names = ("cash", "equity", "peak", "position", "entry", "stop", "take")
+        views = dict(zip(names, [*(totals[row] for row in rows), *holdings], strict=False))
+        self.state = state._replace(**views)
+        self._carried = [
+            *((each[:, 0], each[:, every]) for each in (history.totals, history.holdings)),
+            (history.price, history.last_price),
+            (history.tradable, history.last_tradable),
+            (state.halted.numpy(), history.totals[types.HALTED, every]),
+        ]
+        if state.stopped_at is not None:
+            self._carried.append((state.stopped_at.numpy(), history.holdings[-1, every]))
+
+    def stepping(self, targets: Targets) -> Callable[[], None]:
+        """Return a function that places whatever these tensors hold by then, and moves on."""
+        ledger, history, every = self._ledger, self._history, self._every
+        arrays = _target_arrays(targets, self.state, 1, every)
+        inputs = (*ledger._scratch().records, ledger.market, arrays, history, _OFF)
+        ranges, bar = ((0, len(history.bar)), (0, every)), history.bar
+
+        def step() -> None:
+            jit.call(kernel.run, *inputs, *ranges)
+            for start, end in self._carried:
+                start[...] = end
+            np.add(bar, every, out=bar)
+
+        return step
+
+
+def _as_bought(state: State) -> State:
+    """Return an account of futures as the kernel books it: as if it had paid for its contracts."""
+    return state._replace(cash=state.equity - (state.position * state.price).sum(-1, keepdim=True))
 
 
 def size_orders(targets: Targets, state: State) -> tuple[Tensor, Tensor]:

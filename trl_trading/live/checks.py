@@ -11,7 +11,7 @@ from torchrl.envs import EnvBase
 
 from trl_trading import keys
 from trl_trading.data import Bars, clock
-from trl_trading.data.bars import PRICES
+from trl_trading.data.bars import ADJUSTMENT, FX, PRICES
 from trl_trading.data.calendar import sessions
 from trl_trading.data.quality import find_suspects, overdue_from, unconfirmed_moves
 from trl_trading.envs.transformed import pipeline, trading_env
@@ -25,6 +25,7 @@ from trl_trading.transforms import Columns, MarketFeature, Normalize, ScaledRetu
 from trl_trading.utils.options import Fraction, Positive, Share
 from trl_trading.utils.parts import is_builtin
 
+_KEYS = {FX: "data.fx", ADJUSTMENT: "data.fields.unadjusted"}
 _CONTEXT = 60  # the bars before a new one that show how an asset usually moves
 _LONGEST_PAST = 5000  # made-up bars
 _TOLERANCE = 0.01  # of a weight, or of a feature's deviation
@@ -151,7 +152,7 @@ def late_fields(session: TradingSession) -> Iterator[str]:
         other = bars.with_fields({name: np.nan_to_num(bars.array(name)) + _noise(bars)})
         is_read = any(not np.array_equal(f(bars), f(other), equal_nan=True) for f in readers)
         if name in bars.overdue or name in shown or is_read:
-            yield f"{name} has no new value from {clock.label(late)} on"
+            yield f"{_KEYS.get(name, name)} has no new value from {clock.label(late)} on"
 
 
 def _noise(bars: Bars) -> np.ndarray:

@@ -100,7 +100,8 @@ class ManualReconciler(Reconciler):
             older, gone = [], []  # the books were made equal to the file since
         entries = [*fixed, *older, *kept, *new]
         orders = [replace(order) for order in store.orders if order.broker_id]
-        groups = _matched(orders, [*older, *kept], new)
+        rolls = _rolls(new) if prices and prices.rolls else set()
+        groups = _matched(orders, [*older, *kept], [e for e in new if e.id not in rolls])
         for order in orders:
             if order.status == "open" and order.id in self._broker.canceled:
                 order.status, order.reason = "canceled", "marked so in the file of orders"
@@ -362,6 +363,17 @@ def _compared(
             row.bar = old.bar if old.kind == row.kind == "split" else None
         left = unpaired
     return kept, new, list(gone.values()), places
+
+
+def _rolls(new: list[Booking]) -> set[str]:
+    """Return the ids of the fills that sell and buy as many of one future on one day."""
+    unpaired, found = defaultdict[tuple[str, object, float], list[str]](list), set[str]()
+    for fill in (entry for entry in new if entry.kind == "fill" and not entry.order_id):
+        if others := unpaired[fill.asset, fill.time.date(), -fill.quantity]:
+            found |= {fill.id, others.pop()}
+        else:
+            unpaired[fill.asset, fill.time.date(), fill.quantity].append(fill.id)
+    return found
 
 
 def _matched(orders: list[OrderRecord], booked: list[Booking], new: list[Booking]) -> list[_Group]:

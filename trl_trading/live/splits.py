@@ -17,6 +17,7 @@ from trl_trading.live.store import Booking, OrderRecord
 
 _SAME = 1e-5  # vendors' adjusted prices wobble in their seventh digit
 _ROUNDING = 2e-3  # looser, since rescaled prices are rounded again
+_ROLL = 0.001  # a smaller change in the traded price over the rolled one is rounding
 _SPLIT = 0.17  # in logarithms; a larger re-adjustment of past prices is no dividend
 _ZONES = pd.Timedelta(hours=14)  # by which a time that is taken for UTC may be off
 
@@ -115,7 +116,7 @@ class TradedPrices:
         last: pd.Timestamp | None,
         rolls: bool,
     ) -> None:
-        self.bars, self.closed_at, self.last, self._rolls = bars, closed_at, last, rolls
+        self.bars, self.closed_at, self.last, self.rolls = bars, closed_at, last, rolls
         self.first_new = int(bars.times.searchsorted(last, "right")) if last else len(bars) - 1
         self._close, assets = bars["close"].ffill().to_numpy(), list(bars.assets)
         # The real price over the adjusted one: in the data, and in the account's newest record.
@@ -178,8 +179,10 @@ class TradedPrices:
             The `[new bar, asset]` real price over the adjusted one, and the disagreements.
         """
         factor, last, doubts = self._now[self.first_new :].copy(), self.first_new - 1, []
-        if self.last is None or self._rolls:
+        if self.last is None:
             return factor, []
+        if self.rolls:
+            return factor, self._missed_rolls(held, recent)
         times, ratios = self.bars.times, self._then[last] / self._now[-1]
         has_split = {entry.asset for entry in recent if entry.kind == "split" and entry.quantity}
         for column, (asset, ratio) in enumerate(zip(self.bars.assets, ratios, strict=True)):
@@ -207,6 +210,20 @@ class TradedPrices:
             if doubt := self._split_doubt(column, ratio if is_split else 1.0, before, booked):
                 doubts.append(doubt)
         return factor, doubts
+
+    def _missed_rolls(self, held: np.ndarray, recent: Sequence[Booking]) -> list[str]:
+        """Name the futures that were held through a roll, whose gap would count as a profit."""
+        last, found = self.first_new - 1, []
+        has_rolled = abs(np.log(self._now[last] / self._now[-1])) > _ROLL
+        for column in np.flatnonzero(has_rolled & (held != 0)):
+            asset, side = self.bars.assets[column], np.sign(held[column])
+            own = (-side * e.quantity for e in recent if e.asset == asset and e.kind == "fill")
+            if sum(max(quantity, 0) for quantity in own) < abs(held[column]) - 1e-9:
+                found.append(
+                    f"{asset} has rolled since {self.bars.label(last)}, but no fill closes the old "
+                    "contract. Roll the position, and list both fills"
+                )
+        return found
 
     def _around_split(self, column: int, row: int) -> np.ndarray:
         """Return an asset's factors, at the old prices until the shares split on `row`."""

@@ -76,7 +76,7 @@ class Agent(nn.Module):
         """Note that the positions at this row of the bars are another agent's."""
 
     def plan(self, env: EnvBase, bar: Tensor) -> Targets | None:
-        """Return the targets at these `[decision, B]` rows, if they depend on no account."""
+        """Return the targets at these `[decision, B]` rows, if it can tell without a step."""
         return None
 
     def warnings(self, env: EnvBase) -> tuple[str, ...]:

@@ -9,6 +9,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModuleBase
 from torch import Tensor, nn
 from torch.distributions import Categorical
+from torch.overrides import has_torch_function
 from torchrl.data import Composite
 from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.envs.utils import exploration_type
@@ -38,7 +39,8 @@ def exploring() -> bool:
 
 def _is_all_true(mask: Tensor) -> bool:
     """Return False, without looking, where a look would wait for a GPU or cut a traced graph."""
-    return mask.is_cpu and not is_traced() and np.count_nonzero(mask.numpy()) == mask.numel()
+    is_seen = is_traced() or has_torch_function((mask,))
+    return mask.is_cpu and not is_seen and np.count_nonzero(mask.numpy()) == mask.numel()
 
 
 class Head(TensorDictModuleBase):

@@ -42,13 +42,8 @@ class OpenLoop:
 
     @classmethod
     def of(cls, agent: TensorDictModule, env: EnvBase) -> "OpenLoop | None":
-        """Return None unless `agent` gives the same actions in one batch as bar by bar.
-
-        A user's own network may keep state, or mix the rows of a batch and so see later bars.
-        """
-        if not can_run_ahead(env):
-            return None
-        if any(is_user_defined(each) or _has_hooks(each) for each in agent.modules()):
+        """Return None unless `agent` gives the same actions in one batch as bar by bar."""
+        if not (can_run_ahead(env) and is_plain_network(agent)):
             return None
         found = cls(agent, env)
         known = {keys.TRADABLE, *(each.name for each in found.features)}
@@ -65,5 +60,9 @@ class OpenLoop:
         return (torch.cat(parts) if len(parts) > 1 else parts[0]).unflatten(0, bar.shape)
 
 
-def _has_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def is_plain_network(network: torch.nn.Module) -> bool:
+    """Whether it has no code of the user's, which may keep state, or mix the rows of a batch."""
+    return not any(
+        is_user_defined(each) or each._forward_hooks or each._forward_pre_hooks
+        for each in network.modules()
+    )

@@ -15,6 +15,7 @@ from trl_trading.envs.schemes import TargetScheme
 from trl_trading.envs.transformed import trading_env
 from trl_trading.ledger import Targets
 from trl_trading.policies.agent import Agent
+from trl_trading.policies.closed_loop import closed_loop_actions
 from trl_trading.policies.encoders import MLP, Encoder
 from trl_trading.policies.heads import Head
 from trl_trading.policies.open_loop import OpenLoop
@@ -99,9 +100,11 @@ class Policy(TensorDictModule, Agent):
         # A network's last digit differs between a batch and one bar. With orders that are rounded,
         # it could change a trade, and `paper` must agree with a back-test.
         rounds = account.lot_size or account.min_trade or account.no_trade_band or account.min_fee
-        if rounds or not base.scheme.differentiable or not (ahead := OpenLoop.of(self, env)):
-            return None
-        if not (actions := ahead.actions(bar)).isfinite().all():
+        if not rounds and base.scheme.differentiable and (ahead := OpenLoop.of(self, env)):
+            actions: Tensor | None = ahead.actions(bar)
+        else:
+            actions = closed_loop_actions(self, env, len(bar), self.state_size)
+        if actions is None or not actions.isfinite().all():
             return None  # the steps find and name the cause
         assert isinstance(base.scheme, TargetScheme)
         return base.scheme.targets(actions, base.market.tradable[bar], bar)

@@ -9,9 +9,14 @@ import pandas as pd
 
 @dataclass(frozen=True)
 class Text:
-    """A paragraph. The terminal prints each sentence on a line of its own."""
+    """A paragraph. The terminal prints each sentence on a line of its own.
+
+    Attributes:
+        links: by its text, the relative URL of each link that the page adds at the end.
+    """
 
     sentences: Sequence[str]
+    links: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -79,11 +84,12 @@ class Chart:
 
 
 class Span(NamedTuple):
-    """A named stretch of time, such as a fold."""
+    """A named stretch of time, such as a fold, and the policy that traded it."""
 
     name: str
     start: pd.Timestamp
     end: pd.Timestamp
+    policy: str
 
 
 @dataclass(frozen=True)
@@ -93,6 +99,7 @@ class Timeline:
     Attributes:
         equity: the accounts. The first is the subject, and the second is its benchmark.
         seeds: further accounts, which are drawn faintly.
+        newest_first: the order in which the fills are listed at first.
     """
 
     equity: pd.DataFrame
@@ -101,9 +108,18 @@ class Timeline:
     weights: pd.DataFrame = field(default_factory=pd.DataFrame)
     prices: pd.DataFrame = field(default_factory=pd.DataFrame)
     trades: pd.DataFrame = field(default_factory=pd.DataFrame)
+    units: pd.DataFrame = field(default_factory=pd.DataFrame)
+    newest_first: bool = False
 
 
-Block = Text | Notice | KeyFigures | Table | Code | Chart | Timeline
+@dataclass(frozen=True)
+class Written:
+    """When the page was written. The page says how long ago that is, whenever it is opened."""
+
+    time: pd.Timestamp
+
+
+Block = Text | Notice | KeyFigures | Table | Code | Chart | Timeline | Written
 
 
 @dataclass(frozen=True)

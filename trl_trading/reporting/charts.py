@@ -10,9 +10,11 @@ import numpy as np
 import pandas as pd
 from plotly.colors import hex_to_rgb, qualitative
 
+from trl_trading.data import clock
 from trl_trading.reporting.blocks import Block, Chart, Text
 
 _BLUE, _GREY = "#1f5fbf", "#7a7f87"
+_OVERVIEW_POINTS = 1000
 _CURVE_POINTS = 4000  # of all learning curves together
 _RANKED_CONFIGS = 30
 _LABEL_WIDTH = 26
@@ -48,6 +50,22 @@ def trials(runs: pd.DataFrame) -> list[Block]:
         chart,
         Text([f"The chart has the best {len(configs)} of {runs['rank'].max()} configs."]),
     ]
+
+
+def equity(accounts: pd.DataFrame) -> Chart:
+    """Plot an account and its benchmark, small enough for the top of a page."""
+    rows = np.unique(np.linspace(0, len(accounts) - 1, _OVERVIEW_POINTS).round().astype(int))
+    shown = accounts.iloc[rows]
+    times = list(map(clock.label, shown.index))
+    data = [
+        {"x": times, "y": _numbers(values), "name": escape(str(name).replace("_", "-"))}
+        | {"mode": "lines", "line": {"color": colour, "width": 1.8}}
+        for (name, values), colour in zip(shown.items(), (_BLUE, _GREY), strict=True)
+    ]
+    low, high = shown.min(axis=None), shown.max(axis=None)
+    axis = {"title": {"text": "Equity"}, "type": "log" if 0 < 20 * low < high else "linear"}
+    layout = {"height": 240, "showlegend": True, "hovermode": "x unified", "yaxis": axis}
+    return Chart("Equity, beside buy-and-hold", data, layout)
 
 
 def responses(curves: Mapping[str, pd.DataFrame]) -> list[Block]:

@@ -77,13 +77,16 @@ def comparison_report(
         Section("Learning curves of the best config", details=charts.learning(best.curves)),
     ]
     own = metrics.T[_SEEDS_MEAN if has_seeds else agents.columns[0]]
-    length = metrics[["years", "returns"]].iloc[0]
-    top = sections.headline(found.verdict, own, metrics.T[MARKET], *length)
+    both = pd.concat([mean, markets[MARKET]], axis=1)
+    top = sections.headline(found.verdict, own, metrics.T[MARKET], both, metrics["years"].iloc[0])
+    whose = f"the mean of {agents.shape[1]} seeds" if has_seeds else "the one run"
+    said = [f"These figures are for {whose} of {found.runs['config'][0]}, on the test period."]
+    said.append(f"The run that was selected on validation is {found.best_run}.")
+    url = links.get(found.runs["run"][0])
+    top.insert(1, Text(said, {"Open its report.": url} if url else {}))
     if found.verdict.verdict == "edge":
         command = shlex.join(["trl-trading", "orders", f"run={found.best_run}"])
         top.append(Code("The run to trade is the best config's best run on validation:", command))
-    else:
-        top.append(Text([f"The run that was selected on validation is {found.best_run}."]))
     return Report(title, top, parts)
 
 

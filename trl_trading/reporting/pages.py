@@ -1,5 +1,6 @@
 """What the report of each command holds."""
 
+import re
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -9,7 +10,7 @@ from trl_trading.data import clock
 from trl_trading.evaluation.explanation import Explanation
 from trl_trading.evaluation.result import Result
 from trl_trading.reporting import charts, sections, tables
-from trl_trading.reporting.blocks import Block, Chart, KeyFigures, Section, Text
+from trl_trading.reporting.blocks import Block, Chart, KeyFigures, Section, Text, Written
 from trl_trading.reporting.report import Report
 from trl_trading.reporting.tables import MetricColumn, format_table
 from trl_trading.utils.options import counted
@@ -99,13 +100,16 @@ def account_report(
     """
     if result is None:
         return Report(title, [], now)
-    top = sections.warning_notices(warnings, is_logged=True)
+    then = [re.sub(r"\bis (\d[^:]*) old\b", r"was \1 old when this was written", w) for w in warnings]
+    top = [Written(pd.Timestamp.now("UTC")), *sections.warning_notices(then, is_logged=True)]
     if len(result.equity) > 1:
         top += sections.result_headline(result)
     else:
         top.append(Text(["The account is new, so it has no returns yet."]))
         top += sections.warning_notices(result.caveats.warnings)
-    return Report(title, top, [*now, *sections.result_sections("Since its start", result)])
+    return Report(
+        title, top, [*now, *sections.result_sections("Since its start", result, newest_first=True)]
+    )
 
 
 class ShortfallTables(Protocol):

@@ -21,6 +21,7 @@ from trl_trading.reporting.blocks import (
     Table,
     Text,
     Timeline,
+    Written,
 )
 from trl_trading.reporting.timeline import timeline_data
 from trl_trading.utils import storage
@@ -85,8 +86,12 @@ def render_page(title: str, headline: Sequence[Block], sections: Sequence[Sectio
 
 def _render(block: Block) -> str:
     match block:
-        case Text(sentences):
-            return f"<p>{escape(' '.join(sentences))}</p>" if sentences else ""
+        case Text(sentences, links):
+            linked = (f'<a href="{escape(url)}">{escape(text)}</a>' for text, url in links.items())
+            return f"<p>{' '.join([*map(escape, sentences), *linked])}</p>" if sentences else ""
+        case Written(time):
+            stamp = f'<time datetime="{time:%Y-%m-%dT%H:%M}Z">{time:%Y-%m-%d %H:%M} UTC</time>'
+            return f'<p class="hint">This page was written at {stamp}.</p>'
         case Notice():
             return _notice(block)
         case KeyFigures(figures):
@@ -134,7 +139,8 @@ def _grid(table: Table, columns: np.ndarray) -> str:
         shade = 0.0 if table.shades is None else float(table.shades.to_numpy()[row, column])
         colour = f"rgba({'26,135,84' if shade > 0 else '192,57,43'},{abs(shade) / 2:.2f})"
         style = f' style="background:{colour}"' if shade else ""
-        return f"<td{style}>{escape(str(text))}"
+        month = f' data-label="{escape(str(cells.columns[column]))}"' * (table.shades is not None)
+        return f"<td{style}{month}>{escape(str(text))}"
 
     rows = []
     for row, (name, *values) in enumerate(cells.itertuples()):

@@ -16,9 +16,14 @@ from trl_trading.utils.options import counted
 
 
 def headline(
-    verdict: Verdict, own: pd.Series, market: pd.Series, years: float, returns: int
+    verdict: Verdict, own: pd.Series, market: pd.Series, equity: pd.DataFrame, years: float
 ) -> list[Block]:
-    """Describe the verdict, and the main metrics of the agent and of buy-and-hold."""
+    """Describe the verdict, and the main metrics of the agent and of buy-and-hold.
+
+    Args:
+        equity: the agent's, and then buy-and-hold's.
+    """
+    returns = len(equity) - 1
     scale, name = (1, "Alpha a year") if years >= MIN_YEARS else (years, "Alpha in all")
     figures = {
         "Total return": format_value(own["total_return"], RETURN),
@@ -26,11 +31,13 @@ def headline(
         name: format_value(verdict.edge and verdict.edge * scale, RETURN),
         "Sharpe ratio": format_value(own["sharpe"] if returns >= MIN_RETURNS else None, "{:z.2f}"),
         "Max drawdown": format_value(own["max_drawdown"], "{:.1%}"),
+        "Trading costs": format_value(own["costs"] / equity.iloc[0, 0], "{:.1%}"),
     }
     return [
         KeyFigures({name: text for name, text in figures.items() if text != "n/a"}),
         Notice(verdict.verdict, verdict.sentence),
         *warning_notices(verdict.other_warnings),
+        charts.equity(equity),
     ]
 
 
@@ -40,7 +47,7 @@ def warning_notices(warnings: Sequence[str], is_logged: bool = False) -> list[Bl
 
 def result_headline(result: Result) -> list[Block]:
     own, market = (result.metrics.T[name] for name in (AGENT, MARKET))
-    top = headline(result.verdict, own, market, result.years, len(result.excess))
+    top = headline(result.verdict, own, market, result.equity[[AGENT, MARKET]], result.years)
     return [*top, *sentences.advice(result)]
 
 
@@ -54,7 +61,7 @@ def summary(heading: str, result: Result, is_preface: bool = False) -> Section:
     return Section(heading, blocks, is_preface=is_preface)
 
 
-def result_sections(heading: str, result: Result) -> list[Section]:
+def result_sections(heading: str, result: Result, newest_first: bool = False) -> list[Section]:
     """Describe a tested period in full."""
     if len(result.equity) == 1:
         return [summary(heading, result)]
@@ -66,6 +73,8 @@ def result_sections(heading: str, result: Result) -> list[Section]:
         weights=result.weights,
         prices=result.prices,
         trades=result.trades,
+        units=result.units,
+        newest_first=newest_first,
     )
     risk: list[Block] = [
         tables.metrics_table(result, tables.EXTRA_COLUMNS),
@@ -125,6 +134,7 @@ def explanation_blocks(found: Explanation, most: int) -> list[Block]:
     period = {"train": "training", "valid": "validation"}.get(found.period, found.period)
     blocks: list[Block] = [Text([f"On the {period} period, {found.start} to {found.end}."])]
     if len(found.importance):
+        blocks.insert(0, Text(sentences.direction_sentences(found)))
         table = pd.DataFrame({"position": found.importance, "profit": found.profit_importance})
         columns: dict[Any, MetricColumn] = {
             "position": MetricColumn(

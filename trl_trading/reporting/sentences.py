@@ -6,9 +6,10 @@ from trl_trading.data import clock
 from trl_trading.data.quality import QualityIssue, coverage_issues, describe_bars
 from trl_trading.envs.market import Market
 from trl_trading.evaluation.comparison import Comparison
+from trl_trading.evaluation.explanation import Explanation
 from trl_trading.evaluation.result import AGENT, MARKET, Result
 from trl_trading.reporting.blocks import Notice
-from trl_trading.reporting.tables import RETURN, format_value, reportable_stress
+from trl_trading.reporting.tables import RETURN, format_value, plain_reason, reportable_stress
 from trl_trading.stats.metrics import MIN_RETURNS
 from trl_trading.utils.options import counted
 
@@ -22,6 +23,7 @@ _LINES = {  # of the change in equity, each with its sign
 }
 _NAMED_ASSETS = 6
 _LOW_EXPOSURE = 0.05
+_RELIABLE = 0.8  # the share of trials that must agree on a direction
 _REMEDIES = {  # by the reason why an order did not fill
     "no_short": "Set env.short=true to allow short sales.",
     "lot_size": "Raise env.cash, or lower env.lot_size.",
@@ -31,16 +33,16 @@ _REMEDIES = {  # by the reason why an order did not fill
     "cash": "Raise env.cash.",
     "no_price": "Look for gaps with `trl-trading data`.",
 }
+_UNTRIED = {  # for a policy, by the key that is to change
+    "env.fee": "Check the costs in force. If no signal pays for them, holding cash is right.",
+    "loss": "Try loss=pathwise, which needs fewer frames, or train for longer with frames=.",
+    "env.short": "If the market fell during training, a long-only policy learns to stay out. Try "
+    "env.short=true.",
+    "data": "Train the same settings on data=planted, which has a known signal. If the policy "
+    "trades there, the settings can learn.",
+}
 _ADVICE = {
-    "policy": (
-        "Check the costs in force. If no signal pays for them, holding cash is the right policy.",
-        "Train for longer with frames=, or try loss=pathwise, which needs fewer frames.",
-        "If the market fell during training, a long-only policy learns to stay out. Try "
-        "env.short=true.",
-        "See the policy's actions and orders with `trl-trading inspect run=DIR`.",
-        "Train the same settings on data=planted, which has a known signal. If the policy trades "
-        "there, the settings can learn.",
-    ),
+    "policy": ("See the policy's actions and orders with `trl-trading inspect run=DIR`.",),
     "strategy": (
         "Check that the strategy returns weights as fractions of equity, so that 0.5 is half.",
         "Use more history, or a shorter look-back. A strategy holds cash until it has weights.",
@@ -88,10 +90,13 @@ def result_sentences(result: Result) -> list[str]:
         beta = format_value(result.metrics["beta"][AGENT], "{:.2f}")
         said.append(f"The agent is only buy-and-hold in disguise, at {beta} times the size.")
     cut = result.trades["reason"][result.trades["reason"] != "order"]
-    for what, reasons in ("Cut or forced", cut), ("Not filled", result.unfilled["reason"]):
+    for what, reasons in (
+        ("Changed or forced fills", cut),
+        ("Not filled", result.unfilled["reason"]),
+    ):
         if len(reasons):
-            counts = ", ".join(f"{n:,} {why}" for why, n in reasons.value_counts().items())
-            said.append(f"{what}: {counts}.")
+            counts = (f"{plain_reason(str(k))} ({n:,})" for k, n in reasons.value_counts().items())
+            said.append(f"{what}: {', '.join(counts)}.")
     return said
 
 
@@ -105,15 +110,37 @@ def advice(result: Result) -> list[Notice]:
     if len(result.excess) < MIN_RETURNS or is_active:
         return []
     blocked = [
-        f"{counted(count, 'order')} did not fill because of {reason}. {_REMEDIES[str(reason)]}"
+        f"{counted(count, 'order')} did not fill: {plain_reason(str(reason))}. "
+        f"{_REMEDIES[str(reason)]}"
         for reason, count in result.unfilled["reason"].value_counts().items()
         if reason in _REMEDIES and count > len(result.trades)
     ]
     share = format_value(exposure, "{:.1%}")
     what = "never traded" if is_idle else f"hardly invested, at a mean exposure of {share}"
-    return [
-        Notice("advice", f"What to try: the agent {what}.", blocked or _ADVICE[result.agent_kind])
+    untried = result.untried if result.agent_kind == "policy" else ()
+    usual = [
+        *(text for key, text in _UNTRIED.items() if key in untried),
+        *_ADVICE[result.agent_kind],
     ]
+    return [Notice("advice", f"What to try: the agent {what}.", blocked or usual)]
+
+
+def direction_sentences(found: Explanation) -> list[str]:
+    """Say which way the weights follow each of the main inputs, and how reliably."""
+    said = []
+    main = found.importance[found.importance > found.importance.max() / 4][:3]
+    for name, (rises, falls, trials) in found.directions.loc[main.index].iterrows():
+        if (agree := max(rises, falls)) < _RELIABLE * trials:
+            rule = (
+                f"reacts to `{name}`, but in no steady direction: the weight rose with it in "
+                f"{rises}"
+            )
+        else:
+            level = "high" if rises > falls else "low"
+            rule = f"buys when `{name}` is {level}: that held in {agree}"
+        said.append(f"It {rule} of {trials} trials.")
+    trial = "A trial trades a part of the period again, with that input shuffled."
+    return [*said, trial] if said else []
 
 
 def cost_sentences(result: Result) -> list[str]:

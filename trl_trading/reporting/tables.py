@@ -27,16 +27,16 @@ Columns = Mapping[str, MetricColumn]
 RETURN = "{:+z,.1%}"
 MAIN_COLUMNS = {
     "total_return": MetricColumn("Total return", RETURN, "the change in equity, after all costs"),
+    "sharpe": MetricColumn(
+        "Sharpe", "{:z.2f}", "the yearly return above the cash rate, over volatility"
+    ),
+    "max_drawdown": MetricColumn("Max drawdown", "{:.1%}", "the largest fall from a peak"),
     "annual_return": MetricColumn(
         "Annual return", RETURN, "the total return as a compound yearly rate"
     ),
     "volatility": MetricColumn(
         "Volatility", "{:.1%}", "the annualised standard deviation of returns"
     ),
-    "sharpe": MetricColumn(
-        "Sharpe", "{:z.2f}", "the yearly return above the cash rate, over volatility"
-    ),
-    "max_drawdown": MetricColumn("Max drawdown", "{:.1%}", "the largest fall from a peak"),
     "turnover": MetricColumn(
         "Turnover", "{:,.1f}", "value bought plus value sold a year, over equity"
     ),
@@ -96,11 +96,43 @@ _ORDER_COLUMNS = {
     "stop": MetricColumn("Stop-loss", "{:.1%}"),
     "take": MetricColumn("Take-profit", "{:.1%}"),
 }
+_REASONS = {  # for the codes in `trades.csv`
+    "order": "as ordered",
+    "no_price": "no price on that bar",
+    "no_short": "short sales not allowed",
+    "cash": "not enough cash",
+    "leverage": "not enough buying power",
+    "volume": "too little volume",
+    "lot_size": "changed to whole lots",
+    "min_trade": "below the minimum trade",
+    "no_trade_band": "within the no-trade band",
+    "weight_limit": "cut to the weight limit",
+    "volatility_target": "scaled to the volatility target",
+    "turnover_cap": "cut to the turnover cap",
+    "cooldown": "too soon after a stop-loss",
+    "max_net": "cut to the net exposure limit",
+    "max_beta": "cut to the beta limit",
+    "max_group": "cut to a group's limit",
+    "limit_price": "limit price not reached",
+    "stop_loss": "stop-loss",
+    "take_profit": "take-profit",
+    "liquidation": "margin call",
+    "day_end": "closed at the day's end",
+    "turbulence": "closed in a turbulent market",
+    "drawdown": "closed at the drawdown limit",
+    "profit_target": "closed at the profit target",
+    "ruin": "bankrupt",
+    "universe": "left the universe",
+}
 _YEARLY_RETURNS = ("annual_return", "alpha", "calmar")
 _YEARLY_RISKS = ("volatility", "sharpe", "sortino", "calmar")
 _MIN_TRIPS = 20
 _MAX_FILLS_A_TRIP = 100  # beyond which the agent rebalances, and hardly ever closes a position
 _TERMINAL_CONFIGS = 20
+
+
+def plain_reason(code: str) -> str:
+    return _REASONS.get(code, code)
 
 
 def format_value(value: float | None, style: str) -> str:
@@ -184,14 +216,14 @@ def fold_spans(folds: pd.DataFrame, times: pd.Index) -> list[Span]:
     starts = pd.to_datetime(folds["test_start"].dropna(), format="ISO8601")
     starts = starts.clip(times[0], times[-1])
     spans = zip(starts.index, starts, [*starts[1:], times[-1]], strict=True)
-    return [Span(f"fold {number}", start, end) for number, start, end in spans if start < end]
+    return [Span(f"fold {n}", a, b, str(folds["chosen"][n])) for n, a, b in spans if a < b]
 
 
 def folds_table(folds: pd.DataFrame, equity: pd.DataFrame) -> Table:
     """Format `folds.csv`, with what each fold made of `equity`."""
     table = folds.set_axis(pd.Index([f"fold {number}" for number in folds.index]))
     table = table.assign(start="", end="", **{AGENT: np.nan, MARKET: np.nan})
-    for name, start, end in fold_spans(folds, equity.index):
+    for name, start, end, _ in fold_spans(folds, equity.index):
         first, last = (equity[[AGENT, MARKET]][:time].iloc[-1] for time in (start, end))
         table.loc[name, [AGENT, MARKET]] = (last / first.where(first > 0) - 1).to_numpy()
         table.loc[name, ["start", "end"]] = [clock.label(start), clock.label(end)]
@@ -233,7 +265,9 @@ def seeds_table(found: Comparison, capital: float, links: Mapping[str, str]) -> 
     table = found.test_metrics.assign(cost_share=found.test_metrics["costs"] / capital)
     length = table[["years", "returns"]].iloc[0]
     shown = _for_length(MAIN_COLUMNS | {"alpha": EXTRA_COLUMNS["alpha"]}, *length)
-    return replace(format_table(table, shown, Verdict=table["verdict"].fillna("")), links=links)
+    cells = format_table(table, shown, Verdict=table["verdict"].fillna("").str.replace("_", " "))
+    meaning = {"Verdict": "whether alpha is significantly above zero (edge) or below it (worse)"}
+    return replace(cells, meanings={**cells.meanings, **meaning}, links=links)
 
 
 def orders_table(orders: pd.DataFrame) -> Table:
@@ -241,7 +275,7 @@ def orders_table(orders: pd.DataFrame) -> Table:
     table = orders.set_index("asset")
     table = table[(table[["quantity", "held", "target_weight"]] != 0).any(axis="columns")]
     columns = {k: v for k, v in _ORDER_COLUMNS.items() if k in table}
-    return format_table(table, columns, Note=table["reason"].replace("order", ""))
+    return format_table(table, columns, Note=table["reason"].replace("order", "").map(plain_reason))
 
 
 def profits_table(profits: pd.DataFrame, most: int) -> Table:

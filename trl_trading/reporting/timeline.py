@@ -12,6 +12,7 @@ import pandas as pd
 from trl_trading import stats
 from trl_trading.data import clock
 from trl_trading.reporting.blocks import Timeline
+from trl_trading.reporting.tables import plain_reason
 
 # Plotly takes about 5 MB of the page. In base64, these take up to 2.2 MB and 2.3 MB.
 _MAX_VALUES = 400_000  # of 4 bytes each
@@ -36,7 +37,7 @@ def timeline_data(timeline: Timeline) -> tuple[dict[str, Any], list[str]]:
             "Exposure, costs and the table of fills cover all assets."
         )
     falls = equity.iloc[:, :2].apply(lambda curve: -stats.drawdown(curve.to_numpy()))
-    columns = equity.shape[1] + seeds.shape[1] + 2 * len(assets) + 8
+    columns = equity.shape[1] + seeds.shape[1] + 3 * len(assets) + 8
     rows = _kept_rows(falls.iloc[:, 0], equity, min(_MAX_VALUES // columns, _MAX_BARS))
     if len(rows) < len(times):
         notes.append(
@@ -52,7 +53,11 @@ def timeline_data(timeline: Timeline) -> tuple[dict[str, Any], list[str]]:
         "times": _packed(_milliseconds(times[rows]), "<f8"),
         "unit": "day" if clock.are_dates(times) else _time_unit(times),
         "breaks": _breaks(times),
-        "spans": [[name, *_milliseconds(pd.DatetimeIndex(e))] for name, *e in timeline.spans],
+        "spans": [
+            [f"{span.name}: {span.policy}", *_milliseconds(pd.DatetimeIndex(span[1:3]))]
+            for span in timeline.spans
+        ],
+        "newestFirst": timeline.newest_first,
         "equity": series(equity),
         "seeds": series(seeds),
         "drawdown": series(falls),
@@ -64,6 +69,7 @@ def timeline_data(timeline: Timeline) -> tuple[dict[str, Any], list[str]]:
         )
         data["weights"] = series(timeline.weights[assets])
         data["prices"] = series(timeline.prices.reindex(equity.index, columns=assets))
+        data["units"] = series(timeline.units.reindex(equity.index, columns=assets))
     if len(trades := timeline.trades):
         paid = trades.groupby("time")["cost"].sum().reindex(times, fill_value=0.0).cumsum()
         data["costs"], data["fills"] = _packed(paid.to_numpy()[rows]), _fills(trades)
@@ -108,6 +114,7 @@ def _fills(trades: pd.DataFrame) -> dict[str, Any]:
     for name in "asset", "reason":
         codes, labels = pd.factorize(trades[name])
         data[name], data[f"{name}s"] = _packed(codes, "<u2"), list(map(str, labels))
+    data["reasons"] = list(map(plain_reason, data["reasons"]))
     return data | {name: _packed(trades[name].to_numpy()) for name in ("quantity", "price", "cost")}
 
 

@@ -8,11 +8,7 @@ from itertools import combinations
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from arch.bootstrap import CircularBlockBootstrap
-from scipy.optimize import nnls
-from scipy.special import ndtri
-from scipy.stats import kurtosis, norm, skew
-from scipy.stats import t as student
+import scipy
 
 from trl_trading.stats.metrics import EPSILON, MIN_RETURNS, MIN_YEARS, exposures
 from trl_trading.stats.verdict import Verdict, is_passive
@@ -33,13 +29,13 @@ class Estimate(NamedTuple):
 
     @property
     def interval(self) -> tuple[float, float]:
-        reach = float(student.isf(SIGNIFICANCE, self.freedom)) * self.error
+        reach = -float(scipy.special.stdtrit(self.freedom, SIGNIFICANCE)) * self.error
         return self.value - reach, self.value + reach
 
     @property
     def p_value(self) -> float:
         """The one-sided p-value against a true value of zero."""
-        return float(student.sf(self.value / self.error, self.freedom))
+        return float(scipy.special.stdtr(self.freedom, -self.value / self.error))
 
     def times(self, factor: float) -> "Estimate":
         return self._replace(value=self.value * factor, error=self.error * factor)
@@ -124,7 +120,9 @@ def _against_market(
 def _best_mix(excess: np.ndarray, markets: np.ndarray) -> np.ndarray:
     """Return the long-only mix of `markets` that best explains the account, held long or short."""
     centred, own = markets - markets.mean(0), excess - excess.mean()
-    weights, _ = min((nnls(centred, side * own) for side in (1, -1)), key=lambda fit: fit[1])
+    weights, _ = min(
+        (scipy.optimize.nnls(centred, side * own) for side in (1, -1)), key=lambda fit: fit[1]
+    )
     return markets @ weights / weights.sum() if weights.any() else markets[:, 0]
 
 
@@ -145,7 +143,7 @@ def _against(
     if held := [each for each, mix in mixes.items() if is_passive(excess, mix, bars_per_year)]:
         said = f"No evidence of an edge: the account moved just as a holding of {held[0]} does."
         return Verdict("no_evidence", f"{said} More data would not change that.", 0.5, **figures)
-    errors_needed = float(norm.isf(SIGNIFICANCE) + norm.ppf(_POWER))
+    errors_needed = float(scipy.special.ndtri(_POWER) - scipy.special.ndtri(SIGNIFICANCE))
     needed = None
     if abs(alpha.value) > EPSILON and years >= MIN_YEARS:
         needed = years * (errors_needed * edge.error / edge.value) ** 2
@@ -228,9 +226,14 @@ def bootstrap_estimates(excess: np.ndarray, factors: np.ndarray) -> tuple[Estima
 
 @lru_cache(maxsize=16)
 def _resamples(rows: int) -> np.ndarray:
-    """Return `[draw, row]`: how often each resample holds each row."""
-    draws = CircularBlockBootstrap(block_size(rows), np.arange(rows), seed=0).bootstrap(_DRAWS)
-    return np.array([np.bincount(drawn, minlength=rows) for (drawn,), _ in draws], np.uint8)
+    """Return `[draw, row]`: how often each circular block resample holds each row.
+
+    They are those of the package `arch`, which takes a second to import.
+    """
+    size = block_size(rows)
+    starts = np.random.default_rng(0).integers(rows, size=(_DRAWS, -(-rows // size), 1))
+    draws = ((each + np.arange(size)).ravel()[:rows] % rows for each in starts)
+    return np.array([np.bincount(drawn, minlength=rows) for drawn in draws], np.uint8)
 
 
 def _beta_hindsight_bias(sums: np.ndarray) -> float:
@@ -291,7 +294,7 @@ def probabilistic_sharpe_from_moments(
         tails: the kurtosis, which is 3 for normal returns.
     """
     variance = (1 - skewness * sharpe + (tails - 1) / 4 * sharpe**2) / (count - 1)
-    return float(norm.cdf((sharpe - bar) / math.sqrt(max(variance, EPSILON))))
+    return float(scipy.special.ndtr((sharpe - bar) / math.sqrt(max(variance, EPSILON))))
 
 
 def probabilistic_sharpe(excess: np.ndarray, bar: float = 0.0) -> float | None:
@@ -304,7 +307,11 @@ def probabilistic_sharpe(excess: np.ndarray, bar: float = 0.0) -> float | None:
     scaled = (excess - excess.mean()) / excess.std()
     sharpe = float(excess.mean() / excess.std(ddof=1))
     return probabilistic_sharpe_from_moments(
-        bar, sharpe, len(excess), skew(scaled), kurtosis(scaled, fisher=False)
+        bar,
+        sharpe,
+        len(excess),
+        scipy.stats.skew(scaled),
+        scipy.stats.kurtosis(scaled, fisher=False),
     )
 
 
@@ -312,7 +319,7 @@ def expected_max_sharpe(trials: int, variance: float) -> float:
     """Return the expected maximum of `trials` Sharpe ratios with this variance and mean zero."""
     if trials < 2:
         return 0.0
-    first, second = -ndtri([1 / trials, 1 / (trials * math.e)])
+    first, second = -scipy.special.ndtri([1 / trials, 1 / (trials * math.e)])
     return float(math.sqrt(variance) * ((1 - np.euler_gamma) * first + np.euler_gamma * second))
 
 

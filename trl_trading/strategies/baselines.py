@@ -4,8 +4,7 @@ from typing import ClassVar
 
 import numpy as np
 import pandas as pd
-from scipy.linalg import cholesky, solve_triangular
-from scipy.optimize import nnls
+import scipy
 
 from trl_trading.data import Bars, indicators
 from trl_trading.strategies.base import Allocation, Strategy
@@ -96,8 +95,9 @@ class MinVariance(MonthlyAllocation):
     """The long-only mix of least variance."""
 
     def sizes(self, returns: np.ndarray) -> np.ndarray:
-        root = cholesky(_covariance(returns))
-        return nnls(root, solve_triangular(root, np.ones(len(root)), trans="T"))[0]
+        root = scipy.linalg.cholesky(_covariance(returns))
+        ones = scipy.linalg.solve_triangular(root, np.ones(len(root)), trans="T")
+        return scipy.optimize.nnls(root, ones)[0]
 
 
 class RiskParity(MonthlyAllocation):
@@ -105,14 +105,23 @@ class RiskParity(MonthlyAllocation):
 
     def sizes(self, returns: np.ndarray) -> np.ndarray:
         covariance = _covariance(returns)
-        sizes = (len(covariance) * covariance.diagonal()) ** -0.5
+        sizes = covariance.diagonal() ** -0.5
+        sizes *= (len(sizes) / (sizes @ covariance @ sizes)) ** 0.5
         for _ in range(200):  # damped Newton steps towards `sizes * (covariance @ sizes) == 1`
-            slope = covariance @ sizes - 1 / sizes
-            step = np.linalg.solve(covariance + np.diag(sizes**-2), slope)
-            if (decrement := abs(slope @ step) ** 0.5) < 1e-9:
+            slope = sizes * (covariance @ sizes) - 1
+            if abs(slope).max() < 1e-10:
                 break
-            sizes = sizes - step / (1 + decrement)
+            step = _newton_step(covariance, sizes, slope)
+            sizes = sizes * (1 - step / max(1, 2 * abs(step).max()))
         return sizes
+
+
+def _newton_step(covariance: np.ndarray, sizes: np.ndarray, slope: np.ndarray) -> np.ndarray:
+    """Return the step as a share of each size, by conjugate gradients, which invert no matrix."""
+    curvature = scipy.sparse.linalg.LinearOperator(
+        covariance.shape, lambda step: sizes * (covariance @ (sizes * step)) + step, dtype=float
+    )
+    return scipy.sparse.linalg.cg(curvature, slope, rtol=1e-3)[0]
 
 
 class Momentum(MonthlyAllocation):

@@ -31,9 +31,9 @@ from trl_trading.experiment.instantiate import (
 from trl_trading.losses import Algorithm
 from trl_trading.policies.agent import Agent, AgentLike
 from trl_trading.reporting.blocks import Section, Text
-from trl_trading.reporting.render import VideoRecorder
 from trl_trading.reporting.report import Report
 from trl_trading.reporting.tables import plain_table
+from trl_trading.reporting.video import VideoRecorder
 from trl_trading.stats.metrics import finite_or_none
 from trl_trading.tasks.base import SPLITS, Validate
 from trl_trading.tasks.market import MarketTask

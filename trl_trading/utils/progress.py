@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import Any
 
 Advance = Callable[[float, str], None]  # takes the amount that is done, and a remark
+_LONG = 10_000
 
 
 class Display:
@@ -58,3 +59,13 @@ def share(label: str) -> AbstractContextManager[Callable[[str, float], None]]:
 
 def bar(label: str, total: float, unit: str) -> AbstractContextManager[Advance]:
     return (_display.get() or Display()).bar(label, total, unit)
+
+
+def counting(label: str, count: int, unit: str) -> Iterator[int]:
+    """Like `range`, with a progress bar if the count is large."""
+    with (bar if count >= _LONG else Display().bar)(label, count, unit) as advance:
+        for number in range(count):
+            if not number % 256:
+                advance(number, "")
+            yield number
+        advance(count, "")

@@ -63,7 +63,12 @@ CRSP |= {
     "dlyvol": "volume",
 }
 RETURNS = ("return", "returns", "ret", "dlyret", "totalreturn", "pctchange", "pctchg")
-CURRENCY_COLUMNS = ("currency", "ccy", "curcdd", "crncy", "currencycode", "curr")
+CURRENCY_COLUMNS: tuple[str, ...] = ("currency", "ccy", "curcdd", "crncy", "currencycode", "curr")
+CURRENCY_COLUMNS += tuple(
+    whose + name
+    for whose in ("quote", "price", "trading", "contract", "local", "listing", "settlement")
+    for name in ("currency", "ccy")
+)
 # These letters are tickers too, so they name fields only if o, h, l and c are all present.
 LETTERS = {"o": "open", "h": "high", "l": "low", "c": "close", "v": "volume", "t": "time"}
 EMPTY = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL", "None", "-", "--", ".")

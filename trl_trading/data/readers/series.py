@@ -1,5 +1,6 @@
 """Joining further files to the bars: series that belong to no asset, and a field per file."""
 
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +20,8 @@ from trl_trading.data.readers.values import parse_numbers, read_numbers, read_ti
 from trl_trading.errors import OptionError, UserError
 from trl_trading.utils.options import counted
 
+log = logging.getLogger(__name__)
+_SPIKE, _JUMP = np.log(1.4), np.log(5)
 _OF_A_BAR = ("open", "high", "low", "volume")
 _RISK_FREE = ("rf", "riskfree", "riskfreerate")
 _HOLIDAYS = 4  # the most days in a row on which one market is shut while another trades
@@ -66,10 +69,51 @@ def with_price_fields(rows: pd.DataFrame, options: ReadOptions) -> pd.DataFrame:
             rows = rows.assign(**{name: values})
     if path := (options.fields or {}).get(UNADJUSTED, ""):
         traded = _by_row(UNADJUSTED, path, rows, options)
-        rows = without_back_adjustment(
-            rows.assign(**{UNADJUSTED: np.where(traded > 0, traded, np.nan)})
-        )
+        rows = rows.assign(**{UNADJUSTED: np.where(traded > 0, traded, np.nan)})
+        rows = without_back_adjustment(_checked_traded_prices(rows, path, options))
     return rows
+
+
+def _checked_traded_prices(rows: pd.DataFrame, path: str, options: ReadOptions) -> pd.DataFrame:
+    """Refuse an asset without traded prices, and drop the spikes that the closes do not share."""
+    traded, origin = rows[UNADJUSTED].to_numpy(copy=True), f"data.fields.unadjusted={path}"
+    for asset, own in rows.reset_index(drop=True).groupby("asset", observed=True):
+        if own[UNADJUSTED].isna().all() and asset in (options.assets or [asset]):
+            raise UserError(
+                f"{origin} has no price of {asset}. Add that column, or a copy of its closes if "
+                "those are the traded prices."
+            )
+        own = own.sort_values("time")
+        base = own["close"] if (own["close"] > 0).all() else 1.0
+        ratio = (own[UNADJUSTED] / base).set_axis(own["time"])
+        kept = without_spikes(ratio, f"{asset} in {origin}", options, may_jump=True)
+        traded[own.index[kept.isna()]] = np.nan
+    return rows.assign(**{UNADJUSTED: traded})
+
+
+def without_spikes(
+    values: pd.Series, what: str, options: ReadOptions, may_jump: bool = False
+) -> pd.Series:
+    """Make a gap of a value that jumps and comes back. Refuse a large jump that does not.
+
+    Args:
+        may_jump: whether one is real if later values confirm it, as a split is.
+    """
+    if options.drop_suspects is False:
+        return values
+    moves = np.log(values.dropna()).diff()
+    is_spike = (moves.abs() > _SPIKE) & ((moves + moves.shift(-1)).abs() < moves.abs() / 4)
+    if is_spike.any():
+        log.warning(f"A spike of {what}, at {clock.label(is_spike.idxmax())}, counts as a gap.")
+    values = values.mask(values.index.isin(moves.index[is_spike]))
+    moves = np.log(values.dropna()).diff().abs().iloc[-1 if may_jump else 0 :]
+    if (moves > _JUMP).any():
+        raise UserError(
+            f"{what} changes by a factor of {np.exp(moves.max()):.3g} at "
+            f"{clock.label(moves.idxmax())}. Correct that or, if it is real, set "
+            "data.drop_suspects=false."
+        )
+    return values
 
 
 def without_back_adjustment(rows: pd.DataFrame) -> pd.DataFrame:
@@ -158,6 +202,9 @@ def with_fields(bars: Bars, options: ReadOptions, utc: bool, known_at: pd.Dateti
         if name in (*_OF_A_BAR, UNADJUSTED):
             if (joined := ADJUSTMENT if name == UNADJUSTED else name) in bars:
                 check_end(bars[joined], origin, bars)
+            if name == UNADJUSTED and joined in bars:
+                late = overdue_from(bars[joined], bars)
+                bars = bars.replace(overdue=bars.overdue | {joined: late})
             continue
         table, is_utc = _read_field(name, path, options, list(bars.assets), bars.times)
         starts, known = value_times(table, is_utc, path, options, bars, utc)

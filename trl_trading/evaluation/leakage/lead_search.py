@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import fft, sparse
+import scipy
 
 from trl_trading.data import Bars
 from trl_trading.evaluation.leakage.perturbation import calendar_subsets, stretches
@@ -79,8 +79,8 @@ class FutureReturns:
         size = np.sqrt(np.square(scores).sum(0) / np.maximum(self._priced.sum(0), 1))
         scores /= np.maximum(size, 1e-9).astype(np.float32)
         self._scores = np.pad(scores, [(0, self._leads), (0, 0)])
-        self._length = fft.next_fast_len(len(self._scores), real=True)
-        self._spectrum = fft.rfft(self._scores, self._length, axis=0)
+        self._length = scipy.fft.next_fast_len(len(self._scores), real=True)
+        self._spectrum = scipy.fft.rfft(self._scores, self._length, axis=0)
         self._subsets = calendar_subsets(bars) | stretches(bars, 5) | stretches(bars, 20)
         self._members = _membership(list(self._subsets.values()), len(bars))
 
@@ -125,8 +125,8 @@ class FutureReturns:
     def _over_all_bars(
         self, scores: np.ndarray, known: np.ndarray
     ) -> Iterator[tuple[Window, int | None, str]]:
-        spectrum = fft.rfft(scores, self._length, axis=0).conj() * self._spectrum
-        products = fft.irfft(spectrum, self._length, axis=0)[1 : self._leads + 1].T
+        spectrum = scipy.fft.rfft(scores, self._length, axis=0).conj() * self._spectrum
+        products = scipy.fft.irfft(spectrum, self._length, axis=0)[1 : self._leads + 1].T
         squares, cells = np.square(scores).sum(0), known.sum(0)
         pooled = _ratio(products.sum(0, keepdims=True), squares.sum() * cells.sum())
         for _, window in _best_windows(pooled, known.any(1).sum(keepdims=True)):
@@ -212,11 +212,11 @@ def _stepwise(table: np.ndarray, target: np.ndarray) -> tuple[list[int], np.ndar
     return chosen, weights, float(residual @ residual / (target @ target))
 
 
-def _membership(subsets: list[np.ndarray], rows: int) -> sparse.csr_array:
+def _membership(subsets: list[np.ndarray], rows: int) -> "scipy.sparse.csr_array":
     """Build a `[subset, time]` matrix that is 1 where a row is in a subset."""
     ends = np.cumsum([0, *map(len, subsets)])
     entries = (np.ones(ends[-1], np.float32), np.concatenate(subsets), ends)
-    return sparse.csr_array(entries, shape=(len(subsets), rows))
+    return scipy.sparse.csr_array(entries, shape=(len(subsets), rows))
 
 
 def _best_windows(correlations: np.ndarray, counts: np.ndarray) -> Iterator[tuple[int, Window]]:

@@ -120,8 +120,10 @@ class _Export:
         self.table = replace(self.table, frame=self.table.frame[rows])
 
 
-def read_holdings(path: Path, bars: Bars, short: bool) -> tuple[float, dict[str, float]]:
-    """Read the cash, and the real shares of each position."""
+def read_holdings(
+    path: Path, bars: Bars, short: bool, currency: str | None = None
+) -> tuple[float, dict[str, float]]:
+    """Read the cash, which must be in `currency`, and the real shares of each position."""
     if not path.is_file():
         raise UserError(f"There is no holdings file at {path}. Check the path.")
     try:
@@ -129,7 +131,7 @@ def read_holdings(path: Path, bars: Bars, short: bool) -> tuple[float, dict[str,
     except UserError as error:  # the reader names a key of the price file
         remedy = "Write them without a mark for thousands, and with a point for decimals."
         raise UserError(re.sub("Name the decimal mark.*", remedy, str(error))) from None
-    cash, held = _positions(export, bars.assets)
+    cash, held = _positions(export, bars.assets, currency or bars.currency)
     if cash is None and "cash" in bars.assets:
         raise UserError(
             f"The data has an asset named 'cash', so in {path} that row is its units. Give the "
@@ -154,7 +156,9 @@ def read_holdings(path: Path, bars: Bars, short: bool) -> tuple[float, dict[str,
     return cash, {str(asset): float(value) for asset, value in held.items()}
 
 
-def _positions(export: _Export, assets: Sequence[str]) -> tuple[float | None, pd.Series]:
+def _positions(
+    export: _Export, assets: Sequence[str], currency: str | None
+) -> tuple[float | None, pd.Series]:
     """Return the sum of the rows of cash, if there are any, and the units under each other name."""
     asset, cells = (export.text(export.labels(role)[0]) for role in ("asset", "quantity"))
     is_known = asset.isin(assets)
@@ -176,6 +180,13 @@ def _positions(export: _Export, assets: Sequence[str]) -> tuple[float | None, pd
     if (again := export.table.frame.duplicated() & is_used & (numbers != 0)).any():
         place = export.table.place(again.idxmax())
         raise UserError(f"{place} repeats another row. Delete it or, if both count, add them up.")
+    for label in (export.plain[name] for name in names.CURRENCY_COLUMNS if name in export.plain):
+        codes = export.text(label)[is_used & is_cash & (numbers != 0)].str.upper()
+        if len(found := sorted({*codes, (currency or "").upper()} - {""})) > 1:
+            raise UserError(
+                f"{export.table.origin} has cash in {' and '.join(codes.unique())}. Write it as "
+                f"one row, in {currency or found[0]}."
+            )
     is_held = is_used & ~is_cash & (numbers != 0)
     cash = float(numbers[is_used & is_cash].sum()) if (is_used & is_cash).any() else None
     return cash, numbers[is_held].groupby(asset[is_held]).sum()

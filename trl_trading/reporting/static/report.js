@@ -63,6 +63,20 @@ for (const code of document.querySelectorAll(".code")) {
   code.append(button);
 }
 
+for (const box of document.querySelectorAll(".wide")) {
+  const table = box.querySelector("table");
+  const sign = element("p", { className: "hint more", hidden: true }, "Scroll sideways for more columns \u2192");
+  box.before(sign);
+  const watcher = new ResizeObserver(() => requestAnimationFrame(() => (sign.hidden = box.scrollWidth <= box.clientWidth + 1)));
+  for (const node of [box, table]) watcher.observe(node);
+}
+
+for (const time of document.querySelectorAll("time")) {
+  const hours = Math.round((Date.parse(time.dateTime) - Date.now()) / 36e5);
+  const age = hours > -48 ? [hours, "hour"] : [Math.round(hours / 24), "day"];
+  if (hours < 0) time.after(`, ${new Intl.RelativeTimeFormat("en").format(...age)}`);
+}
+
 addEventListener("beforeprint", () => {
   const folded = [...document.querySelectorAll("details:not([open])")];
   folded.forEach((each) => (each.open = true));

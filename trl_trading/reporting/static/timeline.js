@@ -3,7 +3,7 @@
 
 const ACCOUNT_COLOURS = ["#1f5fbf", "#565c66", "#d9902f", "#3d9970", "#a64d9f", "#3aa6b9", "#b5524a", "#8a7b28", "#e377c2", "#222"];
 const ASSET_COLOURS = ["#4c78a8", "#f58518", "#54a24b", "#e45756", "#72b7b2", "#eeca3b", "#b279a2", "#9d755d"];
-const BUY = "#1a8754", SELL = "#c0392b";
+const BUY = "#1a8754", SELL = "#c0392b", CLOSE = "#7a7f87";
 const MAX_MARKS = 1500, PAGE_ROWS = 12, DAY = 864e5;
 
 const unpack = (text, Type = Float32Array) =>
@@ -16,6 +16,8 @@ const formatter = (options) => {
 };
 const PERCENT = { style: "percent", minimumFractionDigits: 1 };
 const percent = formatter({ ...PERCENT, signDisplay: "negative" });
+const share = formatter({ ...PERCENT, minimumFractionDigits: 2, signDisplay: "negative" });
+const signed = formatter({ maximumSignificantDigits: 6, signDisplay: "exceptZero" });
 const change = formatter({ ...PERCENT, signDisplay: "exceptZero" });
 const amount = formatter({ maximumSignificantDigits: 6 });
 const money = formatter({ minimumFractionDigits: 2, maximumFractionDigits: 2 });
@@ -55,7 +57,7 @@ class Timeline {
     const data = dataAfter(root);
     Object.assign(this, { root, data, page: 0, hidden: new Set() });
     this.times = unpack(data.times, Float64Array);
-    for (const key of ["equity", "seeds", "drawdown", "weights", "prices"]) this[key] = named(data[key]);
+    for (const key of ["equity", "seeds", "drawdown", "weights", "prices", "units"]) this[key] = named(data[key]);
     for (const key of ["long", "short", "costs"]) this[key] = data[key] && unpack(data[key]);
     this.fills = unpackFills(data.fills);
     this.fillTimes = this.fills.map((fill) => fill.time);
@@ -87,7 +89,12 @@ class Timeline {
     const key = (where, name, colour) => this.find(`[data-for=${where}]`)
       .append(element("span", {}, element("i", { style: `background:${colour}` }), name));
     if (this.seeds.length) key("equity", "each seed", "#b5cae9");
-    if (this.has.weights) for (const { name, colour } of this.exposures()) key("exposure", name, colour);
+    this.drawdown.forEach(({ name }, i) => key("drawdown", name, ACCOUNT_COLOURS[i]));
+    if (!this.has.weights) return;
+    for (const { name, colour } of this.exposures()) key("exposure", name, colour);
+    for (const [name, mark, colour] of [["close", "\u2014", CLOSE], ["buy", "\u25b2", BUY], ["sell", "\u25bc", SELL]]) {
+      this.find("[data-for=price]").append(element("span", {}, element("b", { style: `color:${colour}` }, mark), ` ${name}`));
+    }
   }
 
   bindControls() {
@@ -95,16 +102,21 @@ class Timeline {
     const [from, to, span] = ["from", "to", "span"].map((name) => this.control(name));
     for (const input of [from, to]) {
       const type = data.unit === "day" ? "date" : "datetime-local";
-      Object.assign(input, { type, min: this.iso(times[0]), max: this.iso(times[end]) });
+      // With the data's own limits, a browser would rewrite a date while it is being typed.
+      Object.assign(input, { type, max: this.iso(Date.UTC(9999, 11, 31)) });
       if (data.unit === "second") input.step = 1;
+      // Half-typed dates come here too, so each counts against the range from before the typing.
+      input.onfocus = () => (this.typing = { input, before: [times[this.first], times[this.last]] });
       input.onchange = () => {
-        const [start, stop] = [from.valueAsNumber, to.valueAsNumber];
-        if (start < stop && input.valueAsNumber >= times[0] - 366 * DAY) this.showTimes(start, stop);
+        const time = input.valueAsNumber, [start, stop] = this.typing?.before ?? [times[this.first], times[this.last]];
+        if (!(time > Date.UTC(1000, 0))) return;
+        if (input === from) this.showTimes(time, time <= stop ? stop : Infinity);
+        else this.showTimes(time >= start ? start : -Infinity, time);
       };
-      input.onblur = () => this.showDates();
+      input.onblur = () => { this.typing = null; this.showDates(); };
     }
     span.append?.(new Option("all"), ...data.spans.map(([name, start, stop]) =>
-      new Option(`${name}: ${this.label(start)} to ${this.label(stop)}`)));
+      new Option(`${name}, ${this.label(start)} to ${this.label(stop)}`)));
     span.onchange = () => this.showTimes(...(data.spans[span.selectedIndex - 1]?.slice(1) ?? [-Infinity, Infinity]));
     const move = (start, stop) => () => {
       const step = Math.max(Math.round((this.last - this.first) / 4), 1);
@@ -121,6 +133,7 @@ class Timeline {
     this.control("worst").disabled = !this.worstDrawdown(0, end).depth;
     this.control("asset").append?.(...this.weights.map(({ name }) => new Option(name)));
     this.control("asset").onchange = () => { this.drawPrice(); this.listFills(0); };
+    this.control("order").selectedIndex = Number(data.newestFirst);
     this.control("only").onchange = this.control("order").onchange = () => this.listFills(0);
   }
 
@@ -139,15 +152,16 @@ class Timeline {
 
   show(first, last) {
     const end = this.times.length - 1;
-    this.first = Math.min(Math.max(first, 0), end - 1);
-    this.last = Math.max(Math.min(last, end), this.first + 1);
+    this.last = Math.max(Math.min(last, end), 0);
+    this.first = Math.min(Math.max(first, 0), this.last);
     this.render();
   }
 
   showDates() {
     const [start, stop] = [this.times[this.first], this.times[this.last]];
     for (const [name, time] of [["from", start], ["to", stop]]) {
-      if (this.control(name) !== document.activeElement) this.control(name).value = this.iso(time);
+      // Between two parts of a date, the input is for a moment not the active element.
+      if (this.control(name) !== this.typing?.input) this.control(name).value = this.iso(time);
     }
     const span = this.control("span");
     if (span !== document.activeElement) {
@@ -157,11 +171,11 @@ class Timeline {
 
   render() {
     const { first, last, times } = this;
-    // A fill on the first bar came before the close that the view starts from.
-    this.visible = this.fills.slice(bisect(this.fillTimes, times[first] + 1), bisect(this.fillTimes, times[last] + 1));
-    const returns = this.equity.slice(0, 2).map(({ name, values }) => `${name} ${change(values[last] / values[first] - 1)}`);
+    const base = first < last ? first : Math.max(first - 1, 0); // one bar shows its own return
+    this.visible = this.fills.slice(bisect(this.fillTimes, times[first]), bisect(this.fillTimes, times[last] + 1));
+    const returns = this.equity.slice(0, 2).map(({ name, values }) => `${name} ${change(values[last] / values[base] - 1)}`);
     this.find(".in-view").textContent = `In view: ${this.label(times[first])} to ${this.label(times[last])}. `
-      + `Return: ${returns.join(", ")}. Max drawdown: ${percent(this.worstDrawdown(first, last).depth)}.`;
+      + `Return: ${returns.join(", ")}. Max drawdown: ${percent(this.worstDrawdown(base, last).depth)}.`;
     this.showDates();
     this.drawEquity();
     const falls = this.drawdown.map((each, i) => this.line(each, ACCOUNT_COLOURS[i], i ? 1 : 1.8));
@@ -186,15 +200,17 @@ class Timeline {
   }
 
   line({ name, values }, color, width) {
-    return { x: this.x, y: this.inView(values), name: plain(name), mode: "lines", line: { color, width } };
+    return { x: this.x, y: this.inView(values), name: plain(name), mode: this.first < this.last ? "lines" : "markers", line: { color, width } };
   }
 
   async chart(name, traces, height, yaxis, more = {}, below = 38) {
     const node = this.find(`[data-chart=${name}]`);
-    const [start, stop] = [this.times[this.first], this.times[this.last]];
+    const margin = this.first < this.last ? 0 : { day: DAY, minute: 6e4, second: 1e3 }[this.data.unit] / 2;
+    const [start, stop] = [this.times[this.first] - margin, this.times[this.last] + margin];
+    const room = Math.max(90, ...this.data.spans.map(([text]) => 6 * text.length + 12));
     const spans = this.data.spans.map(([text, a, b], i) => ({ text, i, since: a, a: Math.max(a, start), b: Math.min(b, stop) }))
       .filter(({ a, b }) => a < b);
-    const stride = Math.ceil(spans.length / Math.max(Math.floor((node.clientWidth - 70) / 90), 1));
+    const stride = Math.ceil(spans.length / Math.max(Math.floor((node.clientWidth - 70) / room), 1));
     const labelled = spans.filter(({ a, b }, i) => i % stride === 0 && (stride > 1 || (b - a) * spans.length > (stop - start) / 2));
     const time = { day: "", minute: " %H:%M", second: " %H:%M:%S" }[this.data.unit];
     const isSparse = this.data.unit === "day" && stop - start < 12 * DAY;
@@ -287,22 +303,24 @@ class Timeline {
         hovertemplate: "%{x}<br>%{text}<extra></extra>",
       };
     });
-    const line = { ...this.line(price, "#7a7f87", 1.2), hovertemplate: "%{x}<br>close %{y:,.6~g}<extra></extra>" };
+    const line = { ...this.line(price, CLOSE, 1.2), hovertemplate: "%{x}<br>close %{y:,.6~g}<extra></extra>" };
     const some = marked.length < own.length ? `The ${count(MAX_MARKS)} largest of its ${count(own.length)} fills in view are marked. Zoom in for the others.` : `Its fills in view: ${count(own.length)}.`;
     this.find(".marked").textContent = line.y.some(Number.isFinite) ? some : `${price.name} has no price in view.`;
     this.chart("price", [line, ...marks], 280, {}, { hovermode: "closest" });
   }
 
   listHoldings() {
-    const { first, last } = this, fills = new Map();
+    const { last } = this, fills = new Map();
     for (const { asset } of this.visible) fills.set(asset, (fills.get(asset) ?? 0) + 1);
     const rows = this.weights.map(({ name, values }, i) => {
       const own = this.inView(values), prices = this.inView(this.prices[i].values).filter(Number.isFinite);
       const [low, high] = [Math.min, Math.max].map((pick) => own.reduce((a, b) => pick(a, b)));
-      const cells = [values[first], values[last], low, high].map(percent);
-      return { size: Math.max(high, -low), name, cells: [...cells, change(prices.at(-1) / prices[0] - 1), count(fills.get(name) ?? 0)] };
-    }).filter(({ size, name }) => size || fills.has(name)).sort((a, b) => b.size - a.size);
-    const headings = ["Asset", "First weight", "Last weight", "Lowest", "Highest", "Price change", "Fills"];
+      const value = values[last] * this.equity[0].values[last];
+      const cells = [amount(this.units[i].values[last]), amount(value), share(values[last]), share(low), share(high)];
+      return { held: Math.abs(value), size: Math.max(high, -low), name, cells: [...cells, change(prices.at(-1) / prices[0] - 1), count(fills.get(name) ?? 0)] };
+    }).filter(({ size, name }) => size || fills.has(name)).sort((a, b) => b.held - a.held || b.size - a.size);
+    this.find(".held-on").textContent = `Holdings at the close of ${this.label(this.times[last])}`;
+    const headings = ["Asset", "Units", "Value", "Weight", "Lowest weight", "Highest weight", "Price change", "Fills"];
     fillTable(this.find(".holdings"), headings, rows.map(({ name, cells }) => [name, ...cells]));
   }
 
@@ -310,14 +328,15 @@ class Timeline {
     if (!this.has.fills) return;
     const chosen = this.control("only").checked && this.weights[this.asset].name;
     const fills = this.visible.filter(({ asset }) => chosen === false || asset === chosen);
-    if (this.control("order").selectedIndex) fills.sort((a, b) => b.size - a.size);
+    const order = this.control("order").selectedIndex;
+    if (order) fills.sort(order === 1 ? (a, b) => b.time - a.time : (a, b) => b.size - a.size);
     this.page = Math.max(Math.min(page, Math.ceil(fills.length / PAGE_ROWS) - 1), 0);
     const start = this.page * PAGE_ROWS, shown = fills.slice(start, start + PAGE_ROWS);
     const thinned = this.fills.length < this.data.fills.total ? " that the page holds" : "";
     this.find(".fill-count").textContent = fills.length
       ? `Fills ${count(start + 1)} to ${count(start + shown.length)} of the ${count(fills.length)} in view${thinned}.` : `No fills in view${thinned}.`;
-    fillTable(this.find("table.fills"), ["Time", "Asset", "Side", "Quantity", "Price", "Cost", "Reason"], shown.map((f) => [
-      this.label(f.time), f.asset, f.quantity > 0 ? "buy" : "sell", amount(Math.abs(f.quantity)), amount(f.price), money(f.cost), f.reason,
+    fillTable(this.find("table.fills"), ["Time", "Asset", "Buy (+) or sell", "Price", "Cost", "Note"], shown.map((f) => [
+      this.label(f.time), f.asset, signed(f.quantity), amount(f.price), money(f.cost), f.reason,
     ]));
   }
 }

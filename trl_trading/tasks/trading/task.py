@@ -192,7 +192,7 @@ class TradingTask(MarketTask):
         result = backtest_agent(agent, env, period, self._references(split), split == "test")
         if split == "valid" and "test" in self.splits:
             try:
-                self._explanation = explain_agent(agent, env, period, result, repeats=1)
+                self._explanation = explain_agent(agent, env, period, result)
             except Exception as error:  # a user's part need not work on shuffled inputs
                 if not (self.experiment.own_parts() or isinstance(agent, ModulePolicy)):
                     raise
@@ -200,6 +200,9 @@ class TradingTask(MarketTask):
         return result
 
     def report(self, title: str, valid: Any, test: Any, training: Section) -> Report:
+        is_open_to_gradients = self.config.env["_target_"].endswith((".Weights", ".Risk"))
+        if is_open_to_gradients and "horizon" not in self.config.loss:
+            test = replace(test, untried=(*test.untried, "loss"))
         return training_report(title, valid, test, training, self._explanation)
 
     def _references(self, split: str) -> References:
