@@ -5,7 +5,7 @@ SEED ?= $(shell date +%s)
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: train test test-all test-installs lint bench
+.PHONY: train test test-all test-installs lint docs bench
 
 train: .venv/.installed
 	$(BIN)/trl-trading train $(ARGS)
@@ -37,8 +37,12 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
+docs: .venv/.installed-dev
+	$(BIN)/mkdocs build --strict
+
 bench: .venv/.installed .bench/finrl/.installed .bench/torchtrade/.installed .bench/vectorbt/.installed
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.waiting
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,6 +1,6 @@
-"""Long and wide markets through the commands, beside an earlier commit.
+"""Long and wide markets through the commands, less their imports.
 
-python -m benchmarks.large [COMMIT]
+python -m benchmarks.large
 """
 
 import json
@@ -14,11 +14,10 @@ import numpy as np
 import pandas as pd
 
 ROOT = Path(__file__).parents[1]
-MINUTES, FEWER, TRAINED = 500_000, 25_000, 3_000
-# Run in the commit's own tree. Imports are not timed, since the two sides have different lengths.
+MINUTES, TRAINED = 500_000, 3_000
 TIMED = """
 import resource, sys, time
-import arch.bootstrap, trl_trading.app.commands
+import trl_trading.commands.backtest, trl_trading.commands.train
 from trl_trading.cli.main import main
 started = time.perf_counter()
 assert main(sys.argv[1:]) == 0
@@ -39,16 +38,15 @@ def write_market(path, times, assets, volatility):
     return f"data.path={path}"
 
 
-def command(tree, *arguments):
+def command(*arguments):
     """Its seconds, and its peak memory in GB."""
     env = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     line = [sys.executable, "-c", TIMED, *arguments]
-    said = subprocess.run(line, cwd=tree, env=env, check=True, stdout=subprocess.PIPE, text=True)
+    said = subprocess.run(line, cwd=ROOT, env=env, check=True, stdout=subprocess.PIPE, text=True)
     return tuple(map(float, said.stdout.splitlines()[-1].split()))
 
 
-def measure(tree, folder, bars):
-    folder.mkdir()
+def measure(folder, bars):
     times = pd.date_range("2020-01-01", periods=TRAINED + bars, freq="min")
     minutes = write_market(folder / "minutes.parquet", times, 1, 3e-4)
     weights = np.random.default_rng(0).random(bars).round(3)
@@ -56,39 +54,29 @@ def measure(tree, folder, bars):
     pd.DataFrame({"time": times[TRAINED:], "S0": weights}).to_csv(actions, index=False)
     short = write_market(folder / "short.parquet", times[: TRAINED + 500], 1, 3e-4)
     periods = f"data.valid_start={times[TRAINED - 500]}", f"data.test_start={times[TRAINED]}"
-    command(tree, "train", short, *periods, "env.fee=1e-6", "frames=4096", f"out={run}")
+    command("train", short, *periods, "env.fee=1e-6", "frames=4096", f"out={run}")
     replay = ("backtest", f"actions={actions}", minutes, "env.fee=1e-6", f"out={folder}/a")
-    replayed, _ = command(tree, *replay)
-    stepped, _ = command(tree, "backtest", f"run={run}", minutes, f"out={folder}/b")
+    replayed, _ = command(*replay)
+    stepped, _ = command("backtest", f"run={run}", minutes, f"out={folder}/b")
     wide = write_market(folder / "wide.parquet", pd.bdate_range("2000", periods=5040), 500, 0.015)
     smallest = ("frames=1", "collector.frames_per_batch=256")
-    seconds, peak = command(tree, "train", wide, *smallest, f"out={folder}/c")
+    seconds, peak = command("train", wide, *smallest, f"out={folder}/c")
     learning = json.loads((folder / "c" / "run.json").read_text())["train_seconds"]
     return bars / replayed, bars / stepped, seconds - learning, peak
 
 
-def checkout(commit, folder):
-    folder.mkdir()
-    archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
-    subprocess.run(["tar", "x"], input=archive, cwd=folder, check=True)
-    return folder
-
-
-def main(commit="cfb4723"):
+def main():
     with TemporaryDirectory() as scratch:
-        earlier = checkout(commit, Path(scratch, "tree"))
-        ours = measure(ROOT, Path(scratch, "ours"), MINUTES)
-        theirs = measure(earlier, Path(scratch, "theirs"), FEWER)
+        found = measure(Path(scratch), MINUTES)
     names = (
         "minute bars a second, an actions file",
         "minute bars a second, a policy",
         "seconds of `train` on 500 assets over 20 years, without the learning",
         "its peak memory in GB",
     )
-    print(f"| work | ours | {commit} | ratio |\n" + "| --- " * 4 + "|")
-    for name, own, other in zip(names, ours, theirs, strict=True):
-        print(f"| {name} | {own:,.5g} | {other:,.5g} | {own / other:.3g} |")
+    for name, figure in zip(names, found, strict=True):
+        print(f"| {name} | {figure:,.5g} |")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -39,10 +39,10 @@ def ppo_limit(accounts, rounds, device="cpu"):
     return rounds * len(seen) / (time.perf_counter() - started)
 
 
-def pathwise_limit(accounts, seen, device="cpu", rounds=8):
+def pathwise_limit(accounts, seen, device="cpu", rounds=8, actions=ACTIONS):
     """Frames a second. There is no env, and so no gradient by the observations."""
     with torch.device(device):
-        actor = nn.Sequential(Dense(seen, (64, 64), "tanh"), nn.Linear(64, ACTIONS))
+        actor = nn.Sequential(Dense(seen, (64, 64), "tanh"), nn.Linear(64, actions))
         steps = torch.randn(STEPS, accounts, seen)
     optimizer = torch.optim.Adam(actor.parameters(), 1e-5, fused=True)
     started = time.perf_counter()

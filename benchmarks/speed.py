@@ -47,6 +47,9 @@ def rows(finrl, torchtrade, vectorbt, args):
     for name, ours, seen in ("", pathwise, 300), (", not seeing the account", blind, 240):
         limit = partial(pathwise_limit, args.accounts, seen, args.device)
         yield f"pathwise frames, with shorts and costs{name}", ours, "the limit", limit
+    ours = partial(work.frames, *work.EXECUTION, *many)
+    limit = partial(pathwise_limit, args.accounts, work.execution_inputs(), args.device, actions=1)
+    yield "pathwise frames, on the execution env", ours, "the limit", limit
 
 
 def main():

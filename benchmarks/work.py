@@ -13,6 +13,7 @@ from benchmarks.common import job
 from trl_trading.envs import SequentialEpisodes, TradingEnv, derive
 from trl_trading.evaluation import evaluate
 from trl_trading.evaluation.runner import trade_episode
+from trl_trading.policies import Specs
 from trl_trading.strategies.actions_file import ActionsFile
 from trl_trading.utils.process import isolated
 
@@ -27,6 +28,7 @@ SHARES = (*THIRTY, "env=shares")
 PPO = (*SHARES, "loss.batch_size=1024", "loss.epochs=4", "policy.activation=tanh", "frames=65536")
 COSTLY = ("env.short=true", "env.leverage=2", "env.spread=0.001", "env.borrow_rate=0.02")
 PATHWISE = (*THIRTY, "loss=pathwise", "policy.activation=tanh", "frames=131072")
+EXECUTION = ("preset=execution", "policy.hidden=[64,64]", "policy.activation=tanh", "frames=131072")
 
 
 def _random(env):
@@ -100,6 +102,11 @@ def frames(*overrides):
         built.trainer.validate = None
         built.trainer.run()
         return built.trainer.frames / built.trainer.seconds
+
+
+def execution_inputs():
+    specs = Specs.of(tt.make_env(tt.compose(*EXECUTION)))
+    return int(sum(map(np.prod, specs.observations.values())))
 
 
 def sac_updates(width, *overrides, updates=100):

@@ -13,7 +13,7 @@ defaults:
   - collector: single
   - logger: csv
   - preset: null  # docs/presets.md
-  # What a preset sets for one option alone, so that it leaks into no other.
+  # What a preset sets for one option alone, since Hydra would merge it into any other.
   - optional tuned/data: ${preset}/${data}
   - optional tuned/env: ${preset}/${env}
   - optional tuned/policy: ${preset}/${policy}

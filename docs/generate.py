@@ -28,8 +28,7 @@ _CONSTRAINTS = (
     transforms.VolatilityScaling.__init__,
     _rounding,
 )
-PAGE = Path(__file__).parent / "learning.md"
-REFERENCE = PAGE.with_name("reference.md")
+REFERENCE = Path(__file__).with_name("reference.md")
 SCHEMES = ("weights", "risk", "shares", "positions", "signals", "brackets")
 ENVS = {f"`{scheme}`": (f"env={scheme}", "data=noise", "data.bars=400") for scheme in SCHEMES}
 ENVS["`execution`"] = ("env=execution",)
@@ -57,11 +56,6 @@ def compatibility():
             config = Config.of(tt.compose(option))
             rows.append([f"`{option}`", *(cell(group, config, env) for env in made)])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
-
-
-def page():
-    block = r"(?s)(?<=<!-- generated -->\n).*(?=<!-- end -->)"
-    return re.sub(block, f"\n{compatibility()}\n\n", PAGE.read_text(encoding="utf-8"))
 
 
 def schemas(*classes):
@@ -125,16 +119,15 @@ def _with_those_beside(cls):
 
 
 def files():
-    groups = ("data", "env", "transforms", "policy", "loss", "strategy", "collector", "logger")
     # These two are other markets with other values, which are their whole point.
     options = [
         f
-        for group in groups
+        for group in reference.GROUPS
         for f in CONF.glob(f"{group}/*.yaml")
         if f.stem not in ("noise", "correlated")
     ]
-    pages = {PAGE: page(), REFERENCE: reference.page(_with_those_beside)}
-    return pages | {path: with_defaults(path) for path in options}
+    page = f"{reference.page(_with_those_beside)}\n## What goes with what\n\n{compatibility()}\n"
+    return {REFERENCE: page} | {path: with_defaults(path) for path in options}
 
 
 if __name__ == "__main__":

@@ -2,26 +2,24 @@
 
 import inspect
 import json
+import pkgutil
 import re
 
 from omegaconf import OmegaConf
 from torchrl.objectives import LossModule
 
 import trl_trading as tt
-from docs import surface
-from trl_trading import keys
 from trl_trading.cli.usage import COMMANDS, read_help
+from trl_trading.experiment.compose import compose_from
 from trl_trading.experiment.config import CONF, Config
-from trl_trading.losses import Algorithm
 from trl_trading.losses.torchrl import algorithm_class
 
-_HEAD = """# Reference
+_HEAD = """# Commands and keys
 
-`python -m docs.generate` writes this page from the code. Everything on this page is public: a
-program that uses only these names keeps working in later releases. Any other module, name or
-attribute is private, and may change. Defaults may be tuned, and a run's
-`config.yaml` has the values that it used.
+`python -m docs.generate` writes this page from the code. The [Python API](api.md) has a page of its
+own. Defaults may be tuned, and a run's `config.yaml` has the values that it used.
 """
+GROUPS = ("data", "env", "transforms", "policy", "loss", "strategy", "collector", "logger")
 _BOUNDS = {"gt": "above", "ge": "from", "lt": "below", "le": "up to"}
 _KINDS = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text"}
 
@@ -29,15 +27,10 @@ _KINDS = {"int": "a whole number", "float": "a number", "bool": "true or false",
 def page(schemas):
     """`schemas` gives, for a config node, pydantic's schema of each of its options."""
     parts = [_HEAD, "## Commands\n", _commands(), "## Config\n", _top(schemas)]
-    for group in surface.GROUPS:
+    for group in GROUPS:
         parts += [f"### `{group}`\n", _group(group, schemas)]
-    presets = ", ".join(f"`{name}`" for name in surface.options("preset"))
+    presets = ", ".join(f"`{name}`" for name in _options("preset"))
     parts += ["### `preset`\n", f"None by default, or [one of](presets.md) {presets}.\n"]
-    parts += ["## Python\n", "`help()` shows each one's types, defaults and arguments.\n"]
-    for module in surface.MODULES:
-        parts += [f"### `{module}`\n", _module(module)]
-    entries = ", ".join(f"`{name}`" for name in keys.__all__)
-    parts += ["### `trl_trading.keys`\n", f"The names of TensorDict entries: {entries}.\n"]
     return "\n".join(parts)
 
 
@@ -59,20 +52,20 @@ def _top(schemas):
             _meaning(Config, key, ["trl_trading"]),
         ]
         for key, value in OmegaConf.to_container(tt.compose()).items()
-        if key not in surface.GROUPS
+        if key not in GROUPS
     ]
     return _table(["key", "default", "takes", "meaning"], rows)
 
 
 def _group(group, schemas):
     """A row for each key and meaning, with the options that have it."""
-    options, rows = surface.options(group), {}
+    options, rows = _options(group), {}
     for option in options:
         files = [f"{group}/{name}" for name in (option, "account", "common", *options)]
-        node = surface.defaults(group, option)
+        node = OmegaConf.to_container(compose_from("config", [f"{group}={option}"])[group])
         parts = node.items() if group == "transforms" else [(None, node)]
         for name, part in (pair for pair in parts if pair[1]):
-            cls = surface.target(part)
+            cls = pkgutil.resolve_name(part["_target_"])
             if issubclass(cls, LossModule):
                 cls = algorithm_class(cls, "demonstrations" in part)
             for key in (key for key in part if key != "_target_"):
@@ -138,21 +131,6 @@ def _takes(schema):
     return f"{_KINDS[schema['type']]} {', '.join(b for b in bounds if 'e+' not in b)}".strip()
 
 
-def _module(module):
-    rows = []
-    for name, part in surface.names(module).items():
-        stars = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
-        taken = [stars.get(each.kind, "") + each.name for each in surface.parameters(part)]
-        summary = " ".join(inspect.getdoc(part).partition("\n\n")[0].split())
-        listed = surface.MEMBERS.get(name, "").split()
-        assert all(surface.has(part, each) for each in listed), f"{name} has lost a member"
-        members = ", ".join(f"`.{each}`" for each in listed)
-        if inspect.isclass(part) and issubclass(part, Algorithm):
-            taken = ["its keys under `loss`"]
-        rows.append([f"`{name}`", ", ".join(taken), summary, members])
-    return _table(["name", "takes", "is", "has"], rows)
-
-
 def _shown(value):
     value = value.get("_target_", value) if isinstance(value, dict) else value
     return f"`{value if isinstance(value, str) else json.dumps(value).replace(chr(34), '')}`"
@@ -161,3 +139,8 @@ def _shown(value):
 def _table(head, rows):
     lines = [head, ["---"] * len(head), *rows]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def _options(group):
+    files = (CONF / group).glob("*.yaml")
+    return sorted(file.stem for file in files if file.stem not in ("account", "common", "custom"))

@@ -188,7 +188,7 @@ def test_the_verdicts_worked_example():
     market = 0.10 / 252 + 0.16 * noise[:, 0]
     found = alpha_test(0.04 / 252 + 0.5 * market + 0.08 * noise[:, 1], market, 252)
     alpha, _, p_value, _, years = (
-        float(re.match(r"[\d.]*", row[2])[0] or 0) for row in example_rows("judging.md")
+        float(re.match(r"[\d.]*", row[2])[0] or 0) for row in example_rows("results.md")
     )
     assert found.verdict == "no_evidence" and found.edge == pytest.approx(alpha / 100)
     # The example says that the real standard error is at least its own.

@@ -238,3 +238,25 @@ def test_a_users_option_cannot_hide_behind_a_built_in_one(cli):
 def test_a_saved_run_is_not_told_to_choose_another_option(cli, tiny_run):
     said = cli("backtest", f"run={tiny_run.path}", "env.max_shares=5", status=2)
     assert "belongs to env=shares. Train a run with that" in said
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("line", "unused"),
+    [
+        ("data", "torch scipy numba"),
+        ("train env.fe=1", "torch pandas"),
+        ("train frame=1", "torch pandas"),
+        ("orders run=RUN env.fe=1", "torch pandas"),
+        ("orders run=RUN", "scipy.stats scipy.signal matplotlib statsmodels sklearn"),
+    ],
+)
+def test_a_command_imports_no_slow_library_that_it_does_not_use(tmp_path, tiny_run, line, unused):
+    words = line.replace("RUN", str(tiny_run.path)).split()
+    done = python(
+        "-X", "importtime", "-m", "trl_trading", *words, cwd=tmp_path, check=False, fresh=True
+    )
+    assert not {row.rpartition("|")[2].strip() for row in done.stderr.splitlines()} & {
+        *unused.split()
+    }
+    assert ("Did you mean" in done.stderr) == ("pandas" in unused) == (done.returncode == 2)

@@ -154,9 +154,10 @@ FEATURES = {
     "Columns": ("names:[x],window:3,spans:null", MOVES, "columns", [0, 2, 2]),
     # A moves by 10% a day, and B by 1%. A span of 3 shows half of the first value.
     "ScaledReturns": (
-        "horizons:[2],volatility_bars:2,carry:x,relative:false,clip:1.2,spans:[3]",
+        "horizons:[2],volatility_bars:2,carry:x,relative:false,clip:1.2,spans:[3],carry_bars:2,"
+        "constant:true",
         bars_of({"A": [100, 110, 99], "B": [100, 101, 102.01]}, x={"A": [CARRY] * 3, "B": [0] * 3}),
-        "scaled_returns", [np.log(0.99) / (0.1 * 2**0.5) / 2, 1 / 2, 1.2 / 2, 0],
+        "scaled_returns", [np.log(0.99) / (0.1 * 2**0.5) / 2, 0.5, 0.5, 0.6, 0, 0.5],
     ),
     # A return of 20%, after +10% and -10%, whose variance is 0.02.
     "Turbulence": ("bars:2", bars_of([100, 110, 99, 118.8]), "turbulence", [0.2**2 / 0.02]),
@@ -227,9 +228,11 @@ def test_no_key_is_left_out():
         *STARTS,
         "num_envs",
         "episode_bars",
+        *("currency", "rounding"),  # which test_currencies and test_risk_model have
     }
     cases = {name: case[0] for name, case in (FEATURES | REWARDS | OVERLAYS).items()}
     cases |= {"Normalize": "clip:", "Standardize": "steps:,clip:"}  # each has a test of its own
+    cases |= {"RiskModel": "shrinkage:,age:"}
     bases = {
         "MarketFeature",
         "Observation",

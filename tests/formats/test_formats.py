@@ -13,6 +13,7 @@ import torch
 import trl_trading as tt
 
 KEPT = sorted(file.parent for file in Path(__file__).parent.glob("v1/*/run.json"))
+KEPT.append(Path(__file__).parent / "v3" / "lots")
 
 
 @pytest.fixture(params=KEPT, ids=lambda path: f"{path.parent.name}/{path.name}")
@@ -58,7 +59,7 @@ def test_a_kept_walk_forward_compares_and_trades_as_it_did(cli, kept):
     assert now == pytest.approx(saved, rel=1e-6) and len(set(saved)) > 10
 
 
-@pytest.mark.parametrize("name", ["v1/ppo_lstm", "v2/ridge"])
+@pytest.mark.parametrize("name", ["v1/ppo_lstm", "v2/ridge", "v3/lots"])
 def test_a_kept_paper_account_goes_on_as_the_back_test_does(cli, name):
     # It traded the first half of this run's test period.
     run = Path(__file__).parent / name
@@ -153,3 +154,25 @@ def test_a_kept_account_at_bybit_goes_on_by_hand(cli):
     keys = "account=broker.db broker=manual allow_stale=true accept=true data.end=2010-07-09"
     positions = tt.trade(kept / "ensemble", "broker.db", *keys.split()[1:]).positions
     assert positions["quantity"].tolist() == [10, 9_499]
+
+
+@pytest.mark.parametrize("name", ["execution", "gym"])
+def test_a_kept_run_of_another_task_scores_as_it_did(cli, name):
+    kept = Path(__file__).parent / "v3" / name
+    cli("backtest", f"run={shutil.copytree(kept, 'run')}", "out=again")
+    now, saved = (
+        json.loads((f / "metrics.json").read_text()) for f in (Path("again"), kept / "test")
+    )
+    assert now["agent"] == pytest.approx(saved["agent"], rel=1e-4)
+
+
+def test_a_kept_broker_account_of_format_3_goes_on(cli):
+    # It opened with 10,000 on 2010-07-06, and bought 19 AAPL at 250.49 for a fee of 1.
+    kept = Path(__file__).parent / "v3"
+    for file in kept.glob("broker.*"):
+        shutil.copy(file, file.name)
+    keys = "account=broker.db broker=manual allow_stale=true send=true data.end=2010-07-08"
+    cli("trade", f"run={kept / 'fixed'}", *keys.split())
+    cash = 10_000 - 19 * 250.49 - 1
+    expected = [10_000, cash + 19 * 258.665, cash + 19 * 258.09]
+    assert contents("broker.db")[1]["equity"]["equity"].tolist() == pytest.approx(expected)

@@ -67,7 +67,10 @@ def test_round_trips_on_paper():
         ("B", 6, -2, 26, 0),
     ]
     fills = pd.DataFrame(rows, columns=["asset", "step", "quantity", "value", "cost"])
-    assert round_trips(fills) == pytest.approx(
+    fills["asset"] = pd.factorize(fills["asset"])[0]
+    assert round_trips(
+        {name: column.to_numpy() for name, column in fills.items()}
+    ) == pytest.approx(
         {
             "round_trips": 3,
             "win_rate": 2 / 3,

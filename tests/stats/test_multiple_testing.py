@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
+from arch.bootstrap import CircularBlockBootstrap
 
+from trl_trading.stats import significance
 from trl_trading.stats.significance import (
     bootstrap_estimates,
     expected_max_sharpe,
@@ -48,3 +50,11 @@ def test_returns_that_repeat_count_for_less():
     # Each of 1,000 returns comes twice, so there are still only 1,000.
     _, alpha = bootstrap_estimates(noise(1000).repeat(2), noise(2000, seed=1))
     assert alpha.error == pytest.approx(0.01 * 1000**-0.5, rel=0.15)
+
+
+def test_the_resamples_are_those_of_a_circular_block_bootstrap():
+    found = significance._resamples(100)
+    draws = CircularBlockBootstrap(significance.block_size(100), np.arange(100), seed=0)
+    assert found.tolist() == [
+        np.bincount(d, minlength=100).tolist() for (d,), _ in draws.bootstrap(len(found))
+    ]

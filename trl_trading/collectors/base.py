@@ -1,4 +1,7 @@
-"""Collecting rollouts, and the options of the config group `collector`."""
+"""Collecting rollouts, and the options of the config group `collector`.
+
+TorchRL's collector cannot keep gradients or resume exactly, and its copies cost more than a step.
+"""
 
 import logging
 import math

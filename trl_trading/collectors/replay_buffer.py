@@ -1,4 +1,8 @@
-"""A replay buffer that stores the time and the account, not the market."""
+"""A replay buffer that stores the time and the account, not the market.
+
+TorchRL's prioritised sampler needs an extension that does not load on torch 2.13, and its
+`MultiStep` leaves `terminated` on the wrong step. So both are written here.
+"""
 
 import logging
 from typing import Any

@@ -1,4 +1,8 @@
-"""Writing a vendor's bars to a file, or extending one."""
+"""Writing a vendor's bars to a file, or extending one.
+
+To extend a file, its last ten bars are fetched again, which shows any new split or dividend. A
+symbol whose vendor no longer has those bars is left as it was, since it would get a gap.
+"""
 
 import logging
 import signal

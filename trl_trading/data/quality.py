@@ -1,6 +1,15 @@
 """Data quality: gaps, stale prices, and suspect bars, which are likely a vendor's error.
 
-`docs/data.md` states the rules. The checks use hindsight, so no policy ever sees their outcome.
+The checks use hindsight, so no policy ever sees their outcome.
+
+The usual move is the median absolute return of the 20 bars before or after, whichever is larger.
+- A spike is 25 usual moves and at least 2%, and reverts in one bar. That comes within 3 bars, or
+  within 20 if the price about doubled or halved.
+- A lasting jump is a factor of 5. Or it is a gap of 10 usual moves from a close to the next open,
+  which is a factor of 1.4 or the ratio of a 5:4 or 4:3 split. Without volume, it must have the
+  ratio of a 2:1 to 5:1 split, or be a factor of 1.8 or 1.5 that calm bars follow.
+- A bad print is an open 25 usual moves beyond the closes around it. A high or a low must also be
+  about double or half.
 """
 
 from collections.abc import Iterator

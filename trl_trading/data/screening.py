@@ -1,4 +1,7 @@
-"""Keeping bad bars out of results: each is made a gap, or refused if the data leaves a doubt."""
+"""Keeping bad bars out of results: each is made a gap, or refused if the data leaves a doubt.
+
+Each result also looks for suspect bars itself, so that bars built in Python get the same check.
+"""
 
 import re
 from collections.abc import Collection, Mapping

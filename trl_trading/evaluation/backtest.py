@@ -107,7 +107,7 @@ def build_result(
     """The result of an account in `env` that held these `[bar, asset]` units."""
     placebos = run_placebos(env, own, positions) if with_verdict and len(positions) > 1 else {}
     tracks, caveats = _all_tracks(env, own, references)
-    times, assets = env.bars.times[own.rows], list(env.bars.assets)
+    times, assets = env.bars.times[own.rows], pd.Index(env.bars.assets)
     close = env.market.close[own.rows].numpy(force=True)
     interest = {name: env.market.interest(name, own.rows) for name in RATES}
     bars_per_year = env.bars.bars_per_year_in(own.rows)
@@ -124,8 +124,8 @@ def build_result(
     for name, track in tracks.items():
         figures[name] |= itemize(track)
     for name in set(shown) - {INDEX}:
-        held = pd.Series(positions[0] * (tracks[name].gross[0] > 0), assets)
-        figures[name] |= stats.round_trips(_closed(tracks[name], held, close))
+        held = positions[0] * (tracks[name].gross[0] > 0)
+        figures[name] |= stats.round_trips(_closed(tracks[name], held, close, assets))
     metrics = pd.DataFrame.from_dict(figures, orient="index", dtype=float)
     equity = pd.DataFrame({name: tracks[name].equity for name in shown}, times)
     solvent = np.where(own.equity > 0, own.equity, np.inf)[:, None]
@@ -223,17 +223,23 @@ def _benchmarks(env: TradingEnv, rows: slice) -> pd.DataFrame:
     return market_benchmarks(pd.DataFrame(values, times), market.investable[rows], leaves)
 
 
-def _closed(track: TrackRecord, held: pd.Series, close: np.ndarray) -> pd.DataFrame:
+def _closed(
+    track: TrackRecord, held: np.ndarray, close: np.ndarray, assets: pd.Index
+) -> dict[str, np.ndarray]:
     """The fills, with what was `held` at first bought then, and the rest sold at the end, free."""
-
-    def fills(quantity: pd.Series, step: int, price: pd.Series) -> pd.DataFrame:
-        columns = {"quantity": quantity, "value": (quantity * price).abs(), "cost": 0, "step": step}
-        return pd.DataFrame(columns).rename_axis("asset").reset_index()
-
-    orders, (first, last) = track.orders, (pd.Series(close[i], held.index) for i in (0, -1))
-    left = orders.groupby("asset")["quantity"].sum().add(held, fill_value=0)
-    left = left.where((left * last).abs() > 1e-9 * track.equity.max(), 0.0)
-    return pd.concat([fills(held, 0, first), orders, fills(-left, len(close) - 1, last)])
+    orders, zeros = track.orders, np.zeros(len(held))
+    codes, names = pd.factorize(orders["asset"])
+    asset = assets.get_indexer(names)[codes]
+    left = held + np.bincount(asset, orders["quantity"], len(held))
+    left = np.where(abs(left * close[-1]) > 1e-9 * track.equity.max(), left, 0.0)
+    parts = {
+        "asset": (np.arange(len(held)), asset, np.arange(len(held))),
+        "step": (zeros, orders["step"], zeros + len(close) - 1),
+        "quantity": (held, orders["quantity"], -left),
+        "value": (abs(held * close[0]), orders["value"], abs(left * close[-1])),
+        "cost": (zeros, orders["cost"], zeros),
+    }
+    return {name: np.concatenate(values) for name, values in parts.items()}
 
 
 def record_caveats(record: TrainingRecord, bars: Bars, first: int) -> Caveats:

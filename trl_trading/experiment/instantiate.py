@@ -1,4 +1,7 @@
-"""Instantiating the class that a config node names in `_target_`."""
+"""Instantiating the class that a config node names in `_target_`.
+
+It must be a subclass of the expected base class, so that a saved config can call nothing else.
+"""
 
 import difflib
 import inspect

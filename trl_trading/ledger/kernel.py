@@ -7,6 +7,9 @@ its backward code, and `docs/market-model.md` states its rules.
 The backward pass runs each bar again with a tape, and reads that in reverse, with every branch
 fixed. A name that starts with `d_` is the derivative of the loss by that quantity. Rounding to
 lots, and stakes, pass no gradient.
+
+It counts units at adjusted prices, so that a split is no event. It sizes the targets itself, since
+sizing depends on the account.
 """
 
 from trl_trading.ledger import types

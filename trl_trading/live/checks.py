@@ -177,7 +177,7 @@ def out_of_range(env: EnvBase, step: TensorDictBase) -> list[str]:
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """Each method returns a sentence for each breach. `docs/brokers.md` defines the limits."""
+    """Each method returns a sentence for each breach. `docs/live.md` defines the limits."""
 
     max_order: Positive | None
     max_turnover: Positive | None

@@ -1,4 +1,7 @@
-"""Calling a broker, ours or a user's: with a deadline, with retries, and with keys redacted."""
+"""Calling a broker, ours or a user's: with a deadline, with retries, and with keys redacted.
+
+None of that is in the adapters, so that a user's own gets it too.
+"""
 
 import math
 import os

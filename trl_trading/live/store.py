@@ -1,4 +1,9 @@
-"""An account's SQLite file. `docs/live.md` and `docs/brokers.md` describe its tables."""
+"""An account's SQLite file. Its format version is SQLite's `user_version`.
+
+A paper account's quantities are at adjusted prices, and a broker account's in real shares. A call
+holds the account's lock, but the halt switch is written without it, since a halt must reach a call
+that is sending.
+"""
 
 import json
 import sqlite3

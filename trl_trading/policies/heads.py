@@ -1,4 +1,8 @@
-"""Actors and critics: an encoder, and a last layer shaped by the action spec."""
+"""Actors and critics: an encoder, and a last layer shaped by the action spec.
+
+The actors have the methods of `ProbabilisticActor`, and do not extend it. Its nested modules would
+rename the stored weights, and slow each step.
+"""
 
 from collections.abc import Sequence
 from typing import Any, Literal

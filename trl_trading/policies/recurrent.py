@@ -1,4 +1,7 @@
-"""Encoders that remember the episode."""
+"""Encoders that remember the episode.
+
+The heads share one and read its features, so that TorchRL's losses work on plain transitions.
+"""
 
 from abc import abstractmethod
 

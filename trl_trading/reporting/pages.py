@@ -100,7 +100,9 @@ def account_report(
     """
     if result is None:
         return Report(title, [], now)
-    then = [re.sub(r"\bis (\d[^:]*) old\b", r"was \1 old when this was written", w) for w in warnings]
+    then = [
+        re.sub(r"\bis (\d[^:]*) old\b", r"was \1 old when this was written", w) for w in warnings
+    ]
     top = [Written(pd.Timestamp.now("UTC")), *sections.warning_notices(then, is_logged=True)]
     if len(result.equity) > 1:
         top += sections.result_headline(result)

@@ -72,7 +72,7 @@ def result_sections(heading: str, result: Result, newest_first: bool = False) ->
         tables.fold_spans(result.folds, equity.index),
         weights=result.weights,
         prices=result.prices,
-        trades=result.trades,
+        trades=result.trades.assign(reason=result.trades["reason"].map(tables.plain_reason)),
         units=result.units,
         newest_first=newest_first,
     )

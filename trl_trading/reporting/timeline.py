@@ -12,7 +12,6 @@ import pandas as pd
 from trl_trading import stats
 from trl_trading.data import clock
 from trl_trading.reporting.blocks import Timeline
-from trl_trading.reporting.tables import plain_reason
 
 # Plotly takes about 5 MB of the page. In base64, these take up to 2.2 MB and 2.3 MB.
 _MAX_VALUES = 400_000  # of 4 bytes each
@@ -114,7 +113,6 @@ def _fills(trades: pd.DataFrame) -> dict[str, Any]:
     for name in "asset", "reason":
         codes, labels = pd.factorize(trades[name])
         data[name], data[f"{name}s"] = _packed(codes, "<u2"), list(map(str, labels))
-    data["reasons"] = list(map(plain_reason, data["reasons"]))
     return data | {name: _packed(trades[name].to_numpy()) for name in ("quantity", "price", "cost")}
 
 

@@ -72,7 +72,7 @@ class Fold(NamedTuple):
 @checked
 @dataclass(frozen=True, kw_only=True)
 class WalkForwardConfig:
-    """The settings of a walk-forward, which `docs/judging.md` explains. Lengths are in bars."""
+    """The settings of a walk-forward, which `docs/results.md` explains. Lengths are in bars."""
 
     candidates: Annotated[dict[str, Node], Field(min_length=1)]
     ensemble: Literal["best", "average"] = "best"

@@ -1,6 +1,7 @@
 """The standard metrics of an equity curve. An undefined metric is None."""
 
 import math
+from collections.abc import Mapping
 from itertools import pairwise
 
 import numpy as np
@@ -109,31 +110,31 @@ def finite_or_none(value: float | None) -> float | None:
     return float(value) if value is not None and math.isfinite(value) else None
 
 
-def round_trips(fills: pd.DataFrame) -> dict[str, float | None]:
+def round_trips(fills: Mapping[str, np.ndarray]) -> dict[str, float | None]:
     """Summarise round trips, which run from flat in an asset back to flat, or to a reversal.
 
     Args:
-        fills: `asset`, `step`, `quantity`, `value` (unsigned) and `cost`, in order of time. Every
-            position must start from nothing and end in nothing.
+        fills: `asset` as a number, `step`, `quantity`, `value` (unsigned) and `cost`, in order of
+            time. Every position must start from nothing and end in nothing.
     """
-    fills = fills[fills["quantity"] != 0].sort_values("asset", kind="stable")
-    quantity, step = fills["quantity"].to_numpy(), fills["step"].to_numpy()
-    before = fills.groupby("asset")["quantity"].cumsum().to_numpy() - quantity
+    rows = np.flatnonzero(fills["quantity"])
+    rows = rows[np.argsort(fills["asset"][rows], kind="stable")]
+    asset, step, quantity, value, cost = (
+        fills[name][rows] for name in ("asset", "step", "quantity", "value", "cost")
+    )
+    by_asset = np.split(quantity, np.flatnonzero(np.diff(asset)) + 1)
+    before = np.concatenate([own.cumsum() for own in by_asset]) - quantity
     # The share of each fill that closes a position, rounded to remove floating-point residue.
     closing = (-before / quantity).clip(0, 1).round(9)
     flat = np.abs(before + closing * quantity) <= 1e-8 * np.abs(quantity)
     starts = flat & (closing < 1)
     opened = np.cumsum(starts)
-    flow = -np.sign(quantity) * fills["value"].to_numpy() - fills["cost"].to_numpy()
-    parts = pd.DataFrame(
-        {
-            "trip": np.concatenate([opened - starts, opened]),
-            "share": np.concatenate([closing, 1 - closing]),
-            "step": np.tile(step, 2),
-        }
-    )
-    trips = parts.assign(flow=parts["share"] * np.tile(flow, 2))[parts["share"] > 0].groupby("trip")
-    profit, bars = trips["flow"].sum(), trips["step"].max() - trips["step"].min()
+    flow, count = -np.sign(quantity) * value - cost, int(starts.sum()) + 1
+    profit = np.bincount(opened - starts, closing * flow, count)[1:]
+    profit = profit + np.bincount(opened, (1 - closing) * flow, count)[1:]
+    ends = np.zeros(count)
+    ends[(opened - starts)[closing > 0]] = step[closing > 0]  # the last of each trip's stays
+    bars = ends[1:] - step[starts]
     won, lost = profit[profit > 0].sum(), -profit[profit < 0].sum()
     return {
         "round_trips": len(profit),

@@ -1,4 +1,9 @@
-"""Skill or luck: a block-bootstrap test of alpha, and corrections for testing many runs."""
+"""Skill or luck: a block-bootstrap test of alpha, and corrections for testing many runs.
+
+Beta is estimated in hindsight, which flatters an exposure that drifts against the price. So the
+standard error is never below that of independent returns, and grows by the change in alpha when
+each bar is hedged with the beta known before it. A fixed multiple of buy-and-hold is not tested.
+"""
 
 import math
 from collections.abc import Mapping, Sequence

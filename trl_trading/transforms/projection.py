@@ -3,6 +3,8 @@
 With a multiplier for each limit, the nearest weights are
 `clip(shrink(wanted - loadings.T @ multipliers, gross multiplier))`. Newton's method finds the few
 multipliers, so the cost grows in proportion to the assets.
+
+A general QP solver would be neither batched, nor linear in the assets, nor differentiable.
 """
 
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Refusing a size before it is allocated. `docs/runs.md` states the limits."""
+"""Refusing a size before it is allocated. The estimates are incomplete, so a run may still fail."""
 
 import errno
 import re

@@ -35,12 +35,12 @@ def checked(cls: _Class) -> _Class:
     """Make a class's constructor raise `OptionError` for arguments of a wrong type or range."""
     plain = cls.__init__  # type: ignore[misc]
     names = list(inspect.signature(plain).parameters)
-    validated = validate_call(config=_CONFIG)(plain)
+    validator = functools.cache(lambda: validate_call(config=_CONFIG)(plain))  # slow to make
 
     @functools.wraps(plain)
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
         try:
-            validated(self, *args, **kwargs)
+            validator()(self, *args, **kwargs)
         except ValidationError as error:
             if not (lone := _lone_items(error)):
                 raise _explain(error, names) from None

@@ -1,6 +1,8 @@
 """Writing files: locked, atomically, and never over a user's own.
 
 This module also reads the files that carry a format version or a checksum.
+
+A checksum lies in the safetensors metadata, so that it cannot be parted from its file.
 """
 
 import hashlib

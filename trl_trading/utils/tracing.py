@@ -7,12 +7,14 @@ cost more to call.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 # Calls that give Python a value which is the same whatever a tensor holds.
 _OF_THE_FORM = {"shape", "ndim", "dtype", "device", "is_cpu", "requires_grad", "is_nested"}
 _OF_THE_FORM |= {"numel", "dim", "size", "__len__", "is_floating_point", "__setitem__"}
+_ARITHMETIC = {"add", "sub", "rsub", "mul", "div"}
 
 
 class _Call(NamedTuple):
@@ -37,6 +39,9 @@ class _Recorder(TorchFunctionMode):
         is_in_place |= "out" in kwargs or bool(kwargs.get("inplace"))
         if not _tensors(result):
             self.has_read_values |= name not in _OF_THE_FORM and bool(_tensors(args))
+        if name in _ARITHMETIC and type(args[-1]) in (int, float) and len(args) == 2:
+            # Converting a number to the tensor's type takes longer than a small operation.
+            args = (args[0], torch.tensor(args[1], dtype=result.dtype))
         if is_in_place or (_tensors(result) and not (args and result is args[0])):
             self.calls.append(_Call(func, args, kwargs, result, is_in_place))
         return result

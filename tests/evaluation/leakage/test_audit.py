@@ -9,6 +9,7 @@ from tests.helpers import TINY, random_bars, random_frame
 from trl_trading import transforms as T
 from trl_trading.data import split
 from trl_trading.envs import Brackets, FlattenAt, MaxTurbulence, TradingEnv
+from trl_trading.envs.account import AccountConfig
 from trl_trading.evaluation.leakage.audit import audit
 
 HOURLY = random_bars(bars=300, holes=True, freq="h")
@@ -34,7 +35,8 @@ def findings(make, bars=HOURLY, **options):
 @pytest.mark.parametrize("name", SHIPPED)
 @pytest.mark.slow_variants
 def test_every_shipped_transform_passes(name):
-    assert findings(lambda: getattr(T, name)(*ARGUMENTS.get(name, ()))) == []
+    account = AccountConfig(lot_size=int(name == "TrackingLots"))
+    assert findings(lambda: getattr(T, name)(*ARGUMENTS.get(name, ())), account=account) == []
 
 
 def test_the_rules_pass():

@@ -1,4 +1,9 @@
-"""Finding look-ahead by altering later bars and watching for earlier changes."""
+"""Finding look-ahead by altering later bars and watching for earlier changes.
+
+It names the first part whose output changes, and goes on without that part, so that a later one
+which only passes the leak on is not blamed. A strategy is audited as a market feature, since both
+are tables computed from the bars.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress

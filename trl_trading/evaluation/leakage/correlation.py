@@ -1,4 +1,9 @@
-"""Finding look-ahead in precomputed values, by how well they predict later returns."""
+"""Finding look-ahead in precomputed values, by how well they predict later returns.
+
+The correlations are of ranks within each asset, so that a placeholder such as -999 hides nothing. A
+column is also checked as a ratio to the close and as a difference, which finds a future close or a
+centred mean. The standard errors that a finding needs are a Bonferroni bound for the search.
+"""
 
 import math
 from collections.abc import Iterable, Iterator

@@ -1,4 +1,9 @@
-"""Where an audit cuts the bars, and how it alters them after the cut."""
+"""Where an audit cuts the bars, and how it alters them after the cut.
+
+A few cuts on the whole panel find a leak that is on every bar. Many cuts on short panels cover each
+weekday, hour, month and end of a period. A cut on bars that are shifted by centuries finds a leak
+that hides in a cache.
+"""
 
 import calendar
 from collections.abc import Callable, Collection, Iterator, Mapping

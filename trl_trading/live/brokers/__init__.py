@@ -1,4 +1,4 @@
-"""Brokers: small adapters behind one interface. `docs/brokers.md` says how to write one."""
+"""Brokers: small adapters behind one interface. `docs/live.md` says how to write one."""
 
 from trl_trading.live.brokers.alpaca import Alpaca
 from trl_trading.live.brokers.base import (
