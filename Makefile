@@ -5,7 +5,7 @@ SEED ?= $(shell date +%s)
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: train test test-all test-installs lint docs bench
+.PHONY: train test test-all test-thorough test-installs lint docs bench
 
 train: .venv/.installed
 	$(BIN)/trl-trading train $(ARGS)
@@ -15,8 +15,11 @@ test: lint
 
 # Its last line runs the property tests on new examples, and shows the seed. SEED=N repeats them.
 test-all: test .venv/.installed-extras
-	$(BIN)/pytest -n 2 --dist worksteal -m slow
+	$(BIN)/pytest -n 2 --dist worksteal -m "slow and not thorough"
 	$(BIN)/pytest -n 2 -m hypothesis --hypothesis-profile=random --hypothesis-seed=$(SEED)
+
+test-thorough: .venv/.installed-dev
+	$(BIN)/pytest -n 2 -m thorough
 
 # It downloads torch twice, so it is not part of test-all. Run it before a release.
 test-installs: .venv/.installed-dev
@@ -47,6 +50,7 @@ bench: .venv/.installed .bench/finrl/.installed .bench/torchtrade/.installed .be
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(PIP) --editable .
+	$(BIN)/python -m compileall -q trl_trading
 	touch $@
 
 .venv/.installed-dev: .venv/.installed
