@@ -243,7 +243,7 @@ def test_no_key_is_left_out():
         "pure",
     }
     for name in set(T.__all__) - bases:
-        options = set(inspect.signature(getattr(T, name)).parameters) - {"name"}
+        options = set(inspect.signature(getattr(T, name)).parameters) - {"name", "args", "kwargs"}
         assert options == set(re.findall(r"(?<!{)\b(\w+):", cases.get(name, ""))), name
 
 

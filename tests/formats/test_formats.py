@@ -64,7 +64,8 @@ def test_a_kept_paper_account_goes_on_as_the_back_test_does(cli, name):
     # It traded the first half of this run's test period.
     run = Path(__file__).parent / name
     shutil.copy(run.parent / "paper.db", "paper.db")
-    assert "took 12 new bars" in cli("paper", f"run={run}", "account=paper.db", "out=paper")
+    end = ["data.end=2010-06-25"] * (name == "v3/lots")
+    assert "took 12 new bars" in cli("paper", f"run={run}", "account=paper.db", "out=paper", *end)
     now, saved = (
         pd.read_csv(each / "equity.csv")["agent"] for each in (Path("paper"), run / "test")
     )

@@ -126,7 +126,7 @@ def test_a_policy_trades_at_full_speed_only_where_there_is_a_signal(
     ("overrides", "message"),
     [
         ("members=2 loss=ppo env=positions", "discrete ones have no average"),
-        ("env=gym env.id=Pendulum-v1 refit=true", "not on env=gym"),
+        ("env=gym env.id=Pendulum-v1 refit=true", "a trading env alone"),
         ("selection=profitable env=shares", "an action of 0 is cash"),
         ("selection=significant env.fee=0", "needs trading costs"),
         ("selection=significant transforms.account=null", "sees transforms.account"),
