@@ -260,3 +260,17 @@ def test_a_command_imports_no_slow_library_that_it_does_not_use(tmp_path, tiny_r
         *unused.split()
     }
     assert ("Did you mean" in done.stderr) == ("pandas" in unused) == (done.returncode == 2)
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("env.commission=1", "Did you mean 'env.fee'?"),
+        ("loss.learning_rate=1", "Did you mean 'loss.lr'?"),
+        ("fee=1", "Did you mean 'env.fee'?"),
+        ("path=p.csv", "Did you mean 'data.path'?"),
+        ("env.holdings.AAA=1", "Write 'env.holdings={AAA:VALUE}'"),
+    ],
+)
+def test_a_likely_slip_gets_the_key_that_was_meant(cli, words, said):
+    assert said in cli("train", words, status=2)

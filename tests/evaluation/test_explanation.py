@@ -56,7 +56,7 @@ def test_a_known_rule_has_its_own_importance_and_curve():
     )
     # Two assets, times 0.1 * 0.003 * E[s clip(s)], on 8,760 bars a year.
     assert found["signal"].profit == pytest.approx(2 * 0.0003 * 0.683 * 8760, rel=0.2)
-    assert found["signal"].slopes.tolist() == [1] * 30 and not found["first"].slopes.any()
+    assert found["signal"].slopes.tolist() == [1] * 90 and not found["first"].slopes.any()
     curve = found["signal"].curve
     np.testing.assert_allclose(curve["weight"], 0.1 * curve["value"].clip(-1, 1), atol=0.012)
 
@@ -115,7 +115,7 @@ def test_the_true_signal_ranks_far_above_three_decoys(cli, learner):
         and curve["weight"].iloc[0] < 0 < curve["weight"].iloc[-1]
     )
     assert pd.Timestamp(found["end"]) < tt.load_result("run").equity.index[0]
-    said = r"It buys when `signal` is high: that held in (\d+) of \1 trials"
+    said = r"It buys when <code>signal</code> is high: that held in (\d+) of \1 trials"
     assert re.search(said, Path("run/report.html").read_text())
 
 

@@ -28,7 +28,7 @@ def markup(path):
 
 def words(path):
     """The page's text, with single spaces."""
-    inline = re.sub(r"</?(b|a|span)\b[^>]*>", "", markup(path))
+    inline = re.sub(r"</?(b|a|span|code)\b[^>]*>", "", markup(path))
     return " ".join(unescape(re.sub(r"<[^>]+>", " ", inline)).split())
 
 
@@ -95,7 +95,7 @@ def test_a_win_rate_is_given_only_for_enough_round_trips(tmp_path):
         (0.01, {}, "policy", "hardly invested, at a mean exposure of 1.0%. If the market fell"),
         (0.01, {"short": True}, "policy", "of 1.0%. Train the same settings on data=planted"),
         (0.01, {}, "strategy", "1.0%. Check that the strategy returns weights"),
-        (0.5, {"lot_size": 1000}, "policy", "40 orders did not fill: changed to whole lots. Raise"),
+        (0.5, {"lot_size": 1000}, "policy", "40 orders did not fill: rounded to whole lots. Raise"),
         (0.5, {}, "policy", None),
     ],
 )

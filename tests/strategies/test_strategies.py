@@ -190,7 +190,9 @@ def test_a_rule_that_sees_the_future_is_stopped(cli, name):
 @pytest.mark.parametrize("name", SHIPPED)
 def test_the_shipped_strategies_pass_the_audit(name):
     bars = tt.load_bars(random_frame(bars=400, holes=True).rename(columns={"extra": "carry"}))
-    assert tt.audit(tt.compose(f"strategy={name}", "env.short=true"), bars=bars) == []
+    needs = {"fixed": ["strategy.weights={A:0.5}"], "blend": ["strategy.parts=[trend,momentum]"]}
+    config = tt.compose(f"strategy={name}", "env.short=true", *needs.get(name, []))
+    assert tt.audit(config, bars=bars) == []
 
 
 @pytest.mark.slow

@@ -38,7 +38,9 @@ def test_later_bars_change_nothing(rows):
 
 def test_a_policy_sees_what_a_strategy_gets():
     bars = random_bars(bars=100)
-    seen = steps(account(bars, Columns(["extra"]), RiskModel(0.3, 20)), [0.0] * 99)["next", "columns"]
+    seen = steps(account(bars, Columns(["extra"]), RiskModel(0.3, 20)), [0.0] * 99)[
+        "next", "columns"
+    ]
     expected = decorrelated(bars.array("extra"), bars, 0.3, 20)[-1]
     assert seen[-1].flatten().tolist() == pytest.approx(expected, rel=1e-5)
 

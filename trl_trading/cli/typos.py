@@ -26,12 +26,13 @@ def refuse_typos(command: str, words: Sequence[str]) -> None:
         return
     own = read_help(command).keys
     text = b"".join(file.read_bytes() for file in (*CONF.rglob("*.yaml"), *stored))
-    known = {*own, *ALL, *(name.decode() for name in re.findall(rb"(\w+):", text))}
+    known = {name.decode() for name in re.findall(rb"(\w+):", text)}
     for word in words:
-        if (key := key_of(word)).rpartition(".")[2] in known or protect(word)[0] in "+~":
+        is_known = (key := key_of(word)).rpartition(".")[2] in known
+        if (is_known and "." in key) or key in {*own, *ALL} or protect(word)[0] in "+~":
             continue
         if topic_of(key) in ALL:
             node = resolved(OmegaConf.load(stored[0])) if stored else None  # type: ignore[arg-type]
             compose_node(node, [each for each in words if topic_of(key_of(each)) in ALL])
-        elif difflib.get_close_matches(key, [*own, *ALL]):
+        elif not is_known and difflib.get_close_matches(key, [*own, *ALL]):
             check_keys(command, [word], {*own, *ALL})

@@ -154,6 +154,7 @@ def execution_verdict(orders: pd.DataFrame) -> Verdict:
     )
     name = NAMES.get(best, best)
     found = f"over {days} days, the agent saved {_amount(saved)} against {name}, the best baseline"
+    found += ", in a loss that counts the size of the slippage as well as the costs"
     verdict = Verdict("no_evidence", "", saved.p_value, saved.value, saved.interval)
     if saved.p_value > 1 - SIGNIFICANCE:
         return replace(verdict, verdict="worse", sentence=f"Worse than {name}: {found}.")

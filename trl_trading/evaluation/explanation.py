@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -41,7 +41,7 @@ HORIZONS = (1, 5, 21, 63)
 _DECISIONS_PER_PIECE, _BLOCK, _BINS = 126, 21, 12
 _VALUES = 2**24  # of observations that one rollout keeps, which bounds its time and memory
 _CELLS = 100_000  # that a correlation is computed from
-_CURVES, _REPEATS = 4, 3
+_CURVES, _REPEATS, _DECISIONS_PER_TRIAL = 4, 3, 2 * _BLOCK
 
 
 class Input(NamedTuple):
@@ -60,7 +60,7 @@ class Effect:
         position: the mean sum of the changes in the weights.
         profit: the fall in the mean yearly return.
         curve: the mean `weight` at each `value` of the input, once that is unrelated to the rest.
-        slopes: for each permutation of each piece, the sign of the weight's covariance with it.
+        slopes: for each trial, the sign of the weight's covariance with it.
     """
 
     position: float
@@ -242,13 +242,18 @@ def _response(
     if (scaler := next((each for each in scalers if of.key in each.statistics), None)) is not None:
         mean, deviation = scaler.statistics[of.key][:, of.channel][:, 0].tolist()
         values = values * deviation + mean
-    trials = (v.movedim(0, 2).flatten(0, 1).numpy(force=True) for v in (values, weights - usual))
-    return _binned(values.numpy(force=True), weights.numpy(force=True)), _slopes(*trials)
+    change = weights - usual  # which leaves out what the other inputs do
+    trials = (v.movedim(0, 2).flatten(0, 1).numpy(force=True) for v in (values, change))
+    curve = _binned(values.numpy(force=True), change.numpy(force=True))
+    curve["weight"] += float((weights - change).nanmean())
+    return curve, _slopes(*trials)
 
 
-def _slopes(values: Iterable[np.ndarray], changes: Iterable[np.ndarray]) -> np.ndarray:
-    """Return the sign of each trial's covariance between an input and the change in weight."""
-    pairs = zip(values, changes, strict=True)
+def _slopes(values: np.ndarray, changes: np.ndarray) -> np.ndarray:
+    """Return the sign of each trial's covariance, from `[permutation, time, ...]` arrays."""
+    count = max(values.shape[1] // _DECISIONS_PER_TRIAL, 1)
+    parts = ([p for run in each for p in np.array_split(run, count)] for each in (values, changes))
+    pairs = zip(*parts, strict=True)
     known = ((x[ok], y[ok]) for x, y in pairs if (ok := np.isfinite(x + y)).any())
     return np.sign([((x - x.mean()) * y).sum() for x, y in known])
 
@@ -277,7 +282,6 @@ def forecast_effects(
     def weights(of: np.ndarray) -> np.ndarray:
         return strategy.weights_from(of, bars, start).fillna(0).to_numpy()[rows]
 
-    pieces = max((rows.stop - rows.start) // _DECISIONS_PER_PIECE, 1)
     usual, effects, labels = weights(inputs), {}, np.array(strategy.labels(bars))
     for label in dict.fromkeys(labels.tolist()):
         shown, moved, own = [], [], np.flatnonzero(labels == label)
@@ -293,9 +297,7 @@ def forecast_effects(
             float(np.abs(change).sum(-1).mean()),
             float(-(change * later).sum(-1).mean() * bars.bars_per_year),
             _binned(np.array(shown), np.array(moved)),
-            _slopes(
-                *([p for v in each for p in np.array_split(v, pieces)] for each in (shown, change))
-            ),
+            _slopes(np.array(shown), change),
         )
     return effects
 
@@ -329,7 +331,7 @@ class Explanation:
             when that input is permuted.
         profit_importance: by input, the yearly return that is lost then.
         directions: by input, in how many of the `trials` the weight `rises` or `falls` with it. A
-            trial is one permutation of one piece of the period.
+            trial is one permutation of 42 decisions or so.
         curves: for the most important inputs, the mean `weight` at each `value`.
         profits: by asset, the price gain while `long` and while `short`, and the `costs`.
         groups: the same, summed by each column of `data.info` that names groups.

@@ -17,6 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trl_trading.errors import UserError
 from trl_trading.experiment.config import CONF, WALKFORWARD_KEYS, Config, Node, literal, resolved
+from trl_trading.experiment.key_sets import SYNONYMS
 from trl_trading.experiment.overrides import CONFIG_DIR, Protected, deletable, key_of, protect
 from trl_trading.utils.options import suggest
 
@@ -147,6 +148,11 @@ def _unknown(key: str, name: str) -> str:
     if homes:
         return f"{key} belongs to {' or '.join(homes)}. Choose that, or drop the key."
     known = list(_dotted(OmegaConf.to_container(compose_from(name, []))))
+    parent, _, last = key.rpartition(".")
+    if "." in parent and parent in known and group in ("env", "strategy"):
+        return f"{parent} takes all its entries at once. Write '{parent}={{{last}:VALUE}}'."
+    meant = f"{parent}.{SYNONYMS.get(last, last)}"
+    known = [meant] if meant in known else [k for k in known if k.startswith(f"{group}.")] or known
     adding = f" To add it, write +{key}=..." if group == "transforms" else ""
     return f"Unknown key {key!r}. {suggest(key, known)}{adding}"
 

@@ -8,6 +8,7 @@ import logging
 from collections.abc import Collection, Iterable
 
 from trl_trading.errors import UserError
+from trl_trading.experiment.config import CONF
 from trl_trading.experiment.overrides import CONFIG_DIR, key_of
 from trl_trading.utils.options import suggest
 
@@ -29,6 +30,7 @@ ENV = SAVED | EPISODES | PERIODS | {"task", "data.features", "transforms.reward"
 LEARNING = {"loss", "policy", "collector", "logger", "init", "members", "refit", "selection"}
 LEARNING |= {"frames", "validate_every", "checkpoint_every", "compile", "env.num_envs"}
 ALL = ENV | STRATEGY | LEARNING
+SYNONYMS = {"commission": "fee", "slippage": "spread", "learning_rate": "lr", "capital": "cash"}
 _LISTED_APART = {name for name in ALL if "." in name}
 
 
@@ -36,6 +38,15 @@ def topic_of(key: str) -> str:
     """Return the name under which the sets list a key."""
     first, second = [*key.split("."), ""][:2]
     return f"{first}.{second}" if f"{first}.{second}" in _LISTED_APART else first
+
+
+def full_keys(name: str, groups: Collection[str]) -> list[str]:
+    """Return the key that a name without its group may mean, such as env.fee for fee."""
+    name = SYNONYMS.get(name, name)
+    for group in (group for group in ("env", "data", "loss", "policy") if group in groups):
+        if any(f"\n{name}:" in f.read_text("utf-8") for f in (CONF / group).glob("*.yaml")):
+            return [f"{group}.{name}"]
+    return []
 
 
 def check_keys(
@@ -62,4 +73,5 @@ def check_keys(
         elif topic in ALL:
             raise UserError(f"{key} has no effect on `{command}`. Leave it out.")
         else:
-            raise UserError(f"Unknown key {key!r}. {suggest(key, sorted({*accepted, *others}))}")
+            choices = full_keys(key, accepted) or sorted({*accepted, *others})
+            raise UserError(f"Unknown key {key!r}. {suggest(key, choices)}")

@@ -147,7 +147,10 @@ def broker_report(
     else:
         rows = orders.assign(fill_price=orders["fill_price"].where(orders["filled"] != 0))
         rows = rows.set_index("asset")
-        said = {"Status": rows["status"].array, "Note": rows["reason"].array}
+        said = {
+            "Status": rows["status"].array,
+            "Note": rows["reason"].map(tables.plain_reason).array,
+        }
         blocks += [Text(["The orders, in the order of sending:"])]
         rows["limit_price"] = rows["limit_price"].where(rows["limit_price"] > 0)
         limit = {"limit_price": tables.LIMIT_PRICE} if rows["limit_price"].any() else {}

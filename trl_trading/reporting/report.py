@@ -1,6 +1,7 @@
 """A report, from which both the terminal's text and the HTML page are built, and that page."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from html import escape
@@ -88,7 +89,7 @@ def _render(block: Block) -> str:
     match block:
         case Text(sentences, links):
             linked = (f'<a href="{escape(url)}">{escape(text)}</a>' for text, url in links.items())
-            return f"<p>{' '.join([*map(escape, sentences), *linked])}</p>" if sentences else ""
+            return f"<p>{' '.join([*map(_prose, sentences), *linked])}</p>" if sentences else ""
         case Written(time):
             stamp = f'<time datetime="{time:%Y-%m-%dT%H:%M}Z">{time:%Y-%m-%d %H:%M} UTC</time>'
             return f'<p class="hint">This page was written at {stamp}.</p>'
@@ -112,10 +113,14 @@ def _render(block: Block) -> str:
             )
 
 
+def _prose(text: str) -> str:
+    return re.sub("`([^`]+)`", r"<code>\1</code>", escape(text))
+
+
 def _notice(notice: Notice) -> str:
     head, colon, rest = map(escape, notice.text.partition(":"))
     kind = notice.kind if notice.kind in ("warning", "advice") else f"verdict {notice.kind}"
-    items = "".join(f"<li>{escape(each)}" for each in notice.items)
+    items = "".join(f"<li>{_prose(each)}" for each in notice.items)
     listed = f"<ul>{items}</ul>" if items else ""
     return f'<div class="{escape(kind)}"><b>{head}{colon}</b>{rest}{listed}</div>'
 

@@ -14,6 +14,8 @@ from trl_trading.stats.metrics import MIN_RETURNS, MIN_YEARS
 from trl_trading.stats.verdict import Verdict
 from trl_trading.utils.options import counted
 
+_CHARTED = 5  # returns, from which a page starts with a chart
+
 
 def headline(
     verdict: Verdict, own: pd.Series, market: pd.Series, equity: pd.DataFrame, years: float
@@ -31,13 +33,13 @@ def headline(
         name: format_value(verdict.edge and verdict.edge * scale, RETURN),
         "Sharpe ratio": format_value(own["sharpe"] if returns >= MIN_RETURNS else None, "{:z.2f}"),
         "Max drawdown": format_value(own["max_drawdown"], "{:.1%}"),
-        "Trading costs": format_value(own["costs"] / equity.iloc[0, 0], "{:.1%}"),
+        "Trading costs": format_value(own["costs"], "{:,.0f}"),
     }
     return [
         KeyFigures({name: text for name, text in figures.items() if text != "n/a"}),
         Notice(verdict.verdict, verdict.sentence),
         *warning_notices(verdict.other_warnings),
-        charts.equity(equity),
+        *[charts.equity(equity)] * (returns >= _CHARTED),
     ]
 
 
@@ -107,7 +109,8 @@ def _round_trips(result: Result) -> list[Block]:
     if (table := tables.round_trips_table(result)) is not None:
         return [table]
     trips = counted(int(result.metrics["round_trips"][AGENT]), "round trip")
-    said = f"The agent made {trips} in {counted(len(result.trades), 'fill')}."
+    said = f"The agent made {trips} in {counted(len(result.trades), 'fill')}"
+    said += ", counting its open positions."
     return [Text([said, "A win rate or a profit factor of so few would not describe its trading."])]
 
 

@@ -23,7 +23,7 @@ _LINES = {  # of the change in equity, each with its sign
 }
 _NAMED_ASSETS = 6
 _LOW_EXPOSURE = 0.05
-_RELIABLE = 0.8  # the share of trials that must agree on a direction
+_RELIABLE, _MIN_TRIALS = 0.8, 8  # the share and the number of trials that must agree on a direction
 _REMEDIES = {  # by the reason why an order did not fill
     "no_short": "Set env.short=true to allow short sales.",
     "lot_size": "Raise env.cash, or lower env.lot_size.",
@@ -35,14 +35,17 @@ _REMEDIES = {  # by the reason why an order did not fill
 }
 _UNTRIED = {  # for a policy, by the key that is to change
     "env.fee": "Check the costs in force. If no signal pays for them, holding cash is right.",
-    "loss": "Try loss=pathwise, which needs fewer frames, or train for longer with frames=.",
+    "loss": "Try loss=pathwise, which needs fewer frames.",
     "env.short": "If the market fell during training, a long-only policy learns to stay out. Try "
     "env.short=true.",
     "data": "Train the same settings on data=planted, which has a known signal. If the policy "
     "trades there, the settings can learn.",
 }
 _ADVICE = {
-    "policy": ("See the policy's actions and orders with `trl-trading inspect run=DIR`.",),
+    "policy": (
+        "Train for longer, with frames=.",
+        "See the policy's actions and orders with `trl-trading inspect`, and run= its folder.",
+    ),
     "strategy": (
         "Check that the strategy returns weights as fractions of equity, so that 0.5 is half.",
         "Use more history, or a shorter look-back. A strategy holds cash until it has weights.",
@@ -92,12 +95,16 @@ def result_sentences(result: Result) -> list[str]:
     cut = result.trades["reason"][result.trades["reason"] != "order"]
     for what, reasons in (
         ("Changed or forced fills", cut),
-        ("Not filled", result.unfilled["reason"]),
+        ("Not filled", _unfilled_reasons(result)),
     ):
         if len(reasons):
             counts = (f"{plain_reason(str(k))} ({n:,})" for k, n in reasons.value_counts().items())
             said.append(f"{what}: {', '.join(counts)}.")
     return said
+
+
+def _unfilled_reasons(result: Result) -> pd.Series:
+    return result.unfilled["reason"].replace("lot_size", "less than a lot")
 
 
 def advice(result: Result) -> list[Notice]:
@@ -130,15 +137,17 @@ def direction_sentences(found: Explanation) -> list[str]:
     said = []
     main = found.importance[found.importance > found.importance.max() / 4][:3]
     for name, (rises, falls, trials) in found.directions.loc[main.index].iterrows():
-        if (agree := max(rises, falls)) < _RELIABLE * trials:
-            rule = (
-                f"reacts to `{name}`, but in no steady direction: the weight rose with it in "
-                f"{rises}"
-            )
+        agree, ends = max(rises, falls), found.curves[str(name)]["weight"].iloc[[0, -1]]
+        if agree < max(_RELIABLE * trials, _MIN_TRIALS) or ends.is_monotonic_increasing == (
+            rises < falls
+        ):
+            said.append(f"It reacts to `{name}`, but {trials} trials show no steady direction.")
         else:
-            level = "high" if rises > falls else "low"
-            rule = f"buys when `{name}` is {level}: that held in {agree}"
-        said.append(f"It {rule} of {trials} trials.")
+            said.append(
+                f"It buys when `{name}` is {'high' if rises > falls else 'low'}: that held in "
+                f"{agree} of {trials} trials. From low values to high ones, the mean weight goes "
+                f"from {ends.iloc[0]:z.1%} to {ends.iloc[1]:z.1%}."
+            )
     trial = "A trial trades a part of the period again, with that input shuffled."
     return [*said, trial] if said else []
 

@@ -103,7 +103,7 @@ _REASONS = {  # for the codes in `trades.csv`
     "cash": "not enough cash",
     "leverage": "not enough buying power",
     "volume": "too little volume",
-    "lot_size": "changed to whole lots",
+    "lot_size": "rounded to whole lots",
     "min_trade": "below the minimum trade",
     "no_trade_band": "within the no-trade band",
     "weight_limit": "cut to the weight limit",
@@ -230,7 +230,7 @@ def folds_table(folds: pd.DataFrame, equity: pd.DataFrame) -> Table:
     columns = {name: _BREAKDOWN_COLUMNS[name] for name in (AGENT, MARKET)}
     for name in table.filter(regex="^valid_sharpe_").columns:
         heading = name.replace("valid_sharpe_", "Validation Sharpe, ")
-        columns[name] = MetricColumn(heading, "{:z.2f}")
+        columns[name] = MetricColumn(heading, "{:z.2f}", "n/a if it held cash")
     figures = format_table(table, columns)
     words = {"Trades from": table["start"], "To": table["end"], "Chosen": table["chosen"]}
     meaning = {"Chosen": "the candidate that traded the fold, by its validation Sharpe ratio"}

@@ -74,7 +74,7 @@ def check_zone(name: str) -> None:
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Return a sentence that offers the nearest of `choices`, or lists them."""
     choices = list(choices)
-    if near := difflib.get_close_matches(word, choices, n=1):
+    if near := difflib.get_close_matches(word, choices, n=1) or choices * (len(choices) == 1):
         return f"Did you mean {near[0]!r}?"
     if not choices:
         return "There are none to choose from."

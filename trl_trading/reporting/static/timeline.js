@@ -171,7 +171,7 @@ class Timeline {
 
   render() {
     const { first, last, times } = this;
-    const base = first < last ? first : Math.max(first - 1, 0); // one bar shows its own return
+    const base = this.base = first < last ? first : Math.max(first - 1, 0); // one bar shows its own return
     this.visible = this.fills.slice(bisect(this.fillTimes, times[first]), bisect(this.fillTimes, times[last] + 1));
     const returns = this.equity.slice(0, 2).map(({ name, values }) => `${name} ${change(values[last] / values[base] - 1)}`);
     this.find(".in-view").textContent = `In view: ${this.label(times[first])} to ${this.label(times[last])}. `
@@ -268,7 +268,7 @@ class Timeline {
       const own = this.inView(values), sides = [Math.max, Math.min];
       return sides.map((side, i) => ({
         x: this.x, y: own.map((value) => side(value, 0)), customdata: own, name: plain(name), stackgroup: `side${i}`,
-        mode: "lines", line: { width: 0, color: colour }, fillcolor: colour,
+        mode: this.first < this.last ? "lines" : "markers", line: { width: 0, color: colour }, fillcolor: colour,
         ...(i ? { hoverinfo: "skip" } : { hovertemplate: "%{customdata:.2%}" }),
       })).filter(({ y }, i) => !i || y.some((value) => value));
     });
@@ -313,7 +313,7 @@ class Timeline {
     const { last } = this, fills = new Map();
     for (const { asset } of this.visible) fills.set(asset, (fills.get(asset) ?? 0) + 1);
     const rows = this.weights.map(({ name, values }, i) => {
-      const own = this.inView(values), prices = this.inView(this.prices[i].values).filter(Number.isFinite);
+      const own = this.inView(values), prices = this.prices[i].values.slice(this.base, last + 1).filter(Number.isFinite);
       const [low, high] = [Math.min, Math.max].map((pick) => own.reduce((a, b) => pick(a, b)));
       const value = values[last] * this.equity[0].values[last];
       const cells = [amount(this.units[i].values[last]), amount(value), share(values[last]), share(low), share(high)];
@@ -321,6 +321,8 @@ class Timeline {
     }).filter(({ size, name }) => size || fills.has(name)).sort((a, b) => b.held - a.held || b.size - a.size);
     this.find(".held-on").textContent = `Holdings at the close of ${this.label(this.times[last])}`;
     const headings = ["Asset", "Units", "Value", "Weight", "Lowest weight", "Highest weight", "Price change", "Fills"];
+    const equity = this.equity[0].values[last], net = this.long[last] + this.short[last];
+    this.find(".equity-on").textContent = `Equity was ${amount(equity)}, and the positions' net value ${amount(net * equity)}.`;
     fillTable(this.find(".holdings"), headings, rows.map(({ name, cells }) => [name, ...cells]));
   }
 
