@@ -95,7 +95,7 @@ def test_a_gymnasium_env_trains_through_the_same_loop(cli, loss, policy, name):
     chosen = (f"env.id={name}", f"loss={loss}", f"policy={policy}", "validate_every=128")
     assert "A mean return of" in cli("train", "env=gym", *chosen, *sizes, "out=run")
     assert OmegaConf.load("run/config.yaml").loss.gamma == 0.99
-    assert "not on env=gym" in cli("backtest", "run=run", status=2)
+    assert "works on a market" in cli("explain", "run=run", status=2)
 
 
 @pytest.mark.parametrize(

@@ -232,7 +232,7 @@ def _closed(
     asset = assets.get_indexer(names)[codes]
     left = held + np.bincount(asset, orders["quantity"], len(held))
     left = np.where(abs(left * close[-1]) > 1e-9 * track.equity.max(), left, 0.0)
-    parts = {
+    parts: dict[str, Any] = {
         "asset": (np.arange(len(held)), asset, np.arange(len(held))),
         "step": (zeros, orders["step"], zeros + len(close) - 1),
         "quantity": (held, orders["quantity"], -left),

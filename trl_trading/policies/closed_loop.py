@@ -4,6 +4,8 @@ Only the observations, the network and the scheme run on each bar. The ledger th
 actions in one call, as it takes those of an open-loop policy.
 """
 
+from typing import Any
+
 import torch
 from tensordict.nn import TensorDictModule
 from torch import Tensor
@@ -42,7 +44,7 @@ def closed_loop_actions(
         return None
     assert isinstance(scheme, TargetScheme)
     stepper, memory = Stepper(base.ledger, start, every), torch.zeros(base.num_envs, state_size)
-    state, placed = stepper.state, {}
+    state, placed = stepper.state, dict[str, Any]()
 
     def decide() -> list[Tensor]:
         step = base.observe({keys.IS_INIT: is_init, keys.RNN_STATE: memory})

@@ -62,7 +62,7 @@ def equity(accounts: pd.DataFrame) -> Chart:
         | {"mode": "lines", "line": {"color": colour, "width": 1.8}}
         for (name, values), colour in zip(shown.items(), (_BLUE, _GREY), strict=True)
     ]
-    low, high = shown.min(axis=None), shown.max(axis=None)
+    low, high = shown.to_numpy().min(), shown.to_numpy().max()
     axis = {"title": {"text": "Equity"}, "type": "log" if 0 < 20 * low < high else "linear"}
     layout = {"height": 240, "showlegend": True, "hovermode": "x unified", "yaxis": axis}
     return Chart("Equity, beside buy-and-hold", data, layout)
