@@ -26,10 +26,11 @@ hydra.compose = composing.compose
 def pytest_collection_modifyitems(items):
     seen = set()
     for item in items:
-        if item.get_closest_marker("slow_variants") and not item.get_closest_marker("slow"):
-            if item.function in seen:
-                item.add_marker("slow")
-            seen.add(item.function)
+        for mark in "slow", "thorough":
+            if item.get_closest_marker(f"{mark}_variants") and not item.get_closest_marker(mark):
+                if item.function in seen:
+                    item.add_marker(mark)
+                seen.add(item.function)
 
 
 def pytest_collection_finish():

@@ -20,7 +20,10 @@ def market(drift=0.0):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("errors", "least", "most"), [(0, 0, 0.07), (3, 0.8, 1)])
-@pytest.mark.parametrize("make_market", MARKETS)
+@pytest.mark.parametrize(
+    "make_market",
+    [pytest.param(m, marks=[pytest.mark.thorough] * (n > 0)) for n, m in enumerate(MARKETS)],
+)
 def test_the_verdict_on_a_sweep_is_calibrated(monkeypatch, make_market, errors, least, most):
     # These take most of the time, and the verdict does not rest on them.
     monkeypatch.setattr(comparison, "spa_test", lambda gains: None)
@@ -30,6 +33,7 @@ def test_the_verdict_on_a_sweep_is_calibrated(monkeypatch, make_market, errors, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("add_flaw", FLAWS)
+@pytest.mark.thorough_variants
 def test_a_rule_that_exploits_a_flaw_of_the_prices_seldom_gets_an_edge(add_flaw):
     assert verdicts(0, add_flaw, sweeps=100)["edge"] <= 7
 

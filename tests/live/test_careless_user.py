@@ -164,9 +164,8 @@ def play(seed, market, call, seen):
     assert table("equity", "a.db")["equity"].tolist() == pytest.approx(user.equity), seed
 
 
-@pytest.mark.parametrize(
-    "first", [pytest.param(n, marks=[pytest.mark.thorough] * (n >= 20)) for n in range(0, 200, 10)]
-)
+@pytest.mark.parametrize("first", range(0, 200, 10))
+@pytest.mark.thorough_variants
 @pytest.mark.slow
 def test_sixty_days_of_a_careless_user(cli, monkeypatch, first):
     market, seen = Market(first // 10), Counter()

@@ -121,6 +121,7 @@ class Schedule:
         ("perpetual", range(180, 200)),
     ],
 )
+@pytest.mark.thorough_variants
 def test_seeded_schedules_of_faults(desk, server, monkeypatch, kind, seeds):
     new_venue = {
         "cash": lambda: FakeAlpaca(10_000, fee=0.001),

@@ -78,6 +78,7 @@ def test_v_trace_scales_the_advantage_by_the_clipped_ratio():
         "loss=dqn collector=sync env=positions",
     ],
 )
+@pytest.mark.thorough_variants
 def test_it_learns_from_workers(chosen):
     strong = ("data=planted", "data.bars=20000", "data.strength=0.01", "env.short=true")
     with job(
@@ -109,6 +110,7 @@ def test_sync_workers_repeat_and_take_a_gymnasium_env(cli):
         pytest.param("async", "ctrl-c", marks=slow),
     ],
 )
+@pytest.mark.thorough_variants
 def test_no_process_is_left_behind(tmp_path, collector, victim):
     endless = (*settings("ppo"), "frames=100000000", f"collector={collector}", "out=run")
     with started(tmp_path, "train", *endless) as process:
