@@ -80,7 +80,8 @@ def comparison_report(
     both = pd.concat([mean, markets[MARKET]], axis=1)
     top = sections.headline(found.verdict, own, metrics.T[MARKET], both, metrics["years"].iloc[0])
     whose = f"the mean of {agents.shape[1]} seeds" if has_seeds else "the one run"
-    said = [f"These figures are for {whose} of {found.runs['config'][0]}, on the test period."]
+    whose += f" of {found.runs['config'][0]}" * (found.runs["config"].nunique() > 1)
+    said = [f"These figures are for {whose}, on the test period."]
     said.append(f"The run that was selected on validation is {found.best_run}.")
     url = links.get(found.runs["run"][0])
     top.insert(1, Text(said, {"Open its report.": url} if url else {}))
