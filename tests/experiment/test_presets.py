@@ -1,6 +1,7 @@
 """Every preset runs, and its settings reach what they are meant for and nothing else."""
 
 import json
+import re
 from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
@@ -55,7 +56,7 @@ def test_each_preset_is_tested_and_has_its_page():
     presets = {file.stem for file in (CONF / "preset").glob("*.yaml")}
     assert presets == {*SHORT, "finrl_ensemble", "humanoid", "execution"}
     page = (CONF.parent / "docs" / "presets.md").read_text(encoding="utf-8")
-    assert all(f"## `{name}`" in page for name in presets)
+    assert all(re.search(rf"(?m)^\| \[?`{name}`", page) for name in presets)
 
 
 @pytest.mark.parametrize("preset", SHORT)

@@ -85,3 +85,18 @@ def test_a_result_in_lots_says_what_the_capital_can_hold(cli):
     found = tt.load_result("lots").metrics.loc["agent", "fractional_correlation"]
     assert found == pytest.approx(expected) and "Too large to hold on most bars: A." in said
     assert "Set env.lot_size=1" in cli(*words, "env.rounding=tracking", status=2)
+
+
+def test_it_nearly_reaches_the_optimum_of_the_correlated_market():
+    # Each of three groups of ten has the eigenvalues 7.3, once, and 0.3, nine times.
+    market = Slow(bars=6000, correlation=0.01, groups=3, within_groups=0.7)
+    optimum, alone = 0.01 * (261 * np.array([3 * (1 / 7.3 + 9 / 0.3), 30])) ** 0.5
+    bars = market.load()
+    signal, moves = bars.array("signal"), bars["close"].pct_change().shift(-1) / market.volatilities
+
+    def sharpe(risks):  # with the expected profit, since the real one is mostly noise
+        profit, expected = ((risks * each)[600:-1].sum(axis=1) for each in (moves, 0.01 * signal))
+        return expected.mean() / profit.std() * 261**0.5
+
+    assert sharpe(signal) == pytest.approx(alone, rel=0.1)
+    assert 0.9 * optimum < sharpe(np.nan_to_num(decorrelated(signal, bars, 0.6))) < 1.02 * optimum
