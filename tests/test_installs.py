@@ -1,10 +1,27 @@
 import os
+import re
 import subprocess
 import sys
+import tomllib
+from importlib.metadata import packages_distributions
 
 import pytest
 
 from tests.helpers import ROOT
+
+
+def test_the_package_imports_nothing_that_only_developers_install():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    extras = project["optional-dependencies"]
+    dev, *others = (
+        {re.match(r"[\w-]+", each)[0] for each in listed}
+        for listed in (extras.pop("dev"), project["dependencies"], *extras.values())
+    )
+    source = "\n".join(file.read_text("utf-8") for file in ROOT.glob("trl_trading/**/*.py"))
+    owners = packages_distributions()
+    modules = set(re.findall(r"(?m)^ *(?:from|import) (\w+)", source))
+    imported = {name for module in modules for name in owners.get(module, ())}
+    assert "arch" in imported and not imported & dev.difference(*others)
 
 
 @pytest.mark.slow

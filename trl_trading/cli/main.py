@@ -1,6 +1,7 @@
 """The `trl-trading` command. It imports little, so that `--help` answers at once."""
 
 import argparse
+import atexit
 import gc
 import logging
 import sys
@@ -27,6 +28,15 @@ class _Once(logging.Filter):
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message[0].upper()}{message[1:]}. See trl-trading --help.")
+
+
+def _unfreeze_for_triton() -> None:
+    """Triton, which CUDA builds of torch load, lists frozen objects as leaks when Python exits.
+
+    Freeing them takes a second or two, so other builds are spared that.
+    """
+    if "triton" in sys.modules:
+        gc.unfreeze()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -66,6 +76,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             gc.freeze()
             gc.set_threshold(50_000)
             gc.enable()
+            atexit.register(_unfreeze_for_triton)
         return launch(args.command, words, args.multirun, args.cfg)
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
