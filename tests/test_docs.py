@@ -152,6 +152,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
 
 
+@pytest.mark.slow
 def test_the_generated_files_are_current():
     for path, text in generate.files().items():
         assert path.read_text(encoding="utf-8") == text, "Run `python -m docs.generate`."

@@ -143,6 +143,7 @@ def test_a_sweep_overwrites_no_file_of_someone_elses(cli, scored, name, text, sw
 
 @pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
+@pytest.mark.thorough_variants
 def test_a_launcher_gives_the_same_runs(tmp_path, one_by_one, launcher):
     quiet = ("-W", "ignore")  # the plugins' own deprecations
     python(*quiet, "-m", "trl_trading", *SWEEP, f"hydra/launcher={launcher}", "out=s", cwd=tmp_path)

@@ -196,6 +196,7 @@ def test_the_optimal_schedule_is_learnt(tmp_path, words, slack):
     assert objective == pytest.approx(911_227 + 1e-6 * 603_431**2, slack)
 
 
+@pytest.mark.slow
 def test_the_verdict_is_calibrated_and_never_rests_on_the_model_of_impact():
     def share_of_edges(saving, modelled=0.0):
         rng, verdicts = np.random.default_rng(0), []

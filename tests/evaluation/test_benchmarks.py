@@ -53,6 +53,7 @@ def imitation(bars):
     return strategies.trend().weights(bars) * (1 + 0.5 * noise)
 
 
+@pytest.mark.slow
 def test_an_imitation_of_trend_beats_buy_and_hold_and_not_trend(trending, tmp_path):
     terms = ("env.short=true", "env.fee=0", "audit=false", "baselines=[]")
     assert tt.backtest(imitation, *terms, bars=trending).verdict.verdict == "edge"
@@ -63,6 +64,7 @@ def test_an_imitation_of_trend_beats_buy_and_hold_and_not_trend(trending, tmp_pa
     assert tt.load_result(tmp_path).verdict == found
 
 
+@pytest.mark.slow
 def test_a_file_of_factors_is_a_benchmark(trending, tmp_path):
     terms = ("env.short=true", "env.fee=0", "audit=false", "baselines=[trend]")
     trend = tt.backtest(imitation, *terms, bars=trending).equity["trend"].pct_change()

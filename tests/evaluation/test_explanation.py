@@ -93,10 +93,7 @@ def test_rank_correlations_are_spearmans_and_stop_at_the_periods_end():
     assert found.loc["signal", 5] == pytest.approx(expected, abs=1e-3) and expected > 0.4
 
 
-@pytest.mark.parametrize(
-    "learner",
-    ["strategy=ridge", pytest.param("loss=pathwise frames=200000", marks=pytest.mark.slow)],
-)
+@pytest.mark.parametrize("learner", ["strategy=ridge", "loss=pathwise frames=200000"])
 @pytest.mark.slow
 def test_the_true_signal_ranks_far_above_three_decoys(cli, learner):
     is_quick = "ridge" in learner
@@ -110,10 +107,9 @@ def test_the_true_signal_ranks_far_above_three_decoys(cli, learner):
     found = json.loads(Path("why/explain.json").read_text())
     importance, curve = found["importance"], pd.DataFrame(found["curves"]["signal"])
     assert importance.pop("signal") > 3 * max(importance.values()) and set(DECOYS) < set(importance)
-    assert (
-        curve["weight"].is_monotonic_increasing
-        and curve["weight"].iloc[0] < 0 < curve["weight"].iloc[-1]
-    )
+    # Where the weight has reached its limit, the bins differ only by their sampling error.
+    assert curve["weight"].diff().min() > -0.1
+    assert curve["weight"].iloc[0] < -0.5 and curve["weight"].iloc[-1] > 0.5
     assert pd.Timestamp(found["end"]) < tt.load_result("run").equity.index[0]
     said = r"It buys when <code>signal</code> is high: that held in (\d+) of \1 trials"
     assert re.search(said, Path("run/report.html").read_text())

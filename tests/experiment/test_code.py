@@ -84,6 +84,7 @@ def test_an_edit_counts_if_the_part_uses_what_was_edited(write, part, old, new, 
         refuse_edits(trained, now)
 
 
+@pytest.mark.slow
 def test_a_sweep_is_not_repeated_and_a_run_not_traded_with_edited_code(cli, write):
     write()
     parts = ("loss=pathwise", "loss._target_=edited.Loss", "policy._target_=edited.Net")
@@ -99,6 +100,7 @@ def test_a_sweep_is_not_repeated_and_a_run_not_traded_with_edited_code(cli, writ
         tt.load_policy(run)
 
 
+@pytest.mark.slow
 def test_a_walk_forward_of_an_edited_rule_is_refused(cli, write):
     write()
     command = ("walkforward", "data=noise", "data.bars=100", "strategy=edited.rule", "out=walk")

@@ -47,7 +47,8 @@ def test_one_bar_at_a_time_is_the_back_test(cli, runs, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["mlp", "lstm"])
+@pytest.mark.parametrize("kind", ["lstm", "mlp"])
+@pytest.mark.thorough_variants
 def test_so_it_is_with_a_new_process_each_time(cli, runs, kind):
     for row in FIRST, 94, 99:
         python("-m", "trl_trading", "paper", f"run={runs(kind)}", ACCOUNT, upto(row), "out=paper")

@@ -37,7 +37,7 @@ def test_every_loss_learns_a_strong_signal(tmp_path, name):
 
 
 @pytest.mark.parametrize(("policy", "learns"), [("lstm", True), ("gru", True), ("mlp", False)])
-@pytest.mark.slow_variants
+@pytest.mark.slow
 def test_only_memory_earns_a_signal_that_pays_later(policy, learns):
     # Knowing the signal earns 1% on one bar in six: a reward of 1/6 a step.
     blind = ("transforms.window.size=1", "transforms.account=null", "transforms.indicators=null")

@@ -65,6 +65,7 @@ def test_an_unfinished_run_counts_as_a_trial(cli, sweep):
     assert found["best_by_luck"] > compared(cli, sweep)["best_by_luck"]
 
 
+@pytest.mark.slow
 def test_runs_on_other_periods_are_refused_and_other_data_is_another_market(cli, sweep):
     shutil.copytree(sweep, "mixed")
     small = (*SMALL, f"data.path={sweep.parent}/prices.csv")

@@ -44,6 +44,7 @@ def test_members_trade_the_mean_action_of_as_many_seeds(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_a_refit_learns_from_the_validation_bars_and_from_no_later_one(tmp_path):
     chosen = [*(each for each in SMALL if not each.startswith("data")), "selection=last"]
 

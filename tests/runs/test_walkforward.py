@@ -207,6 +207,7 @@ def test_a_back_test_of_a_walk_starts_and_ends_with_the_policy_of_that_time(walk
     assert "not out of sample" in early.verdict.sentence
 
 
+@pytest.mark.slow
 def test_compare_trades_the_pick_again_under_other_terms(cli, walked):
     said = cli("compare", f"runs={walked.parent}", "env.fill=close", "env.fee=0.01", "out=found")
     alone = tt.backtest(walked, "env.fill=close", "env.fee=0.01")

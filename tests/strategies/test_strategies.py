@@ -124,12 +124,11 @@ def test_a_rule_trades_from_its_first_weight_and_only_on_its_rows():
 @pytest.mark.parametrize(
     "name",
     [
-        *(f"{MINE}.weekly", f"{MINE}.Reverting", "ridge"),
-        *(pytest.param(n, marks=pytest.mark.slow) for n in (f"{MINE}.plain", f"{MINE}.Memorises")),
-        *(pytest.param(n, marks=pytest.mark.slow) for n in ("min_variance", "olmar", "carry")),
+        *(f"{MINE}.{name}" for name in ("weekly", "Reverting", "plain", "Memorises")),
+        *("ridge", "min_variance", "olmar", "carry"),
     ],
 )
-@pytest.mark.slow_variants
+@pytest.mark.slow
 def test_a_run_of_a_strategy_serves_every_command(cli, monkeypatch, name):
     cli("train", *DATA, f"strategy={name}", "env.max_net=0.2", "out=run")
     trained = tt.load_result("run")

@@ -200,7 +200,7 @@ class PickOne(ActionScheme):
         ("PickOne", "ppo", ()),
     ],
 )
-@pytest.mark.slow_variants
+@pytest.mark.slow
 def test_a_scheme_may_have_any_action_shape(tmp_path, scheme, loss, shape):
     chosen = (
         f"env._target_={__name__}.{scheme}",

@@ -91,6 +91,7 @@ def test_tomorrows_close_in_a_column_is_a_leak(cli):
     assert "'target' leaks" in cli("train", "data.path=p.csv", "data.features=[target]", status=2)
 
 
+@pytest.mark.slow
 def test_train_stops_on_a_leak_unless_told_not_to(cli, tmp_path):
     mine = "+transforms.mine._target_=tests.evaluation.leaky.centred"
     assert "transforms.mine (centred) leaks" in cli("train", *TINY, mine, "out=run", status=2)
