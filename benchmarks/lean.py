@@ -32,25 +32,17 @@ def training(loss, frames, *more):
         return time.process_time() - started
 
 
-def backtest():
-    """Processor time of the whole test result of a policy that observes its account."""
-    with job("data=planted", "data.bars=20000") as run:
-        started = time.process_time()
-        run.task.evaluate(run.trainer.learner.policy, run.trainer.env, "test")
-        return time.process_time() - started
-
-
 PPO, SAC = partial(training, "ppo", 100_000), partial(training, "sac", 50_000)
 STEP = (TransformedTradingEnv, "_fast_path", None)
 # By name: the work, and the attribute that gives TorchRL's or torch's own version.
 CASES = {
     "the SAC loss, in `sac`": (SAC, (FastSACLoss, "forward", SACLoss.forward)),
     "the env's step, in `ppo`": (PPO, STEP),
-    "the env's step, in a back-test": (backtest, STEP),
     "the collector, in `ppo`": (PPO, (Single, "open", torchrls_collector)),
 }
 if linear._PREFERS_ONEDNN:
-    CASES["the oneDNN layer, in `ppo`"] = (PPO, (linear, "_PREFERS_ONEDNN", False))
+    WIDE = partial(training, "sac", 10_000, "policy.hidden=[256,256]")  # narrow layers skip it
+    CASES["the oneDNN layer, in a wide `sac`"] = (WIDE, (linear, "_PREFERS_ONEDNN", False))
 
 if __name__ == "__main__":
     print("| ours | saves |\n| --- | --- |")

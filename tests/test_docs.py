@@ -96,10 +96,9 @@ def files(tmp_path_factory):
         closes.index = pd.date_range(end="2011-06-01", periods=1400, freq="10D", name="date")
         closes.to_csv("futures.csv")
         (closes.pct_change().rolling(9).mean()).to_csv("carry.csv")
-        closes.shift(-30 * 365, freq="D").to_csv("nyse_o.csv")
         closes.to_csv("rolled.csv"), (closes + 1).to_csv("traded.csv")
         (1.1 + 0 * closes[["A"]]).set_axis(["EUR"], axis=1).to_csv("fx.csv")
-        for name, cost in ("contracts", 1), ("triple_costs", 3):
+        for name, cost in ("costs", 1), ("contracts", 1), ("triple_costs", 3):
             facts = {"cost_bp": cost, "multiplier": 10, "currency": ["USD", "USD", "EUR"]}
             pd.DataFrame(facts, closes.columns).to_csv(f"{name}.csv")
     return home

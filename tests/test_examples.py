@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import nbformat
@@ -117,3 +118,8 @@ def test_a_rule_a_model_and_a_policy_are_compared_in_one_table(tmp_path):
     assert all(each in said for each in configs)
     found = tt.compare(tmp_path / "runs" / "contest")
     assert found.trials == 3 and found.runs["config"][0] in configs
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("benchmarks/*.py")), ids=lambda file: file.stem)
+def test_a_benchmark_imports_only_what_exists(file):
+    assert import_module(f"benchmarks.{file.stem}").__file__ == str(file)
