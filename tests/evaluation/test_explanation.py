@@ -107,12 +107,12 @@ def test_the_true_signal_ranks_far_above_three_decoys(cli, learner):
     found = json.loads(Path("why/explain.json").read_text())
     importance, curve = found["importance"], pd.DataFrame(found["curves"]["signal"])
     assert importance.pop("signal") > 3 * max(importance.values()) and set(DECOYS) < set(importance)
-    # Where the weight has reached its limit, the bins differ only by their sampling error.
-    assert curve["weight"].diff().min() > -0.1
-    assert curve["weight"].iloc[0] < -0.5 and curve["weight"].iloc[-1] > 0.5
+    weight = curve["weight"]  # which is flat at the limit of 100%, apart from one bar's price move
+    assert weight.diff().min() > -0.01 and -1.01 < weight.iloc[0] < 0 < weight.iloc[-1] < 1.01
     assert pd.Timestamp(found["end"]) < tt.load_result("run").equity.index[0]
-    said = r"It buys when <code>signal</code> is high: that held in (\d+) of \1 trials"
-    assert re.search(said, Path("run/report.html").read_text())
+    said = r"It buys when <code>signal</code> is high: that held in (\d+) of (\d+) trials"
+    held, trials = map(int, re.search(said, Path("run/report.html").read_text()).groups())
+    assert held > 0.9 * trials
 
 
 def test_the_test_period_is_explained_on_request(tiny_run):

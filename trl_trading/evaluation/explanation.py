@@ -244,9 +244,7 @@ def _response(
         values = values * deviation + mean
     change = weights - usual  # which leaves out what the other inputs do
     trials = (v.movedim(0, 2).flatten(0, 1).numpy(force=True) for v in (values, change))
-    curve = _binned(values.numpy(force=True), change.numpy(force=True))
-    curve["weight"] += float((weights - change).nanmean())
-    return curve, _slopes(*trials)
+    return _binned(*(v.numpy(force=True) for v in (values, weights, usual))), _slopes(*trials)
 
 
 def _slopes(values: np.ndarray, changes: np.ndarray) -> np.ndarray:
@@ -258,13 +256,20 @@ def _slopes(values: np.ndarray, changes: np.ndarray) -> np.ndarray:
     return np.sign([((x - x.mean()) * y).sum() for x, y in known])
 
 
-def _binned(values: np.ndarray, weights: np.ndarray) -> pd.DataFrame:
-    table = pd.DataFrame(
-        {"value": values.ravel().astype(float), "weight": weights.ravel()}
-    ).dropna()
+def _binned(values: np.ndarray, weights: np.ndarray, usual: np.ndarray) -> pd.DataFrame:
+    """Return the mean weight in each bin of `values`.
+
+    The `usual` weights, without the permutation, are a control variate for the other inputs.
+    """
+    columns = np.stack(np.broadcast_arrays(values, weights, usual), -1, dtype=float)
+    table = pd.DataFrame(columns.reshape(-1, 3), columns=["value", "weight", "usual"]).dropna()
     table = table.iloc[:: len(table) // _CELLS + 1]
     edges = np.unique(table["value"].quantile(np.linspace(0, 1, _BINS + 1)[1:-1]))
-    return table.groupby(edges.searchsorted(table["value"])).mean().reset_index(drop=True)
+    bins = table.groupby(edges.searchsorted(table["value"]))
+    means, covariance = bins.mean(), bins.cov()["usual"].unstack()
+    slope = (covariance["weight"] / covariance["usual"]).fillna(0).clip(0, 1)
+    means["weight"] -= slope * (means["usual"] - table["usual"].mean())
+    return means[["value", "weight"]].reset_index(drop=True)
 
 
 def forecast_effects(
@@ -296,7 +301,7 @@ def forecast_effects(
         effects[label] = Effect(
             float(np.abs(change).sum(-1).mean()),
             float(-(change * later).sum(-1).mean() * bars.bars_per_year),
-            _binned(np.array(shown), np.array(moved)),
+            _binned(np.array(shown), np.array(moved), usual),
             _slopes(np.array(shown), change),
         )
     return effects
