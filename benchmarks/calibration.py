@@ -14,7 +14,6 @@ from trl_trading.evaluation.backtest import backtest_agent
 from trl_trading.evaluation.comparison import compare_returns
 from trl_trading.evaluation.references import References
 from trl_trading.evaluation.result import BENCHMARK
-from trl_trading.policies.agent import TrainingRecord
 from trl_trading.stats import simple_returns
 from trl_trading.stats.metrics import market_benchmarks
 from trl_trading.stats.verdict import Caveats
@@ -150,7 +149,7 @@ def backtest(seed, errors, add_flaw):
     bars = Bars(TIMES, fields["close"].columns, {k: v.to_numpy() for k, v in fields.items()})
     free = AccountConfig(fee=0, short=True, leverage=3, loan_rate=0, borrow_rate=0)
     env = TradingEnv(bars, account=free, num_envs=1)
-    agent = StrategyAgent(strategy(lambda bars: weights)(), env, TrainingRecord())
+    agent = StrategyAgent(strategy(lambda bars: weights)())
     return backtest_agent(agent, env, env.period, References({})).verdict
 
 

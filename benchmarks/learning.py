@@ -84,16 +84,18 @@ def race(target=0.9):
             )
 
 
-def gym():
+def gym(work=(("CartPole-v1", "ppo", 100_000), ("Pendulum-v1", "sac", 20_000))):
     print("| env | loss | test return | each seed | frames | seconds |\n" + "| --- " * 6 + "|")
-    for name, loss, frames in ("CartPole-v1", "ppo", 100_000), ("Pendulum-v1", "sac", 20_000):
+    for name, loss, frames in work:
         rows = []
         for seed in SEEDS:
             with job(
                 "env=gym", f"env.id={name}", f"loss={loss}", f"frames={frames}", f"seed={seed}"
             ) as run:
                 unseen = EpisodeReturn(run.trainer.env, partial(Gym(name, 100).make, 0), seed=1000)
-                rows.append((unseen(run.trainer.run())["score"], run.trainer.seconds))
+                steps = unseen.play(run.trainer.run())
+                total = (steps["next", "reward"] * steps["mask"]).sum().item()
+                rows.append((total / len(steps), run.trainer.seconds))
         score, seconds = map(median, zip(*rows, strict=True))
         each = ", ".join(f"{row[0]:.0f}" for row in rows)
         print(

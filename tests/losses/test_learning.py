@@ -6,7 +6,7 @@ import torch
 
 from benchmarks import planted
 from benchmarks.common import job
-from benchmarks.learning import MARKET, settings
+from benchmarks.learning import MARKET, gym, settings
 from tests.helpers import random_bars
 from tests.losses.parts import LOSSES, STOCK, market
 from trl_trading import losses, transforms
@@ -93,3 +93,10 @@ def test_pathwise_recovers_mertons_fraction(aversion):
     policy = Trainer(learner, env, frames=4_000_000).run()
     held = env.rollout(5, policy)["action"][:, -1].mean().item()
     assert held == pytest.approx(0.8 / aversion, rel=0.1)
+
+
+@pytest.mark.slow
+def test_the_gym_benchmark_gives_the_return_of_an_episode(capsys):
+    gym([("CartPole-v1", "ppo", 512)])
+    # Each step pays 1. The pole falls after 8 steps at the soonest, and an episode ends after 500.
+    assert 8 <= float(capsys.readouterr().out.splitlines()[-1].split("|")[3]) <= 500
