@@ -265,9 +265,10 @@ def _binned(values: np.ndarray, weights: np.ndarray, usual: np.ndarray) -> pd.Da
     table = pd.DataFrame(columns.reshape(-1, 3), columns=["value", "weight", "usual"]).dropna()
     table = table.iloc[:: len(table) // _CELLS + 1]
     edges = np.unique(table["value"].quantile(np.linspace(0, 1, _BINS + 1)[1:-1]))
-    bins = table.groupby(edges.searchsorted(table["value"]))
-    means, covariance = bins.mean(), bins.cov()["usual"].unstack()
-    slope = (covariance["weight"] / covariance["usual"]).fillna(0).clip(0, 1)
+    bins = edges.searchsorted(table["value"])
+    means, centred = table.groupby(bins).mean(), table - table.groupby(bins).transform("mean")
+    products = centred.mul(centred["usual"], axis="index").groupby(bins).sum()
+    slope = (products["weight"] / products["usual"]).fillna(0).clip(0, 1)
     means["weight"] -= slope * (means["usual"] - table["usual"].mean())
     return means[["value", "weight"]].reset_index(drop=True)
 
