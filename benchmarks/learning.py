@@ -93,9 +93,8 @@ def gym(work=(("CartPole-v1", "ppo", 100_000), ("Pendulum-v1", "sac", 20_000))):
                 "env=gym", f"env.id={name}", f"loss={loss}", f"frames={frames}", f"seed={seed}"
             ) as run:
                 unseen = EpisodeReturn(run.trainer.env, partial(Gym(name, 100).make, 0), seed=1000)
-                steps = unseen.play(run.trainer.run())
-                total = (steps["next", "reward"] * steps["mask"]).sum().item()
-                rows.append((total / len(steps), run.trainer.seconds))
+                found = unseen.score(run.trainer.run(), lambda rewards, _: rewards.mean())
+                rows.append((found["return"], run.trainer.seconds))
         score, seconds = map(median, zip(*rows, strict=True))
         each = ", ".join(f"{row[0]:.0f}" for row in rows)
         print(

@@ -109,10 +109,11 @@ def test_the_true_signal_ranks_far_above_three_decoys(cli, learner):
     assert importance.pop("signal") > 3 * max(importance.values()) and set(DECOYS) < set(importance)
     weight = curve["weight"]  # which is flat at the limit of 100%, apart from one bar's price move
     assert weight.diff().min() > -0.01 and -1.01 < weight.iloc[0] < 0 < weight.iloc[-1] < 1.01
+    assert is_quick or (weight.iloc[0] < -0.5 and weight.iloc[-1] > 0.5)
     assert pd.Timestamp(found["end"]) < tt.load_result("run").equity.index[0]
     said = r"It buys when <code>signal</code> is high: that held in (\d+) of (\d+) trials"
     held, trials = map(int, re.search(said, Path("run/report.html").read_text()).groups())
-    assert held > 0.9 * trials
+    assert held == trials if is_quick else held > 0.9 * trials
 
 
 def test_the_test_period_is_explained_on_request(tiny_run):
